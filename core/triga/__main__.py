@@ -1,0 +1,3 @@
+from triga.cli import main
+
+raise SystemExit(main())

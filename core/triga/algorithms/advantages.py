@@ -1,0 +1,61 @@
+"""Advantage estimators. A unit is whatever gets credit: a token, an action or a decision."""
+
+import torch
+from torch import Tensor
+
+from triga.ragged import owners
+
+
+def discounted_sums(terms: Tensor, discount: float, offsets: Tensor) -> Tensor:
+    """x[t] = terms[t] + discount * x[t + 1] within each episode, by doubling: no loop over steps.
+
+    terms: [units]. offsets: [episodes + 1].
+    """
+    remaining = offsets[1:][owners(offsets)] - torch.arange(len(terms), device=terms.device)
+    sums, span, longest = terms, 1, int(remaining.max())
+    while span < longest:
+        sums = sums + torch.where(remaining > span, discount**span * sums.roll(-span), 0)
+        span *= 2
+    return sums
+
+
+def gae(rewards: Tensor, values: Tensor, bootstrap: Tensor, offsets: Tensor, gamma: float, lam: float) -> Tensor:
+    """Generalised advantage estimation.
+
+    rewards, values: [units]. bootstrap: [episodes], the value after the last unit, which is 0 after a termination.
+    """
+    following = values.roll(-1).index_put((offsets[1:] - 1,), bootstrap.to(values.dtype))
+    return discounted_sums(rewards + gamma * following - values, gamma * lam, offsets)
+
+
+def _over_group(values: Tensor, group: Tensor, reduce: str) -> Tensor:
+    """For each episode, a reduction over its group."""
+    index = group.unique(return_inverse=True)[1]
+    return torch.zeros_like(values).scatter_reduce(0, index, values, reduce, include_self=False)[index]
+
+
+def flat(returns: Tensor, group: Tensor) -> Tensor:
+    """[episodes]: whether all of the episode's group earned the same, so that it teaches a group method nothing."""
+    return _over_group(returns, group, "amax") == _over_group(returns, group, "amin")
+
+
+def group_advantages(returns: Tensor, group: Tensor, *, scale: bool) -> Tensor:
+    """Each episode's return less its group's mean; with `scale`, in sample standard deviations.
+
+    returns, group: [episodes]. A flat group gets exact zeros.
+    """
+    centred = torch.where(flat(returns, group), 0, returns - _over_group(returns, group, "mean"))
+    if not scale:
+        return centred
+    others = (_over_group(torch.ones_like(returns), group, "sum") - 1).clamp(min=1)
+    return centred / ((_over_group(centred.square(), group, "sum") / others).sqrt() + 1e-6)
+
+
+def leave_one_out(returns: Tensor, group: Tensor) -> Tensor:
+    """Each episode's return less the mean of the others in its group."""
+    count = _over_group(torch.ones_like(returns), group, "sum")
+    return group_advantages(returns, group, scale=False) * count / (count - 1).clamp(min=1)
+
+
+def whiten(advantages: Tensor) -> Tensor:
+    return (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)

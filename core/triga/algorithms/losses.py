@@ -1,0 +1,42 @@
+"""Loss terms, element by element."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import huber_loss
+
+_MAX_LOG_RATIO = 20.0
+"""Beyond this an exponential could overflow, and turn a clipped term's zero gradient into NaN."""
+
+
+def ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+
+
+def clipped_surrogate(
+    ratios: Tensor, advantages: Tensor, low: float, high: float, dual: float | None
+) -> tuple[Tensor, Tensor]:
+    """PPO's pessimistic loss, and where a clip has cut off the gradient."""
+    plain = -advantages * ratios
+    loss = torch.maximum(plain, -advantages * ratios.clamp(1 - low, 1 + high))
+    if dual is not None:
+        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual), loss)
+    return loss, loss != plain
+
+
+def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None, delta: float) -> Tensor:
+    """Huber loss. With `clip`, moving further than that from the old value earns nothing."""
+    loss = huber_loss(values, returns, reduction="none", delta=delta)
+    if clip is None:
+        return loss
+    held = values.clamp(old - clip, old + clip)
+    return torch.maximum(loss, huber_loss(held, returns, reduction="none", delta=delta))
+
+
+def kl(logprob: Tensor, reference: Tensor, estimator: str) -> Tensor:
+    """Estimates of KL(policy, reference) from the policy's samples."""
+    difference = logprob - reference
+    if estimator == "k1":
+        return difference
+    if estimator == "k2":
+        return difference.square() / 2
+    return ratio(-difference) - 1 + difference

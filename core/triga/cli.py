@@ -1,0 +1,94 @@
+"""The `triga` command: arguments in, exit status out."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.metadata import entry_points, version
+from typing import NoReturn
+
+from triga_envs.errors import RunError, Stopped, UserError, suggest
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {record.getMessage()}", file=sys.stderr)  # the live progress line swaps sys.stderr
+
+
+def _lazy(name: str) -> Callable[..., None]:
+    return lambda **arguments: getattr(import_module("triga.commands"), name)(**arguments)
+
+
+def _add_train_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optim.lr=1e-4,3e-4")
+    parser.set_defaults(run=_lazy("train"))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The `triga` command. Returns its exit status."""
+    parser = _Parser(prog="triga", description="Reinforcement learning for robot policies and language models.")
+    parser.add_argument("--version", action="version", version=f"triga {version('triga')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    train = commands.add_parser("train", help="train a recipe, or resume it")
+    train.add_argument("recipe", metavar="RECIPE", help="a name from `triga recipes`, or a YAML file")
+    _add_train_options(train)
+    evaluate = commands.add_parser("eval", help="evaluate a run's newest checkpoint, or a recipe before training")
+    evaluate.add_argument("target", metavar="RUN|RECIPE")
+    evaluate.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    evaluate.set_defaults(run=_lazy("evaluate"))
+    commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_lazy("list_recipes"))
+    for plugin in entry_points(group="triga.commands"):
+        plugin.load()(commands)
+
+    def parse() -> argparse.Namespace:
+        first, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+        if first.startswith("-"):
+            return parser.parse_args([first, *rest])
+        if first not in commands.choices:
+            raise UserError(f"there is no command {first}. {suggest(first, commands.choices)}")
+        return commands.choices[first].parse_intermixed_args(rest)
+
+    return _run(parse)
+
+
+def train_script(default_recipe: str) -> int:
+    """`triga train` with Hydra's flags, for a script such as examples/embodied/train.py."""
+    parser = _Parser(description=f"Train {default_recipe}, or another recipe.")
+    parser.add_argument("-cn", "--config-name", dest="recipe", default=default_recipe, metavar="RECIPE")
+    _add_train_options(parser)
+    return _run(parser.parse_intermixed_args)
+
+
+def _run(parse: Callable[[], argparse.Namespace]) -> int:
+    logger, handler = logging.getLogger("triga"), _Warnings()
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        arguments = vars(parse())
+        arguments.pop("run")(**arguments)
+        sys.stdout.flush()
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except Stopped as stopped:
+        print(stopped, file=sys.stderr)
+        return stopped.status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `triga grade FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 0

@@ -1,0 +1,80 @@
+"""What the core's commands do. Torch is imported only once the config has passed its checks."""
+
+import asyncio
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from triga import recipes
+from triga.config import Config
+from triga.folder import RunFolder, new_path
+from triga_envs import UserError
+
+log = logging.getLogger(__name__)
+
+
+def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None:
+    """Train a recipe. A sweep checks all its runs first, and gives each a numbered folder inside `run.dir`."""
+    variants = recipes.sweep(overrides) if multirun else [list(overrides)]
+    configs = [recipes.load(recipe, variant) for variant in variants]
+    fallback = new_path(recipe)
+    for number, (config, variant) in enumerate(zip(configs, variants, strict=True)):
+        path = Path(config.run.dir) if config.run.dir else fallback
+        folder = RunFolder(path / str(number) if multirun else path)
+        config.run.dir = str(folder.path)
+        with folder.claim():
+            folder.check(config)
+            for message in config.idle():
+                log.warning(message)
+            from triga import progress, runner
+
+            if multirun:
+                progress.say(f"Run {number + 1} of {len(configs)}: {' '.join(variant)}")
+            asyncio.run(runner.train(config, folder))
+
+
+def evaluate(target: str, overrides: Sequence[str]) -> None:
+    """Evaluate a run's newest checkpoint, or a recipe's policy as it is built. Prints a summary as JSON."""
+    folder = RunFolder(Path(target))
+    if folder.path.is_dir():
+        step = folder.latest() if folder.is_run() and folder.identity() else None
+        if step is None:
+            raise UserError(f"{target} is not a run with a checkpoint.")
+        config = recipes.load(str(folder.config_file), overrides, stored=True)
+        # A name of its own, so that the evaluations made in training stay as they are.
+        name = f"step_{step}_{hashlib.sha256(' '.join(overrides).encode()).hexdigest()[:8]}"
+        asyncio.run(_evaluate(config, folder, step, name, overrides))
+    elif len(folder.path.parts) > 1 and not folder.path.exists():
+        raise UserError(f"there is no run folder or recipe file {target}.")
+    else:
+        config = recipes.load(target, overrides)
+        folder = RunFolder(Path(config.run.dir) if config.run.dir else new_path(target))
+        if folder.is_run():
+            raise UserError(f"{folder.path} holds a run. To evaluate that, use `triga eval {folder.path}`.")
+        with folder.claim():
+            asyncio.run(_evaluate(config, folder, None, "step_0", overrides))
+
+
+async def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, overrides: Sequence[str]) -> None:
+    from triga import checkpoint, evaluation, progress, runtime
+
+    async with runtime.in_process(config) as workers:
+        if not workers.spec.eval:
+            raise UserError("there is nothing held out to evaluate on. Set data.eval.")
+        if step is not None:
+            await checkpoint.restore(workers, folder.checkpoint(step), episodes=False)
+        report = await evaluation.evaluate(config, workers, step or 0, folder.recordings(name))
+    path = folder.write_evaluation(name, {"overrides": list(overrides)} | report)
+    low, high = report["interval"]
+    count = len(report["episodes"])
+    progress.say(f"Success: {report['success']:.1%} of {count} episodes (95% interval {low:.1%} to {high:.1%}).")
+    print(json.dumps(report | {"episodes": count, "file": str(path)}))
+
+
+def list_recipes() -> None:
+    shipped = recipes.shipped().values()
+    width = max(len(recipe.name) for recipe in shipped)
+    for recipe in shipped:
+        print(f"{recipe.name:<{width}}  {recipe.summary} Needs {recipe.needs}.")

@@ -1,0 +1,81 @@
+"""Engines make decisions for collectors. The `hf` engine does so with a `Policy`."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from triga.config import HFEngineConfig
+from triga.device import Compute
+from triga.policy import Decisions, Policy
+from triga.ragged import Column, Columns, concat, move, take
+from triga.weights import Bucket, assign
+
+R = TypeVar("R")
+
+
+class Engine(Protocol):
+    """No call blocks the event loop. Decisions come back on the device that the observations were on."""
+
+    async def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions: ...
+
+    async def encode(self, obs: Columns, chunks: Column) -> Decisions: ...
+
+    async def load(self, buckets: Iterable[Bucket], version: int) -> None: ...
+
+    async def sleep(self) -> None:
+        """Leave the device's memory to another role."""
+        ...
+
+    async def wake(self) -> None: ...
+
+
+class HFEngine:
+    """Serves calls one at a time, in a thread. Calls are never merged, so no result depends on timing."""
+
+    def __init__(self, config: HFEngineConfig, policy: Policy, compute: Compute) -> None:
+        self._config, self._policy, self._compute = config, policy, compute
+        self._version = 0
+        self._thread = ThreadPoolExecutor(1, "engine")
+
+    async def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        return await self._run(lambda: self._decide(obs, keys, lambda o, k: self._policy.act(o, k, temperature)))
+
+    async def encode(self, obs: Columns, chunks: Column) -> Decisions:
+        return await self._run(lambda: self._decide(obs, chunks, self._policy.encode))
+
+    async def load(self, buckets: Iterable[Bucket], version: int) -> None:
+        def copy() -> None:
+            targets = self._policy.tensors()
+            for bucket in buckets:
+                assign(targets, bucket, complete=False)
+            self._version = version
+
+        await self._run(copy)
+
+    async def sleep(self) -> None:
+        await self._run(self._policy.cpu)
+        self._compute.release()
+
+    async def wake(self) -> None:
+        await self._run(lambda: self._policy.to(self._compute.device))
+
+    async def _run(self, work: Callable[[], R]) -> R:
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    @torch.no_grad()
+    def _decide(self, obs: Columns, given: Column, decide: Callable[..., Decisions]) -> Decisions:
+        here = self._compute.device
+        home = (given if isinstance(given, Tensor) else given.values).device
+        with self._compute.autocast():
+            parts = [
+                decide(move(take(obs, rows), here), given[rows].to(here))
+                for rows in torch.arange(len(given), device=home).split(self._config.batch_decisions)
+            ]
+        rows = move(concat({"chunks": part.chunks, "lengths": part.lengths} for part in parts), home)
+        inputs = move(concat(part.inputs for part in parts), home)
+        tokens = move(concat(part.tokens for part in parts), home)
+        return Decisions(rows["chunks"], inputs, rows["lengths"], tokens, self._version)

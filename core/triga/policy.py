@@ -1,0 +1,68 @@
+"""What the engine and the trainer ask of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from triga.ragged import Column, Columns
+
+
+class Decisions(NamedTuple):
+    """One decision for each observation. Its tokens are shared equally among the actions of its chunk."""
+
+    chunks: Column
+    """What the environment runs."""
+    inputs: Columns
+    """What `Policy.score` needs."""
+    lengths: Tensor
+    """[decisions]: tokens in each."""
+    tokens: Columns
+    """[tokens]: `logprob` if sampled, and `value` if the policy has a critic."""
+    version: int = 0
+    """The weights that decided. The engine fills it in."""
+
+
+class Policy(nn.Module, ABC):
+    """A model that decides, and scores its decisions again. Plain synchronous code, always in eval mode.
+
+    A token's `value` estimates the return from just before it. A policy with one estimate for each decision or
+    action repeats it. Parameters under `value_head` train at `optim.value_lr`.
+    """
+
+    max_tokens: int
+    """The most tokens that a decision can have."""
+
+    @abstractmethod
+    def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        """Sample, drawing only from `keys` (see `triga.seeds`). Temperature 0 takes the most likely action."""
+
+    @abstractmethod
+    def encode(self, obs: Columns, chunks: Column) -> Decisions:
+        """An expert's chunks as if they were this policy's decisions, for imitation."""
+
+    @abstractmethod
+    def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        """Ragged columns with a row of tokens for each decision: `logprob`, `value` with a critic, and `entropy`
+        if asked. All float32."""
+
+    def forward(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        return self.score(inputs, temperature, entropy)
+
+    def cost(self, inputs: Columns) -> Tensor | int:
+        """The tokens that scoring each decision takes, against `trainer.microbatch_tokens`."""
+        return self.max_tokens
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The repeated layers: the units of gradient checkpointing."""
+        return ()
+
+    def adapt(self, inputs: Columns) -> None:
+        """Update running statistics. Called between updates, so that sampler and trainer always agree."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that training changes, by the names that checkpoints and engines use."""
+        stored = self.state_dict().keys()
+        trainable = {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
+        return trainable | {name: tensor for name, tensor in self.named_buffers() if name in stored}

@@ -1,0 +1,32 @@
+"""Loading from the Hugging Face hub or a folder, for any policy that starts from a published model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from triga_envs import UserError
+
+
+def path_faults(key: str, path: str) -> Iterator[str]:
+    """What can be told about a model's name without a network: a hub name is `name` or `owner/name`."""
+    if Path(path).expanduser().is_file():
+        yield f"{key}={path} is a file. Give the folder that holds the model."
+    elif not Path(path).expanduser().is_dir() and (path.startswith(("/", ".", "~")) or path.count("/") > 1):
+        yield f"{key}={path}: there is no such folder."
+
+
+def load(loader: Any, key: str, path: str, **options: Any) -> Any:
+    """`loader.from_pretrained`, with no request if the files are cached, and none of the checkpoint's code run."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    options.setdefault("trust_remote_code", False)
+    source = str(Path(path).expanduser())
+    try:
+        try:
+            return loader.from_pretrained(source, local_files_only=True, **options)
+        except Exception:  # a partial cache fails in many ways
+            return loader.from_pretrained(source, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "policy.trust_remote_code=true")
+        raise UserError(f"{key}={path} could not be loaded, from a folder or from the hub: {reason}") from None

@@ -1,0 +1,73 @@
+"""What a person watching a run sees. All of it goes to stderr."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Display:
+    """A live line on a terminal. In a log file, a plain line for each step."""
+
+    def __init__(self, bar: Progress, first: int, steps: int) -> None:
+        self._bar, self._first, self._steps = bar, first, steps
+        self._task = bar.add_task("", total=steps, completed=first, status="")
+        self._started = time.monotonic()
+
+    def doing(self, phase: str, *, announce: bool = False) -> None:
+        self._bar.update(self._task, description=phase)
+        if announce and self._bar.disable:
+            say(f"{phase} ...")
+
+    def start_clock(self) -> None:
+        """Time remaining is judged by the steps alone, not by what came before them."""
+        self._started = time.monotonic()
+
+    def show(self, metrics: dict[str, Any]) -> None:
+        step = metrics["step"]
+        formats = {"reward": ".3g", "success": ".0%", "warmup/expert_success": ".0%", "eval/success": ".1%"}
+        parts = [f"{key} {metrics[key]:{form}}" for key, form in formats.items() if metrics.get(key) is not None]
+        if self._first < step < self._steps:
+            left = (time.monotonic() - self._started) / (step - self._first) * (self._steps - step)
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        self._bar.update(self._task, completed=step, status="  ".join(parts))
+        if self._bar.disable or "eval/success" in metrics:
+            say("  ".join([f"step {step}/{self._steps}", *parts]))
+
+
+@contextmanager
+def display(first: int, steps: int) -> Iterator[Display]:
+    console = Console(stderr=True)
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description:<10}", markup=False),
+        BarColumn(16),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+    )
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
+    ) as bar:
+        yield Display(bar, first, steps)
+
+
+def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
+    """Success before and after, and where the files are."""
+    for key, label in (("eval/success", "Held-out success"), ("success", "Success in training (no evaluation)")):
+        if measured := [line for line in lines if line.get(key) is not None]:
+            before, after = measured[0], measured[-1]
+            say(f"{label}: {before[key]:.1%} at step {before['step']}, {after[key]:.1%} at step {after['step']}.")
+            break
+    names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.iterdir())
+    say(f"Files are in {folder}: {', '.join(names)}")

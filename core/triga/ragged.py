@@ -1,0 +1,100 @@
+"""Flat tensors with offsets, and tables of them.
+
+Offsets are [segments + 1] and start at 0: segment i covers elements offsets[i] to offsets[i + 1].
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def owners(offsets: Tensor) -> Tensor:
+    """The segment of each element."""
+    return torch.repeat_interleave(offsets.diff())
+
+
+def members(offsets: Tensor, segments: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """The elements of the given segments, in that order; with `lengths`, only so many from the start of each."""
+    chosen = offsets_of(offsets.diff()[segments] if lengths is None else lengths)
+    shift = (offsets[segments] - chosen[:-1])[owners(chosen)]
+    return shift + torch.arange(len(shift), device=shift.device)
+
+
+def segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
+    return values.new_zeros(len(offsets) - 1).index_add(0, owners(offsets), values)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows of unequal length, without padding."""
+
+    values: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor, lengths: Tensor) -> "Ragged":
+        return cls(values, offsets_of(lengths))
+
+    @classmethod
+    def from_padded(cls, padded: Tensor, lengths: Tensor) -> "Ragged":
+        """The first lengths[i] entries of each row of [rows, width]."""
+        return cls.of(padded[torch.arange(padded.shape[1], device=lengths.device) < lengths[:, None]], lengths)
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, rows: Tensor) -> "Ragged":
+        """Rows by index or by mask."""
+        rows = torch.arange(len(self), device=self.offsets.device)[rows]
+        return Ragged.of(self.values[members(self.offsets, rows)], self.lengths[rows])
+
+    def head(self, lengths: Tensor) -> "Ragged":
+        """The first lengths[i] entries of each row."""
+        rows = torch.arange(len(self), device=lengths.device)
+        return Ragged.of(self.values[members(self.offsets, rows, lengths)], lengths)
+
+    def to(self, device: torch.device | str) -> "Ragged":
+        return Ragged(self.values.to(device), self.offsets.to(device))
+
+    def tuples(self) -> list[tuple[int, ...]]:
+        """The rows on the host, hashable, so that equal ones can be found."""
+        return [tuple(row.tolist()) for row in self.values.cpu().split(self.lengths.tolist())]
+
+
+Column = Tensor | Ragged
+Columns = dict[str, Any]
+"""Columns, dense or ragged, with the same number of rows. A table with no rows may have no columns."""
+
+
+def take(table: Mapping[str, Any], rows: Tensor) -> Columns:
+    return {name: column[rows] for name, column in table.items()}
+
+
+def move(table: Mapping[str, Any], device: torch.device | str) -> Columns:
+    return {name: column.to(device) for name, column in table.items()}
+
+
+def size(table: Mapping[str, Column]) -> int:
+    return len(next(iter(table.values()), ()))
+
+
+def concat(tables: Iterable[Mapping[str, Any]]) -> Columns:
+    present = [table for table in tables if table]
+    return {name: _cat([table[name] for table in present]) for name in (present[0] if present else ())}
+
+
+def _cat(columns: Sequence[Any]) -> Column:
+    if isinstance(columns[0], Ragged):
+        return Ragged.of(torch.cat([c.values for c in columns]), torch.cat([c.lengths for c in columns]))
+    return torch.cat(list(columns))

@@ -1,0 +1,244 @@
+"""From a recipe and its overrides to a checked `Config`, with Hydra."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from triga.algorithms.config import PRESETS
+from triga.config import Config, HFEngineConfig, TorchTrainerConfig
+from triga.schema import violations
+from triga_envs.errors import UserError, suggest
+
+GROUPS = ("policy", "env", "algorithm", "engine", "trainer")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A shipped recipe. Its first line is a comment: what it does, then "Needs ..."."""
+
+    name: str
+    summary: str
+    needs: str
+
+
+_BASES: dict[type, str] = {}
+
+
+def register_base(name: str, schema: type[Config]) -> None:
+    """Offer a root schema, for a recipe to name first in its `defaults`."""
+    store = ConfigStore.instance()
+    store.store(f"{name}_schema", schema)
+    store.store(name, {"defaults": [f"{name}_schema", {"engine": "hf"}, {"trainer": "fsdp"}, "_self_"]})
+    _BASES[schema] = name
+
+
+def register(group: str, choice: Any) -> None:
+    """Offer `group=choice.name`."""
+    ConfigStore.instance().store(choice.name, choice, group=group)
+
+
+@cache
+def shipped() -> dict[str, Recipe]:
+    """Register the core's choices and each installed workload's, and list the recipes in its `recipes` folder."""
+    register_base("base", Config)
+    register("engine", HFEngineConfig)
+    register("trainer", TorchTrainerConfig)
+    for preset in PRESETS.values():
+        register("algorithm", preset)
+    recipes = {}
+    for workload in entry_points(group="triga.workloads"):
+        for file in (resources.files(workload.load().__package__) / "recipes").iterdir():
+            name, text = file.name.removesuffix(".yaml"), file.read_text()
+            summary, _, needs = text.splitlines()[0].removeprefix("# ").partition(" Needs ")
+            ConfigStore.instance().store(name, OmegaConf.create(text))
+            recipes[name] = Recipe(name, summary, needs.removesuffix("."))
+    return dict(sorted(recipes.items()))
+
+
+def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) -> Config:
+    """Compose and check a shipped recipe or a YAML file. Every fault found is reported in one `UserError`.
+
+    A run's `stored` config is taken as it is: it has been shrunk already, and is checked only if overridden.
+    """
+    name = recipe if recipe in shipped() else _store_file(recipe)
+    parsed = [_parse(override) for override in overrides]
+    if sweeps := [override.input_line for override in parsed if override.is_sweep_override()]:
+        raise UserError(f"{sweeps[0]} has several values. Add -m to sweep over them, or quote it: key=\"'a,b'\".")
+    choices = {o.key_or_group: str(o.value()) for o in parsed if o.key_or_group in GROUPS}
+    values = {o.key_or_group: None if o.is_delete() else o.value() for o in parsed if o.key_or_group not in GROUPS}
+
+    tree = _compose(recipe, name, choices)
+    faults = list(_assign(tree, values))
+    if not faults:
+        faults = [f"{key} is not set, and {recipe} needs it. Add {key}=..." for key in sorted(_missing(tree))]
+    _raise(faults)
+    config = _instantiate(tree)
+    if config.smoke and (not stored or "smoke" in values):
+        for key, limit in config.smoke_limits().items():
+            if key not in values:
+                current = OmegaConf.select(tree, key)
+                OmegaConf.update(tree, key, limit if current is None else min(current, limit))
+        config = _instantiate(tree)
+    if overrides or not stored:
+        _raise(list(violations(config)) or list(config.conflicts()))
+    return config
+
+
+def sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """Every combination of the overrides' values, as in `optim.lr=1e-4,3e-4 run.seed=range(3)`."""
+    axes = []
+    for override in map(_parse, overrides):
+        if not override.is_sweep_override():
+            axes.append([str(override.input_line)])
+        elif override.is_discrete_sweep():
+            axes.append([f"{override.key_or_group}={value}" for value in override.sweep_string_iterator()])
+        else:
+            raise UserError(f"{override.input_line} has no list of values to sweep over.")
+    return [list(combination) for combination in itertools.product(*axes)]
+
+
+def dump(config: Config) -> str:
+    """A recipe that gives exactly this config."""
+    chosen = [{group: getattr(config, group).name} for group in GROUPS]
+    # The base has already chosen an engine and a trainer.
+    defaults = [_BASES[type(config)], *chosen[:3], "_self_"]
+    defaults += [{f"override {group}": name} for choice in chosen[3:] for group, name in choice.items()]
+    return OmegaConf.to_yaml({"defaults": defaults}) + OmegaConf.to_yaml(OmegaConf.structured(config))
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key."""
+    flat = {}
+    for key, value in tree.items():
+        nested = isinstance(value, Mapping) and value
+        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+    return flat
+
+
+def _raise(faults: list[str]) -> None:
+    if faults:
+        raise UserError("\n".join(faults))
+
+
+def _parse(text: str) -> Override:
+    key, equals, value = text.partition("=")
+    parser = OverridesParser.create()
+    # A path may hold characters that Hydra's grammar reserves, so what does not parse is tried as a string.
+    quoted = value.replace("'", "\\'")
+    for attempt in [text, f"{key}='{quoted}'"] if equals or text.startswith("~") else []:
+        try:
+            return parser.parse_overrides([attempt])[0]
+        except HydraException:
+            continue
+    raise UserError(f"{text} is not a setting. Write key=value, as in run.steps=10.")
+
+
+def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
+    """Put a user's recipe in the store, with the files beside it that its `defaults` name. Returns its name there."""
+    path = Path(recipe).expanduser()
+    if not path.is_file():
+        if path.suffix in (".yaml", ".yml") or len(path.parts) > 1:
+            raise UserError(f"there is no recipe file {recipe}.")
+        raise UserError(f"there is no recipe {recipe}. {suggest(recipe, shipped())} `triga recipes` lists them.")
+    try:
+        tree = OmegaConf.load(path)
+    except (yaml.YAMLError, UnicodeError, OSError, OmegaConfBaseException) as error:
+        raise UserError(f"{recipe} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, DictConfig) or not OmegaConf.is_list(tree.get("defaults")):
+        raise UserError(f"{recipe} must say what it builds on, as in `defaults: [{next(iter(shipped()))}, _self_]`.")
+    chain = (*included_by, path.resolve())
+    known = [*shipped(), *_BASES.values()]
+    for index, entry in enumerate(tree.defaults):
+        if isinstance(entry, str) and entry not in (*known, "_self_"):
+            sibling = path.with_name(f"{Path(entry).name.removesuffix('.yaml')}.yaml")
+            if not sibling.is_file() or sibling.resolve() in chain:
+                raise UserError(f"{recipe} builds on {entry}, which is not a recipe. {suggest(entry, known)}")
+            tree.defaults[index] = _store_file(str(sibling), chain)
+    if "_self_" not in tree.defaults:
+        tree.defaults.insert(sum(not _is_override(entry) for entry in tree.defaults), "_self_")
+    name = f"file_{abs(hash(chain))}"
+    ConfigStore.instance().store(name, tree)
+    return name
+
+
+def _is_override(entry: Any) -> bool:
+    return not isinstance(entry, str) and any(key.startswith("override ") for key in entry)
+
+
+def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
+    for group, choice in choices.items():
+        known = [option.removesuffix(".yaml") for option in ConfigStore.instance().list(group)]
+        if choice not in known:
+            raise UserError(f"{group}={choice} is not a choice. {suggest(choice, known)}")
+    try:
+        with initialize(version_base=None):
+            tree = compose(name, [f"{group}={choice}" for group, choice in choices.items()])
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, ConfigKeyError | ConfigAttributeError):
+            siblings = getattr(cause.object_type, "__dataclass_fields__", ())
+            reason = f"{cause.full_key} is not a key. {suggest(str(cause.key), siblings)}"
+        else:
+            where = f"{cause.full_key}: " if isinstance(cause, OmegaConfBaseException) else ""
+            reason = where + _first_line(cause).replace(f"In '{name}': ", "")
+        changed = "".join(f" with {group}={choice}" for group, choice in choices.items())
+        raise UserError(f"{recipe}{changed}: {reason}") from None
+    if OmegaConf.get_type(tree) not in _BASES:
+        raise UserError(f"{recipe}: `defaults` must begin with a recipe, or one of: {', '.join(_BASES.values())}.")
+    return tree
+
+
+def _assign(tree: DictConfig, values: Mapping[str, Any]) -> Iterator[str]:
+    """Set values in the typed tree, yielding a message for each that does not fit. A leading + forces nothing."""
+    known = flatten(cast(dict, OmegaConf.to_container(tree)))
+    for key, value in values.items():
+        if key in (f"{group}.name" for group in GROUPS):
+            yield f"{key} cannot be set. Choose with {key.removesuffix('.name')}={value}."
+            continue
+        try:
+            if key not in known and _is_free_form(tree, key):
+                OmegaConf.update(tree, key, value, force_add=True)
+            elif key in known or any(name.startswith(f"{key}.") for name in known):
+                OmegaConf.update(tree, key, value)
+            else:
+                same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+                hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, [*known, *GROUPS])
+                yield f"{key} is not a key. {hint}"
+        except (OmegaConfBaseException, ValueError) as error:
+            yield f"{key}={value}: {_first_line(error)}."
+
+
+def _is_free_form(tree: DictConfig, key: str) -> bool:
+    """Whether the key lies inside a plain dictionary, such as `env.kwargs`."""
+    parents = itertools.accumulate(key.split(".")[:-1], "{}.{}".format)
+    nodes = (OmegaConf.select(tree, parent) for parent in parents)
+    return any(isinstance(node, DictConfig) and OmegaConf.get_type(node) is dict for node in nodes)
+
+
+def _missing(tree: DictConfig) -> list[str]:
+    return [key for key, value in flatten(cast(dict, OmegaConf.to_container(tree))).items() if value == "???"]
+
+
+def _instantiate(tree: DictConfig) -> Config:
+    try:
+        return cast(Config, OmegaConf.to_object(tree))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {_first_line(error)}.") from None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().splitlines()[0].removesuffix(".")

@@ -1,0 +1,1 @@
+"""Trainers turn batches into weights."""

@@ -1,0 +1,72 @@
+"""AdamW with a learning rate for the policy and one for its critic, and their schedule."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from triga.config import OptimConfig
+from triga.training import ranks
+from triga_envs import RunError
+
+
+def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
+    """The factor on the learning rates at a step, counted from 1: a linear rise, then the decay."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    if config.decay == "constant":
+        return 1.0
+    progress = min(
+        1.0, (step - 1 - config.warmup_steps) / max(1, (config.decay_steps or run_steps) - config.warmup_steps)
+    )
+    left = 1 - progress if config.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
+
+
+class Optimizer:
+    def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor]) -> None:
+        self._config = config
+        self._parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
+        self._critic = [p for name, p in self._parameters.items() if name.startswith("value_head.")]
+        self._actor = [p for name, p in self._parameters.items() if not name.startswith("value_head.")]
+        self._adam = torch.optim.AdamW(
+            [{"params": self._actor}, {"params": self._critic}],
+            betas=(config.beta1, config.beta2),
+            eps=config.eps,
+            weight_decay=config.weight_decay,
+            fused=True,
+        )
+
+    def step(self, scale: float, *, critic_only: bool = False) -> float:
+        """Sum the gradients over ranks, clip them, apply them and clear them. Returns their norm before the clip."""
+        config = self._config
+        if ranks.count() > 1:
+            for parameter in self._parameters.values():  # a rank may not have used every expert of a mixture
+                parameter.grad = ranks.add_up(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+        if critic_only:
+            for parameter in self._actor:
+                parameter.grad = None
+        norm = float(nn.utils.clip_grad_norm_(self._parameters.values(), config.max_grad_norm))
+        if not math.isfinite(norm):
+            raise RunError("the gradient is not finite, so it was not applied. Try a lower optim.lr.")
+        value_lr = config.lr if config.value_lr is None else config.value_lr
+        for group, lr in zip(self._adam.param_groups, (config.lr, value_lr), strict=True):
+            group["lr"] = lr * scale
+        self._adam.step()
+        self._adam.zero_grad()
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        """Moments and step counts, as `parameter name/field`."""
+        return {
+            f"{name}/{field}": tensor
+            for name, parameter in self._parameters.items()
+            for field, tensor in self._adam.state.get(parameter, {}).items()
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for key, tensor in state.items():
+            name, field = key.rsplit("/", 1)
+            parameter = self._parameters[name]
+            self._adam.state[parameter][field] = tensor.to(parameter.device, copy=True)

@@ -1,0 +1,28 @@
+"""What the runner asks of a trainer."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from triga.batch import Batch
+from triga.weights import Bucket
+
+
+class Trainer(Protocol):
+    """One rank. Every rank gets every call with the same arguments, and returns the same metrics."""
+
+    def warm_up(self, demonstrations: Batch) -> dict[str, float]:
+        """Imitate, before any RL."""
+        ...
+
+    def update(self, batch: Batch, step: int) -> dict[str, float]:
+        """Make weight version `step` from version `step - 1`."""
+        ...
+
+    def weights(self) -> Iterator[Bucket]:
+        """What training changes, in bounded buckets, under Hugging Face names."""
+        ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def restore(self, folder: Path) -> None: ...

@@ -1,0 +1,33 @@
+"""The policy that a KL penalty measures against."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from triga.policy import Policy
+
+
+class Reference:
+    """With LoRA, the policy with its adapters off. Otherwise, a copy of it from before RL."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._adapters = [module for module in policy.modules() if hasattr(module, "lora_A")]
+        self._policy = policy if self._adapters else copy.deepcopy(policy)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What the reference holds apart from the policy."""
+        return {} if self._adapters else self._policy.tensors()
+
+    @contextmanager
+    def policy(self) -> Iterator[Policy]:
+        self._switch(on=False)
+        try:
+            yield self._policy
+        finally:
+            self._switch(on=True)
+
+    def _switch(self, on: bool) -> None:
+        for layer in self._adapters:
+            layer.enable_adapters(on)  # type: ignore[operator]

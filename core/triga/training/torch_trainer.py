@@ -1,0 +1,188 @@
+"""The torch trainer: the same gradient on any number of ranks, for any micro-batch budget."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from triga import seeds
+from triga.algorithms import objective
+from triga.algorithms.config import PRESETS, AlgorithmConfig
+from triga.batch import Batch
+from triga.config import Config
+from triga.device import Compute
+from triga.policy import Policy
+from triga.ragged import Columns, members, move, offsets_of, segment_sum, size, take
+from triga.training import ranks, split
+from triga.training.optimizer import Optimizer, lr_scale
+from triga.training.reference import Reference
+from triga.weights import Bucket, assign, buckets
+from triga_envs import RunError
+
+_BUCKET_BYTES = 256 * 2**20
+
+
+class _Layout:
+    """Where each decision's tokens lie in a batch, and what it costs to score. On the host, for planning."""
+
+    def __init__(self, batch: Batch, policy: Policy) -> None:
+        self.inputs = batch.inputs
+        self.offsets = batch.offsets("decision").cpu()
+        self.lengths = self.offsets.diff()
+        self.costs = torch.as_tensor(policy.cost(batch.inputs)).cpu().expand(len(self.lengths))
+
+
+class TorchTrainer:
+    def __init__(self, config: Config, policy: Policy, compute: Compute) -> None:
+        self._config, self._policy, self._compute = config, policy, compute
+        self._reference = Reference(policy) if config.algorithm.kl_coef else None
+        self._optimizer = Optimizer(config.optim, policy.tensors())
+        if config.trainer.gradient_checkpointing:
+            for block in policy.blocks():
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    def warm_up(self, demonstrations: Batch) -> dict[str, float]:
+        config, imitation = self._config.warmup, PRESETS["sft"]
+        self._policy.adapt(demonstrations.inputs)
+        layout = _Layout(demonstrations, self._policy)
+        table = objective.targets(imitation, demonstrations.to(self._compute.device), None, None)
+        optimizer = Optimizer(replace(self._config.optim, lr=config.lr), self._policy.tensors())
+        plan = list(self._minibatches(layout, config.epochs, config.minibatch_decisions, step=0))
+        losses = []
+        for done, decisions in enumerate(plan):
+            losses.append(self._backward(imitation, layout, table, decisions)["loss/policy"])
+            optimizer.step((1 + math.cos(math.pi * done / len(plan))) / 2)
+        if self._reference and self._reference.tensors():
+            assign(self._reference.tensors(), self._policy.tensors(), complete=True)
+        last_epoch = losses[-len(plan) // config.epochs :]
+        return {"warmup/loss": sum(last_epoch) / len(last_epoch)}
+
+    def update(self, batch: Batch, step: int) -> dict[str, float]:
+        algorithm, optim = self._config.algorithm, self._config.optim
+        layout = _Layout(batch, self._policy)
+        table = self._targets(batch, layout)
+        scale = lr_scale(optim, step, self._config.run.steps)
+        updates: list[dict[str, float]] = []
+        metrics = {"lr": optim.lr * scale}
+        for decisions in self._minibatches(layout, optim.epochs, optim.minibatch_decisions, step):
+            terms = self._backward(algorithm, layout, table, decisions)
+            gap = terms.pop("logprob_gap", None)
+            if gap is not None and not updates:
+                metrics["logprob_gap"] = self._checked(gap)
+            critic_only = algorithm.critic and step <= optim.critic_only_steps
+            updates.append(terms | {"grad_norm": self._optimizer.step(scale, critic_only=critic_only)})
+        self._policy.adapt(batch.inputs)
+        if "penalty" in table:
+            metrics["kl"] = float(table["penalty"].mean())
+        if "sampled" in table:
+            metrics["entropy"] = -float(table["sampled"].mean())
+        return {name: sum(update[name] for update in updates) / len(updates) for name in updates[0]} | metrics
+
+    def weights(self) -> Iterator[Bucket]:
+        return buckets(self._policy.tensors(), _BUCKET_BYTES)
+
+    def save(self, folder: Path) -> None:
+        if ranks.rank() == 0:
+            for name, tensors in (self._models() | {"optimizer": self._optimizer.state()}).items():
+                save_file({key: t.detach().contiguous() for key, t in tensors.items()}, folder / f"{name}.safetensors")
+
+    def restore(self, folder: Path) -> None:
+        for name, tensors in self._models().items():
+            assign(tensors, load_file(folder / f"{name}.safetensors"), complete=True)
+        self._optimizer.restore(load_file(folder / "optimizer.safetensors"))
+
+    def _models(self) -> dict[str, dict[str, Tensor]]:
+        """What a checkpoint holds. Without a warm-up, the reference is the policy as built, and needs no file."""
+        models = {"policy": self._policy.tensors()}
+        if self._reference and self._reference.tensors() and self._config.warmup.episodes:
+            models["reference"] = self._reference.tensors()
+        return models
+
+    def _targets(self, batch: Batch, layout: _Layout) -> Columns:
+        algorithm = self._config.algorithm
+        old = reference = None
+        if algorithm.importance_cap is not None and not algorithm.imitates:
+            old = self._logprobs(self._policy, layout)
+        if self._reference:
+            with self._reference.policy() as policy:
+                reference = self._logprobs(policy, layout)
+        return objective.targets(algorithm, batch.to(self._compute.device), old, reference)
+
+    def _minibatches(self, layout: _Layout, epochs: int, limit: int | None, step: int) -> Iterator[Tensor]:
+        for epoch in range(epochs):
+            key = seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, step, epoch)
+            yield from split.minibatches(len(layout.lengths), limit, key)
+
+    def _microbatches(self, layout: _Layout, decisions: Tensor) -> list[Tensor]:
+        """This rank's runs of indices into `decisions`."""
+        plans = split.microbatches(layout.costs[decisions], self._config.trainer.microbatch_tokens, ranks.count())
+        return plans[ranks.rank()]
+
+    def _score(self, policy: Policy, layout: _Layout, decisions: Tensor, entropy: bool, temperature: float) -> Columns:
+        """[tokens] columns, without the tokens of actions that never ran."""
+        device = self._compute.device
+        with self._compute.autocast():
+            scores = policy(move(take(layout.inputs, decisions), device), temperature, entropy)
+        ran = layout.lengths[decisions].to(device)
+        return {name: column.head(ran).values for name, column in scores.items()}
+
+    def _temperature(self, algorithm: AlgorithmConfig) -> float:
+        return 1.0 if algorithm.imitates else self._config.rollout.temperature
+
+    @torch.no_grad()
+    def _logprobs(self, policy: Policy, layout: _Layout) -> Tensor:
+        """[tokens], for the whole batch, on every rank."""
+        result = torch.zeros(int(layout.offsets[-1]), device=self._compute.device)
+        temperature = self._temperature(self._config.algorithm)
+        for run in self._microbatches(layout, torch.arange(len(layout.lengths))):
+            scores = self._score(policy, layout, run if len(run) else torch.arange(1), False, temperature)
+            if len(run):
+                result[members(layout.offsets, run)] = scores["logprob"]
+        return ranks.add_up(result)
+
+    def _backward(
+        self, algorithm: AlgorithmConfig, layout: _Layout, table: Columns, decisions: Tensor
+    ) -> dict[str, float]:
+        """Accumulate this rank's share of a mini-batch's gradient. Returns the whole mini-batch's loss terms."""
+        table = take(table, members(layout.offsets, decisions))
+        table = objective.weigh(algorithm, table, capacity=len(decisions) * self._policy.max_tokens)
+        offsets = offsets_of(layout.lengths[decisions])
+        useful = segment_sum(objective.teaches(algorithm, table).long().cpu(), offsets).nonzero().flatten()
+        if not len(useful):
+            useful = torch.arange(1)  # still measure the gap, and give Adam its zero gradient
+
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._compute.device))
+        for run in self._microbatches(layout, decisions[useful]):
+            # An empty run is a filler: it repeats a decision at weight zero, to keep in step with other ranks.
+            rows, weight = (useful[run], 1.0) if len(run) else (useful[:1], 0.0)
+            targets = take(table, members(offsets, rows))
+            entropy, temperature = bool(algorithm.entropy_coef), self._temperature(algorithm)
+            scores = self._score(self._policy, layout, decisions[rows], entropy, temperature)
+            loss, terms = objective.loss(algorithm, scores, targets)
+            (loss * weight).backward()
+            if "sampled" in targets:
+                terms["logprob_gap"] = (scores["logprob"].detach() - targets["sampled"]).abs().sum()
+            for name, term in terms.items():
+                sums[name] = sums[name] + term * weight
+
+        totals = dict(zip(sums, ranks.add_up(torch.stack(list(sums.values()))).tolist(), strict=True))
+        if "clipped" in totals:
+            totals["clip_fraction"] = totals.pop("clipped") / size(table)
+            totals["logprob_gap"] /= int(layout.lengths[decisions[useful]].sum())
+        return totals
+
+    def _checked(self, gap: float) -> float:
+        limit = self._config.trainer.max_logprob_gap
+        if not gap <= limit:
+            raise RunError(
+                f"the sampler and the trainer disagree: their log-probs differ by {gap:.3g} a token, over "
+                f"trainer.max_logprob_gap={limit}. No update was made. Try trainer.precision=float32."
+            )
+        return gap

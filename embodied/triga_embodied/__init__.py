@@ -1,0 +1,1 @@
+"""Robot policies and their recipes."""

@@ -1,0 +1,103 @@
+"""The settings of robot environments and policies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from omegaconf import MISSING
+
+from triga import pretrained, recipes
+from triga.config import Config, EnvConfig, PolicyConfig
+from triga.schema import Count, OptionalCount, within
+
+if TYPE_CHECKING:
+    from triga.device import Compute
+    from triga.policy import Policy
+    from triga_envs import Env, Spec
+
+
+@dataclass
+class ManiSkillConfig(EnvConfig):
+    name: str = "maniskill"
+    id: str = MISSING
+    num_envs: OptionalCount = 8
+    processes: OptionalCount = None
+    """Simulator processes. Unset, one for each core."""
+    pixels: bool = False
+    chunk: Count = 1
+    """Actions a decision. The camera renders once a chunk."""
+    max_steps: OptionalCount = None
+    """Unset, the task's own time limit."""
+    stop_early: bool = True
+    """End an episode when the task reports success or failure. Otherwise it runs to the time limit."""
+    blank_images: bool = False
+    """A control: the policy gets black frames."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """For the task's constructor, such as `control_mode` and `reward_mode`."""
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if self.blank_images and not self.pixels:
+            yield "env.blank_images=true has no image to blank, because env.pixels=false."
+
+    async def start(self, config: Config, slots: int) -> Env:
+        from triga.device import cpu_count
+        from triga_envs import maniskill
+        from triga_envs.host import ProcessEnv
+
+        names = ("pixels", "chunk", "max_steps", "stop_early", "blank_images", "kwargs")
+        make = partial(maniskill.make, self.id, **{name: getattr(self, name) for name in names})
+        return await ProcessEnv.start(make, slots, max(1, (self.processes or cpu_count()) // self.shards))
+
+
+@dataclass
+class GaussianConfig(PolicyConfig):
+    width: Count = 128
+    log_std: Annotated[float, within(-10, 3)] = -0.5
+    """Of the exploration noise, at the start."""
+    learn_std: bool = True
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if config.trainer.gradient_checkpointing:
+            yield f"policy={self.name} has no repeated layers for trainer.gradient_checkpointing=true to act on."
+
+
+@dataclass
+class MLPConfig(GaussianConfig):
+    name: str = "mlp"
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        yield from super().conflicts(config)
+        if getattr(config.env, "pixels", False):
+            yield "policy=mlp looks at no image, and env.pixels=true hides the objects' state. Use policy=smallvla."
+
+    def build(self, config: Config, spec: Spec, compute: Compute) -> Policy:
+        from triga_embodied.mlp import MLP
+
+        return MLP(self, spec, critic=config.algorithm.critic)
+
+
+@dataclass
+class SmallVLAConfig(GaussianConfig):
+    name: str = "smallvla"
+    path: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """The frozen sentence encoder that reads instructions."""
+    keypoints: Count = 4
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        yield from super().conflicts(config)
+        yield from pretrained.path_faults("policy.path", self.path)
+        if not getattr(config.env, "pixels", True):
+            yield "policy=smallvla needs a camera. Set env.pixels=true."
+
+    def build(self, config: Config, spec: Spec, compute: Compute) -> Policy:
+        from triga_embodied.smallvla import SmallVLA
+
+        return SmallVLA(self, spec, critic=config.algorithm.critic)
+
+
+recipes.register("env", ManiSkillConfig)
+recipes.register("policy", MLPConfig)
+recipes.register("policy", SmallVLAConfig)

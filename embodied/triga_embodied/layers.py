@@ -1,0 +1,37 @@
+"""Small parts that the from-scratch policies share."""
+
+import torch
+from torch import Tensor, nn
+
+
+def perceptron(inputs: int, width: int, outputs: int, activation: type[nn.Module], gain: float) -> nn.Sequential:
+    """Two hidden layers, initialised orthogonally. `gain` scales the last layer."""
+    layers = [nn.Linear(inputs, width), nn.Linear(width, width), nn.Linear(width, outputs)]
+    for layer, scale in zip(layers, (2**0.5, 2**0.5, gain), strict=True):
+        nn.init.orthogonal_(layer.weight, scale)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], activation(), layers[1], activation(), layers[2])
+
+
+class Standardize(nn.Module):
+    """Scales each feature by the mean and variance of all the rows given to `update`."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("variance", torch.ones(features))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return ((rows - self.mean) * (self.variance + 1e-6).rsqrt()).clamp(-10, 10)
+
+    def update(self, rows: Tensor) -> None:
+        variance, mean = torch.var_mean(rows.to(self.mean), dim=0, correction=0)
+        self.count += len(rows)
+        new, shift = len(rows) / self.count, mean - self.mean
+        self.variance.copy_((1 - new) * self.variance + new * variance + new * (1 - new) * shift.square())
+        self.mean += new * shift

@@ -1,0 +1,28 @@
+"""The endings that are reported as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in what was asked for. The command exits with status 2."""
+
+
+class RunError(Exception):
+    """A run that cannot honestly go on. The command exits with status 1."""
+
+
+class Stopped(Exception):
+    """A signal ended a run in good order. The command exits with the shell's status for that signal."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a mistyped one, or else lists some."""
+    names = {option.lower(): option for option in sorted(known)}
+    if nearest := difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.55):
+        return f"Did you mean {names[nearest[0]]}?"
+    return f"Choose from: {', '.join(list(names.values())[:16])}{', ...' if len(names) > 16 else '.'}"

@@ -1,0 +1,104 @@
+"""What the runner asks of an environment.
+
+An environment is a row of slots, each holding one episode at a time. Every call names its slots in ascending
+order, and every array in a call or a reply has a row for each of them unless it says otherwise.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Array = Any
+"""A NumPy array; a torch tensor if `Spec.device` is not the CPU."""
+
+
+class Packed(NamedTuple):
+    """Rows of unequal length, end to end: token ids, or the UTF-8 bytes of an instruction."""
+
+    values: Array
+    lengths: Array
+
+    @classmethod
+    def of(cls, rows: Sequence[Array]) -> "Packed":
+        return cls(np.concatenate(rows), np.array([len(row) for row in rows], dtype=np.int64))
+
+    def rows(self) -> list[Array]:
+        return np.split(self.values, np.cumsum(self.lengths)[:-1])
+
+
+Obs = dict[str, Array | Packed]
+
+
+class End(IntEnum):
+    """How an episode stands."""
+
+    OPEN = 0
+    """Still running. In a batch: cut by the batch's end, and continued in the next."""
+    TERMINATED = 1
+    """Over, with nothing more to earn."""
+    TRUNCATED = 2
+    """Stopped by a time limit. The value of its final observation stands in for the rest."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What an environment offers. A task is an index into `tasks`."""
+
+    tasks: Sequence[str]
+    train: range
+    eval: range
+    eval_episodes: int
+    """The length of an evaluation when `eval.episodes` is unset."""
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shape of one row of each observation; `()` for a packed one."""
+    action_shape: tuple[int, ...] = ()
+    chunk: int = 1
+    """Actions a decision."""
+    expert: bool = False
+    """Whether `demonstrate` works."""
+    device: str = "cpu"
+
+
+class Starts(NamedTuple):
+    """Episodes to begin. The same task and seed give the same start, in any slot and after any history."""
+
+    task: Array
+    seed: Array
+    record: Mapping[int, str]
+    """Slots whose episode is to be written out, each with a path that lacks its suffix."""
+
+
+class Step(NamedTuple):
+    """What came of one chunk of actions in each slot."""
+
+    obs: Obs
+    """A row for each slot that has not terminated. After a truncation, the final observation."""
+    rewards: Array
+    """[slots, chunk]. Entries past `executed` mean nothing."""
+    executed: Array
+    """Actions that ran: fewer than the chunk only if the episode ended inside it."""
+    end: Array
+    success: Array
+    """Whether the episode has succeeded so far."""
+    measures: dict[str, Array]
+    """Further figures about each episode so far. Their final values are logged."""
+
+
+class Env(Protocol):
+    """Episodes in slots. No call blocks the event loop, and the caller owns resets."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    async def reset(self, slots: Array, starts: Starts) -> Obs: ...
+
+    async def step(self, slots: Array, chunks: Array | Packed) -> Step: ...
+
+    async def demonstrate(self, slots: Array) -> tuple[Array | Packed, Step]:
+        """Let the environment's expert take one decision. Returns the chunks to imitate, and what followed."""
+        ...
+
+    async def close(self) -> None: ...

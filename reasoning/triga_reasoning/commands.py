@@ -1,0 +1,26 @@
+"""`triga grade`."""
+
+import json
+from typing import Any
+
+
+def add_grade(commands: Any) -> None:
+    parser = commands.add_parser("grade", help="grade completions against gold answers")
+    parser.add_argument("file", metavar="FILE", help='JSON Lines with "completion" and "gold"; - is standard input')
+    parser.set_defaults(run=grade)
+
+
+def grade(file: str) -> None:
+    """Print a verdict for each row, in order. Nothing is printed if any row is malformed."""
+    from triga import UserError
+    from triga_reasoning import data, grader
+    from triga_reasoning.textfile import json_rows
+
+    cases = []
+    for number, row in json_rows(file):
+        completion, gold = row.get("completion"), data.answer_text(row.get("gold"))
+        if not isinstance(completion, str) or gold is None:
+            raise UserError(f'{file}:{number} needs a "completion" that is text, and a "gold" answer.')
+        cases.append((completion, grader.final_answer(gold) or gold))
+    for completion, gold in cases:
+        print(json.dumps(grader.grade(completion, gold)._asdict()))

@@ -1,0 +1,115 @@
+"""The settings of language models, their problems and their rewards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated
+
+from omegaconf import MISSING
+
+from triga import UserError, pretrained, recipes
+from triga.config import Config, EnvConfig, PolicyConfig, RolloutConfig
+from triga.schema import Count, Natural, above, one_of
+from triga_reasoning import data, rewards
+
+if TYPE_CHECKING:
+    from triga.device import Compute
+    from triga.policy import Policy
+    from triga_envs import Env, Spec
+
+
+@dataclass
+class DataConfig:
+    train: str = MISSING
+    """A JSON Lines, JSON or parquet file, a folder that holds `train.*`, or a `generated:` set."""
+    eval: str | None = None
+    """The same, with `test.*` in a folder. Unset, the `test.*` in the folder `train`, if there is one."""
+    chat: bool = True
+    """Apply the tokenizer's chat template. Otherwise the model continues the bare text."""
+    instruction: str = "Reason step by step, and put your final answer in \\boxed{}."
+    """Added to each plain question. Rows that hold messages are left as they are."""
+    max_prompt_tokens: Count = 1024
+    """Longer prompts are counted and dropped."""
+
+
+@dataclass
+class RewardConfig:
+    function: str | None = None
+    """FILE.py:NAME, called with verl's keywords. Unset, the reward is 1 for a correct answer and 0 otherwise."""
+    answer: Annotated[str, one_of("marked", "whole")] = "marked"
+    """Where the grader finds the answer: in the last box or #### line, or as the whole completion."""
+
+
+@dataclass
+class TextRolloutConfig(RolloutConfig):
+    group_size: Count = 8
+    max_new_tokens: Count = 1024
+
+
+@dataclass
+class TextConfig(Config):
+    rollout: TextRolloutConfig = field(default_factory=TextRolloutConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+
+    def smoke_limits(self) -> dict[str, int]:
+        return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8}
+
+
+@dataclass
+class ProblemsConfig(EnvConfig):
+    name: str = "problems"
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if not isinstance(config, TextConfig) or not isinstance(config.policy, CausalLMConfig):
+            yield "env=problems needs policy=causal_lm, in a recipe that builds on `text`."
+            return
+        checks = [
+            lambda: data.locate("data.train", config.data.train, "train"),
+            lambda: config.data.eval and data.locate("data.eval", config.data.eval, "test"),
+            lambda: config.reward.function and rewards.locate(config.reward.function),
+        ]
+        for check in checks:
+            try:
+                check()
+            except UserError as error:
+                yield str(error)
+
+    async def start(self, config: Config, slots: int) -> Env:
+        from triga_reasoning.problems import Problems
+
+        assert isinstance(config, TextConfig)
+        return Problems(config, slots)
+
+
+@dataclass
+class CausalLMConfig(PolicyConfig):
+    name: str = "causal_lm"
+    path: str = MISSING
+    """A hub name or a folder."""
+    tokenizer: str | None = None
+    """Unset, the model's own."""
+    lora_rank: Natural = 0
+    """0 trains everything. Otherwise every linear layer but the output gets an adapter."""
+    lora_alpha: Annotated[float | None, above(0)] = None
+    """Unset, the rank."""
+    trust_remote_code: bool = False
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        yield from pretrained.path_faults("policy.path", self.path)
+        if self.tokenizer:
+            yield from pretrained.path_faults("policy.tokenizer", self.tokenizer)
+        if not isinstance(config.env, ProblemsConfig):
+            yield "policy=causal_lm needs env=problems."
+
+    def build(self, config: Config, spec: Spec, compute: Compute) -> Policy:
+        from triga_reasoning.causal_lm import CausalLM
+
+        assert isinstance(config, TextConfig)
+        return CausalLM(self, config.rollout.max_new_tokens, compute.dtype, critic=config.algorithm.critic)
+
+
+recipes.register_base("text", TextConfig)
+recipes.register("env", ProblemsConfig)
+recipes.register("policy", CausalLMConfig)

@@ -1,0 +1,132 @@
+"""Problems from a user's files, or generated."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from triga_envs.errors import UserError, suggest
+from triga_reasoning.grader import final_answer
+from triga_reasoning.textfile import json_rows
+
+_SUFFIXES = (".jsonl", ".json", ".parquet")
+_QUESTIONS = ("prompt", "messages", "question", "problem")
+_ANSWERS = ("ground_truth", "answer", "gold", "solution")
+_GENERATED = ("generated:min/train", "generated:min/test")
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    """Where it came from, as file:line."""
+    prompt: str | list[dict[str, str]]
+    """A plain question, or chat messages."""
+    gold: str
+    solution: str | None = None
+    """A worked solution that ends in the gold answer, to imitate."""
+    data_source: str = ""
+    extra_info: dict[str, Any] = field(default_factory=dict)
+
+
+def locate(key: str, source: str, split: str) -> str:
+    """The file or generated set that a setting names. A folder stands for its file called `split`."""
+    if source.startswith("generated:"):
+        if source not in _GENERATED:
+            raise UserError(f"{key}={source} is not a generated set. {suggest(source, _GENERATED)}")
+        return source
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if found := in_folder(source, split):
+            return found
+        raise UserError(f"{key}={source} holds no {' or '.join(split + suffix for suffix in _SUFFIXES)}. Name a file.")
+    if not path.exists():
+        beside = [str(path.with_name(other.name)) for other in path.parent.glob("*")]
+        raise UserError(
+            f"{key}={source}: there is no such file. {suggest(str(path), beside) if beside else ''}".strip()
+        )
+    if path.suffix.lower() not in _SUFFIXES:
+        raise UserError(f"{key}={source} is not a {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]} file.")
+    return str(path)
+
+
+def in_folder(source: str, split: str) -> str | None:
+    files = (Path(source).expanduser() / f"{split}{suffix}" for suffix in _SUFFIXES)
+    return next((str(file) for file in files if file.is_file()), None)
+
+
+def read(source: str) -> list[Problem]:
+    """Every row of a located source. A bad row is an error that names it."""
+    if source in _GENERATED:
+        return _minimum(source)
+    rows = _parquet_rows(source) if source.lower().endswith(".parquet") else json_rows(source)
+    if problems := [_problem(source, number, row) for number, row in rows]:
+        return problems
+    raise UserError(f"{source} has no rows.")
+
+
+def answer_text(value: Any) -> str | None:
+    """A gold answer as text, whether a file holds it as text or as a number."""
+    if isinstance(value, str):
+        return value.strip() or None
+    is_number = type(value) is int or (isinstance(value, float) and math.isfinite(value))
+    return str(value) if is_number else None
+
+
+def _minimum(source: str) -> list[Problem]:
+    """The smaller of two two-digit numbers. 100 pairs are held out, each in both orders."""
+    pairs = [(a, b) for a in range(10, 100) for b in range(a + 1, 100)]
+    random.Random(0).shuffle(pairs)
+    chosen = pairs[:100] if source.endswith("test") else pairs[100:]
+    return [
+        Problem(f"min({a}, {b})", f"min({a}, {b}) = ", str(min(a, b)), None, source, {"numbers": [a, b]})
+        for pair in chosen
+        for a, b in (pair, pair[::-1])
+    ]
+
+
+def _parquet_rows(source: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        return enumerate(pq.read_table(source).to_pylist(), 1)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{source} cannot be read as parquet: {error}") from None
+
+
+def _problem(source: str, number: int, original: dict[str, Any]) -> Problem:
+    row = {key.strip().lower(): value for key, value in original.items()}
+    if isinstance(row.get("reward_model"), dict):  # verl's and ChatLearn's layout
+        row["ground_truth"] = row["reward_model"].get("ground_truth")
+
+    def lacking(what: str, keys: Iterable[str]) -> UserError:
+        return UserError(
+            f"{source}:{number} has no {what} under {', '.join(keys)}. Its keys are: {', '.join(original)}."
+        )
+
+    prompt = next((row[key] for key in _QUESTIONS if _is_prompt(row.get(key))), None)
+    if prompt is None:
+        raise lacking("question, as text or as messages with a role and text content,", _QUESTIONS)
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        raise UserError(f"{source}:{number}: the messages end with the assistant's, which would give the answer away.")
+    answers = {key: text for key in _ANSWERS if (text := answer_text(row.get(key))) is not None}
+    if not answers:
+        raise lacking("answer", _ANSWERS)
+    key, answer = next(iter(answers.items()))
+    gold = final_answer(answer) or answer
+    if key == "solution" and gold == answer and len(answer.split()) > 8:
+        raise UserError(f"{source}:{number} has only a solution, with no \\boxed{{}} or #### to mark its answer.")
+    solution = next((text for text in answers.values() if final_answer(text) == gold), None)
+    extra_info = row["extra_info"] if isinstance(row.get("extra_info"), dict) else original
+    return Problem(f"{Path(source).name}:{number}", prompt, gold, solution, row.get("data_source") or "", extra_info)
+
+
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(
+            isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+            for message in value
+        )
+    return isinstance(value, str) and bool(value.strip())

@@ -1,0 +1,9 @@
+# SmolLM2-135M learns to pick the smaller of two numbers, with GRPO. Needs 2 CPU cores and 4 GB.
+defaults: [text, policy: causal_lm, env: problems, algorithm: grpo, _self_]
+policy: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
+data: {train: "generated:min/train", eval: "generated:min/test", chat: false, instruction: ""}
+reward: {answer: whole}
+rollout: {groups: 8, group_size: 8, max_new_tokens: 2}
+optim: {lr: 4e-6}
+eval: {record: 8}
+run: {steps: 60, eval_every: 20, save_every: 20, keep_checkpoints: 1}
