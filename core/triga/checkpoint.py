@@ -23,15 +23,18 @@ async def save(runtime: Runtime, folder: Path, step: int, issued: int) -> None:
     (folder / "state.json").write_text(json.dumps({"format": FORMAT, "step": step, "issued": issued}) + "\n")
 
 
-async def restore(runtime: Runtime, folder: Path, *, episodes: bool = True) -> int:
-    """Load a checkpoint and publish its weights. Returns the number of groups issued before it."""
+async def restore(runtime: Runtime, folder: Path, *, resume: bool = True) -> int:
+    """Load a checkpoint and publish its weights. Returns the number of groups issued before it.
+
+    Without `resume`, only the policy's weights are loaded.
+    """
     state = read_versioned(folder / "state.json", FORMAT)
     try:
-        await runtime.on_trainers(lambda trainer: trainer.restore(folder))
+        await runtime.on_trainers(lambda trainer: trainer.restore(folder, resume=resume))
         tensors = load_file(folder / "episodes.safetensors")
     except (OSError, SafetensorError) as error:
         raise RunError(f"{folder} is damaged: {error}. Move it away to go on from the one before it.") from None
-    if episodes:
+    if resume:
         slots, trail = _unflatten("slots", tensors), _unflatten("trail", tensors)
         await runtime.on_collectors(lambda collector: collector.restore(slots, trail))
     await runtime.publish(state["step"])

@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def train_script(default_recipe: str) -> int:
-    """`triga train` with Hydra's flags, for a script such as examples/embodied/train.py."""
+    """`triga train` with Hydra's flags, for the scripts under examples/."""
     parser = _Parser(description=f"Train {default_recipe}, or another recipe.")
     parser.add_argument("-cn", "--config-name", dest="recipe", default=default_recipe, metavar="RECIPE")
     _add_train_options(parser)

@@ -62,9 +62,9 @@ async def _evaluate(config: Config, folder: RunFolder, step: int | None, name: s
 
     async with runtime.in_process(config) as workers:
         if not workers.spec.eval:
-            raise UserError("there is nothing held out to evaluate on. Set data.eval.")
+            raise UserError("the environment has no held-out tasks to evaluate on.")
         if step is not None:
-            await checkpoint.restore(workers, folder.checkpoint(step), episodes=False)
+            await checkpoint.restore(workers, folder.checkpoint(step), resume=False)
         report = await evaluation.evaluate(config, workers, step or 0, folder.recordings(name))
     path = folder.write_evaluation(name, {"overrides": list(overrides)} | report)
     low, high = report["interval"]

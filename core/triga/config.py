@@ -80,7 +80,7 @@ class OptimConfig:
 @dataclass
 class EvalConfig:
     episodes: OptionalCount = None
-    """Unset, the environment decides: 100 for a simulator, and every row of held-out data."""
+    """Unset, the environment decides: see `Spec.eval_episodes`."""
     temperature: NonNegative = 0.0
     record: Natural = 4
     """Episodes of each evaluation to keep as videos or transcripts."""
@@ -96,7 +96,7 @@ class LogConfig:
 
 @dataclass
 class Component:
-    """A section that is chosen by name, as in `env=maniskill`."""
+    """A section that is chosen by name, as in `engine=hf`."""
 
     name: str = MISSING
 

@@ -188,7 +188,7 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
         with initialize(version_base=None):
             tree = compose(name, [f"{group}={choice}" for group, choice in choices.items()])
     except (HydraException, OmegaConfBaseException) as error:
-        cause = error.__cause__ or error
+        cause = error.__cause__ or error.__context__ or error
         if isinstance(cause, ConfigKeyError | ConfigAttributeError):
             siblings = getattr(cause.object_type, "__dataclass_fields__", ())
             reason = f"{cause.full_key} is not a key. {suggest(str(cause.key), siblings)}"

@@ -1,6 +1,6 @@
 """The one training loop: collect, update, publish; and now and then evaluate and save."""
 
-import logging
+import os
 import signal
 import threading
 import time
@@ -20,8 +20,6 @@ from triga.schedule import training_episodes
 from triga.seeds import Stream
 from triga.trackers import Tracker, trackers
 from triga_envs.errors import Stopped
-
-log = logging.getLogger(__name__)
 
 Launcher = Callable[[Config], AbstractAsyncContextManager[Runtime]]
 
@@ -138,7 +136,8 @@ def _deferred_signals() -> Iterator[list[int]]:
         if received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.append(number)
-        log.warning("finishing this step and saving it. Press Ctrl-C again to stop without.")
+        # Not through sys.stderr, whose lock the interrupted code may hold.
+        os.write(2, b"\nFinishing this step and saving it. Press Ctrl-C again to stop at once.\n")
 
     in_main_thread = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT) if in_main_thread}

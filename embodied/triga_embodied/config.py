@@ -11,7 +11,7 @@ from omegaconf import MISSING
 
 from triga import pretrained, recipes
 from triga.config import Config, EnvConfig, PolicyConfig
-from triga.schema import Count, OptionalCount, within
+from triga.schema import Count, OptionalCount, one_of, within
 
 if TYPE_CHECKING:
     from triga.device import Compute
@@ -31,8 +31,10 @@ class ManiSkillConfig(EnvConfig):
     """Actions a decision. The camera renders once a chunk."""
     max_steps: OptionalCount = None
     """Unset, the task's own time limit."""
-    stop_early: bool = True
-    """End an episode when the task reports success or failure. Otherwise it runs to the time limit."""
+    train_max_steps: OptionalCount = None
+    """A time limit for training alone. Shorter episodes give more attempts for the same steps."""
+    early_end: Annotated[str, one_of("terminate", "truncate", "never")] = "terminate"
+    """What a task's report of success or failure does. `truncate` ends the episode, and bootstraps past the end."""
     blank_images: bool = False
     """A control: the policy gets black frames."""
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -47,7 +49,7 @@ class ManiSkillConfig(EnvConfig):
         from triga_envs import maniskill
         from triga_envs.host import ProcessEnv
 
-        names = ("pixels", "chunk", "max_steps", "stop_early", "blank_images", "kwargs")
+        names = ("pixels", "chunk", "max_steps", "train_max_steps", "early_end", "blank_images", "kwargs")
         make = partial(maniskill.make, self.id, **{name: getattr(self, name) for name in names})
         return await ProcessEnv.start(make, slots, max(1, (self.processes or cpu_count()) // self.shards))
 

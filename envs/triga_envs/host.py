@@ -57,6 +57,9 @@ class _Child:
             rest = rest[count:]
         return buffer
 
+    def pin(self, core: int) -> None:
+        os.sched_setaffinity(self._process.pid, {core})
+
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
@@ -70,6 +73,11 @@ class ProcessEnv:
 
     def __init__(self, slots: int, processes: int) -> None:
         self._children = [_Child(part.tolist()) for part in np.array_split(np.arange(slots), min(slots, processes))]
+        # Woken together, children tend to queue on their parent's core. With one for each core, each gets its own.
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        if len(cores) == len(self._children):
+            for child, core in zip(self._children, cores, strict=True):
+                child.pin(core)
 
     @classmethod
     async def start(cls, make: Callable[[], Simulator], slots: int, processes: int) -> "ProcessEnv":

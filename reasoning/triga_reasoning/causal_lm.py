@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 
 from triga import UserError, pretrained, seeds
 from triga.policy import Decisions, Policy
@@ -41,8 +41,7 @@ class CausalLM(Policy):
         return {name.removeprefix("model."): tensor for name, tensor in super().tensors().items()}
 
     def blocks(self) -> Sequence[nn.Module]:
-        names = self.model._no_split_modules or ()
-        return [module for module in self.model.modules() if type(module).__name__ in names]
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def cost(self, inputs: Columns) -> Tensor:
         return inputs["prompt"].lengths + inputs["completion"].lengths

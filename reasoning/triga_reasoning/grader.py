@@ -35,7 +35,8 @@ _NUMBER = re.compile(
     rf"""(?:[a-z]\ ?=\ ?)? (?P<sign>[-+]?)\ ?
     (?: (?:(?P<whole>\d+)\ ?)? \\frac\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}
       | (?:(?P<whole2>\d+)\ )? (?P<top2>\d+)\ ?/\ ?(?P<bottom2>\d+)
-      | (?P<decimal>{_DECIMAL}) (?:e(?P<power>[-+]?\d{{1,3}}) | \ ?\\(?:times|cdot)\ ?10\^(?P<power2>\d|\{{-?\d{{1,3}}\}}))?
+      | (?P<decimal>{_DECIMAL})
+        (?:e(?P<power>[-+]?\d{{1,3}}) | \ ?\\(?:times|cdot)\ ?10\^(?P<power2>\d|\{{-?\d{{1,3}}\}}))?
     )
     (?:\ ?(?P<symbol>%|\^\\circ) | \ (?P<words>[a-zA-Z]{{2,}}(?:[\ /][a-zA-Z]+){{0,2}}(?:\^\{{?[23]\}}?)?))?""",
     re.VERBOSE | re.ASCII,
@@ -114,9 +115,8 @@ def _plain(text: str) -> str:
         text = text.replace(spelling, usual)
     while (unwrapped := _WRAPPER.sub(r" \1", text)) != text:
         text = unwrapped
-    text = re.sub(
-        r"\\frac ?(\d|\{\d+\}) ?(\d|\{\d+\})", lambda m: "\\frac{%s}{%s}" % (m[1].strip("{}"), m[2].strip("{}")), text
-    )  # noqa: UP031
+    text = re.sub(r"\\frac ?(\d)", r"\\frac{\1}", text)
+    text = re.sub(r"(\\frac ?\{[^{}]*\}) ?(\d)", r"\1{\2}", text)
     text = re.sub(r"\\sqrt ?(\d)", r"\\sqrt{\1}", text)
     text = " ".join(_SPACE.sub(" ", _TYPESETTING.sub("", text.strip().removesuffix("."))).split())
     return re.sub(r"^\(([A-E])\)$", r"\1", text.removesuffix(".").strip())

@@ -92,7 +92,7 @@ _GRPO = AlgorithmConfig("grpo", "group", aggregation="episode_mean")
 PRESETS = {
     preset.name: preset
     for preset in (
-        AlgorithmConfig("ppo", "gae", ratio="action", normalize=True),
+        AlgorithmConfig("ppo", "gae", normalize=True),
         _GRPO,
         replace(_GRPO, name="dr_grpo", group_std=False, aggregation="constant"),
         replace(_GRPO, name="dapo", clip_high=0.28, dual_clip=10.0, aggregation="mean", resample_rounds=8),

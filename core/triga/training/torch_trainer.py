@@ -93,10 +93,12 @@ class TorchTrainer:
             for name, tensors in (self._models() | {"optimizer": self._optimizer.state()}).items():
                 save_file({key: t.detach().contiguous() for key, t in tensors.items()}, folder / f"{name}.safetensors")
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: Path, *, resume: bool) -> None:
         for name, tensors in self._models().items():
-            assign(tensors, load_file(folder / f"{name}.safetensors"), complete=True)
-        self._optimizer.restore(load_file(folder / "optimizer.safetensors"))
+            if resume or name == "policy":
+                assign(tensors, load_file(folder / f"{name}.safetensors"), complete=True)
+        if resume:
+            self._optimizer.restore(load_file(folder / "optimizer.safetensors"))
 
     def _models(self) -> dict[str, dict[str, Tensor]]:
         """What a checkpoint holds. Without a warm-up, the reference is the policy as built, and needs no file."""

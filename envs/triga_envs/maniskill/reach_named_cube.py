@@ -62,6 +62,22 @@ class ReachNamedCube(BaseEnv):
             actors.build_cube(self.scene, HALF_SIZE, colour, name, initial_pose=sapien.Pose([0, index, HALF_SIZE]))
             for index, (name, colour) in enumerate(COLOURS.items())
         ]
+        # The policy's camera looks past the upper arm, whose meshes would still take half of a frame's time.
+        self._upper_arm = [
+            link._objs[0].entity.find_component_by_type(sapien.render.RenderBodyComponent)
+            for link in self.agent.robot.links[:6]
+        ]
+        self._show_upper_arm(False)
+
+    def _show_upper_arm(self, shown: bool) -> None:
+        for body in self._upper_arm:
+            body.visibility = float(shown)
+
+    def render_rgb_array(self, camera_name: str | None = None) -> torch.Tensor:
+        self._show_upper_arm(True)
+        frames = super().render_rgb_array(camera_name)
+        self._show_upper_arm(False)
+        return frames
 
     def _initialize_episode(self, env_idx: torch.Tensor, options: dict) -> None:
         rng = self._episode_rng
@@ -97,7 +113,8 @@ class ReachNamedCube(BaseEnv):
         return {"to_target": self._to_target()} if self.obs_mode_struct.use_state else {}
 
     def compute_dense_reward(self, obs: Any, action: torch.Tensor, info: dict) -> torch.Tensor:
-        return -2.5 * info["distance"]
+        # Paid at every step, distance would teach a policy to rush and overshoot.
+        return -10 * info["distance"] * (self.elapsed_steps % 4 == 0)
 
     compute_normalized_dense_reward = compute_dense_reward
 

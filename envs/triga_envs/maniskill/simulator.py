@@ -17,6 +17,7 @@ from triga_envs.errors import UserError, suggest
 from triga_envs.protocol import End, Spec
 from triga_envs.slots import Outcome, Simulator
 
+_EARLY_ENDS = {"terminate": End.TERMINATED, "truncate": End.TRUNCATED, "never": End.OPEN}
 _VIDEO_CAMERA = {"width": 256, "height": 256, "shader_pack": "minimal"}
 
 
@@ -30,15 +31,17 @@ class ManiSkill(Simulator):
         pixels: bool = False,
         chunk: int = 1,
         max_steps: int | None = None,
-        stop_early: bool = True,
+        train_max_steps: int | None = None,
+        early_end: str = "terminate",
         blank_images: bool = False,
         kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self._pixels, self._stop_early, self._blank_images = pixels, stop_early, blank_images
+        self._pixels, self._early_end, self._blank_images = pixels, _EARLY_ENDS[early_end], blank_images
         self._env = _build(task, "rgb" if pixels else "state", kwargs or {})
-        self._max_steps = max_steps or REGISTERED_ENVS[task].max_episode_steps
-        if self._max_steps is None:
+        max_steps = max_steps or REGISTERED_ENVS[task].max_episode_steps
+        if max_steps is None:
             raise UserError(f"{task} has no time limit of its own. Set env.max_steps.")
+        self._limits = (train_max_steps or max_steps, max_steps)  # of task 0, for training, and 1, for evaluation
         if self._env.single_action_space.shape is None:
             raise UserError(f"{task} has several robots, and only tasks with one are supported.")
         self._get_obs = self._env.get_obs
@@ -47,9 +50,9 @@ class ManiSkill(Simulator):
         self.fps = self._env.control_freq
         self.reset(0, 0)
         self.spec = Spec(
-            tasks=[task],
+            tasks=[task, task],
             train=range(1),
-            eval=range(1),
+            eval=range(1, 2),
             eval_episodes=100,
             shapes={key: np.shape(value) for key, value in self.observe().items()},
             action_shape=self._env.single_action_space.shape,
@@ -65,16 +68,15 @@ class ManiSkill(Simulator):
             if not body.kinematic:  # restart the count of still steps after which a body falls asleep
                 body.put_to_sleep()
                 body.wake_up()
-        self._steps = 0
+        self._steps_left = self._limits[task]
 
     @torch.inference_mode()
     def step(self, action: np.ndarray) -> Outcome:
         self._state, reward, terminated, _, info = self._env.step(action)
-        self._steps += 1
-        if self._stop_early and terminated:
-            end = End.TERMINATED
-        else:
-            end = End.TRUNCATED if self._steps >= self._max_steps else End.OPEN
+        self._steps_left -= 1
+        end = self._early_end if terminated else End.OPEN
+        if end == End.OPEN and self._steps_left == 0:
+            end = End.TRUNCATED
         return Outcome(float(reward), end, bool(info.get("success", False)))
 
     @torch.inference_mode()

@@ -6,4 +6,4 @@ reward: {answer: whole}
 rollout: {groups: 8, group_size: 8, max_new_tokens: 2}
 optim: {lr: 4e-6}
 eval: {record: 8}
-run: {steps: 60, eval_every: 20, save_every: 20, keep_checkpoints: 1}
+run: {steps: 75, eval_every: 25, save_every: 25, keep_checkpoints: 1}

@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support import ROOT, VARYING_REWARD, write_model, write_rows
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """Public data sets, which are not part of the project."""
+    folder = Path(os.environ.get("TRIGA_TEST_DATA", ROOT.parent / "shared/data"))
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("TRIGA_REQUIRE_TEST_DATA") == "1" else pytest.skip)(f"no test data in {folder}")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory, tiny_model):
+    """A recipe file: a tiny language model on five problems, with a reward that varies."""
+    folder = tmp_path_factory.mktemp("text")
+    for split in ("train", "test"):
+        write_rows(folder / f"{split}.jsonl", [{"question": f"{split} {'+1' * n}", "answer": n} for n in range(5)])
+    (folder / "text.yaml").write_text(f"""
+        defaults: [text, policy: causal_lm, env: problems, algorithm: grpo, _self_]
+        policy: {{path: {tiny_model}}}
+        data: {{train: {folder}, instruction: ""}}
+        reward: {{function: "{VARYING_REWARD.partition("=")[2]}"}}
+        rollout: {{groups: 2, group_size: 4, max_new_tokens: 6}}
+        optim: {{lr: 1e-3}}
+        run: {{steps: 2, save_every: 1, keep_checkpoints: 9}}
+    """)
+    return folder / "text.yaml"
+
+
+@pytest.fixture(scope="session")
+def robot(tmp_path_factory):
+    """A recipe file: a perceptron on the toy simulator."""
+    path = tmp_path_factory.mktemp("robot") / "robot.yaml"
+    path.write_text("""
+        defaults: [base, policy: mlp, env: walk, algorithm: ppo, _self_]
+        policy: {width: 16}
+        env: {num_envs: 3}
+        rollout: {groups: 2, group_size: 4}
+        optim: {lr: 1e-3}
+        run: {steps: 2, save_every: 1, keep_checkpoints: 9}
+    """)
+    return path
+
+
+@pytest.fixture(params=["robot", "text"])
+def recipe(request):
+    """Each workload in turn."""
+    return request.getfixturevalue(request.param)

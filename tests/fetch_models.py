@@ -1,0 +1,12 @@
+"""Cache the models of the small recipes, so that the tests and those recipes need no network afterwards."""
+
+from transformers import AutoModel, AutoTokenizer, GenerationConfig
+
+from triga import pretrained, recipes
+
+for recipe, loaders in {
+    "arithmetic_grpo_smollm": (AutoTokenizer, AutoModel, GenerationConfig),
+    "maniskill_ppo_smallvla": (AutoTokenizer, AutoModel),
+}.items():
+    for loader in loaders:
+        pretrained.load(loader, "policy.path", recipes.load(recipe).policy.path)

@@ -1,0 +1,123 @@
+"""What the tests share: a toy environment, tiny language models, and ways to run and read a run."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from toy import Walk
+from triga import commands, recipes
+from triga.config import EnvConfig
+from triga_envs.slots import Slots
+
+ROOT = Path(__file__).parent.parent
+VARYING_REWARD = f"reward.function={ROOT / 'examples/reasoning/own_reward.py'}:reward"
+
+
+class InlineEnv:
+    """Simulators in the test's own process, where it can look at them."""
+
+    def __init__(self, make, slots):
+        self.simulators = [make() for _ in range(slots)]
+        self._slots = Slots(dict(enumerate(self.simulators)))
+        self.spec = self._slots.spec
+
+    async def reset(self, slots, starts):
+        return self._slots.reset(slots, starts)
+
+    async def step(self, slots, chunks):
+        return self._slots.step(slots, chunks)
+
+    async def demonstrate(self, slots):
+        return self._slots.demonstrate(slots)
+
+    async def close(self):
+        pass
+
+
+@dataclass
+class WalkConfig(EnvConfig):
+    name: str = "walk"
+    chunk: int = 2
+
+    async def start(self, config, slots):
+        return InlineEnv(partial(Walk, self.chunk), slots)
+
+
+recipes.register("env", WalkConfig)
+
+SPECIAL = ["<pad>", "<end>", "<turn>"]
+CHARACTERS = [chr(code) for code in range(32, 127)] + ["\n"]
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
+LLAMA_LIKE = SIZES | {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
+ARCHITECTURES = {
+    "llama": LLAMA_LIKE,
+    "qwen2": LLAMA_LIKE,
+    "qwen3": LLAMA_LIKE,
+    "mistral": LLAMA_LIKE | {"sliding_window": 4},
+    "gemma2": LLAMA_LIKE | {"sliding_window": 4, "final_logit_softcapping": 2.0},
+    "gpt2": SIZES,  # learned positions, and dropout
+    "bloom": SIZES,  # ALiBi, and no position ids
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2},  # no attention at all
+}
+
+
+def write_model(folder, architecture="llama", **generation):
+    """A random model with a tokenizer that has a token for each character."""
+    vocabulary = {token: index for index, token in enumerate(SPECIAL + CHARACTERS)}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
+    template = "{% for m in messages %}{{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<end>",
+        pad_token="<end>",
+        extra_special_tokens=SPECIAL,
+        chat_template=template,
+    )
+    ids = {"vocab_size": len(vocabulary), "eos_token_id": 1, "pad_token_id": 1, "bos_token_id": None}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(architecture, **ids, **ARCHITECTURES[architecture])
+    )
+    model.generation_config.update(**generation)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def train(folder, recipe, *overrides):
+    commands.train(str(recipe), [f"run.dir={folder}", *overrides])
+    return metrics(folder)
+
+
+def triga(*arguments, **options):
+    """The command, in a process of its own."""
+    command = [sys.executable, "-m", "triga", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+
+
+def metrics(folder):
+    """Each line, without what varies with the clock."""
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if not key.startswith(("time/", "perf/"))} for line in lines]
+
+
+def weights(folder, step, name="policy"):
+    return load_file(folder / f"checkpoints/step_{step}/{name}.safetensors")
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)

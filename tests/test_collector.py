@@ -1,0 +1,152 @@
+import asyncio
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from support import InlineEnv
+from toy import Count, Dies, Raises, Walk
+from triga import RunError, seeds
+from triga.algorithms import objective
+from triga.algorithms.config import AlgorithmConfig
+from triga.batch import Batch
+from triga.collector import Collector
+from triga.config import HFEngineConfig
+from triga.device import Compute
+from triga.schedule import training_episodes
+from triga_embodied.config import MLPConfig
+from triga_embodied.mlp import MLP
+from triga_envs import End, Outcome, Starts
+from triga_envs.host import ProcessEnv
+
+
+class Timekeeper(MLP):
+    """Its value of an observation is 10 times the steps that `Count` has taken."""
+
+    def predict(self, inputs):
+        return super().predict(inputs)[0], 10 * inputs["state"][:, 1:].expand(-1, self.shape[0])
+
+
+def collector(env, slots, policy=MLP):
+    torch.manual_seed(0)
+    engine = HFEngineConfig().build(
+        policy(MLPConfig(), env.spec, critic=True), Compute(torch.device("cpu"), torch.float32)
+    )
+    return Collector(env, engine, range(slots), slots)
+
+
+def with_seeds(*starts):
+    numbers = torch.arange(len(starts))
+    return {
+        "number": numbers,
+        "group": numbers,
+        "task": 0 * numbers,
+        "seed": torch.tensor(starts),
+        "key": seeds.key(numbers),
+    }
+
+
+def returns(batch, credit):
+    algorithm = AlgorithmConfig("ppo", "gae", credit=credit, gamma=0.5, gae_lambda=1.0)
+    return objective.targets(algorithm, batch, None, None)["return"][batch.offsets(credit)[:-1]].tolist()
+
+
+def test_returns_for_a_termination_and_a_truncation_inside_a_chunk():
+    env = InlineEnv(Count, 1)
+    batch = asyncio.run(collector(env, 1, Timekeeper).run(with_seeds(3, 103), 1.0))
+    assert batch.episodes["end"].tolist() == [End.TERMINATED, End.TRUNCATED]
+    assert batch.episodes["success"].tolist() == [True, True]  # at the first step, and remembered
+    assert batch.decisions["size"].tolist() == [2, 1, 2, 1]  # the action after the end is not stored
+    assert len(batch.tokens["logprob"]) == 6 * 2
+    assert batch.episodes["bootstrap"].tolist() == [0, 30]  # of the final observation; a reset one is worth 0
+    assert returns(batch, "action") == [1 + 3.5 / 2, 2 + 3 / 2, 3, 1 + 11 / 2, 2 + 18 / 2, 3 + 30 / 2]
+    assert returns(batch, "decision") == [3 + 3 / 2, 3, 3 + 18 / 2, 3 + 30 / 2]
+    assert env.simulators[0].observed == 2 + 3  # once a decision, and once more only to bootstrap
+
+
+def test_a_horizon_cuts_episodes_which_go_on_in_the_next_batch():
+    async def collect():
+        worker = collector(InlineEnv(Count, 1), 1, Timekeeper)
+        schedule = lambda numbers: with_seeds(5) | {"number": numbers}  # noqa: E731
+        return [await worker.advance(schedule, 2, 1.0) for _ in range(2)]
+
+    first, second = asyncio.run(collect())
+    assert (first.episodes["end"].tolist(), first.episodes["bootstrap"].tolist()) == ([End.OPEN], [40])
+    assert second.actions["reward"].tolist() == [5, 1, 2]
+    assert second.episodes["number"].tolist() == [0, 1]
+    assert (second.episodes["return"].tolist(), second.episodes["length"].tolist()) == ([15, 3], [5, 2])
+
+
+def assert_same(first, second, **tolerance):
+    torch.testing.assert_close(vars(first), vars(second), **(tolerance or {"rtol": 0, "atol": 0}))
+
+
+def test_open_episodes_survive_an_evaluation_and_a_restore():
+    async def collect(interruption):
+        worker, batches = collector(InlineEnv(Walk, 5), 5), []
+        for _ in range(4):
+            batches.append(await worker.advance(partial(training_episodes, Walk().spec, 0, 1), 2, 1.0))
+            if interruption == "evaluation":
+                await worker.run(with_seeds(1, 2), 0.0, train=False)
+            if interruption == "restore":
+                state, worker = worker.state(), collector(InlineEnv(Walk, 5), 5)
+                worker.restore(*state)
+        return Batch.concat(batches)
+
+    unbroken = asyncio.run(collect(None))
+    assert set(unbroken.episodes["end"].tolist()) == set(End)
+    assert_same(asyncio.run(collect("evaluation")), unbroken)
+    assert_same(asyncio.run(collect("restore")), unbroken)
+
+
+def test_an_episode_that_ends_early_in_a_replay_starts_again():
+    async def collect():
+        worker = collector(InlineEnv(Count, 1), 1)
+        await worker.advance(lambda numbers: with_seeds(9), 2, 1.0)
+        worker.restore(*worker.state())
+        return await worker.advance(lambda numbers: with_seeds(3), 2, 1.0)
+
+    assert asyncio.run(collect()).actions["reward"].tolist() == [1, 2, 3]
+
+
+def test_episodes_do_not_depend_on_slots_or_processes_and_a_group_shares_only_its_start():
+    episodes = training_episodes(Walk().spec, 0, 4, torch.arange(12))
+
+    async def collect(slots, processes):
+        env = await ProcessEnv.start(Walk, slots, processes)
+        try:
+            return await collector(env, slots).run(episodes, 1.0)
+        finally:
+            await env.close()
+
+    batch = asyncio.run(collect(1, 1))
+    assert_same(asyncio.run(collect(7, 3)), batch, rtol=1e-5, atol=1e-6)
+    first = batch.offsets("episode", "decision")[:-1]
+    assert len(batch.inputs["state"][first].unique(dim=0)) == 3
+    assert len(batch.inputs["chunk"][first].unique(dim=0)) == 12
+
+
+@pytest.mark.parametrize(
+    ("simulator", "message"), [(Raises, "the simulator's own fault"), (Dies, "status 9 during step")]
+)
+def test_a_failing_simulator_ends_the_run_with_its_cause(simulator, message):
+    async def step():
+        env = await ProcessEnv.start(simulator, 2, 2)
+        try:
+            await env.reset(np.arange(2), Starts(np.zeros(2, int), np.zeros(2, int), {}))
+            await env.step(np.arange(2), np.zeros((2, 2, 2)))
+        finally:
+            await env.close()
+
+    with pytest.raises(RunError, match=message):
+        asyncio.run(step())
+
+
+def test_a_reward_that_is_not_a_number_ends_the_run():
+    class Broken(Walk):
+        def step(self, action):
+            return Outcome(float("nan"), End.TERMINATED, False)
+
+    with pytest.raises(RunError, match="not a finite number"):
+        asyncio.run(collector(InlineEnv(Broken, 1), 1).run(with_seeds(1), 1.0))

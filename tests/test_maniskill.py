@@ -1,0 +1,118 @@
+"""The real simulator, on the CPU and software Vulkan."""
+
+import numpy as np
+import pytest
+import torch
+
+from support import train
+from triga import seeds
+from triga.ragged import Ragged
+from triga_embodied.config import MLPConfig, SmallVLAConfig
+from triga_embodied.layers import Standardize
+from triga_embodied.mlp import MLP
+from triga_embodied.smallvla import SmallVLA
+from triga_envs import End, Starts, maniskill
+from triga_envs.slots import Slots
+
+SLOT = np.array([0])
+
+
+def stock(task, **options):
+    maniskill.make(task)  # finds the Vulkan driver
+    import gymnasium
+
+    return gymnasium.make(task, sim_backend="cpu", render_backend="cpu", **options)
+
+
+def shove(simulator, seed):
+    """Drive the gripper into PushCube's cube, so that the episode is full of contacts."""
+    simulator.reset(0, seed)
+    rng, states = np.random.default_rng(seed), []
+    for _ in range(30):
+        state = simulator.observe()["state"]
+        simulator.step(np.append(10 * (state[28:31] - state[18:21]), 0).astype("f") + rng.normal(0, 0.3, 4).astype("f"))
+        states.append(state)
+    return np.stack(states)
+
+
+def test_an_episode_does_not_depend_on_the_ones_before_it():
+    first, second = (
+        maniskill.make("PushCube-v1", early_end="never", kwargs={"control_mode": "pd_ee_delta_pos"}) for _ in "ab"
+    )
+    forwards = [shove(first, seed) for seed in range(20)]
+    backwards = [shove(second, seed) for seed in reversed(range(20))]
+    assert np.abs(forwards[0][-1, 28:30] - forwards[0][0, 28:30]).max() > 0.01  # the cube did move
+    np.testing.assert_array_equal(forwards, backwards[::-1])
+
+
+@pytest.mark.parametrize("task", ["PushCube-v1", "PegInsertionSide-v1"])
+def test_a_chunk_equals_stock_steps_and_renders_once(task, monkeypatch):
+    """With the lit shader, so that a light lost between episodes would show. The second task rebuilds at each reset."""
+    cameras = {"sensor_configs": {"shader_pack": "default", "width": 32, "height": 32}}
+    theirs = stock(task, obs_mode="rgb", **cameras)
+    simulator = maniskill.make(task, pixels=True, chunk=4, max_steps=6, kwargs=cameras)
+    ours, renders, capture = Slots({0: simulator}), [], simulator._env.capture_sensor_data
+    monkeypatch.setattr(simulator._env, "capture_sensor_data", lambda: renders.append(1) or capture())
+    chunks = np.random.default_rng(0).uniform(-1, 1, (2, 1, 4, 8)).astype("f")
+
+    theirs.reset(seed=5)
+    expected = [theirs.step(action) for action in chunks.reshape(8, 8)[:6]]
+    ours.reset(SLOT, Starts(SLOT, SLOT + 5, {}))
+    first, last = (ours.step(SLOT, chunk) for chunk in chunks)
+    assert len(renders) == 3
+    assert (first.end[0], last.end[0], last.executed[0]) == (End.OPEN, End.TRUNCATED, 2)
+    assert [*first.rewards[0], *last.rewards[0, :2]] == [float(step[1]) for step in expected]
+    for step, index in ((first, 3), (last, 5)):
+        np.testing.assert_array_equal(step.obs["image"], expected[index][0]["sensor_data"]["base_camera"]["rgb"])
+    assert first.obs["image"].std() > 10 and (first.obs["image"] != last.obs["image"]).any()
+
+
+def test_the_named_cube_decides_success_and_no_position_leaks():
+    simulator = maniskill.make("ReachNamedCube-v1", pixels=True, chunk=12, kwargs={"expert_gain": 6, "expert_noise": 0})
+    liar = maniskill.make("ReachNamedCube-v1", pixels=True, kwargs={"wrong_instruction": True})
+    assert simulator.spec.shapes == {"image": (64, 64, 3), "state": (3,), "instruction": ()}
+    slots, named = Slots({0: simulator}), set()
+    for seed in range(8):
+        slots.reset(SLOT, Starts(SLOT, SLOT + seed, {}))
+        liar.reset(0, seed)
+        honest, wrong = simulator.observe(), liar.observe()
+        assert (honest["image"] == wrong["image"]).all() and honest["instruction"] != wrong["instruction"]
+        _, step = slots.demonstrate(SLOT)
+        assert (step.success[0], step.end[0], step.executed[0]) == (True, End.TERMINATED, 12)
+        gripper = simulator.observe()["state"]
+        nearest = min(simulator._env._cubes, key=lambda cube: np.linalg.norm(cube.pose.p[0].numpy() - gripper))
+        assert nearest.name in honest["instruction"]
+        named.add(nearest.name)
+    assert len(named) == 3
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.6])
+@pytest.mark.parametrize(("family", "config"), [(MLP, MLPConfig()), (SmallVLA, SmallVLAConfig())])
+def test_robot_policies_score_what_they_sampled(family, config, temperature):
+    slots = Slots({n: maniskill.make("ReachNamedCube-v1", pixels=True, chunk=4) for n in range(2)})
+    obs = slots.reset(np.arange(2), Starts(np.zeros(2, int), np.arange(2), {}))
+    obs = {key: torch.tensor(obs[key]) for key in ("image", "state")} | {
+        "instruction": Ragged.of(*map(torch.tensor, obs["instruction"]))
+    }
+    policy = family(config, slots.spec, critic=True)
+    decisions = policy.act(obs, seeds.key(torch.arange(2)), temperature)
+    means = policy.act(obs, seeds.key(torch.arange(2)), 0.0).chunks
+    normal = torch.distributions.Normal(means, temperature * policy.log_std.exp())
+    scores = policy.score(decisions.inputs, temperature, entropy=True)
+    torch.testing.assert_close(decisions.tokens["logprob"], normal.log_prob(decisions.chunks).flatten())
+    torch.testing.assert_close(scores["logprob"].values, decisions.tokens["logprob"])
+    torch.testing.assert_close(scores["entropy"].values, normal.entropy().flatten())
+
+
+def test_running_statistics_match_those_of_all_the_rows():
+    rows, standardize = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)) * 4 + 7, Standardize(3)
+    for part in rows.split([1, 30, 19]):
+        standardize.update(part)
+    torch.testing.assert_close(standardize(rows), (rows - rows.mean(0)) / rows.std(0, correction=0))
+
+
+def test_the_small_vla_takes_grpo_steps_through_config_alone(tmp_path):
+    lines = train(
+        tmp_path, "maniskill_ppo_smallvla", "smoke=true", "algorithm=grpo", "rollout.group_size=2", "run.eval_every=0"
+    )
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-5 for line in lines[1:]) and len(lines) == 3

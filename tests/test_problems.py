@@ -1,0 +1,116 @@
+"""Data files and reward functions."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from support import VARYING_REWARD, same, train, weights, write_rows
+from triga import RunError, UserError
+from triga_reasoning import data
+
+MESSAGES = [{"role": "user", "content": "2+2?"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "gold", "solution"),
+    [
+        ({"question": "2+2?", "answer": 4}, "2+2?", "4", None),
+        ({"Question": "2-2?", "ANSWER": 0}, "2-2?", "0", None),
+        ({"question": "2+2?", "answer": "Add.\n#### 4"}, "2+2?", "4", "Add.\n#### 4"),
+        ({"problem": "2+2?", "solution": "So \\boxed{4}.", "answer": "4"}, "2+2?", "4", "So \\boxed{4}."),
+        ({"problem": "2+2?", "solution": "So \\boxed{4}."}, "2+2?", "4", "So \\boxed{4}."),
+        ({"prompt": MESSAGES, "reward_model": {"ground_truth": "4"}, "question": "raw"}, MESSAGES, "4", None),
+    ],
+)
+def test_row_layouts_in_every_format(row, prompt, gold, solution, tmp_path):
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    (tmp_path / "array.json").write_text(json.dumps([row], indent=1))
+    (tmp_path / "windows.jsonl").write_bytes(f"\r\n{json.dumps(row)}\r\n\r\n".encode("utf-8-sig"))
+    (tmp_path / "wide.json").write_bytes(json.dumps(row).encode("utf-16"))
+    for path in tmp_path.iterdir():
+        assert [(p.prompt, p.gold, p.solution) for p in data.read(str(path))] == [(prompt, gold, solution)]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"question": "q", "answer": 1', "not valid JSON"),
+        ('"text"', "not a JSON object"),
+        ('{"text": "q", "answer": 1}', "no question.*text, answer"),
+        ('{"question": "q", "answer": " "}', "no answer"),
+        ('{"question": "q", "answer": NaN}', "no answer"),
+        ('{"messages": [{"role": "assistant", "content": "1"}], "answer": 1}', "give the answer away"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_and_line(line, message, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"question": "q", "answer": 1}\n\n' + line)
+    with pytest.raises(UserError, match=rf"rows\.jsonl:3.*{message}"):
+        data.read(str(tmp_path / "rows.jsonl"))
+
+
+def test_generated_held_out_pairs_are_never_trained_on_in_either_order():
+    seen, held = (data.read(f"generated:min/{split}") for split in ("train", "test"))
+    assert not {frozenset(p.extra_info["numbers"]) for p in seen} & {frozenset(p.extra_info["numbers"]) for p in held}
+    assert len(held) == 200 and sum(p.gold == str(p.extra_info["numbers"][0]) for p in held) == 100
+
+
+def test_long_prompts_are_counted_and_dropped(text, tmp_path, caplog):
+    train(tmp_path / "some", text, "data.max_prompt_tokens=12", "run.steps=0")
+    assert "data.train: dropped 3 of 5" in caplog.text
+    episodes = json.loads((tmp_path / "some/eval/step_0.json").read_text())["episodes"]
+    assert [episode["task"] for episode in episodes] == ["test.jsonl:1", "test.jsonl:2", "test.jsonl:3"]
+    with pytest.raises(UserError, match="every prompt is longer"):
+        train(tmp_path / "none", text, "data.max_prompt_tokens=2")
+
+
+def with_reward(text, tmp_path, source, *settings):
+    (tmp_path / "mine.py").write_text(source)
+    return train(tmp_path / "run", text, f"reward.function={tmp_path}/mine.py:score", "run.steps=1", *settings)
+
+
+def test_a_reward_function_gets_verls_keywords(text, tmp_path):
+    row = {"data_source": "src", "prompt": MESSAGES, "reward_model": {"ground_truth": "4"}, "extra_info": {"pay": 7}}
+    source = """async def score(*, data_source, solution_str, ground_truth, extra_info):
+        assert (data_source, type(solution_str), ground_truth) == ("src", str, "4")
+        return {"score": extra_info["pay"]}"""
+    (line,) = with_reward(text, tmp_path, source, f"data.train={write_rows(tmp_path / 'rows.jsonl', [row])}")
+    assert (line["reward"], line["success"]) == (7, 0)
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "message"),
+    [
+        ("def scores(**k): return 0", UserError, "Did you mean scores"),
+        ("def score(response): return 0", UserError, "solution_str.*missing.*response"),
+        ("import nowhere", UserError, "ModuleNotFoundError"),
+        ("def score(**k): return float('nan')", UserError, r"returned nan for test\.jsonl:1"),
+        ("def score(**k): pass", UserError, "returned None"),
+        ("def score(**k): return 1 / 0", RunError, r"(?s)test\.jsonl:1.*mine\.py.*ZeroDivisionError"),
+    ],
+)
+def test_a_faulty_reward_function_is_never_scored_as_zero(source, kind, message, text, tmp_path):
+    with pytest.raises(kind, match=message):
+        with_reward(text, tmp_path, source)
+
+
+@pytest.mark.parametrize(
+    ("file", "rows", "first"),
+    [
+        ("gsm8k/train.jsonl", 7473, "72"),
+        ("verl_parquet/gsm8k_test.parquet", 1319, "18"),
+        ("math500/test.jsonl", 500, None),
+    ],
+)
+def test_public_sets_are_read_whole(test_data, file, rows, first):
+    problems = data.read(str(test_data / file))
+    assert len(problems) == rows and first in (None, problems[0].gold)
+
+
+def test_smollm_takes_steps_on_gsm8k(test_data, tmp_path):
+    settings = ["policy.path=HuggingFaceTB/SmolLM2-135M-Instruct", f"data.train={test_data / 'gsm8k'}", VARYING_REWARD]
+    lines = train(tmp_path, "math_grpo", *settings, "smoke=true", "run.save_every=1")
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in lines[1:])
+    assert not same(weights(tmp_path, 1), weights(tmp_path, 2))
+    assert "<|im_start|>user\n" in json.loads((tmp_path / "episodes/step_2/episode_0.json").read_text())["prompt"]
