@@ -67,6 +67,7 @@ def test_a_mistake_exits_2_with_one_message_and_leaves_nothing(command, hints, t
         ("env.id=PushCub-v1", "Did you mean PushCube-v1?"),
         ("env.kwargs.control_mode=telepathy", "telepathy"),
         ("env.id=PutCarrotOnPlateInScene-v1", "download_asset PutCarrotOnPlateInScene-v1"),
+        ("env.id=AnymalC-Reach-v1", "download_asset anymal_c"),
         ("warmup.episodes=3 env.num_envs=1", "has no expert"),
     ],
 )
@@ -91,6 +92,8 @@ def test_a_mistake_is_found_without_importing_torch():
         ("defaults: [maniskill_ppo_mlp]\noptim: {lrr: 1}", "optim.lrr is not a key. Did you mean lr?"),
         ("defaults: [maniskill_ppo_mlp]\nrun: {steps: lots}", "run.steps"),
         ("defaults: [maniskill_ppo_mlp]\nrun: {steps: '${nope}'}", "nope"),
+        ("defaults: [maniskill_ppo_mlp]\nalgorithm: {name: dapo}", "algorithm=ppo is what is chosen"),
+        ("defaults: [maniskill_ppo_mlp, 3]", "3 in `defaults`"),
         ("defaults: [base]", "algorithm is not set"),
         ("defaults: [\n", "not valid YAML"),
     ],
@@ -110,6 +113,7 @@ def test_a_recipe_file_builds_on_shipped_ones_and_on_its_neighbours(tmp_path):
     assert (config.optim.lr, config.optim.epochs, config.algorithm.name) == (0.25, 3, "sft")
     assert config.env.kwargs == {"control_mode": "pd_joint_delta_pos", "reward_mode": "sparse"}
     assert config.run.dir == "my runs/(é)=1"
+    assert recipes.load("maniskill_ppo_mlp", ["run.dir=2026_01"]).run.dir == "2026_01"
 
 
 keys = st.sampled_from(

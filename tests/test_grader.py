@@ -14,6 +14,8 @@ from triga_reasoning.grader import equal, final_answer, grade
         ("so \\boxed{\\frac{1}{2}}.", "\\frac{1}{2}"),
         ("so \\boxed{\\{1\\}}", "\\{1\\}"),
         ("#### Step 1\nAdd them.\n#### Result\n\\boxed{8}", "8"),
+        ("So \\boxed{8}.\n\n#### Check\n3 + 5 = 8", "8"),
+        ("So \\boxed{8}.\n#### 6\nDone.", "6"),
         ("I get \\boxed{6}. No, I dropped a term: \\boxed{8}", "8"),
         ("\\boxed{8}, \\boxed{8.0}", "8.0"),
         ("<think>\\boxed{6}</think>\n#### 8", "8"),

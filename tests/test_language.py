@@ -62,6 +62,8 @@ def test_sampling_scoring_and_gradients_match_transformers(architecture, tmp_pat
     )
     torch.testing.assert_close(ours, theirs, **close)
     assert len(policy.blocks()) == 2
+    adapted = load(tmp_path, lora_rank=2)  # adapters start at zero
+    torch.testing.assert_close(adapted.score(decisions.inputs, 0.8, False)["logprob"].values, logprobs, **close)
 
 
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=4).map(tuple)
@@ -134,6 +136,13 @@ def test_mixed_precision_trains_float32_weights(text, lora_rank, tmp_path):
     assert mixed[1]["entropy"] != full[1]["entropy"] and mixed[1]["logprob_gap"] < 0.05
     assert {tensor.dtype for tensor in weights(tmp_path / "mixed", 2).values()} == {torch.float32}
     assert not same(weights(tmp_path / "mixed", 1), weights(tmp_path / "mixed", 2))
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_the_samplers_rounding_is_not_clipped(text, epochs, tmp_path):
+    settings = ["trainer.precision=bfloat16", "optim.lr=0", f"optim.epochs={epochs}", "rollout.max_new_tokens=40"]
+    lines = train(tmp_path, text, "algorithm=gspo", "algorithm.clip_low=0", "algorithm.clip_high=0", *settings)[1:]
+    assert all(line["logprob_gap"] > 0 and line["clip_fraction"] == 0 and line["grad_norm"] > 0 for line in lines)
 
 
 def test_weights_have_their_hugging_face_names(tiny_model):

@@ -71,9 +71,9 @@ def with_reward(text, tmp_path, source, *settings):
 
 
 def test_a_reward_function_gets_verls_keywords(text, tmp_path):
-    row = {"data_source": "src", "prompt": MESSAGES, "reward_model": {"ground_truth": "4"}, "extra_info": {"pay": 7}}
+    row = {"data_source": "src", "prompt": MESSAGES, "reward_model": {"ground_truth": [4]}, "extra_info": {"pay": 7}}
     source = """async def score(*, data_source, solution_str, ground_truth, extra_info):
-        assert (data_source, type(solution_str), ground_truth) == ("src", str, "4")
+        assert (data_source, type(solution_str), ground_truth) == ("src", str, [4])
         return {"score": extra_info["pay"]}"""
     (line,) = with_reward(text, tmp_path, source, f"data.train={write_rows(tmp_path / 'rows.jsonl', [row])}")
     assert (line["reward"], line["success"]) == (7, 0)

@@ -83,8 +83,8 @@ def _run(parse: Callable[[], argparse.Namespace]) -> int:
         print(stopped, file=sys.stderr)
         return stopped.status
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+        print("Interrupted.", file=sys.stderr, flush=True)
+        os._exit(130)  # all is closed by now, and a normal exit would wait for the engine's thread to finish its call
     except BrokenPipeError:  # as in `triga grade FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,6 +1,7 @@
 """What the core's commands do. Torch is imported only once the config has passed its checks."""
 
 import asyncio
+import gc
 import hashlib
 import json
 import logging
@@ -32,6 +33,8 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
 
             if multirun:
                 progress.say(f"Run {number + 1} of {len(configs)}: {' '.join(variant)}")
+            if number:
+                gc.collect()  # the last run's model is held by reference cycles
             asyncio.run(runner.train(config, folder))
 
 

@@ -17,6 +17,7 @@ def path_faults(key: str, path: str) -> Iterator[str]:
 
 def load(loader: Any, key: str, path: str, **options: Any) -> Any:
     """`loader.from_pretrained`, with no request if the files are cached, and none of the checkpoint's code run."""
+    from safetensors import SafetensorError
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -27,6 +28,6 @@ def load(loader: Any, key: str, path: str, **options: Any) -> Any:
             return loader.from_pretrained(source, local_files_only=True, **options)
         except Exception:  # a partial cache fails in many ways
             return loader.from_pretrained(source, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "policy.trust_remote_code=true")
         raise UserError(f"{key}={path} could not be loaded, from a folder or from the hub: {reason}") from None

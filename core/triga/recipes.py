@@ -15,7 +15,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from triga.algorithms.config import PRESETS
@@ -79,7 +79,7 @@ def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) ->
     if sweeps := [override.input_line for override in parsed if override.is_sweep_override()]:
         raise UserError(f"{sweeps[0]} has several values. Add -m to sweep over them, or quote it: key=\"'a,b'\".")
     choices = {o.key_or_group: str(o.value()) for o in parsed if o.key_or_group in GROUPS}
-    values = {o.key_or_group: None if o.is_delete() else o.value() for o in parsed if o.key_or_group not in GROUPS}
+    values = {o.key_or_group: o for o in parsed if o.key_or_group not in GROUPS}
 
     tree = _compose(recipe, name, choices)
     faults = list(_assign(tree, values))
@@ -163,6 +163,8 @@ def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
     chain = (*included_by, path.resolve())
     known = [*shipped(), *_BASES.values()]
     for index, entry in enumerate(tree.defaults):
+        if not isinstance(entry, str | DictConfig):
+            raise UserError(f"{recipe}: {entry} in `defaults` is neither a recipe nor a `group: choice`.")
         if isinstance(entry, str) and entry not in (*known, "_self_"):
             sibling = path.with_name(f"{Path(entry).name.removesuffix('.yaml')}.yaml")
             if not sibling.is_file() or sibling.resolve() in chain:
@@ -176,7 +178,7 @@ def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
 
 
 def _is_override(entry: Any) -> bool:
-    return not isinstance(entry, str) and any(key.startswith("override ") for key in entry)
+    return not isinstance(entry, str) and any(str(key).startswith("override ") for key in entry)
 
 
 def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
@@ -186,7 +188,7 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
             raise UserError(f"{group}={choice} is not a choice. {suggest(choice, known)}")
     try:
         with initialize(version_base=None):
-            tree = compose(name, [f"{group}={choice}" for group, choice in choices.items()])
+            tree = compose(name, [f"{group}={choice}" for group, choice in choices.items()], return_hydra_config=True)
     except (HydraException, OmegaConfBaseException) as error:
         cause = error.__cause__ or error.__context__ or error
         if isinstance(cause, ConfigKeyError | ConfigAttributeError):
@@ -197,15 +199,24 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
             reason = where + _first_line(cause).replace(f"In '{name}': ", "")
         changed = "".join(f" with {group}={choice}" for group, choice in choices.items())
         raise UserError(f"{recipe}{changed}: {reason}") from None
+    with open_dict(tree):
+        chosen = tree.pop("hydra").runtime.choices
     if OmegaConf.get_type(tree) not in _BASES:
         raise UserError(f"{recipe}: `defaults` must begin with a recipe, or one of: {', '.join(_BASES.values())}.")
+    for group in GROUPS:
+        if (named := OmegaConf.select(tree, f"{group}.name")) not in (None, chosen.get(group)):
+            raise UserError(
+                f"{recipe} sets {group}.name={named}, but {group}={chosen.get(group)} is what is chosen. "
+                f"Remove that {group} section, and choose with {group}=NAME or `override {group}: NAME` in `defaults`."
+            )
     return tree
 
 
-def _assign(tree: DictConfig, values: Mapping[str, Any]) -> Iterator[str]:
+def _assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]:
     """Set values in the typed tree, yielding a message for each that does not fit. A leading + forces nothing."""
     known = flatten(cast(dict, OmegaConf.to_container(tree)))
-    for key, value in values.items():
+    for key, override in overrides.items():
+        value = None if override.is_delete() else override.value()
         if key in (f"{group}.name" for group in GROUPS):
             yield f"{key} cannot be set. Choose with {key.removesuffix('.name')}={value}."
             continue
@@ -213,7 +224,9 @@ def _assign(tree: DictConfig, values: Mapping[str, Any]) -> Iterator[str]:
             if key not in known and _is_free_form(tree, key):
                 OmegaConf.update(tree, key, value, force_add=True)
             elif key in known or any(name.startswith(f"{key}.") for name in known):
-                OmegaConf.update(tree, key, value)
+                # The field's type reads a number from its text, so that run.dir=2026_01 stays as it was typed.
+                typed = str(override.input_line).partition("=")[2].strip()
+                OmegaConf.update(tree, key, typed if isinstance(value, int | float) else value)
             else:
                 same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
                 hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, [*known, *GROUPS])

@@ -37,10 +37,14 @@ class Rollout:
         return Rollout([parcel for part in parts for parcel in part.parcels], concat(p.episodes for p in parts))
 
     def batch(self) -> Batch:
-        """Fetch the batch. For a trainer to call."""
+        """Fetch the batch, in an order that does not depend on the collectors. For a trainer to call."""
         batch = Batch.concat([parcel() for parcel in self.parcels])
-        group = batch.episodes["group"]
-        return batch if self.kept is None else batch.select(torch.isin(group, self.kept.to(group.device)))
+        order = self.episodes["number"].argsort()
+        if self.kept is not None:
+            order = order[torch.isin(self.episodes["group"][order], self.kept)]
+        if torch.equal(order, torch.arange(size(self.episodes))):
+            return batch
+        return batch.select(order.to(batch.episodes["number"].device))
 
     def outcomes(self) -> Columns:
         """Success, return, length and the environment's measures, for the episodes that ended."""

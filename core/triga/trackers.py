@@ -1,6 +1,7 @@
 """Copies of the metrics for TensorBoard and wandb."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -8,7 +9,7 @@ from typing import Any
 
 from triga.config import Config
 from triga.folder import RunFolder
-from triga_envs import UserError
+from triga_envs.errors import Stopped, UserError
 
 Tracker = Callable[[dict[str, Any]], None]
 
@@ -48,9 +49,11 @@ def _wandb(config: Config, folder: RunFolder) -> Iterator[Tracker]:
         raise UserError(
             f"log.wandb=true, but wandb did not start: {error}\nWANDB_MODE=offline needs no account."
         ) from None
-    with run:
-        run.define_metric("*", step_metric="step")  # wandb's own step cannot go back, as a resumed run's does
+    run.define_metric("*", step_metric="step")  # wandb's own step cannot go back, as a resumed run's does
+    try:  # not `with run`, which prints a traceback
         yield run.log
+    finally:
+        run.finish(exit_code=int(not isinstance(sys.exception(), Stopped | None)))
 
 
 @contextmanager

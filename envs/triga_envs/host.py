@@ -16,7 +16,8 @@ from triga_envs.protocol import Array, Obs, Packed, Spec, Starts, Step
 from triga_envs.slots import Simulator
 from triga_envs.worker import HEADER, frame
 
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_ONE_CORE = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+"""A child takes one thread, and no CUDA context, which ManiSkill would open merely to fork its random state."""
 
 
 class _Child:
@@ -32,7 +33,7 @@ class _Child:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # stdout is for results
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=os.environ | _ONE_CORE | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
+from transformers import AutoModelForCausalLM, DynamicCache, GradientCheckpointingLayer
 
 from triga import UserError, pretrained, seeds
 from triga.policy import Decisions, Policy
@@ -130,6 +130,13 @@ class _Decoder:
         ]
 
 
+class _NarrowCache(DynamicCache):
+    """Under autocast, rotary embeddings widen the keys to float32, and the stock cache widens the values to match."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return super().update(keys.to(values.dtype), values, *args, **kwargs)
+
+
 class _CachedDecoder:
     def __init__(self, policy: CausalLM, prompts: Sequence[Ids]) -> None:
         self._policy, device = policy, policy.model.device
@@ -137,7 +144,7 @@ class _CachedDecoder:
         rows = [torch.tensor(prompt, device=device) for prompt in distinct]
         self._ids = pad_sequence(rows, batch_first=True, padding_side="left")
         self._mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
-        self._cache: Any = None
+        self._cache: Any = _NarrowCache() if policy.shares_prompts else None
         # For each live sequence, its row in the cache. Until the first token, a group shares one.
         self._row = torch.tensor([distinct[prompt] for prompt in prompts], device=device)
 
@@ -181,8 +188,14 @@ def _load(config: CausalLMConfig, dtype: torch.dtype) -> Any:
     if config.lora_rank:
         from peft import LoraConfig, inject_adapter_in_model
 
+        # A state-space mixer reads some of its layers' weights directly, which would bypass their adapters.
+        mixers = [name for name, module in model.named_modules() if hasattr(module, "A_log")]
+        bypassed = [f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")]
         alpha = config.lora_alpha or config.lora_rank
-        inject_adapter_in_model(LoraConfig(r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear"), model)
+        lora = LoraConfig(
+            r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear", exclude_modules=bypassed or None
+        )
+        inject_adapter_in_model(lora, model)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()

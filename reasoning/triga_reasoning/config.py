@@ -53,6 +53,11 @@ class TextConfig(Config):
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
 
+    def idle(self) -> Iterator[str]:
+        yield from super().idle()
+        if isinstance(self.policy, CausalLMConfig) and self.policy.lora_alpha and not self.policy.lora_rank:
+            yield f"policy.lora_alpha={self.policy.lora_alpha} has no effect under policy.lora_rank=0."
+
     def smoke_limits(self) -> dict[str, int]:
         return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8}
 

@@ -24,6 +24,9 @@ class Problem:
     prompt: str | list[dict[str, str]]
     """A plain question, or chat messages."""
     gold: str
+    """What the grader compares with. Empty if only a reward function can judge this problem."""
+    ground_truth: Any
+    """What a reward function gets: the column of that name as it is, or else `gold`."""
     solution: str | None = None
     """A worked solution that ends in the gold answer, to imitate."""
     data_source: str = ""
@@ -56,12 +59,12 @@ def in_folder(source: str, split: str) -> str | None:
     return next((str(file) for file in files if file.is_file()), None)
 
 
-def read(source: str) -> list[Problem]:
-    """Every row of a located source. A bad row is an error that names it."""
+def read(source: str, *, graded: bool = True) -> list[Problem]:
+    """Every row of a located source. A bad row is an error that names it. Only `graded` rows need an answer."""
     if source in _GENERATED:
         return _minimum(source)
     rows = _parquet_rows(source) if source.lower().endswith(".parquet") else json_rows(source)
-    if problems := [_problem(source, number, row) for number, row in rows]:
+    if problems := [_problem(source, number, row, graded) for number, row in rows]:
         return problems
     raise UserError(f"{source} has no rows.")
 
@@ -80,9 +83,9 @@ def _minimum(source: str) -> list[Problem]:
     random.Random(0).shuffle(pairs)
     chosen = pairs[:100] if source.endswith("test") else pairs[100:]
     return [
-        Problem(f"min({a}, {b})", f"min({a}, {b}) = ", str(min(a, b)), None, source, {"numbers": [a, b]})
-        for pair in chosen
-        for a, b in (pair, pair[::-1])
+        Problem(f"min({a}, {b})", f"min({a}, {b}) = ", str(low), str(low), None, source, {"numbers": [a, b]})
+        for low, high in chosen
+        for a, b in ((low, high), (high, low))
     ]
 
 
@@ -96,7 +99,7 @@ def _parquet_rows(source: str) -> Iterator[tuple[int, dict[str, Any]]]:
         raise UserError(f"{source} cannot be read as parquet: {error}") from None
 
 
-def _problem(source: str, number: int, original: dict[str, Any]) -> Problem:
+def _problem(source: str, number: int, original: dict[str, Any], graded: bool) -> Problem:
     row = {key.strip().lower(): value for key, value in original.items()}
     if isinstance(row.get("reward_model"), dict):  # verl's and ChatLearn's layout
         row["ground_truth"] = row["reward_model"].get("ground_truth")
@@ -112,15 +115,16 @@ def _problem(source: str, number: int, original: dict[str, Any]) -> Problem:
     if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
         raise UserError(f"{source}:{number}: the messages end with the assistant's, which would give the answer away.")
     answers = {key: text for key in _ANSWERS if (text := answer_text(row.get(key))) is not None}
-    if not answers:
+    if graded and not answers:
         raise lacking("answer", _ANSWERS)
-    key, answer = next(iter(answers.items()))
+    key, answer = next(iter(answers.items()), ("", ""))
     gold = final_answer(answer) or answer
-    if key == "solution" and gold == answer and len(answer.split()) > 8:
+    if graded and key == "solution" and gold == answer and len(answer.split()) > 8:
         raise UserError(f"{source}:{number} has only a solution, with no \\boxed{{}} or #### to mark its answer.")
     solution = next((text for text in answers.values() if final_answer(text) == gold), None)
     extra_info = row["extra_info"] if isinstance(row.get("extra_info"), dict) else original
-    return Problem(f"{Path(source).name}:{number}", prompt, gold, solution, row.get("data_source") or "", extra_info)
+    name, truth = f"{Path(source).name}:{number}", row.get("ground_truth", gold)
+    return Problem(name, prompt, gold, truth, solution, row.get("data_source") or "", extra_info)
 
 
 def _is_prompt(value: Any) -> bool:

@@ -70,6 +70,9 @@ def final_answer(completion: str) -> str | None:
     if boxes is None:
         return None
     lines = [(match.start(), match.end(), match[1].strip()) for match in _HASH_LINE.finditer(text)]
+    if boxes:  # then a line of words with text after it is a Markdown heading
+        last = len(text.rstrip())
+        lines = [line for line in lines if line[1] >= last or _quantity(_plain(line[2][:_MAX_ANSWER]))]
     marks = max(boxes, lines, key=lambda found: found[-1][0] if found else -1)
     if not marks:
         return None

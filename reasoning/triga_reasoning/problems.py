@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from triga_envs import End, Packed, Spec, Starts, Step, UserError
 from triga_envs.protocol import Obs
@@ -30,7 +31,7 @@ class Problems:
             sources["data.eval"] = data.locate("data.eval", held_out, "test")
         elif config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
-        rows = {key: data.read(source) for key, source in sources.items()}
+        rows = {key: data.read(source, graded=not self._reward) for key, source in sources.items()}
 
         from triga_reasoning.tokens import Vocabulary  # slow to import, and the mistakes above should show at once
 
@@ -41,7 +42,8 @@ class Problems:
         ranges = {key: self._add(key, problems, config.rollout.max_new_tokens) for key, problems in rows.items()}
         held = ranges.get("data.eval", range(0))
         names = [problem.name for problem in self._problems]
-        self.spec = Spec(names, ranges["data.train"], held, len(held), {"prompt": ()}, expert=True)
+        answered = all(problem.gold for problem in self._problems)
+        self.spec = Spec(names, ranges["data.train"], held, len(held), {"prompt": ()}, expert=answered)
         self._tasks = np.zeros(slots, dtype=np.int64)
         self._record: dict[int, str] = {}
 
@@ -57,6 +59,8 @@ class Problems:
         # A chat template writes its own special tokens.
         encoded = tokenizer(list(map(self._render, problems)), add_special_tokens=not self._data.chat, verbose=False)
         for problem, ids in zip(problems, encoded["input_ids"], strict=True):
+            if max(ids, default=0) >= self._vocabulary.size:
+                raise UserError(f"{problem.name} has token {max(ids)}, which the model lacks. Check policy.tokenizer.")
             if len(ids) <= limit:
                 self._problems.append(problem)
                 self._prompts.append(np.array(ids, dtype=np.int64))
@@ -76,7 +80,10 @@ class Problems:
             return "\n\n".join(message["content"] for message in messages)
         if not self._vocabulary.tokenizer.chat_template:
             raise UserError("the tokenizer has no chat template. Set data.chat=false, or choose a policy.tokenizer.")
-        return self._vocabulary.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        try:
+            return self._vocabulary.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            raise UserError(f"{problem.name}: the chat template refuses these messages: {error}") from None
 
     async def reset(self, slots: np.ndarray, starts: Starts) -> Obs:
         self._tasks[slots] = starts.task

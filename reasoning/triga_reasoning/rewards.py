@@ -52,7 +52,7 @@ class RewardFunction:
             raise UserError(f"reward.function: {name} is called with {', '.join(_KEYWORDS)}, but is {error}.") from None
 
     async def __call__(self, problem: Problem, completion: str) -> float:
-        values = (problem.data_source, completion, problem.gold, problem.extra_info)
+        values = (problem.data_source, completion, problem.ground_truth, problem.extra_info)
         arguments = {key: value for key, value in zip(_KEYWORDS, values, strict=True) if key in self._keywords}
         try:
             result: Any = self._function(**arguments)

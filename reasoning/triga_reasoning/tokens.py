@@ -15,6 +15,8 @@ class Vocabulary:
     tokenizer: Any
     stop_ids: tuple[int, ...]
     """The tokenizer's own comes first."""
+    size: int
+    """The model's, which the tokenizer's need not equal."""
     context: int | None
     """The most tokens that the model takes, if it says."""
 
@@ -34,4 +36,6 @@ class Vocabulary:
         for source in sources:
             stops = getattr(source, "eos_token_id", None)
             ids += [] if stops is None else [stops] if isinstance(stops, int) else stops
-        return cls(tokenizer, tuple(dict.fromkeys(ids)), getattr(model, "max_position_embeddings", None))
+        return cls(
+            tokenizer, tuple(dict.fromkeys(ids)), model.vocab_size, getattr(model, "max_position_embeddings", None)
+        )

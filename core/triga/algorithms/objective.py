@@ -14,7 +14,7 @@ from triga.ragged import Columns, owners, segment_sum
 
 
 def targets(config: AlgorithmConfig, batch: Batch, old: Tensor | None, reference: Tensor | None) -> Columns:
-    """old: the trainer's log-probs before any update, for `importance_cap`. reference: the reference's, for KL."""
+    """old: the trainer's log-probs before any update; None takes the sampler's. reference: the reference's."""
     level = "token" if config.imitates else config.ratio
     table: Columns = {"share": _shares(config, batch, level), "token_share": _shares(config, batch, "token")}
     if reference is not None:
@@ -99,14 +99,14 @@ def teaches(config: AlgorithmConfig, table: Columns) -> Tensor:
 def loss(config: AlgorithmConfig, scores: Columns, table: Columns) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of some whole decisions of a weighed mini-batch, and its terms. Both add up across micro-batches.
 
-    scores: the policy's [tokens] columns. `clipped` is a count of tokens.
+    scores: the policy's [tokens] columns. `clipped` is a count of tokens. A table without `old` gives ratios of 1.
     """
     logprob = scores["logprob"]
     terms = {}
     if config.imitates:
         surrogate = -logprob
     else:
-        ratios = losses.ratio(_over_unit(config, logprob - table["old"], table["opens_unit"]))
+        ratios = losses.ratio(_over_unit(config, logprob - table.get("old", logprob.detach()), table["opens_unit"]))
         surrogate, clipped = losses.clipped_surrogate(
             ratios, table["advantage"], config.clip_low, config.clip_high, config.dual_clip
         )

@@ -108,14 +108,20 @@ class TorchTrainer:
         return models
 
     def _targets(self, batch: Batch, layout: _Layout) -> Columns:
-        algorithm = self._config.algorithm
+        algorithm, optim = self._config.algorithm, self._config.optim
+        # In mixed precision the sampler rounds differently, by more than a narrow clip or a long product allows.
+        mixed = self._compute.dtype != torch.float32
+        one_update = optim.epochs == 1 and (optim.minibatch_decisions or math.inf) >= len(layout.lengths)
         old = reference = None
-        if algorithm.importance_cap is not None and not algorithm.imitates:
+        if not algorithm.imitates and (algorithm.importance_cap is not None or (mixed and not one_update)):
             old = self._logprobs(self._policy, layout)
         if self._reference:
             with self._reference.policy() as policy:
                 reference = self._logprobs(policy, layout)
-        return objective.targets(algorithm, batch.to(self._compute.device), old, reference)
+        table = objective.targets(algorithm, batch.to(self._compute.device), old, reference)
+        if mixed and one_update:
+            table.pop("old", None)  # the update's own forward pass stands in, for nothing
+        return table
 
     def _minibatches(self, layout: _Layout, epochs: int, limit: int | None, step: int) -> Iterator[Tensor]:
         for epoch in range(epochs):

@@ -1,6 +1,10 @@
 """One ManiSkill task on the CPU back end."""
 
+import io
+import re
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from typing import Any
 
 import mani_skill.envs  # noqa: F401  (registers the stock tasks)
@@ -109,18 +113,27 @@ def _build(task: str, obs_mode: str, kwargs: Mapping[str, Any]) -> Any:
         raise UserError(f"env.id: ManiSkill has no task {task}. {suggest(task, REGISTERED_ENVS)}")
     # ManiSkill would ask on stdin before it downloads.
     if not all(map(assets.is_data_source_downloaded, assets.expand_data_group_into_individual_data_source_ids(task))):
-        raise UserError(f"{task} needs assets. Fetch them with `python -m mani_skill.utils.download_asset {task}`.")
+        raise _missing_assets(task, task)
     try:
         sapien.render.RenderMaterial()  # tasks build materials even if they never render
     except RuntimeError as error:
         raise UserError(f"no usable Vulkan driver ({error}). Fetch a software one with `{vulkan.FETCH}`.") from None
     defaults = {"sim_backend": "cpu", "render_backend": "cpu", "human_render_camera_configs": dict(_VIDEO_CAMERA)}
     try:
-        return REGISTERED_ENVS[task].make(obs_mode=obs_mode, **{**defaults, **kwargs})
+        with redirect_stdout(io.StringIO()) as printed:
+            return REGISTERED_ENVS[task].make(obs_mode=obs_mode, **{**defaults, **kwargs})
+    except EOFError:  # a robot asked about its own assets, which the task does not list
+        raise _missing_assets(task, re.findall(r"Robot (\S+) definition", printed.getvalue())[-1]) from None
     except (TypeError, AssertionError, NotImplementedError, RuntimeError) as error:
         if not kwargs:
             raise
         raise UserError(f"{task} refused env.kwargs={dict(kwargs)}: {error}") from None
+
+
+def _missing_assets(task: str, group: str) -> UserError:
+    return UserError(
+        f"{task} needs assets. Fetch them with `{sys.executable} -m mani_skill.utils.download_asset {group}`."
+    )
 
 
 def _renew_physics(scene: Any) -> None:
