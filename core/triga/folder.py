@@ -147,7 +147,7 @@ class RunFolder:
         latest = self.latest()
         last = -1 if latest is None else latest
         if self._metrics.exists():
-            kept = [line for line in self._lines() if json.loads(line)["step"] <= last]
+            kept = [json.dumps(line) + "\n" for line in self.metrics() if line["step"] <= last]
             write_atomically(self._metrics, "".join(kept))
         for step, path in [*_by_step(self.path / "eval").items(), *_by_step(self.path / "episodes").items()]:
             if step > last:
@@ -155,13 +155,13 @@ class RunFolder:
         for path in (self.path / "checkpoints").glob(".step_*"):
             shutil.rmtree(path)
 
-    def _lines(self) -> list[str]:
-        """A last line with no end was cut short by a kill."""
-        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
-        return [line for line in lines if line.endswith("\n") and line.strip()]
-
     def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self._lines()]
+        """The whole lines. A last line with no end was cut short by a kill."""
+        lines = self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except json.JSONDecodeError as error:
+            raise UserError(f"{self._metrics} has a damaged line, {error.doc[:40]!r}. Remove it to go on.") from None
 
     def log(self, metrics: dict[str, Any]) -> None:
         with self._metrics.open("a") as file:

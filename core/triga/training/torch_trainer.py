@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -27,6 +28,7 @@ from triga.weights import Bucket, assign, buckets
 from triga_envs import RunError
 
 _BUCKET_BYTES = 256 * 2**20
+_WARMUP_SCHEDULE: dict[str, Any] = {"warmup_steps": 0, "decay": "cosine", "decay_steps": None, "final_lr_fraction": 0}
 
 
 class _Layout:
@@ -53,12 +55,13 @@ class TorchTrainer:
         self._policy.adapt(demonstrations.inputs)
         layout = _Layout(demonstrations, self._policy)
         table = objective.targets(imitation, demonstrations.to(self._compute.device), None, None)
-        optimizer = Optimizer(replace(self._config.optim, lr=config.lr), self._policy.tensors())
+        optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
+        optimizer = Optimizer(optim, self._policy.tensors())
         plan = list(self._minibatches(layout, config.epochs, config.minibatch_decisions, step=0))
         losses = []
-        for done, decisions in enumerate(plan):
+        for update, decisions in enumerate(plan, 1):
             losses.append(self._backward(imitation, layout, table, decisions)["loss/policy"])
-            optimizer.step((1 + math.cos(math.pi * done / len(plan))) / 2)
+            optimizer.step(lr_scale(optim, update, len(plan)))
         if self._reference and self._reference.tensors():
             assign(self._reference.tensors(), self._policy.tensors(), complete=True)
         last_epoch = losses[-len(plan) // config.epochs :]
