@@ -29,7 +29,7 @@ MATH = "math_grpo policy.path=a/model data.train=generated:min/train"
         ("train maniskill_ppo_mlp run.steps=many", ["run.steps=many", "Integer"]),
         ("train maniskill_ppo_mlp run.steps=-1 optim.lr=nan", ["run.steps=-1 must be at least 0", "optim.lr=nan"]),
         ("train maniskill_ppo_mlp run.steps=1,2", ["Add -m"]),
-        ("train maniskill_ppo_mlp run=3", ["run=3"]),
+        ("train maniskill_ppo_mlp run=3", ["run is a section"]),
         ("train maniskill_ppo_mlp algorithm=gpro", ["Did you mean grpo?"]),
         ("train maniskill_ppo_mlp algorithm.name=grpo", ["Choose with algorithm=grpo"]),
         ("train maniskill_ppo_mlp algorithm.ratio=tokens", ["Did you mean token?"]),
@@ -42,11 +42,12 @@ MATH = "math_grpo policy.path=a/model data.train=generated:min/train"
         ("train arithmetic_grpo_smollm rollout.group_size=1 smoke=true", ["rollout.group_size=1"]),
         ("train math_grpo", ["data.train is not set", "policy.path is not set"]),
         (f"train {MATH} policy.path=./nowhere", ["no such folder"]),
-        (f"train {MATH} data.train={ROOT}/pyproject.tom", [f"Did you mean {ROOT}/pyproject.toml?"]),
+        (f"train {MATH} data.train={ROOT}/examples/reasoning/problem.jsonl", ["Did you mean", "problems.jsonl?"]),
         (f"train {MATH} data.eval={ROOT}/docs", ["holds no test.jsonl"]),
         (f"train {MATH} reward.function=mine.py", ["FILE.py:NAME"]),
         (f"train {MATH} reward.function=mine.py:f", ["no file mine.py"]),
         ("eval runs/nothing", ["no run folder"]),
+        ("train maniskill_ppo_mlp --smoke", ["key=value"]),
         ("eval .", ["not a run"]),
         ("grade nothing.jsonl", ["cannot be read"]),
     ],
@@ -94,6 +95,8 @@ def test_a_mistake_is_found_without_importing_torch():
         ("defaults: [maniskill_ppo_mlp]\nrun: {steps: '${nope}'}", "nope"),
         ("defaults: [maniskill_ppo_mlp]\nalgorithm: {name: dapo}", "algorithm=ppo is what is chosen"),
         ("defaults: [maniskill_ppo_mlp, 3]", "3 in `defaults`"),
+        ("defaults: [maniskill_ppo_mlp]\nalgorithm: dapo", "`override algorithm: dapo`"),
+        ("defaults: [maniskill_ppo_mlp]\noptim.lr: 1", "`optim: {lr: ...}`"),
         ("defaults: [base]", "algorithm is not set"),
         ("defaults: [\n", "not valid YAML"),
     ],
@@ -140,11 +143,13 @@ def test_every_shipped_recipe_composes_with_no_idle_key(name, capsys):
     assert cli.main(["recipes"]) == 0 and re.search(rf"^{name} +\w.+ Needs \w", capsys.readouterr().out, re.MULTILINE)
 
 
-def test_smoke_shrinks_sizes_only_and_yields_to_the_command_line():
+def test_smoke_shrinks_sizes_only_and_yields_to_the_command_line(tmp_path):
     full = recipes.load("arithmetic_grpo_smollm", ["algorithm=dapo"])
     small = recipes.load("arithmetic_grpo_smollm", ["algorithm=dapo", "smoke=true", "rollout.groups=5"])
     assert (small.run.steps, small.rollout.groups, small.algorithm.resample_rounds) == (2, 5, 0)
     assert (small.rollout.max_new_tokens, small.optim, small.policy) == (2, full.optim, full.policy)
+    (tmp_path / "config.yaml").write_text(recipes.dump(small))
+    assert recipes.load(str(tmp_path / "config.yaml")) == small
 
 
 def test_a_key_with_no_effect_is_reported(robot, tmp_path, capsys):
@@ -184,4 +189,12 @@ def test_grade_prints_a_verdict_for_each_row_in_order(tmp_path, capsys):
     assert [json.loads(line)["correct"] for line in capsys.readouterr().out.splitlines()] == [True, False, False]
     assert cli.main(["grade", str(write_rows(tmp_path / "rows.jsonl", [*rows, {"gold": 1}]))]) == 2
     out, err = capsys.readouterr()
-    assert not out and "rows.jsonl:4" in err
+    assert not out and 'rows.jsonl:4 has no text under "completion"' in err
+
+
+def test_a_backslash_that_json_would_swallow_is_reported(tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text(
+        '{"completion": "\\\\boxed{1}", "gold": 1}\n{"completion": "\\boxed{1}", "gold": 1}'
+    )
+    assert cli.main(["grade", str(tmp_path / "rows.jsonl")]) == 0
+    assert "rows.jsonl:2 has \\boxed with one backslash" in capsys.readouterr().err

@@ -123,7 +123,7 @@ def test_resampling_is_bounded_and_says_when_it_gives_up(text, tmp_path, caplog)
     settings = ["algorithm.resample_rounds=2", "reward.function=null", "run.steps=1", "run.eval_every=0"]
     (line,) = train(tmp_path, text, "algorithm=dapo", *settings)
     assert (line["episodes"], line["flat_groups"], line["grad_norm"]) == (3 * 8, 1, 0) and "logprob_gap" in line
-    assert "resampling gave up" in caplog.text and "0 of 6 groups" in caplog.text
+    assert "resampling gave up" in caplog.text and "0 of 6 groups" in caplog.text and "taught nothing" in caplog.text
 
 
 @pytest.mark.parametrize("horizon", ["null", "8"])

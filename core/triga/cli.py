@@ -14,6 +14,8 @@ from triga_envs.errors import RunError, Stopped, UserError, suggest
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized"):
+            message += ". Settings are written key=value, as in smoke=true"
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 

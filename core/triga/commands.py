@@ -11,7 +11,7 @@ from pathlib import Path
 from triga import recipes
 from triga.config import Config
 from triga.folder import RunFolder, new_path
-from triga_envs import UserError
+from triga_envs.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +45,18 @@ def evaluate(target: str, overrides: Sequence[str]) -> None:
         step = folder.latest() if folder.is_run() and folder.identity() else None
         if step is None:
             raise UserError(f"{target} is not a run with a checkpoint.")
-        config = recipes.load(str(folder.config_file), overrides, stored=True)
         # A name of its own, so that the evaluations made in training stay as they are.
         name = f"step_{step}_{hashlib.sha256(' '.join(overrides).encode()).hexdigest()[:8]}"
-        asyncio.run(_evaluate(config, folder, step, name, overrides))
+        try:
+            config = recipes.load(str(folder.config_file), overrides, stored=True)
+            asyncio.run(_evaluate(config, folder, step, name, overrides))
+        except UserError as error:
+            if (started := folder.identity()["cwd"]) == str(Path.cwd()):
+                raise
+            raise UserError(f"{error}\nAny relative path in the run's config.yaml was given from {started}.") from None
     elif len(folder.path.parts) > 1 and not folder.path.exists():
-        raise UserError(f"there is no run folder or recipe file {target}.")
+        runs = [str(path.parent) for path in folder.path.parent.glob("*/run.json")]
+        raise UserError(f"there is no run folder or recipe file {target}. {suggest(target, runs)}".strip())
     else:
         config = recipes.load(target, overrides)
         folder = RunFolder(Path(config.run.dir) if config.run.dir else new_path(target))

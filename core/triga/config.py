@@ -165,7 +165,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     log: LogConfig = field(default_factory=LogConfig)
     smoke: bool = False
-    """Shrink sizes and lengths to two quick steps. Keys given on the command line keep their values."""
+    """Shrink sizes and lengths to two quick steps. Keys given together with it keep their values."""
 
     @property
     def slots(self) -> int:

@@ -142,7 +142,9 @@ class RunFolder:
     def begin(self, config: Config) -> None:
         """Write the config, and drop whatever came after the last checkpoint, which is about to be redone."""
         if not self.is_run():
-            write_atomically(self._identity, json.dumps({"format": FORMAT, "id": uuid.uuid4().hex}) + "\n")
+            write_atomically(
+                self._identity, json.dumps({"format": FORMAT, "id": uuid.uuid4().hex, "cwd": str(Path.cwd())}) + "\n"
+            )
         write_atomically(self.config_file, recipes.dump(config))
         latest = self.latest()
         last = -1 if latest is None else latest
@@ -189,6 +191,8 @@ class RunFolder:
         partial = final.with_name(f".{final.name}.partial")
         partial.mkdir(parents=True)
         yield partial
+        for path in partial.iterdir():  # safetensors makes its files private, whatever the umask
+            path.chmod(partial.stat().st_mode & 0o666)
         for path in (*partial.iterdir(), partial, *self.path.glob(self._metrics.name)):
             _sync(path)
         partial.rename(final)

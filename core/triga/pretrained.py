@@ -30,4 +30,5 @@ def load(loader: Any, key: str, path: str, **options: Any) -> Any:
             return loader.from_pretrained(source, **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "policy.trust_remote_code=true")
-        raise UserError(f"{key}={path} could not be loaded, from a folder or from the hub: {reason}") from None
+        where = "that folder" if Path(source).is_dir() else "the hub, and is not a folder. Check its spelling"
+        raise UserError(f"{key}={path} could not be loaded from {where}.\ntransformers says: {reason}") from None

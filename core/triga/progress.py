@@ -35,7 +35,13 @@ class Display:
 
     def show(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
-        formats = {"reward": ".3g", "success": ".0%", "warmup/expert_success": ".0%", "eval/success": ".1%"}
+        formats = {
+            "reward": ".3g",
+            "success": ".0%",
+            "cut_off": ".0%",
+            "warmup/expert_success": ".0%",
+            "eval/success": ".1%",
+        }
         parts = [f"{key} {metrics[key]:{form}}" for key, form in formats.items() if metrics.get(key) is not None]
         if self._first < step < self._steps:
             left = (time.monotonic() - self._started) / (step - self._first) * (self._steps - step)
@@ -64,10 +70,15 @@ def display(first: int, steps: int) -> Iterator[Display]:
 
 def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
     """Success before and after, and where the files are."""
-    for key, label in (("eval/success", "Held-out success"), ("success", "Success in training (no evaluation)")):
-        if measured := [line for line in lines if line.get(key) is not None]:
-            before, after = measured[0], measured[-1]
-            say(f"{label}: {before[key]:.1%} at step {before['step']}, {after[key]:.1%} at step {after['step']}.")
-            break
+    evaluated = [line for line in lines if "eval/success" in line]
+    measured = evaluated or [line for line in lines if line.get("success") is not None]
+    ends = measured[:1] + measured[1:][-1:]
+    figures = (
+        [("Held-out success", "eval/success", ".1%"), ("Held-out return", "eval/return", ".3g")]
+        if evaluated
+        else [("Training success", "success", ".1%"), ("Training return", "reward", ".3g")]
+    )
+    for label, key, form in figures if ends else ():
+        say(f"{label}: " + ", ".join(f"{line[key]:{form}} at step {line['step']}" for line in ends) + ".")
     names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.iterdir())
     say(f"Files are in {folder}: {', '.join(names)}")

@@ -72,7 +72,7 @@ def shipped() -> dict[str, Recipe]:
 def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) -> Config:
     """Compose and check a shipped recipe or a YAML file. Every fault found is reported in one `UserError`.
 
-    A run's `stored` config is taken as it is: it has been shrunk already, and is checked only if overridden.
+    A run's `stored` config is checked only if it is overridden, so that it loads after its data has moved.
     """
     name = recipe if recipe in shipped() else _store_file(recipe)
     parsed = [_parse(override) for override in overrides]
@@ -87,9 +87,12 @@ def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) ->
         faults = [f"{key} is not set, and {recipe} needs it. Add {key}=..." for key in sorted(_missing(tree))]
     _raise(faults)
     config = _instantiate(tree)
-    if config.smoke and (not stored or "smoke" in values):
+    if config.smoke:
+        # Keys given together with smoke=true keep their values, on the command line or in a file.
+        in_file = "smoke" not in values and recipe not in shipped()
+        pinned = {*values, *(flatten(yaml.safe_load(Path(recipe).expanduser().read_text())) if in_file else ())}
         for key, limit in config.smoke_limits().items():
-            if key not in values:
+            if key not in pinned:
                 current = OmegaConf.select(tree, key)
                 OmegaConf.update(tree, key, limit if current is None else min(current, limit))
         config = _instantiate(tree)
@@ -150,6 +153,8 @@ def _parse(text: str) -> Override:
 def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
     """Put a user's recipe in the store, with the files beside it that its `defaults` name. Returns its name there."""
     path = Path(recipe).expanduser()
+    if path.is_dir() and (path / "config.yaml").is_file():
+        raise UserError(f"{recipe} is a folder. To resume the run in it, use {path / 'config.yaml'} as the recipe.")
     if not path.is_file():
         if path.suffix in (".yaml", ".yml") or len(path.parts) > 1:
             raise UserError(f"there is no recipe file {recipe}.")
@@ -160,6 +165,11 @@ def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
         raise UserError(f"{recipe} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(tree, DictConfig) or not OmegaConf.is_list(tree.get("defaults")):
         raise UserError(f"{recipe} must say what it builds on, as in `defaults: [{next(iter(shipped()))}, _self_]`.")
+    for key, value in tree.items_ex(resolve=False):
+        if key in GROUPS and isinstance(value, str):
+            raise UserError(f"{recipe}: to choose {key}={value}, put `override {key}: {value}` last in `defaults`.")
+        if "." in str(key):
+            raise UserError("{}: write {} nested, as `{}: {{{}: ...}}`.".format(recipe, key, *str(key).split(".", 1)))
     chain = (*included_by, path.resolve())
     known = [*shipped(), *_BASES.values()]
     for index, entry in enumerate(tree.defaults):
@@ -195,7 +205,7 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
             siblings = getattr(cause.object_type, "__dataclass_fields__", ())
             reason = f"{cause.full_key} is not a key. {suggest(str(cause.key), siblings)}"
         else:
-            where = f"{cause.full_key}: " if isinstance(cause, OmegaConfBaseException) else ""
+            where = f"{cause.full_key}: " if isinstance(cause, OmegaConfBaseException) and cause.full_key else ""
             reason = where + _first_line(cause).replace(f"In '{name}': ", "")
         changed = "".join(f" with {group}={choice}" for group, choice in choices.items())
         raise UserError(f"{recipe}{changed}: {reason}") from None
@@ -204,7 +214,7 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
     if OmegaConf.get_type(tree) not in _BASES:
         raise UserError(f"{recipe}: `defaults` must begin with a recipe, or one of: {', '.join(_BASES.values())}.")
     for group in GROUPS:
-        if (named := OmegaConf.select(tree, f"{group}.name")) not in (None, chosen.get(group)):
+        if not OmegaConf.is_missing(tree, group) and (named := tree[group].get("name")) != chosen.get(group):
             raise UserError(
                 f"{recipe} sets {group}.name={named}, but {group}={chosen.get(group)} is what is chosen. "
                 f"Remove that {group} section, and choose with {group}=NAME or `override {group}: NAME` in `defaults`."
@@ -220,10 +230,13 @@ def _assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str
         if key in (f"{group}.name" for group in GROUPS):
             yield f"{key} cannot be set. Choose with {key.removesuffix('.name')}={value}."
             continue
+        inside = [name for name in known if name.startswith(f"{key}.")]
         try:
             if key not in known and _is_free_form(tree, key):
                 OmegaConf.update(tree, key, value, force_add=True)
-            elif key in known or any(name.startswith(f"{key}.") for name in known):
+            elif inside and not isinstance(value, dict):
+                yield f"{key} is a section. Set one of its keys, such as {inside[0]}."
+            elif key in known or inside:
                 # The field's type reads a number from its text, so that run.dir=2026_01 stays as it was typed.
                 typed = str(override.input_line).partition("=")[2].strip()
                 OmegaConf.update(tree, key, typed if isinstance(value, int | float) else value)

@@ -1,5 +1,6 @@
 """The one training loop: collect, update, publish; and now and then evaluate and save."""
 
+import logging
 import os
 import signal
 import threading
@@ -20,6 +21,8 @@ from triga.schedule import training_episodes
 from triga.seeds import Stream
 from triga.trackers import Tracker, trackers
 from triga_envs.errors import Stopped
+
+log = logging.getLogger(__name__)
 
 Launcher = Callable[[Config], AbstractAsyncContextManager[Runtime]]
 
@@ -45,6 +48,7 @@ class _Runner:
     ) -> None:
         self._config, self._folder, self._runtime, self._display, self._track = config, folder, runtime, display, track
         self._issued = 0
+        self._warned_flat = False
 
     async def run(self) -> None:
         run, latest = self._config.run, self._folder.latest()
@@ -95,6 +99,9 @@ class _Runner:
         metrics = collected.metrics() | trained | {"lag": step - 1 - int(episodes["version"].min())}
         if self._config.algorithm.grouped:
             metrics["flat_groups"] = float(flat(episodes["return"], episodes["group"]).double().mean())
+            if metrics["flat_groups"] == 1 and not self._warned_flat:
+                self._warned_flat = True
+                log.warning(f"step {step}: rewards were equal within every group, so they taught nothing.")
         return metrics | times
 
     async def _evaluate(self, step: int) -> dict[str, Any]:

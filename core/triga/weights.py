@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from triga_envs import RunError
+from triga_envs import UserError
 
 Bucket = dict[str, Tensor]
 
@@ -33,7 +33,9 @@ def assign(targets: Mapping[str, Tensor], source: Mapping[str, Tensor], *, compl
         "of another shape": [name for name in source if name in targets and source[name].shape != targets[name].shape],
     }
     if any(faults.values()):
-        listed = "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names)
-        raise RunError(f"the weights do not fit this policy ({listed}).")
+        listed = "; ".join(
+            f"{len(names)} {fault}, such as {', '.join(names[:3])}" for fault, names in faults.items() if names
+        )
+        raise UserError(f"the weights do not fit the policy as it is set ({listed}).")
     for name, tensor in source.items():
         targets[name].copy_(tensor)

@@ -23,6 +23,8 @@ class Stopped(Exception):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to a mistyped one, or else lists some."""
     names = {option.lower(): option for option in sorted(known)}
+    if not names:
+        return ""
     transposed = [option for option in names if sorted(option) == sorted(name.lower())]
     if nearest := transposed or difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.55):
         return f"Did you mean {names[nearest[0]]}?"

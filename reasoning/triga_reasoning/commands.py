@@ -20,7 +20,10 @@ def grade(file: str) -> None:
     for number, row in json_rows(file):
         completion, gold = row.get("completion"), data.answer_text(row.get("gold"))
         if not isinstance(completion, str) or gold is None:
-            raise UserError(f'{file}:{number} needs a "completion" that is text, and a "gold" answer.')
+            lacks = 'answer under "gold"' if isinstance(completion, str) else 'text under "completion"'
+            raise UserError(f"{file}:{number} has no {lacks}. Its keys are: {', '.join(row)}.")
         cases.append((completion, grader.final_answer(gold) or gold))
+    if not cases:
+        raise UserError(f"{file} has no rows.")
     for completion, gold in cases:
         print(json.dumps(grader.grade(completion, gold)._asdict()))

@@ -45,10 +45,8 @@ def locate(key: str, source: str, split: str) -> str:
             return found
         raise UserError(f"{key}={source} holds no {' or '.join(split + suffix for suffix in _SUFFIXES)}. Name a file.")
     if not path.exists():
-        beside = [str(path.with_name(other.name)) for other in path.parent.glob("*")]
-        raise UserError(
-            f"{key}={source}: there is no such file. {suggest(str(path), beside) if beside else ''}".strip()
-        )
+        beside = [str(path.with_name(other.name)) for other in path.parent.glob("*") if other.suffix in _SUFFIXES]
+        raise UserError(f"{key}={source}: there is no such local file. {suggest(str(path), beside)}".strip())
     if path.suffix.lower() not in _SUFFIXES:
         raise UserError(f"{key}={source} is not a {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]} file.")
     return str(path)

@@ -2,12 +2,16 @@
 
 import codecs
 import json
+import logging
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from triga import UserError
+
+log = logging.getLogger("triga.textfile")
 
 
 def json_rows(source: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -20,6 +24,12 @@ def json_rows(source: str) -> Iterator[tuple[int, dict[str, Any]]]:
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise UserError(f"{source}:{line} is not UTF-8 text. Save the file as UTF-8.") from None
+
+    if swallowed := re.search(r"(?<!\\)\\(boxed|frac|text)\{", text):
+        line = text.count("\n", 0, swallowed.start()) + 1
+        log.warning(
+            f"{source}:{line} has \\{swallowed[1]} with one backslash, which JSON reads as a control character."
+        )
 
     def parse(part: str, line: int) -> Any:
         try:

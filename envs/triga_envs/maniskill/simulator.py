@@ -137,13 +137,15 @@ def _missing_assets(task: str, group: str) -> UserError:
 
 
 def _renew_physics(scene: Any) -> None:
-    """Move every entity into a new PhysX scene.
+    """Move every body into a new PhysX scene.
 
     PhysX keeps contact caches and a solver order across resets, so an episode with contacts would depend on the
     ones before it, and no run could be resumed exactly. Rebuilding the task instead takes a hundred times as long.
     """
     old = scene.sub_scenes[0]
-    entities = list(old.entities)
+    # Lights and cameras stay in the first scene, which shares its renderer. A light that moved would shine twice.
+    vars(scene).setdefault("first_scene", old)
+    entities = [entity for entity in old.entities if entity.find_component_by_type(sapien.physx.PhysxBaseComponent)]
     for entity in entities:
         old.remove_entity(entity)
     physics = sapien.physx.PhysxCpuSystem()
