@@ -11,6 +11,7 @@ from pathlib import Path
 from triga import recipes
 from triga.config import Config
 from triga.folder import RunFolder, new_path
+from triga.overrides import sweep
 from triga_envs.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None:
     """Train a recipe. A sweep checks all its runs first, and gives each a numbered folder inside `run.dir`."""
-    variants = recipes.sweep(overrides) if multirun else [list(overrides)]
+    variants = sweep(overrides) if multirun else [list(overrides)]
     configs = [recipes.load(recipe, variant) for variant in variants]
     fallback = new_path(recipe)
     for number, (config, variant) in enumerate(zip(configs, variants, strict=True)):

@@ -16,6 +16,7 @@ from typing import Any
 
 from triga import recipes
 from triga.config import Config
+from triga.overrides import flatten
 from triga_envs import UserError
 
 FORMAT = 1
@@ -124,8 +125,8 @@ class RunFolder:
         self.identity()
         if not self.config_file.exists() or (self.latest() is None and not self._metrics.exists()):
             return  # it was stopped before its first result
-        before = recipes.flatten(asdict(recipes.load(str(self.config_file), stored=True)))
-        now = recipes.flatten(asdict(config))
+        before = flatten(asdict(recipes.load(str(self.config_file), stored=True)))
+        now = flatten(asdict(config))
         changed = [
             f"  {key}: {before.get(key)} then, {now.get(key)} now"
             for key in sorted(before.keys() | now.keys())

@@ -1,7 +1,6 @@
 """From a recipe and its overrides to a checked `Config`, with Hydra."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -12,18 +11,15 @@ from typing import Any, cast
 import yaml
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from triga.algorithms.config import PRESETS
 from triga.config import Config, HFEngineConfig, TorchTrainerConfig
+from triga.overrides import GROUPS, assign, first_line, flatten, parse
 from triga.schema import violations
 from triga_envs.errors import UserError, suggest
-
-GROUPS = ("policy", "env", "algorithm", "engine", "trainer")
 
 
 @dataclass(frozen=True)
@@ -75,14 +71,14 @@ def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) ->
     A run's `stored` config is checked only if it is overridden, so that it loads after its data has moved.
     """
     name = recipe if recipe in shipped() else _store_file(recipe)
-    parsed = [_parse(override) for override in overrides]
+    parsed = [parse(override) for override in overrides]
     if sweeps := [override.input_line for override in parsed if override.is_sweep_override()]:
         raise UserError(f"{sweeps[0]} has several values. Add -m to sweep over them, or quote it: key=\"'a,b'\".")
     choices = {o.key_or_group: str(o.value()) for o in parsed if o.key_or_group in GROUPS}
     values = {o.key_or_group: o for o in parsed if o.key_or_group not in GROUPS}
 
     tree = _compose(recipe, name, choices)
-    faults = list(_assign(tree, values))
+    faults = list(assign(tree, values))
     if not faults:
         faults = [f"{key} is not set, and {recipe} needs it. Add {key}=..." for key in sorted(_missing(tree))]
     _raise(faults)
@@ -101,19 +97,6 @@ def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) ->
     return config
 
 
-def sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """Every combination of the overrides' values, as in `optim.lr=1e-4,3e-4 run.seed=range(3)`."""
-    axes = []
-    for override in map(_parse, overrides):
-        if not override.is_sweep_override():
-            axes.append([str(override.input_line)])
-        elif override.is_discrete_sweep():
-            axes.append([f"{override.key_or_group}={value}" for value in override.sweep_string_iterator()])
-        else:
-            raise UserError(f"{override.input_line} has no list of values to sweep over.")
-    return [list(combination) for combination in itertools.product(*axes)]
-
-
 def dump(config: Config) -> str:
     """A recipe that gives exactly this config."""
     chosen = [{group: getattr(config, group).name} for group in GROUPS]
@@ -123,31 +106,9 @@ def dump(config: Config) -> str:
     return OmegaConf.to_yaml({"defaults": defaults}) + OmegaConf.to_yaml(OmegaConf.structured(config))
 
 
-def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by dotted key."""
-    flat = {}
-    for key, value in tree.items():
-        nested = isinstance(value, Mapping) and value
-        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
-    return flat
-
-
 def _raise(faults: list[str]) -> None:
     if faults:
         raise UserError("\n".join(faults))
-
-
-def _parse(text: str) -> Override:
-    key, equals, value = text.partition("=")
-    parser = OverridesParser.create()
-    # A path may hold characters that Hydra's grammar reserves, so what does not parse is tried as a string.
-    quoted = value.replace("'", "\\'")
-    for attempt in [text, f"{key}='{quoted}'"] if equals or text.startswith("~") else []:
-        try:
-            return parser.parse_overrides([attempt])[0]
-        except HydraException:
-            continue
-    raise UserError(f"{text} is not a setting. Write key=value, as in run.steps=10.")
 
 
 def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
@@ -206,7 +167,7 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
             reason = f"{cause.full_key} is not a key. {suggest(str(cause.key), siblings)}"
         else:
             where = f"{cause.full_key}: " if isinstance(cause, OmegaConfBaseException) and cause.full_key else ""
-            reason = where + _first_line(cause).replace(f"In '{name}': ", "")
+            reason = where + first_line(cause).replace(f"In '{name}': ", "")
         changed = "".join(f" with {group}={choice}" for group, choice in choices.items())
         raise UserError(f"{recipe}{changed}: {reason}") from None
     with open_dict(tree):
@@ -222,39 +183,6 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
     return tree
 
 
-def _assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]:
-    """Set values in the typed tree, yielding a message for each that does not fit. A leading + forces nothing."""
-    known = flatten(cast(dict, OmegaConf.to_container(tree)))
-    for key, override in overrides.items():
-        value = None if override.is_delete() else override.value()
-        if key in (f"{group}.name" for group in GROUPS):
-            yield f"{key} cannot be set. Choose with {key.removesuffix('.name')}={value}."
-            continue
-        inside = [name for name in known if name.startswith(f"{key}.")]
-        try:
-            if key not in known and _is_free_form(tree, key):
-                OmegaConf.update(tree, key, value, force_add=True)
-            elif inside and not isinstance(value, dict):
-                yield f"{key} is a section. Set one of its keys, such as {inside[0]}."
-            elif key in known or inside:
-                # The field's type reads a number from its text, so that run.dir=2026_01 stays as it was typed.
-                typed = str(override.input_line).partition("=")[2].strip()
-                OmegaConf.update(tree, key, typed if isinstance(value, int | float) else value)
-            else:
-                same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-                hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, [*known, *GROUPS])
-                yield f"{key} is not a key. {hint}"
-        except (OmegaConfBaseException, ValueError) as error:
-            yield f"{key}={value}: {_first_line(error)}."
-
-
-def _is_free_form(tree: DictConfig, key: str) -> bool:
-    """Whether the key lies inside a plain dictionary, such as `env.kwargs`."""
-    parents = itertools.accumulate(key.split(".")[:-1], "{}.{}".format)
-    nodes = (OmegaConf.select(tree, parent) for parent in parents)
-    return any(isinstance(node, DictConfig) and OmegaConf.get_type(node) is dict for node in nodes)
-
-
 def _missing(tree: DictConfig) -> list[str]:
     return [key for key, value in flatten(cast(dict, OmegaConf.to_container(tree))).items() if value == "???"]
 
@@ -263,8 +191,4 @@ def _instantiate(tree: DictConfig) -> Config:
     try:
         return cast(Config, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {_first_line(error)}.") from None
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().splitlines()[0].removesuffix(".")
+        raise UserError(f"{error.full_key}: {first_line(error)}.") from None

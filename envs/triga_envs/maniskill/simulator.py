@@ -124,6 +124,8 @@ def _build(task: str, obs_mode: str, kwargs: Mapping[str, Any]) -> Any:
             return REGISTERED_ENVS[task].make(obs_mode=obs_mode, **{**defaults, **kwargs})
     except EOFError:  # a robot asked about its own assets, which the task does not list
         raise _missing_assets(task, re.findall(r"Robot (\S+) definition", printed.getvalue())[-1]) from None
+    except (FileNotFoundError, ImportError) as error:
+        raise UserError(f"{task} needs a file or a package that is not installed: {error}") from None
     except (TypeError, AssertionError, NotImplementedError, RuntimeError) as error:
         if not kwargs:
             raise
