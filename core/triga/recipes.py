@@ -129,8 +129,9 @@ def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
     for key, value in tree.items_ex(resolve=False):
         if key in GROUPS and isinstance(value, str):
             raise UserError(f"{recipe}: to choose {key}={value}, put `override {key}: {value}` last in `defaults`.")
-        if "." in str(key):
-            raise UserError("{}: write {} nested, as `{}: {{{}: ...}}`.".format(recipe, key, *str(key).split(".", 1)))
+        section, dot, rest = str(key).partition(".")
+        if dot:
+            raise UserError(f"{recipe}: write {section}.{rest} nested, as `{section}: {{{rest}: ...}}`.")
     chain = (*included_by, path.resolve())
     known = [*shipped(), *_BASES.values()]
     for index, entry in enumerate(tree.defaults):
