@@ -29,7 +29,10 @@ def make_batch(shape, seed=0):
             "group": torch.arange(len(shape)) // 2 + 7,
             "bootstrap": torch.randn(len(shape), generator=generator),
         },
-        decisions={"size": torch.tensor([len(decision) for decision in decisions])},
+        decisions={
+            "size": torch.tensor([len(decision) for decision in decisions]),
+            "version": torch.zeros(len(decisions)),
+        },
         actions={"size": torch.tensor(actions), "reward": rewards},
         tokens={name: 0.2 * torch.randn(sum(actions), generator=generator) for name in ("logprob", "value")},
         inputs={"features": Ragged.of(features, torch.tensor([sum(decision) for decision in decisions]))},

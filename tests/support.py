@@ -1,10 +1,8 @@
-"""What the tests share: a toy environment, tiny language models, and ways to run and read a run."""
+"""What the tests share: tiny language models, and ways to run and read a run."""
 
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,46 +10,11 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from toy import Walk
-from triga import commands, recipes
-from triga.config import EnvConfig
-from triga_envs.slots import Slots
+import walk  # noqa: F401  registers env=walk
+from triga import commands
 
 ROOT = Path(__file__).parent.parent
 VARYING_REWARD = f"reward.function={ROOT / 'examples/reasoning/own_reward.py'}:reward"
-
-
-class InlineEnv:
-    """Simulators in the test's own process, where it can look at them."""
-
-    def __init__(self, make, slots):
-        self.simulators = [make() for _ in range(slots)]
-        self._slots = Slots(dict(enumerate(self.simulators)))
-        self.spec = self._slots.spec
-
-    async def reset(self, slots, starts):
-        return self._slots.reset(slots, starts)
-
-    async def step(self, slots, chunks):
-        return self._slots.step(slots, chunks)
-
-    async def demonstrate(self, slots):
-        return self._slots.demonstrate(slots)
-
-    async def close(self):
-        pass
-
-
-@dataclass
-class WalkConfig(EnvConfig):
-    name: str = "walk"
-    chunk: int = 2
-
-    async def start(self, config, slots):
-        return InlineEnv(partial(Walk, self.chunk), slots)
-
-
-recipes.register("env", WalkConfig)
 
 SPECIAL = ["<pad>", "<end>", "<turn>"]
 CHARACTERS = [chr(code) for code in range(32, 127)] + ["\n"]

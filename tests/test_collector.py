@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from support import InlineEnv
 from toy import Count, Dies, Raises, Walk
 from triga import RunError, seeds
 from triga.algorithms import objective
@@ -19,6 +18,7 @@ from triga_embodied.config import MLPConfig
 from triga_embodied.mlp import MLP
 from triga_envs import End, Outcome, Starts
 from triga_envs.host import ProcessEnv
+from walk import InlineEnv
 
 
 class Timekeeper(MLP):

@@ -1,20 +1,15 @@
 """Whole runs of both workloads, through the one runner."""
 
-import asyncio
 import json
 import re
-from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from support import ROOT, metrics, same, train, weights
-from triga import RunError, recipes, runner, runtime
+from support import ROOT, same, train, weights
+from triga import RunError, recipes
 from triga.algorithms.config import PRESETS
-from triga.device import Compute
-from triga.folder import RunFolder
 from triga.training.torch_trainer import TorchTrainer
 from triga.weights import buckets
 
@@ -131,28 +126,6 @@ def test_shards_do_not_change_a_run(recipe, horizon, tmp_path):
     settings = ["algorithm=ppo", f"rollout.horizon={horizon}", "optim.minibatch_decisions=5", "optim.eps=1e-4"]
     one, three = (train(tmp_path / f"{shards}", recipe, f"env.shards={shards}", *settings) for shards in (1, 3))
     assert three == [pytest.approx(line, abs=1e-4) for line in one]
-
-
-def test_an_engine_with_its_own_copy_of_the_weights_gives_the_same_run(recipe, tmp_path):
-    """What a runtime with workers apart does: weights travel in buckets, and the engine sleeps meanwhile."""
-
-    @asynccontextmanager
-    async def apart(config):
-        async with runtime.in_process(config) as local:
-            compute = Compute.detect("float32")
-            engine = config.engine.build(runtime.build_policy(config, local.spec, compute), compute)
-            local.collectors[0].target._engine = engine
-
-            async def publish(version):
-                await engine.sleep()
-                await engine.load(local.trainers[0].target.weights(), version)
-                await engine.wake()
-
-            yield replace(local, publish=publish)
-
-    config = recipes.load(str(recipe), ["algorithm=ppo"])
-    asyncio.run(runner.train(config, RunFolder(tmp_path / "apart"), apart))
-    assert metrics(tmp_path / "apart") == train(tmp_path / "shared", recipe, "algorithm=ppo")
 
 
 def test_buckets_are_bounded():

@@ -1,25 +1,28 @@
 """What a checkpoint holds: the trainer's files, the episodes in flight, and how far the schedule has come."""
 
+import asyncio
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from triga.collector import Collector
+from triga.collector import State
 from triga.folder import read_versioned
 from triga.ragged import Columns, Ragged, concat
-from triga.runtime import Runtime
-from triga_envs import RunError
+from triga.runtime import Parcel, Runtime
+from triga.training import store
 
 FORMAT = 1
 
 
-async def save(runtime: Runtime, folder: Path, step: int, issued: int) -> None:
+async def save(runtime: Runtime, folder: Path, step: int, issued: int, states: Sequence[Parcel[State]]) -> None:
+    """`issued` and `states` are as the step's own batch left them. Batches collected ahead are redone on resume."""
     await runtime.on_trainers(lambda trainer: trainer.save(folder))
-    slots, trail = map(concat, zip(*await runtime.on_collectors(Collector.state), strict=True))
-    save_file(_flatten("slots", slots) | _flatten("trail", trail), folder / "episodes.safetensors")
+    fetched = await asyncio.to_thread(lambda: [state() for state in states])
+    slots, trail = concat(slots for slots, _ in fetched), concat(trail for _, trail in fetched)
+    store.write(folder / "episodes.safetensors", _flatten("slots", slots) | _flatten("trail", trail))
     (folder / "state.json").write_text(json.dumps({"format": FORMAT, "step": step, "issued": issued}) + "\n")
 
 
@@ -29,16 +32,17 @@ async def restore(runtime: Runtime, folder: Path, *, resume: bool = True) -> int
     Without `resume`, only the policy's weights are loaded.
     """
     state = read_versioned(folder / "state.json", FORMAT)
-    try:
-        await runtime.on_trainers(lambda trainer: trainer.restore(folder, resume=resume))
-        tensors = load_file(folder / "episodes.safetensors")
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"{folder} is damaged: {error}. Move it away to go on from the one before it.") from None
-    if resume:
+    await runtime.on_trainers(lambda trainer: trainer.restore(folder, resume=resume))
+    if tensors := _episodes(folder) if resume else {}:
         slots, trail = _unflatten("slots", tensors), _unflatten("trail", tensors)
-        await runtime.on_collectors(lambda collector: collector.restore(slots, trail))
+        await runtime.on_collectors([lambda collector: collector.restore(slots, trail)] * len(runtime.collectors))
     await runtime.publish(state["step"])
     return state["issued"]
+
+
+def _episodes(folder: Path) -> dict[str, Tensor]:
+    with store.reading(folder):
+        return load_file(folder / "episodes.safetensors")
 
 
 def _flatten(prefix: str, table: Columns) -> dict[str, Tensor]:

@@ -47,6 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     evaluate.add_argument("target", metavar="RUN|RECIPE")
     evaluate.add_argument("overrides", nargs="*", default=[], metavar="key=value")
     evaluate.set_defaults(run=_lazy("evaluate"))
+    plan = commands.add_parser("plan", help="show where a recipe's workers would run, and the memory they need")
+    plan.add_argument("recipe", metavar="RECIPE")
+    plan.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    plan.set_defaults(run=_lazy("show_plan"))
     commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_lazy("list_recipes"))
     for plugin in entry_points(group="triga.commands"):
         plugin.load()(commands)

@@ -17,6 +17,9 @@ from triga_envs import End, Env, Packed, RunError, Starts, Step
 Schedule = Callable[[Tensor], Columns]
 """From episode numbers to their rows of `triga.schedule`."""
 
+State = tuple[Columns, Columns]
+"""The episodes in flight, as two tables that concatenate across collectors: slots, and their chunks so far."""
+
 
 @dataclass
 class _Log:
@@ -80,8 +83,7 @@ class Collector:
         self._trail = self._still_open(concat(trail))
         return _assemble(log)
 
-    def state(self) -> tuple[Columns, Columns]:
-        """The episodes in flight, as two tables that concatenate across collectors."""
+    def state(self) -> State:
         return {"number": self._numbers.cpu().clone()}, move(self._trail, "cpu")
 
     def restore(self, slots: Columns, trail: Columns) -> None:

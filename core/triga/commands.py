@@ -1,17 +1,20 @@
 """What the core's commands do. Torch is imported only once the config has passed its checks."""
 
 import asyncio
-import gc
 import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from triga import recipes
+from triga import progress, recipes
 from triga.config import Config
 from triga.folder import RunFolder, new_path
-from triga.overrides import sweep
+from triga.overrides import parse, sweep
+from triga.scheduler import estimate
+from triga.scheduler.session import Session, session
 from triga_envs.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
@@ -22,21 +25,32 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
     variants = sweep(overrides) if multirun else [list(overrides)]
     configs = [recipes.load(recipe, variant) for variant in variants]
     fallback = new_path(recipe)
-    for number, (config, variant) in enumerate(zip(configs, variants, strict=True)):
-        path = Path(config.run.dir) if config.run.dir else fallback
-        folder = RunFolder(path / str(number) if multirun else path)
-        config.run.dir = str(folder.path)
-        with folder.claim():
-            folder.check(config)
-            for message in config.idle():
-                log.warning(message)
-            from triga import progress, runner
+    with session(configs[0].cluster.wait_s) as cluster:
+        if cluster is None:
+            return
+        plans = [cluster.plan(config) for config in configs]
+        for number, (plan, config, variant) in enumerate(zip(plans, configs, variants, strict=True)):
+            path = Path(config.run.dir) if config.run.dir else fallback
+            folder = RunFolder(path / str(number) if multirun else path)
+            config.run.dir = str(folder.path)
+            with folder.claim():
+                folder.check(config)
+                for message in config.idle():
+                    log.warning(message)
+                if multirun:
+                    progress.say(f"Run {number + 1} of {len(configs)}: {' '.join(variant)}")
+                if folder.latest() != config.run.steps:
+                    launch = cluster.launcher(plan, folder)
+                    from triga import runner
 
-            if multirun:
-                progress.say(f"Run {number + 1} of {len(configs)}: {' '.join(variant)}")
-            if number:
-                gc.collect()  # the last run's model is held by reference cycles
-            asyncio.run(runner.train(config, folder))
+                    runner.train(config, folder, launch)
+                progress.summarize(folder.metrics(), folder.path)
+
+
+def show_plan(recipe: str, overrides: Sequence[str]) -> None:
+    config = recipes.load(recipe, overrides)
+    with ExitStack() as stack:
+        print(estimate.describe(config, Session(stack).plan(config, imagined=True)))
 
 
 def evaluate(target: str, overrides: Sequence[str]) -> None:
@@ -50,7 +64,7 @@ def evaluate(target: str, overrides: Sequence[str]) -> None:
         name = f"step_{step}_{hashlib.sha256(' '.join(overrides).encode()).hexdigest()[:8]}"
         try:
             config = recipes.load(str(folder.config_file), overrides, stored=True)
-            asyncio.run(_evaluate(config, folder, step, name, overrides))
+            _evaluate(config, folder, step, name, overrides)
         except UserError as error:
             if (started := folder.identity()["cwd"]) == str(Path.cwd()):
                 raise
@@ -64,18 +78,28 @@ def evaluate(target: str, overrides: Sequence[str]) -> None:
         if folder.is_run():
             raise UserError(f"{folder.path} holds a run. To evaluate that, use `triga eval {folder.path}`.")
         with folder.claim():
-            asyncio.run(_evaluate(config, folder, None, "step_0", overrides))
+            _evaluate(config, folder, None, "step_0", overrides)
 
 
-async def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, overrides: Sequence[str]) -> None:
-    from triga import checkpoint, evaluation, progress, runtime
+def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, overrides: Sequence[str]) -> None:
+    """On one device, wherever the run was trained, unless the overrides place it."""
+    recipes.confine(config, {parse(override).key_or_group for override in overrides})
+    config.run.max_lag = 0
+    with session(config.cluster.wait_s) as cluster:
+        if cluster is None:
+            return
+        launch = cluster.launcher(cluster.plan(config), folder)
+        from triga import checkpoint, evaluation
 
-    async with runtime.in_process(config) as workers:
-        if not workers.spec.eval:
-            raise UserError("the environment has no held-out tasks to evaluate on.")
-        if step is not None:
-            await checkpoint.restore(workers, folder.checkpoint(step), resume=False)
-        report = await evaluation.evaluate(config, workers, step or 0, folder.recordings(name))
+        async def run() -> dict[str, Any]:
+            async with launch(config) as runtime:
+                if not runtime.spec.eval:
+                    raise UserError("the environment has no held-out tasks to evaluate on.")
+                if step is not None:
+                    await checkpoint.restore(runtime, folder.checkpoint(step), resume=False)
+                return await evaluation.evaluate(config, runtime, step or 0, folder.recordings(name))
+
+        report = asyncio.run(run())
     path = folder.write_evaluation(name, {"overrides": list(overrides)} | report)
     low, high = report["interval"]
     count = len(report["episodes"])

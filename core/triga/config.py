@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from triga.training.protocol import Trainer
     from triga_envs import Env, Spec
 
+ROLES = ("trainer", "engine", "env")
+
 
 @dataclass
 class RunConfig:
@@ -30,6 +32,40 @@ class RunConfig:
     keep_checkpoints: Count = 2
     eval_every: Natural = 10
     """Steps between evaluations, besides those at step 0 and the last step. 0 turns them all off."""
+    max_lag: Natural = 0
+    """Weight versions by which collection may trail training. At 0 they take turns; from 1 they overlap."""
+    max_restarts: Natural = 3
+    """Times that the run goes back to its last checkpoint, after a worker dies, hangs or runs out of memory."""
+    silence_s: Positive = 30.0
+    """A worker that does not answer for this long has hung."""
+    timeout_s: Positive = 3600.0
+    """So has one that is this long inside one call, such as a start, an update or a simulator's step."""
+
+
+@dataclass
+class PlacementConfig:
+    """A preset, and any roles that differ from it: `0-3` is GPUs, numbered across nodes; `0-3:8` is eight workers on
+    them; `cpu:2` is two CPU workers."""
+
+    name: str = MISSING
+    trainer: str | None = None
+    engine: str | None = None
+    env: str | None = None
+    take_turns: bool = False
+    """Have trainer and engine sleep in turn even where they share no GPU."""
+
+
+PLACEMENTS = ("single", "collocated", "disaggregated", "hybrid")
+
+
+@dataclass
+class ClusterConfig:
+    nodes: Annotated[int | None, within(1, 2**13)] = None
+    """Unset, all that are there."""
+    gpus_per_node: Annotated[int | None, within(0, 2**7)] = None
+    """Unset, all that are there."""
+    wait_s: Positive = 600.0
+    """How long nodes may take to join or to scale up."""
 
 
 @dataclass
@@ -110,15 +146,46 @@ class EnvConfig(Component):
     num_envs: OptionalCount = None
     """Episodes that run at once. Unset, a step's worth."""
     shards: Count = 1
-    """Sets of slots that take turns with the engine, so that one simulates while another is served."""
+    """Sets of slots in each env worker. They take turns with the engine: one simulates while another is served."""
 
-    async def start(self, config: Config, slots: int) -> Env:
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether the placement presets give it GPUs."""
+        return False
+
+    def host_bytes(self, slots: int, cores: int) -> int:
+        """An estimate of what an env worker needs beyond its own process, for `triga plan`."""
+        return 0
+
+    async def start(self, config: Config, slots: int, shards: int, cores: int) -> Env:
+        """One of a worker's `shards`, which share its `cores`."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A policy's size, for `triga plan`. Activations are counted in numbers, as parameters are."""
+
+    trainable: int
+    frozen: int = 0
+    largest_block: int = 0
+    """The parameters that a sharded trainer gathers at once."""
+    tokens: int = 1
+    """In the longest decision."""
+    training_token: int = 0
+    """What the backward pass keeps for each token."""
+    deciding: int = 0
+    """What the engine holds for each decision that it is making."""
 
 
 @dataclass
 class PolicyConfig(Component):
+    def footprint(self, config: Config) -> Footprint | None:
+        """Found without loading weights or importing torch. None if it cannot be."""
+        return None
+
     def build(self, config: Config, spec: Spec, compute: Compute) -> Policy:
+        """On the CPU. If `compute` names the `meta` device, see `Policy.pretrained`."""
         raise NotImplementedError
 
 
@@ -127,6 +194,12 @@ class HFEngineConfig(Component):
     name: str = "hf"
     batch_decisions: Count = 256
     """The most decisions that the policy takes at once."""
+    tensor_parallel: Count = 1
+    """GPUs for each engine, all in one node."""
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if self.tensor_parallel > 1:
+            yield "engine=hf holds the whole policy on one device. Set engine.tensor_parallel=1."
 
     def build(self, policy: Policy, compute: Compute) -> Engine:
         from triga.engine import HFEngine
@@ -143,7 +216,13 @@ class TorchTrainerConfig(Component):
     """The most tokens in one forward pass. It sets the memory used, and does not change the gradient."""
     gradient_checkpointing: bool = False
     max_logprob_gap: Positive = 0.1
-    """A larger `logprob_gap` stops the run."""
+    """A larger `logprob_gap`, on a batch from the current weights, stops the run."""
+    shard_size: OptionalCount = None
+    """Ranks that share one copy of the model. Unset, all. A node's worth is hybrid sharding; 1 is replicas."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and the optimiser in host memory, and each layer on the GPU only while it runs."""
+    bucket_mb: Positive = 256.0
+    """The most that weight sync adds to a worker's memory, unless one tensor is over half of it."""
 
     def build(self, config: Config, policy: Policy, compute: Compute) -> Trainer:
         from triga.training.torch_trainer import TorchTrainer
@@ -158,6 +237,8 @@ class Config:
     algorithm: AlgorithmConfig = MISSING
     engine: HFEngineConfig = MISSING
     trainer: TorchTrainerConfig = MISSING
+    placement: PlacementConfig = MISSING
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
     run: RunConfig = field(default_factory=RunConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     warmup: WarmupConfig = field(default_factory=WarmupConfig)
@@ -165,11 +246,15 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     log: LogConfig = field(default_factory=LogConfig)
     smoke: bool = False
-    """Shrink sizes and lengths to two quick steps. Keys given together with it keep their values."""
+    """Shrink sizes, lengths and placement to two quick steps here. Keys given together with it keep their values."""
 
     @property
     def slots(self) -> int:
         return self.env.num_envs or self.rollout.groups * self.rollout.group_size
+
+    def paths(self) -> dict[str, str | None]:
+        """The keys that may name a file or a folder, which every node must then see."""
+        return {"policy.path": getattr(self.policy, "path", None)}
 
     def smoke_limits(self) -> dict[str, int]:
         """The most that `smoke=true` leaves of each size."""
@@ -186,6 +271,7 @@ class Config:
             "algorithm.resample_rounds": 0,
             "eval.episodes": 4,
             "eval.record": 1,
+            "engine.tensor_parallel": 1,
             **({"rollout.horizon": 64} if self.rollout.horizon else {}),
         }
 

@@ -1,11 +1,18 @@
 """Every call that depends on the kind of device."""
 
-import os
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from triga_envs import UserError
+from triga_envs.machine import gpu_count
 
 
 @dataclass(frozen=True)
@@ -16,8 +23,14 @@ class Compute:
     dtype: torch.dtype
 
     @classmethod
-    def detect(cls, precision: str) -> "Compute":
-        cuda = torch.cuda.is_available()
+    def detect(cls, precision: str, *, gpu: bool) -> "Compute":
+        """With `gpu`, the first that is visible. A GPU that a cluster declares and does not have gives the CPU."""
+        cuda = gpu and torch.cuda.is_available()
+        if gpu and not cuda and gpu_count():
+            raise UserError(
+                f"this machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build that "
+                "suits the driver, or hide the GPU with CUDA_VISIBLE_DEVICES=."
+            )
         if precision == "auto":
             native = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
             precision = "bfloat16" if native else "float32"
@@ -30,13 +43,63 @@ class Compute:
     def release(self) -> None:
         """Give cached memory back to the device."""
         if self.device.type == "cuda":
+            torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
 
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
-def cpu_count() -> int:
-    """The cores that this process may use, by its affinity mask and its cgroup's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, quota // period))
-    return cores
+    def join_ranks(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        """Make the default process group. Tensors that are offloaded to the host need gloo beside NCCL."""
+        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def side_group(device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """A group for collectives on `device`, whose members need not share a default process group."""
+    if device.type != "cuda":
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def lend(tensor: Tensor) -> Callable[[], Tensor]:
+    """A function to pickle and call once in another process on the same device. A GPU's memory is not copied."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    rebuild, handle = reduce_tensor(tensor)
+    return partial(rebuild, *handle)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+class Parking:
+    """Moves tensors' bytes to host memory and back, beneath the tensors, so that every view and tie survives.
+
+    A CPU's tensors are parked like a GPU's, and are as unusable meanwhile.
+    """
+
+    def __init__(self, compute: Compute) -> None:
+        self._compute = compute
+        self._parked: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+
+    def park(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.device != self._compute.device:
+                continue
+            if not tensor.untyped_storage().resizable():  # mapped from a file
+                tensor.data = tensor.data.clone()
+            if size := (storage := tensor.untyped_storage()).nbytes():
+                self._parked.append((storage, torch.UntypedStorage(size).copy_(storage)))
+                storage.resize_(0)
+        self._compute.release()
+
+    def unpark(self) -> None:
+        while self._parked:
+            storage, copy = self._parked.pop()
+            storage.resize_(copy.nbytes())
+            storage.copy_(copy)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triga.config import HFEngineConfig
-from triga.device import Compute
+from triga.device import Compute, Parking
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, concat, move, take
 from triga.weights import Bucket, assign
@@ -24,7 +24,9 @@ class Engine(Protocol):
 
     async def encode(self, obs: Columns, chunks: Column) -> Decisions: ...
 
-    async def load(self, buckets: Iterable[Bucket], version: int) -> None: ...
+    async def load(self, buckets: Iterable[Bucket], version: int) -> None:
+        """Take new weights, with no decision made in between. Iterating may block; a bucket lasts until the next."""
+        ...
 
     async def sleep(self) -> None:
         """Leave the device's memory to another role."""
@@ -38,7 +40,7 @@ class HFEngine:
 
     def __init__(self, config: HFEngineConfig, policy: Policy, compute: Compute) -> None:
         self._config, self._policy, self._compute = config, policy, compute
-        self._version = 0
+        self._version, self._parking = 0, Parking(compute)
         self._thread = ThreadPoolExecutor(1, "engine")
 
     async def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
@@ -57,11 +59,10 @@ class HFEngine:
         await self._run(copy)
 
     async def sleep(self) -> None:
-        await self._run(self._policy.cpu)
-        self._compute.release()
+        await self._run(lambda: self._parking.park([*self._policy.parameters(), *self._policy.buffers()]))
 
     async def wake(self) -> None:
-        await self._run(lambda: self._policy.to(self._compute.device))
+        await self._run(self._parking.unpark)
 
     async def _run(self, work: Callable[[], R]) -> R:
         return await asyncio.wrap_future(self._thread.submit(work))
@@ -75,7 +76,6 @@ class HFEngine:
                 decide(move(take(obs, rows), here), given[rows].to(here))
                 for rows in torch.arange(len(given), device=home).split(self._config.batch_decisions)
             ]
-        rows = move(concat({"chunks": part.chunks, "lengths": part.lengths} for part in parts), home)
-        inputs = move(concat(part.inputs for part in parts), home)
-        tokens = move(concat(part.tokens for part in parts), home)
-        return Decisions(rows["chunks"], inputs, rows["lengths"], tokens, self._version)
+        rows = concat({"chunks": part.chunks, "lengths": part.lengths} for part in parts)
+        inputs, tokens = concat(part.inputs for part in parts), concat(part.tokens for part in parts)
+        return Decisions(rows["chunks"], inputs, rows["lengths"], tokens, self._version).to(home)

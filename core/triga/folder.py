@@ -27,6 +27,12 @@ _FREE_ON_RESUME = (
     "run.save_every",
     "run.eval_every",
     "run.keep_checkpoints",
+    "run.max_lag",
+    "run.max_restarts",
+    "run.silence_s",
+    "run.timeout_s",
+    "placement.",
+    "cluster.",
     "eval.record",
     "log.",
     "env.processes",
@@ -35,8 +41,12 @@ _FREE_ON_RESUME = (
     "trainer.microbatch_tokens",
     "trainer.gradient_checkpointing",
     "trainer.max_logprob_gap",
+    "trainer.shard_size",
+    "trainer.cpu_offload",
+    "trainer.bucket_mb",
+    "engine.tensor_parallel",
 )
-"""Keys that say how long, how fast or how loudly, and not what is learned."""
+"""Keys that say where, how long, how fast or how loudly, and not what is learned."""
 
 
 def new_path(recipe: str) -> Path:
@@ -83,6 +93,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.config_file = self.path / "config.yaml"
+        self.trace_file = self.path / "trace.json"
+        self.logs = self.path / "logs"
         self._metrics = self.path / "metrics.jsonl"
         self._identity = self.path / "run.json"
 
@@ -118,7 +130,7 @@ class RunFolder:
     def check(self, config: Config) -> None:
         """Refuse to go on with another run's files, or to overwrite files that are not a run's."""
         if not self.is_run():
-            names = ("config.yaml", "metrics.jsonl", "checkpoints", "eval", "episodes")
+            names = ("config.yaml", "metrics.jsonl", "checkpoints", "eval", "episodes", "trace.json")
             if taken := [name for name in names if (self.path / name).exists()]:
                 raise UserError(f"{self.path} is not a Triga run, but holds {taken[0]}. Choose another run.dir.")
             return
@@ -192,8 +204,6 @@ class RunFolder:
         partial = final.with_name(f".{final.name}.partial")
         partial.mkdir(parents=True)
         yield partial
-        for path in partial.iterdir():  # safetensors makes its files private, whatever the umask
-            path.chmod(partial.stat().st_mode & 0o666)
         for path in (*partial.iterdir(), partial, *self.path.glob(self._metrics.name)):
             _sync(path)
         partial.rename(final)

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from triga_envs.errors import UserError, suggest
 
-GROUPS = ("policy", "env", "algorithm", "engine", "trainer")
+GROUPS = ("policy", "env", "algorithm", "engine", "trainer", "placement")
 """The sections that are chosen by name."""
 
 

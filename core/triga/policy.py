@@ -1,12 +1,13 @@
 """What the engine and the trainer ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from triga.ragged import Column, Columns
+from triga.ragged import Column, Columns, move
 
 
 class Decisions(NamedTuple):
@@ -22,6 +23,10 @@ class Decisions(NamedTuple):
     """[tokens]: `logprob` if sampled, and `value` if the policy has a critic."""
     version: int = 0
     """The weights that decided. The engine fills it in."""
+
+    def to(self, device: torch.device) -> "Decisions":
+        chunks, lengths = self.chunks.to(device), self.lengths.to(device)
+        return Decisions(chunks, move(self.inputs, device), lengths, move(self.tokens, device), self.version)
 
 
 class Policy(nn.Module, ABC):
@@ -55,8 +60,15 @@ class Policy(nn.Module, ABC):
         return self.max_tokens
 
     def blocks(self) -> Sequence[nn.Module]:
-        """The repeated layers: the units of gradient checkpointing."""
+        """The repeated layers: the units of sharding and of gradient checkpointing. Every rank must run them all."""
         return ()
+
+    def pretrained(self) -> Iterator[tuple[str, Tensor]]:
+        """A policy that is built for the `meta` device may leave parameters there, so that no rank holds them all.
+
+        This yields their values, a few at a time, under the names of `named_parameters` and `named_buffers`.
+        """
+        yield from ()
 
     def adapt(self, inputs: Columns) -> None:
         """Update running statistics. Called between updates, so that sampler and trainer always agree."""

@@ -1,6 +1,6 @@
 """From a recipe and its overrides to a checked `Config`, with Hydra."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from triga.algorithms.config import PRESETS
-from triga.config import Config, HFEngineConfig, TorchTrainerConfig
+from triga.config import PLACEMENTS, ROLES, Config, HFEngineConfig, PlacementConfig, TorchTrainerConfig
 from triga.overrides import GROUPS, assign, first_line, flatten, parse
 from triga.schema import violations
 from triga_envs.errors import UserError, suggest
@@ -38,7 +38,8 @@ def register_base(name: str, schema: type[Config]) -> None:
     """Offer a root schema, for a recipe to name first in its `defaults`."""
     store = ConfigStore.instance()
     store.store(f"{name}_schema", schema)
-    store.store(name, {"defaults": [f"{name}_schema", {"engine": "hf"}, {"trainer": "fsdp"}, "_self_"]})
+    choices = [{"engine": "hf"}, {"trainer": "fsdp"}, {"placement": "collocated"}]
+    store.store(name, {"defaults": [f"{name}_schema", *choices, "_self_"]})
     _BASES[schema] = name
 
 
@@ -53,6 +54,8 @@ def shipped() -> dict[str, Recipe]:
     register_base("base", Config)
     register("engine", HFEngineConfig)
     register("trainer", TorchTrainerConfig)
+    for name in PLACEMENTS:
+        register("placement", PlacementConfig(name))
     for preset in PRESETS.values():
         register("algorithm", preset)
     recipes = {}
@@ -92,15 +95,25 @@ def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) ->
                 current = OmegaConf.select(tree, key)
                 OmegaConf.update(tree, key, limit if current is None else min(current, limit))
         config = _instantiate(tree)
+        confine(config, {*pinned, *choices})
     if overrides or not stored:
         _raise(list(violations(config)) or list(config.conflicts()))
     return config
 
 
+def confine(config: Config, pinned: Collection[str]) -> None:
+    """Bring the placement down to one device of this machine, but for the `pinned` keys."""
+    if not {"placement", "placement.name"} & set(pinned):
+        config.placement.name = "single"
+    sized = [*(f"placement.{role}" for role in ROLES), "cluster.nodes", "cluster.gpus_per_node", "trainer.shard_size"]
+    for section, name in (key.split(".") for key in sized if key not in pinned):
+        setattr(getattr(config, section), name, None)
+
+
 def dump(config: Config) -> str:
     """A recipe that gives exactly this config."""
     chosen = [{group: getattr(config, group).name} for group in GROUPS]
-    # The base has already chosen an engine and a trainer.
+    # The base has already chosen an engine, a trainer and a placement.
     defaults = [_BASES[type(config)], *chosen[:3], "_self_"]
     defaults += [{f"override {group}": name} for choice in chosen[3:] for group, name in choice.items()]
     return OmegaConf.to_yaml({"defaults": defaults}) + OmegaConf.to_yaml(OmegaConf.structured(config))
@@ -132,6 +145,9 @@ def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
         section, dot, rest = str(key).partition(".")
         if dot:
             raise UserError(f"{recipe}: write {section}.{rest} nested, as `{section}: {{{rest}: ...}}`.")
+    if isinstance(tree.get("placement"), DictConfig):  # YAML reads 1:8, eight workers on GPU 1, as the number 68
+        typed = yaml.load(path.read_bytes(), yaml.BaseLoader)["placement"]
+        tree.placement.update({role: typed[role] for role in ROLES if type(tree.placement.get(role)) is int})
     chain = (*included_by, path.resolve())
     known = [*shipped(), *_BASES.values()]
     for index, entry in enumerate(tree.defaults):

@@ -1,18 +1,18 @@
 """Gathering one step's batch from the collectors. The runner sees its episodes' rows, and never its frames."""
 
-import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from triga.algorithms.advantages import flat
 from triga.batch import Batch
-from triga.collector import Collector
+from triga.collector import Collector, State
 from triga.config import Config
 from triga.ragged import Columns, concat, move, size, take
 from triga.runtime import Parcel, Runtime
@@ -26,15 +26,19 @@ _BOOKKEEPING = ("size", "number", "group", "task", "seed", "end", "bootstrap", "
 
 @dataclass(frozen=True)
 class Rollout:
-    parcels: Sequence[Parcel]
+    parcels: Sequence[Parcel[Batch]]
     episodes: Columns
     """`Batch.episodes`, with each one's count of `actions` and `tokens`, and its oldest weight `version`."""
+    states: Sequence[Parcel[State]] = ()
+    """Under a horizon, each collector's episodes in flight at the batch's end. It may have gone on since."""
     kept: Tensor | None = None
     """The groups to train on, if not all."""
 
     @staticmethod
     def concat(parts: Sequence["Rollout"]) -> "Rollout":
-        return Rollout([parcel for part in parts for parcel in part.parcels], concat(p.episodes for p in parts))
+        parcels = [parcel for part in parts for parcel in part.parcels]
+        states = [state for part in parts for state in part.states]
+        return Rollout(parcels, concat(part.episodes for part in parts), states)
 
     def batch(self) -> Batch:
         """Fetch the batch, in an order that does not depend on the collectors. For a trainer to call."""
@@ -60,7 +64,7 @@ class Rollout:
 
 
 async def _collect(
-    wrap: Callable[[Batch], Parcel], work: Callable[..., Awaitable[Batch]], collector: Collector
+    wrap: Callable[[Any], Parcel], work: Callable[..., Awaitable[Batch]], collector: Collector, *, state: bool = False
 ) -> Rollout:
     """Runs in the collector's worker."""
     batch = await work(collector)
@@ -69,7 +73,7 @@ async def _collect(
         "tokens": batch.offsets("episode").diff(),
         "version": batch.decisions["version"][batch.offsets("episode", "decision")[:-1]],
     }
-    return Rollout([wrap(batch)], move(batch.episodes | summary, "cpu"))
+    return Rollout([wrap(batch)], move(batch.episodes | summary, "cpu"), [wrap(collector.state())] if state else [])
 
 
 async def run_episodes(
@@ -83,12 +87,11 @@ async def run_episodes(
     """`Collector.run`, with the groups shared out in order among the collectors."""
     calls = []
     shares = episodes["group"].unique().tensor_split(len(runtime.collectors))
-    for worker, groups in zip(runtime.collectors, shares, strict=True):
-        if len(groups):
-            share = take(episodes, torch.isin(episodes["group"], groups))
-            work = partial(Collector.run, episodes=share, temperature=temperature, train=train, record=record)
-            calls.append(worker.call(partial(_collect, runtime.wrap, work)))
-    return Rollout.concat(await asyncio.gather(*calls))
+    for groups in filter(len, shares):
+        share = take(episodes, torch.isin(episodes["group"], groups))
+        work = partial(Collector.run, episodes=share, temperature=temperature, train=train, record=record)
+        calls.append(partial(_collect, runtime.wrap, work))
+    return Rollout.concat(await runtime.on_collectors(calls))
 
 
 async def gather(config: Config, runtime: Runtime, issued: int) -> tuple[Rollout, int]:
@@ -99,7 +102,8 @@ async def gather(config: Config, runtime: Runtime, issued: int) -> tuple[Rollout
     if rollout.horizon:
         turns = math.ceil(rollout.horizon / runtime.spec.chunk)
         work = partial(Collector.advance, schedule=schedule, turns=turns, temperature=temperature)
-        return Rollout.concat(await runtime.on_collectors(partial(_collect, runtime.wrap, work))), issued
+        calls = [partial(_collect, runtime.wrap, work, state=True)] * len(runtime.collectors)
+        return Rollout.concat(await runtime.on_collectors(calls)), issued
 
     rounds: list[Rollout] = []
     drawn, wanted = 0, rollout.groups
@@ -108,7 +112,7 @@ async def gather(config: Config, runtime: Runtime, issued: int) -> tuple[Rollout
         rounds.append(await run_episodes(runtime, schedule(numbers), temperature))
         drawn += wanted
         result = Rollout.concat(rounds)
-        if not (algorithm.grouped and algorithm.resample_rounds):
+        if not algorithm.resamples:
             return result, issued + drawn
         group = result.episodes["group"]
         useful = group[~flat(result.episodes["return"], group)].unique()

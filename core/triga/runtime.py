@@ -1,104 +1,67 @@
-"""Where workers live. The runner reaches them only through `Runtime`; `in_process` keeps them all in this process."""
+"""The runner's view of its workers, wherever they live."""
 
 import asyncio
-import inspect
-import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from operator import methodcaller
+from typing import Any, TypeVar
 
-import torch
-
-from triga.batch import Batch
 from triga.collector import Collector
 from triga.config import Config
-from triga.device import Compute
 from triga.engine import Engine
-from triga.policy import Policy
+from triga.monitor import Monitor
 from triga.training.protocol import Trainer
-from triga_envs import Spec, UserError
+from triga.worker import Worker
+from triga_envs import Spec
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
+
+Parcel = Callable[[], T]
+"""A value that stays where it was made until someone calls for it."""
 
 
-class Worker(Protocol[T_co]):
-    async def call(self, function: Callable[[T_co], Any]) -> Any:
-        """Apply a function to the worker's object, where that lives, and await it there if it is a coroutine."""
-        ...
-
-
-Parcel = Callable[[], Batch]
-"""A batch that stays where it was collected until a trainer calls for it."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     spec: Spec
     collectors: Sequence[Worker[Collector]]
+    engines: Sequence[Worker[Engine]]
     trainers: Sequence[Worker[Trainer]]
-    wrap: Callable[[Batch], Parcel]
+    wrap: Callable[[T], Parcel[T]]
     """Called in a collector's worker."""
-    publish: Callable[[int], Awaitable[None]]
-    """Give every engine the trainer's weights, as this version."""
+    transfer: Callable[[int], Awaitable[None]]
+    monitor: Monitor
+    sleepers: Collection[str] = ()
+    _asleep: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._queues = [asyncio.Lock() for _ in self.collectors]
 
     async def on_trainers(self, function: Callable[[Trainer], T]) -> T:
+        await self._turn_to("trainer")
         return (await asyncio.gather(*(trainer.call(function) for trainer in self.trainers)))[0]
 
-    async def on_collectors(self, function: Callable[[Collector], Any]) -> list[Any]:
-        return await asyncio.gather(*(collector.call(function) for collector in self.collectors))
+    async def on_collectors(self, functions: Sequence[Callable[[Collector], Any]]) -> list[Any]:
+        """The first function on the first collector, and so on. A collector takes its calls in order."""
+
+        async def queue(number: int) -> Any:
+            async with self._queues[number]:
+                return await self.collectors[number].call(functions[number])
+
+        await self._turn_to("engine")
+        return await asyncio.gather(*map(queue, range(len(functions))))
+
+    async def publish(self, version: int) -> None:
+        """Give every engine the trainer's weights, as this version."""
+        await self._turn_to("trainer", "engine")
+        await self.transfer(version)
+
+    async def _turn_to(self, *awake: str) -> None:
+        """Where roles take turns, the others leave the device before these come back to it."""
+        before, self._asleep = self._asleep, set(self.sleepers) - set(awake)
+        workers: dict[str, Sequence[Worker[Any]]] = {"engine": self.engines, "trainer": self.trainers}
+        for method, roles in (("sleep", self._asleep - before), ("wake", before - self._asleep)):
+            await asyncio.gather(*(worker.call(methodcaller(method)) for role in roles for worker in workers[role]))
 
 
-@dataclass(frozen=True)
-class Local(Generic[T]):
-    """A worker in this process."""
-
-    target: T
-
-    async def call(self, function: Callable[[T], Any]) -> Any:
-        result = function(self.target)
-        return await result if inspect.isawaitable(result) else result
-
-
-@asynccontextmanager
-async def in_process(config: Config) -> AsyncIterator[Runtime]:
-    """One device. Engine and trainer share the policy, so publishing moves no tensor.
-
-    Environments start first: they are where a mistyped task or data file shows, and they size the policy.
-    """
-    bounds = [config.slots * shard // config.env.shards for shard in range(config.env.shards + 1)]
-    shards = list(itertools.starmap(range, itertools.pairwise(bounds)))
-    async with AsyncExitStack() as stack:
-
-        async def start(slots: range) -> Any:
-            env = await config.env.start(config, len(slots))
-            stack.push_async_callback(env.close)
-            return env
-
-        envs = await asyncio.gather(*map(start, shards))
-        spec = envs[0].spec
-        check_fit(config, spec)
-        compute = Compute.detect(config.trainer.precision)
-        policy = build_policy(config, spec, compute)
-        engine: Engine = config.engine.build(policy, compute)
-        yield Runtime(
-            spec=spec,
-            collectors=[Local(Collector(e, engine, s, config.slots)) for e, s in zip(envs, shards, strict=True)],
-            trainers=[Local(config.trainer.build(config, policy, compute))],
-            wrap=lambda batch: lambda: batch,
-            publish=lambda version: engine.load((), version),
-        )
-
-
-def build_policy(config: Config, spec: Spec, compute: Compute) -> Policy:
-    """The same initial weights in every worker."""
-    torch.manual_seed(config.run.seed)
-    return config.policy.build(config, spec, compute).to(compute.device).eval()
-
-
-def check_fit(config: Config, spec: Spec) -> None:
-    """The constraints that only a started environment can settle."""
-    if not spec.expert and (config.algorithm.imitates or config.warmup.episodes):
-        asked = f"algorithm={config.algorithm.name}" if config.algorithm.imitates else "warmup.episodes"
-        raise UserError(f"{asked} needs demonstrations, but {spec.tasks[0]} has no expert to give them.")
+Launcher = Callable[[Config], AbstractAsyncContextManager[Runtime]]

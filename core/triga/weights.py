@@ -1,6 +1,6 @@
 """Named tensors on their way from a trainer to an engine or a file, and back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from triga_envs import UserError
 
 Bucket = dict[str, Tensor]
+Layout = list[tuple[str, torch.dtype, torch.Size]]
 
 
 def buckets(tensors: Mapping[str, Tensor], limit_bytes: int) -> Iterator[Bucket]:
@@ -24,18 +25,47 @@ def buckets(tensors: Mapping[str, Tensor], limit_bytes: int) -> Iterator[Bucket]
         yield bucket
 
 
-@torch.no_grad()
-def assign(targets: Mapping[str, Tensor], source: Mapping[str, Tensor], *, complete: bool) -> None:
-    """Copy `source` into `targets` in place. With `complete`, it must cover them all."""
+def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
+    """An order in which the tensors can lie end to end: the widest types first, so that each is aligned."""
+    return sorted(((name, t.dtype, t.shape) for name, t in tensors.items()), key=lambda entry: -entry[1].itemsize)
+
+
+def byte_sizes(layout: Layout) -> list[int]:
+    return [shape.numel() * dtype.itemsize for _, dtype, shape in layout]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0).byte()
+
+
+def pack(bucket: Bucket) -> tuple[Layout, Tensor]:
+    layout = layout_of(bucket)
+    return layout, torch.cat([as_bytes(bucket[name]) for name, _, _ in layout])
+
+
+def unpack(layout: Layout, packed: Tensor) -> Bucket:
+    """Views of `packed`."""
+    parts = zip(layout, packed.split(byte_sizes(layout)), strict=True)
+    return {name: part.view(dtype).view(shape) for (name, dtype, shape), part in parts}
+
+
+def check_fit(targets: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], *, complete: bool) -> None:
+    """With `complete`, `shapes` must cover all of `targets`."""
     faults = {
-        "unexpected": [name for name in source if name not in targets],
-        "missing": [name for name in targets if complete and name not in source],
-        "of another shape": [name for name in source if name in targets and source[name].shape != targets[name].shape],
+        "unexpected": [name for name in shapes if name not in targets],
+        "missing": [name for name in targets if complete and name not in shapes],
+        "of another shape": [name for name in shapes if name in targets and tuple(shapes[name]) != targets[name].shape],
     }
     if any(faults.values()):
         listed = "; ".join(
             f"{len(names)} {fault}, such as {', '.join(names[:3])}" for fault, names in faults.items() if names
         )
         raise UserError(f"the weights do not fit the policy as it is set ({listed}).")
+
+
+@torch.no_grad()
+def assign(targets: Mapping[str, Tensor], source: Mapping[str, Tensor], *, complete: bool) -> None:
+    """Copy `source` into `targets` in place."""
+    check_fit(targets, {name: tensor.shape for name, tensor in source.items()}, complete=complete)
     for name, tensor in source.items():
         targets[name].copy_(tensor)

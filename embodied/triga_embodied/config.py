@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from omegaconf import MISSING
 
 from triga import pretrained, recipes
-from triga.config import Config, EnvConfig, PolicyConfig
+from triga.config import Config, EnvConfig, Footprint, PolicyConfig
 from triga.schema import Count, OptionalCount, one_of, within
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class ManiSkillConfig(EnvConfig):
     id: str = MISSING
     num_envs: OptionalCount = 8
     processes: OptionalCount = None
-    """Simulator processes. Unset, one for each core."""
+    """Simulator processes in each env worker. Unset, one for each of its cores."""
     pixels: bool = False
     chunk: Count = 1
     """Actions a decision. The camera renders once a chunk."""
@@ -44,14 +44,16 @@ class ManiSkillConfig(EnvConfig):
         if self.blank_images and not self.pixels:
             yield "env.blank_images=true has no image to blank, because env.pixels=false."
 
-    async def start(self, config: Config, slots: int) -> Env:
-        from triga.device import cpu_count
+    def host_bytes(self, slots: int, cores: int) -> int:
+        return (min(slots, self.processes or cores) * 600 + slots * 15) * 2**20
+
+    async def start(self, config: Config, slots: int, shards: int, cores: int) -> Env:
         from triga_envs import maniskill
         from triga_envs.host import ProcessEnv
 
         names = ("pixels", "chunk", "max_steps", "train_max_steps", "early_end", "blank_images", "kwargs")
         make = partial(maniskill.make, self.id, **{name: getattr(self, name) for name in names})
-        return await ProcessEnv.start(make, slots, max(1, (self.processes or cpu_count()) // self.shards))
+        return await ProcessEnv.start(make, slots, max(1, (self.processes or cores) // shards))
 
 
 @dataclass
@@ -64,6 +66,10 @@ class GaussianConfig(PolicyConfig):
     def conflicts(self, config: Config) -> Iterator[str]:
         if config.trainer.gradient_checkpointing:
             yield f"policy={self.name} has no repeated layers for trainer.gradient_checkpointing=true to act on."
+
+    def footprint(self, config: Config) -> Footprint:
+        """Two perceptrons. What the environment adds to them is small beside a worker's process."""
+        return Footprint(trainable=4 * self.width**2, training_token=self.width, deciding=4 * self.width)
 
 
 @dataclass

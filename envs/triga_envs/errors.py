@@ -12,6 +12,14 @@ class RunError(Exception):
     """A run that cannot honestly go on. The command exits with status 1."""
 
 
+class Fault(RunError):
+    """A worker died or hung. The run goes on from its last checkpoint, until `run.max_restarts` are spent."""
+
+
+class OutOfMemory(Fault):
+    """The trainer ran out of memory. The restart halves its micro-batches."""
+
+
 class Stopped(Exception):
     """A signal ended a run in good order. The command exits with the shell's status for that signal."""
 

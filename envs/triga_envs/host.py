@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from triga_envs.errors import RunError
+from triga_envs import machine
+from triga_envs.errors import Fault
 from triga_envs.protocol import Array, Obs, Packed, Spec, Starts, Step
 from triga_envs.slots import Simulator
 from triga_envs.worker import HEADER, frame
@@ -43,7 +44,7 @@ class _Child:
             reply = pickle.loads(await self._read(*HEADER.unpack(await self._read(HEADER.size))))
         except ConnectionError:
             status = self._process.wait()
-            raise RunError(f"a simulator process died with status {status} during {method}.") from None
+            raise Fault(f"a simulator process died with status {status} during {method}.") from None
         if isinstance(reply, Exception):
             raise reply
         return reply
@@ -75,7 +76,7 @@ class ProcessEnv:
     def __init__(self, slots: int, processes: int) -> None:
         self._children = [_Child(part.tolist()) for part in np.array_split(np.arange(slots), min(slots, processes))]
         # Woken together, children tend to queue on their parent's core. With one for each core, each gets its own.
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        cores = machine.cores()
         if len(cores) == len(self._children):
             for child, core in zip(self._children, cores, strict=True):
                 child.pin(core)

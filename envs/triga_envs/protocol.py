@@ -60,6 +60,10 @@ class Spec:
     expert: bool = False
     """Whether `demonstrate` works."""
     device: str = "cpu"
+    longest: Mapping[str, int] = field(default_factory=dict)
+    """The most entries in a row of each packed observation, where that is known."""
+    max_decisions: int | None = None
+    """The most decisions in an episode, if that is known."""
 
 
 class Starts(NamedTuple):

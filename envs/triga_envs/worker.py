@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from triga_envs.errors import RunError, UserError
+from triga_envs.machine import die_with_parent
 from triga_envs.slots import Slots
 
 HEADER = struct.Struct("!Q")
@@ -45,5 +46,6 @@ def serve(channel: socket.socket) -> None:
 if __name__ == "__main__":
     # A job scheduler signals every process. The parent still needs this one to finish its step and save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    die_with_parent()
     with suppress(ConnectionError):
         serve(socket.socket(fileno=int(sys.argv[1])))

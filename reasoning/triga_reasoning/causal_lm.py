@@ -1,17 +1,18 @@
 """Any causal language model of transformers, as a policy. A decision is one action: the whole completion."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, DynamicCache, GradientCheckpointingLayer
+from transformers import DynamicCache, GradientCheckpointingLayer
 
-from triga import UserError, pretrained, seeds
+from triga import seeds
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged
+from triga_reasoning import loading
 from triga_reasoning.config import CausalLMConfig
 from triga_reasoning.packing import Ids, pack
 from triga_reasoning.tokens import Vocabulary
@@ -21,10 +22,12 @@ SHARES_PROMPTS = ("llama", "qwen2", "qwen3")
 
 
 class CausalLM(Policy):
-    def __init__(self, config: CausalLMConfig, max_new_tokens: int, dtype: torch.dtype, *, critic: bool) -> None:
+    def __init__(
+        self, config: CausalLMConfig, max_new_tokens: int, dtype: torch.dtype, *, critic: bool, hollow: bool = False
+    ) -> None:
         super().__init__()
         self.max_tokens = max_new_tokens
-        self.model = _load(config, dtype)
+        self._path, self.model = config.path, loading.load(config, dtype, hollow=hollow)
         self.register_buffer("stop_ids", torch.tensor(Vocabulary.load(config).stop_ids, dtype=torch.int64), False)
         self.value_head = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1) if critic else None
         for parameter in self.value_head.parameters() if self.value_head else ():
@@ -42,6 +45,9 @@ class CausalLM(Policy):
 
     def blocks(self) -> Sequence[nn.Module]:
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def pretrained(self) -> Iterator[tuple[str, Tensor]]:
+        return ((f"model.{name}", tensor) for name, tensor in loading.stream(self._path, self.model))
 
     def cost(self, inputs: Columns) -> Tensor:
         return inputs["prompt"].lengths + inputs["completion"].lengths
@@ -90,7 +96,7 @@ class CausalLM(Policy):
     def _predict(self, prompts: Sequence[Ids], completions: Sequence[Ids]) -> tuple[Tensor, Tensor | None, Tensor]:
         """Logits and values for each distinct prefix, and for each completion token, the prefix that predicts it."""
         packing = pack(prompts, completions, share=self.shares_prompts, device=self.model.device)
-        cells, predictor = packing.predictors.unique(return_inverse=True)
+        cells, predictor = (index.to(self.model.device) for index in packing.predictors.unique(return_inverse=True))
         logits, values, _ = self.run(cells, packing.ids, attention_mask=packing.mask, position_ids=packing.positions)
         return logits, values, predictor
 
@@ -169,34 +175,3 @@ def _sample(logprobs: Tensor, draws: Tensor) -> Tensor:
     """Invert each row's cumulative distribution at its uniform draw."""
     cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
     return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])[:, 0]
-
-
-def _load(config: CausalLMConfig, dtype: torch.dtype) -> Any:
-    """Trainable weights in float32, and frozen ones in the precision of the arithmetic."""
-    model, report = pretrained.load(
-        AutoModelForCausalLM,
-        "policy.path",
-        config.path,
-        dtype=dtype if config.lora_rank else torch.float32,
-        trust_remote_code=config.trust_remote_code,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"policy.path={config.path} lacks {len(missing)} of the model's tensors: {', '.join(missing[:8])}."
-        )
-    if config.lora_rank:
-        from peft import LoraConfig, inject_adapter_in_model
-
-        # A state-space mixer reads some of its layers' weights directly, which would bypass their adapters.
-        mixers = [name for name, module in model.named_modules() if hasattr(module, "A_log")]
-        bypassed = [f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")]
-        alpha = config.lora_alpha or config.lora_rank
-        lora = LoraConfig(
-            r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear", exclude_modules=bypassed or None
-        )
-        inject_adapter_in_model(lora, model)
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.float()
-    return model

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from omegaconf import MISSING
 
 from triga import UserError, pretrained, recipes
-from triga.config import Config, EnvConfig, PolicyConfig, RolloutConfig
+from triga.config import Config, EnvConfig, Footprint, PolicyConfig, RolloutConfig
 from triga.schema import Count, Natural, above, one_of
 from triga_reasoning import data, rewards
 
@@ -58,6 +58,14 @@ class TextConfig(Config):
         if isinstance(self.policy, CausalLMConfig) and self.policy.lora_alpha and not self.policy.lora_rank:
             yield f"policy.lora_alpha={self.policy.lora_alpha} has no effect under policy.lora_rank=0."
 
+    def paths(self) -> dict[str, str | None]:
+        return super().paths() | {
+            "policy.tokenizer": getattr(self.policy, "tokenizer", None),
+            "data.train": self.data.train,
+            "data.eval": self.data.eval,
+            "reward.function": (self.reward.function or "").rpartition(":")[0],
+        }
+
     def smoke_limits(self) -> dict[str, int]:
         return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8}
 
@@ -81,7 +89,7 @@ class ProblemsConfig(EnvConfig):
             except UserError as error:
                 yield str(error)
 
-    async def start(self, config: Config, slots: int) -> Env:
+    async def start(self, config: Config, slots: int, shards: int, cores: int) -> Env:
         from triga_reasoning.problems import Problems
 
         assert isinstance(config, TextConfig)
@@ -108,11 +116,23 @@ class CausalLMConfig(PolicyConfig):
         if not isinstance(config.env, ProblemsConfig):
             yield "policy=causal_lm needs env=problems."
 
+    def footprint(self, config: Config) -> Footprint | None:
+        from triga_reasoning.footprint import estimate
+
+        assert isinstance(config, TextConfig)
+        return estimate(self, config)
+
     def build(self, config: Config, spec: Spec, compute: Compute) -> Policy:
         from triga_reasoning.causal_lm import CausalLM
 
         assert isinstance(config, TextConfig)
-        return CausalLM(self, config.rollout.max_new_tokens, compute.dtype, critic=config.algorithm.critic)
+        return CausalLM(
+            self,
+            config.rollout.max_new_tokens,
+            compute.dtype,
+            critic=config.algorithm.critic,
+            hollow=compute.device.type == "meta",
+        )
 
 
 recipes.register_base("text", TextConfig)

@@ -62,7 +62,7 @@ def pack(prompts: Sequence[Ids], completions: Sequence[Ids], *, share: bool, dev
     cells = pad_sequence([torch.tensor(row.cells) for row in rows], batch_first=True).to(device)
     ids, positions, root, branch = cells.unbind(2)
     width = ids.shape[1]
-    predictors = torch.tensor([row * width + cell for row, found in places for cell in found], device=device)
+    predictors = torch.tensor([row * width + cell for row, found in places for cell in found])
     if all(len(row.completions) == 1 for row in rows):
         return Packing(ids, None, None, predictors)
     # Padding comes last, so no real token sees it; it sees itself, so its softmax is defined.

@@ -43,7 +43,11 @@ class Problems:
         held = ranges.get("data.eval", range(0))
         names = [problem.name for problem in self._problems]
         answered = all(problem.gold for problem in self._problems)
-        self.spec = Spec(names, ranges["data.train"], held, len(held), {"prompt": ()}, expert=answered)
+        train = ranges["data.train"]
+        longest = {"prompt": max(len(self._prompts[task]) for task in train)}
+        self.spec = Spec(
+            names, train, held, len(held), {"prompt": ()}, expert=answered, longest=longest, max_decisions=1
+        )
         self._tasks = np.zeros(slots, dtype=np.int64)
         self._record: dict[int, str] = {}
 

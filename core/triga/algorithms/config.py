@@ -56,6 +56,10 @@ class AlgorithmConfig:
         return self.advantage in ("group", "leave_one_out")
 
     @property
+    def resamples(self) -> bool:
+        return self.grouped and self.resample_rounds > 0
+
+    @property
     def imitates(self) -> bool:
         return self.advantage == "imitate"
 

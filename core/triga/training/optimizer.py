@@ -1,13 +1,13 @@
 """AdamW with a learning rate for the policy and one for its critic, and their schedule."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from triga.config import OptimConfig
-from triga.training import ranks
+from triga.training import sharding
 from triga_envs import RunError
 
 
@@ -39,15 +39,13 @@ class Optimizer:
         )
 
     def step(self, scale: float, *, critic_only: bool = False) -> float:
-        """Sum the gradients over ranks, clip them, apply them and clear them. Returns their norm before the clip."""
+        """Clip the gradients, apply them and clear them. Returns their norm before the clip."""
         config = self._config
-        if ranks.count() > 1:
-            for parameter in self._parameters.values():  # a rank may not have used every expert of a mixture
-                parameter.grad = ranks.add_up(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
         if critic_only:
             for parameter in self._actor:
                 parameter.grad = None
-        norm = float(nn.utils.clip_grad_norm_(self._parameters.values(), config.max_grad_norm))
+        total = nn.utils.clip_grad_norm_(self._parameters.values(), config.max_grad_norm)
+        norm = float(sharding.whole(total, total.device))
         if not math.isfinite(norm):
             raise RunError("the gradient is not finite, so it was not applied. Try a lower optim.lr.")
         value_lr = config.lr if config.value_lr is None else config.value_lr
@@ -65,8 +63,15 @@ class Optimizer:
             for field, tensor in self._adam.state.get(parameter, {}).items()
         }
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        for key, tensor in state.items():
-            name, field = key.rsplit("/", 1)
-            parameter = self._parameters[name]
-            self._adam.state[parameter][field] = tensor.to(parameter.device, copy=True)
+    def allocate(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """A `state` of zeros with those of these keys that are this optimiser's, for a checkpoint to fill."""
+        for name, _, field in (key.rpartition("/") for key in keys):
+            if (parameter := self._parameters.get(name)) is not None:
+                zeros = torch.zeros((), device=parameter.device) if field == "step" else torch.zeros_like(parameter)
+                self._adam.state[parameter][field] = zeros
+        return self.state()
+
+    def ballast(self) -> list[Tensor]:
+        """As much memory as the moments have yet to take."""
+        fresh = [parameter for parameter in self._parameters.values() if parameter not in self._adam.state]
+        return [torch.empty_like(sharding.local(parameter)) for parameter in fresh * 2]

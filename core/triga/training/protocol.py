@@ -6,10 +6,15 @@ from typing import Protocol
 
 from triga.batch import Batch
 from triga.weights import Bucket
+from triga_envs import Spec
 
 
 class Trainer(Protocol):
     """One rank. Every rank gets every call with the same arguments, and returns the same metrics."""
+
+    def rehearse(self, spec: Spec) -> None:
+        """Try the largest micro-batch, and change nothing."""
+        ...
 
     def warm_up(self, demonstrations: Batch) -> dict[str, float]:
         """Imitate, before any RL."""
@@ -22,6 +27,12 @@ class Trainer(Protocol):
     def weights(self) -> Iterator[Bucket]:
         """What training changes, in bounded buckets, under Hugging Face names."""
         ...
+
+    def sleep(self) -> None:
+        """Leave the device's memory to another role."""
+        ...
+
+    def wake(self) -> None: ...
 
     def save(self, folder: Path) -> None: ...
 

@@ -14,20 +14,23 @@ class Reference:
 
     def __init__(self, policy: Policy) -> None:
         self._adapters = [module for module in policy.modules() if hasattr(module, "lora_A")]
-        self._policy = policy if self._adapters else copy.deepcopy(policy)
+        self._trainable = [p for layer in self._adapters for p in layer.parameters() if p.requires_grad]
+        self.module = policy if self._adapters else copy.deepcopy(policy)
 
     def tensors(self) -> dict[str, Tensor]:
         """What the reference holds apart from the policy."""
-        return {} if self._adapters else self._policy.tensors()
+        return {} if self._adapters else self.module.tensors()
 
     @contextmanager
     def policy(self) -> Iterator[Policy]:
         self._switch(on=False)
         try:
-            yield self._policy
+            yield self.module
         finally:
             self._switch(on=True)
 
     def _switch(self, on: bool) -> None:
         for layer in self._adapters:
             layer.enable_adapters(on)  # type: ignore[operator]
+        for parameter in self._trainable:  # peft freezes what it switches off, and FSDP would remember that
+            parameter.requires_grad_()

@@ -3,13 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -18,16 +18,17 @@ from triga.algorithms import objective
 from triga.algorithms.config import PRESETS, AlgorithmConfig
 from triga.batch import Batch
 from triga.config import Config
-from triga.device import Compute
+from triga.device import Compute, Parking, out_of_memory
 from triga.policy import Policy
 from triga.ragged import Columns, members, move, offsets_of, segment_sum, size, take
-from triga.training import ranks, split
+from triga.training import ranks, sharding, split, store
 from triga.training.optimizer import Optimizer, lr_scale
 from triga.training.reference import Reference
+from triga.training.rehearsal import largest_inputs
 from triga.weights import Bucket, assign, buckets
-from triga_envs import RunError
+from triga_envs import RunError, Spec
+from triga_envs.errors import OutOfMemory
 
-_BUCKET_BYTES = 256 * 2**20
 _WARMUP_SCHEDULE: dict[str, Any] = {"warmup_steps": 0, "decay": "cosine", "decay_steps": None, "final_lr_fraction": 0}
 
 
@@ -41,15 +42,46 @@ class _Layout:
         self.costs = torch.as_tensor(policy.cost(batch.inputs)).cpu().expand(len(self.lengths))
 
 
+@contextmanager
+def _minding_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        raise OutOfMemory(
+            f"the trainer ran out of memory: {str(error).partition(chr(10))[0][:200]}\nIt needs less with a lower "
+            "trainer.microbatch_tokens, trainer.gradient_checkpointing=true, trainer.cpu_offload=true or more ranks."
+        ) from None
+
+
 class TorchTrainer:
+    """Plain on one device, and under FSDP2 on several."""
+
     def __init__(self, config: Config, policy: Policy, compute: Compute) -> None:
         self._config, self._policy, self._compute = config, policy, compute
         self._reference = Reference(policy) if config.algorithm.kl_coef else None
-        self._optimizer = Optimizer(config.optim, policy.tensors())
+        self._modules = [policy]
+        if self._reference and self._reference.module is not policy:
+            self._modules.append(self._reference.module)
+        if sharding.wanted(config.trainer):
+            sharding.shard(config.trainer, compute, *self._modules)
+        self._optimizer, self._parking = Optimizer(config.optim, policy.tensors()), Parking(compute)
         if config.trainer.gradient_checkpointing:
             for block in policy.blocks():
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
+    @_minding_memory()
+    def rehearse(self, spec: Spec) -> None:
+        _ballast = self._optimizer.ballast()
+        with self._compute.autocast():
+            with torch.no_grad():
+                inputs = largest_inputs(self._config, spec, self._policy, self._compute.device)
+            scores = self._policy(inputs, 1.0, bool(self._config.algorithm.entropy_coef))
+        torch.stack([column.values.sum() for column in scores.values()]).sum().backward()
+        self._policy.zero_grad()
+
+    @_minding_memory()
     def warm_up(self, demonstrations: Batch) -> dict[str, float]:
         config, imitation = self._config.warmup, PRESETS["sft"]
         self._policy.adapt(demonstrations.inputs)
@@ -67,10 +99,12 @@ class TorchTrainer:
         last_epoch = losses[-len(plan) // config.epochs :]
         return {"warmup/loss": sum(last_epoch) / len(last_epoch)}
 
+    @_minding_memory()
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         algorithm, optim = self._config.algorithm, self._config.optim
         layout = _Layout(batch, self._policy)
-        table = self._targets(batch, layout)
+        current = int(batch.decisions["version"].min()) == step - 1
+        table = self._targets(batch, layout, current)
         scale = lr_scale(optim, step, self._config.run.steps)
         updates: list[dict[str, float]] = []
         metrics = {"lr": optim.lr * scale}
@@ -78,7 +112,7 @@ class TorchTrainer:
             terms = self._backward(algorithm, layout, table, decisions)
             gap = terms.pop("logprob_gap", None)
             if gap is not None and not updates:
-                metrics["logprob_gap"] = self._checked(gap)
+                metrics["logprob_gap"] = self._checked(gap) if current else gap
             critic_only = algorithm.critic and step <= optim.critic_only_steps
             updates.append(terms | {"grad_norm": self._optimizer.step(scale, critic_only=critic_only)})
         self._policy.adapt(batch.inputs)
@@ -89,19 +123,28 @@ class TorchTrainer:
         return {name: sum(update[name] for update in updates) / len(updates) for name in updates[0]} | metrics
 
     def weights(self) -> Iterator[Bucket]:
-        return buckets(self._policy.tensors(), _BUCKET_BYTES)
+        # Half of the allowance, since a bucket is held twice while it is packed.
+        for bucket in buckets(self._policy.tensors(), int(self._config.trainer.bucket_mb * 2**19)):
+            yield {name: sharding.whole(tensor, self._compute.device) for name, tensor in bucket.items()}
+
+    def sleep(self) -> None:
+        held = [tensor for module in self._modules for tensor in (*module.parameters(), *module.buffers())]
+        self._parking.park(map(sharding.local, [*held, *self._optimizer.state().values()]))
+
+    def wake(self) -> None:
+        self._parking.unpark()
 
     def save(self, folder: Path) -> None:
-        if ranks.rank() == 0:
-            for name, tensors in (self._models() | {"optimizer": self._optimizer.state()}).items():
-                save_file({key: t.detach().contiguous() for key, t in tensors.items()}, folder / f"{name}.safetensors")
+        for name, tensors in (self._models() | {"optimizer": self._optimizer.state()}).items():
+            store.save(folder, name, tensors, self._config.trainer.shard_size or ranks.count())
 
     def restore(self, folder: Path, *, resume: bool) -> None:
         for name, tensors in self._models().items():
             if resume or name == "policy":
-                assign(tensors, load_file(folder / f"{name}.safetensors"), complete=True)
+                store.fill(tensors, store.load(folder, name))
         if resume:
-            self._optimizer.restore(load_file(folder / "optimizer.safetensors"))
+            pieces = store.load(folder, "optimizer")
+            store.fill(self._optimizer.allocate(pieces), pieces)
 
     def _models(self) -> dict[str, dict[str, Tensor]]:
         """What a checkpoint holds. Without a warm-up, the reference is the policy as built, and needs no file."""
@@ -110,10 +153,12 @@ class TorchTrainer:
             models["reference"] = self._reference.tensors()
         return models
 
-    def _targets(self, batch: Batch, layout: _Layout) -> Columns:
+    def _targets(self, batch: Batch, layout: _Layout, current: bool) -> Columns:
+        """`current`: whether these very weights sampled the whole batch."""
         algorithm, optim = self._config.algorithm, self._config.optim
         # In mixed precision the sampler rounds differently, by more than a narrow clip or a long product allows.
-        mixed = self._compute.dtype != torch.float32
+        # The trainer's log-probs can stand in for the sampler's, but not for those of older weights.
+        mixed = current and self._compute.dtype != torch.float32
         one_update = optim.epochs == 1 and (optim.minibatch_decisions or math.inf) >= len(layout.lengths)
         old = reference = None
         if not algorithm.imitates and (algorithm.importance_cap is not None or (mixed and not one_update)):
@@ -156,6 +201,7 @@ class TorchTrainer:
             scores = self._score(policy, layout, run if len(run) else torch.arange(1), False, temperature)
             if len(run):
                 result[members(layout.offsets, run)] = scores["logprob"]
+        sharding.reshard(policy)
         return ranks.add_up(result)
 
     def _backward(

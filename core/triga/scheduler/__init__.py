@@ -1,0 +1,1 @@
+"""Placing workers on devices, and running them there."""

@@ -1,0 +1,230 @@
+"""The same command on every node, as a PyTorchJob, PAI-DLC or Slurm starts it.
+
+Node 0 leads: it runs the command. The others lend it their machines, and exit as it does. They talk in lines of JSON
+over one connection each. Ray's token is not sent over it, but left in the run folder, which all nodes must see.
+"""
+
+import json
+import os
+import re
+import secrets
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from triga.progress import say
+from triga.scheduler import node
+from triga.scheduler.placement import spans
+from triga_envs.errors import RunError, Stopped, UserError
+from triga_envs.machine import gpu_count
+
+_FAREWELL_S = 20
+"""How long a leader that has failed waits for nodes that have yet to connect, so as to tell them."""
+_VISIBLE_S = 15
+"""How long a new file may take to show on another node."""
+
+
+@dataclass(frozen=True)
+class Gang:
+    host: str
+    port: int
+    rank: int
+    size: int
+
+
+def detect(env: Mapping[str, str]) -> Gang | None:
+    """The nodes that the environment's variables describe, if there are several."""
+
+    def number(*names: str) -> int:
+        name = next((name for name in names if name in env), None)
+        if name is None or not env[name].isdecimal():
+            raise UserError(f"this is a job of several nodes, but {name or names[-1]} is not set to a number.")
+        return int(env[name])
+
+    if (
+        "MASTER_ADDR" in env
+        and env.get("PET_NNODES", env.get("WORLD_SIZE", "1")) != "1"
+        and {"RANK", "PET_NODE_RANK"} & set(env)
+    ):
+        if "TORCHELASTIC_RUN_ID" in env:
+            raise UserError("Triga starts its own workers. Run the command once on each node, without torchrun.")
+        port = number("MASTER_PORT") if "MASTER_PORT" in env else 29500
+        gang = Gang(env["MASTER_ADDR"], port, number("PET_NODE_RANK", "RANK"), number("PET_NNODES", "WORLD_SIZE"))
+    elif env.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        size = number("SLURM_STEP_NUM_NODES")
+        if number("SLURM_STEP_NUM_TASKS") != size:
+            raise UserError("Triga starts its own workers. Give srun --ntasks-per-node=1.")
+        # The first of a list such as gpu[03-05,09],big7.
+        first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
+        port = number("MASTER_PORT") if "MASTER_PORT" in env else 20000 + number("SLURM_JOB_ID") % 10000
+        gang = Gang(env.get("MASTER_ADDR", first), port, number("SLURM_NODEID"), size)
+    else:
+        return None
+    if not (gang.rank < gang.size and 0 < gang.port < 2**16):
+        raise UserError(f"the job's variables do not fit together: node {gang.rank} of {gang.size}, port {gang.port}.")
+    return gang
+
+
+class _Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._lines = connection.makefile("rb", buffering=0)
+        # A node that loses power closes nothing.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):
+            with suppress(AttributeError):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), 10)
+
+    def send(self, **message: Any) -> None:
+        with suppress(OSError):
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> dict[str, Any]:
+        """Empty once the other end has gone, or if it is no Triga."""
+        with suppress(OSError, ValueError):
+            message = json.loads(self._lines.readline(2**16))
+            return message if isinstance(message, dict) else {}
+        return {}
+
+    def ip(self, rank: int) -> str:
+        """Of this end. Ray takes 127.0.0.1 for a cluster of one, so nodes on one machine get its neighbours."""
+        ip = self.socket.getsockname()[0]
+        return f"127.0.0.{2 + rank % 250}" if ip.startswith("127.") else ip
+
+
+class Leader:
+    def __init__(self, gang: Gang, wait_s: float) -> None:
+        self._gang, self._wait_s, self._began = gang, wait_s, time.monotonic()
+        self._links: dict[int, _Link] = {}
+        self._errors: list[str] = []
+        self._invitation: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        try:
+            self._server = socket.create_server((gang.host if gang.host.startswith("127.") else "", gang.port))
+        except OSError as error:
+            raise UserError(f"node 0 cannot listen on port {gang.port}: {error.strerror}. Set MASTER_PORT.") from None
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def gather(self) -> str:
+        """Wait for every node. Returns the address at which they reach this one."""
+        if missing := self._wait(2):
+            say(f"Waiting for {missing} of {self._gang.size} to join, for up to cluster.wait_s={self._wait_s:g} s.")
+        if missing := self._wait(self._began + self._wait_s - time.monotonic()):
+            raise RunError(
+                f"{missing} of {self._gang.size} did not join {self._gang.host}:{self._gang.port} within "
+                f"cluster.wait_s={self._wait_s:g} s."
+            )
+        return self._links[1].ip(0)
+
+    @contextmanager
+    def inviting(self, address: str, token: str, folder: Path) -> Iterator[None]:
+        """Have the nodes join the Ray at `address`, also any that is restarted later."""
+        secret = folder.resolve() / f".token_{secrets.token_hex(4)}"
+        secret.touch(0o600)
+        try:
+            secret.write_text(token)
+            with self._lock:
+                self._invitation = {"address": address, "secret": str(secret)}
+                for link in self._links.values():
+                    link.send(**self._invitation)
+            yield
+        finally:
+            secret.unlink()
+
+    def check(self) -> None:
+        if self._errors:
+            raise UserError(self._errors[0])
+
+    def dismiss(self, status: int, message: str) -> None:
+        left = self._began + self._wait_s - time.monotonic()
+        self._wait(0 if status > 128 else min(left, _FAREWELL_S) if status else left)
+        for link in list(self._links.values()):
+            link.send(status=status, message=message[:4000])
+        with suppress(OSError):
+            self._server.shutdown(socket.SHUT_RDWR)
+        self._server.close()
+
+    def _wait(self, seconds: float) -> str:
+        """Returns the names of the nodes that are still missing."""
+        deadline = time.monotonic() + seconds
+        while len(self._links) < self._gang.size - 1 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        missing = [rank for rank in range(1, self._gang.size) if rank not in self._links]
+        return f"node{'s' * (len(missing) > 1)} {spans(missing)}" if missing else ""
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=[_Link(self._server.accept()[0])], daemon=True).start()
+
+    def _serve(self, link: _Link) -> None:
+        rank = link.receive().get("rank")
+        if not isinstance(rank, int) or not 0 < rank < self._gang.size:
+            return
+        with self._lock:
+            self._links[rank] = link
+            if self._invitation:
+                link.send(**self._invitation)
+        while message := link.receive():
+            if "error" in message:
+                self._errors.append(f"node {rank} {message['error']}")
+            elif "stop" in message:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+
+def follow(gang: Gang, wait_s: float) -> None:
+    """Serve the leader until it ends. Returns if it succeeded, and otherwise raises what it reports."""
+    link = _connect(gang, wait_s)
+    link.send(rank=gang.rank)
+    # A node that is told to stop stays until the leader has saved the step, which needs its workers.
+    signal.signal(signal.SIGTERM, lambda *_: link.send(stop=True))
+    with ExitStack() as stack:
+        message = link.receive()
+        if "address" in message:
+            if token := _read(Path(message["secret"]), link):
+                ray = node.start(link.ip(gang.rank), token, gpu_count(), rank=gang.rank, join=message["address"])
+                joined = stack.enter_context(ray)
+                say(f"Node {gang.rank} of {gang.size} has joined. Progress is on node 0.")
+                while not select.select([link.socket], [], [], 1)[0]:
+                    joined.check()
+            else:
+                folder = Path(message["secret"]).parent
+                link.send(error=f"does not see run.dir={folder}. Put it on a file system that all nodes share.")
+            message = link.receive()
+    status, text = message.get("status", 1), f"on node 0: {message.get('message', 'it went away without a word.')}"
+    if status:
+        raise Stopped(text, status - 128) if status > 128 else UserError(text) if status == 2 else RunError(text)
+
+
+def _connect(gang: Gang, wait_s: float) -> _Link:
+    deadline, told = time.monotonic() + wait_s, False
+    while True:
+        try:
+            connection = socket.create_connection((gang.host, gang.port), timeout=5)
+            connection.settimeout(None)
+            return _Link(connection)
+        except OSError as error:
+            where = f"node 0 at {gang.host}:{gang.port}"
+            if time.monotonic() > deadline:
+                raise RunError(f"{where} did not answer within cluster.wait_s={wait_s:g} s: {error}") from None
+            if not told:
+                say(f"Waiting for {where}, for up to cluster.wait_s={wait_s:g} s.")
+            told = True
+            time.sleep(0.5)
+
+
+def _read(secret: Path, link: _Link) -> str:
+    deadline = time.monotonic() + _VISIBLE_S
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            return secret.read_text()
+        if select.select([link.socket], [], [], 0.5)[0]:
+            break
+    return ""

@@ -1,0 +1,117 @@
+"""A Ray node that this process starts and owns. It calls nobody, and nothing of it outlives this process."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from triga_envs.errors import RunError
+from triga_envs.machine import cpu_count, die_with_parent
+
+LOOPBACK = "127.0.0.1"
+RANK_LABEL = "triga.node"
+
+_START_S = 180
+_SOCKET_ROOM = 30
+"""The longest temporary folder in which Ray's sockets fit the system's limit on their paths."""
+
+
+@dataclass(frozen=True)
+class Node:
+    address: str
+    """The cluster's."""
+    process: subprocess.Popen[bytes]
+    folder: Path
+
+    def check(self) -> None:
+        _check(self.process, self.folder)
+
+
+def environment(ip: str, token: str) -> dict[str, str]:
+    """What a node and its driver need, before they import Ray."""
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": token,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(ip != LOOPBACK)),  # 0 keeps it on loopback, on any system
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers have this interpreter already, so there is nothing to upload
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+
+
+@contextmanager
+def start(ip: str, token: str, gpus: int, *, rank: int = 0, join: str | None = None) -> Iterator[Node]:
+    """Start a cluster's head, or `join` the cluster at an address."""
+    short = len(tempfile.gettempdir()) <= _SOCKET_ROOM - len("/triga_12345678")
+    folder = Path(tempfile.mkdtemp(prefix="triga_", dir=None if short else "/tmp"))
+    # Even with usage statistics off, a head asks cloud metadata services who hosts it, unless this file is in its
+    # home; and it reports that they are off, unless the address is no URL. Workers get their real home back.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    quiet = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
+    lean = {"RAY_worker_niceness": "0", "RAY_enable_worker_prestart": "0", "TRIGA_HOME": str(Path.home())}
+    options = [f"--address={join}"] if join else ["--head", "--port=0", "--include-dashboard=false", "--no-monitor"]
+    options += [f"--node-ip-address={ip}", f"--num-cpus={cpu_count()}", f"--num-gpus={gpus}", f"--temp-dir={folder}"]
+    options += [f"--labels={RANK_LABEL}={rank}", "--include-log-monitor=false"]
+    options += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    with (folder / "start.log").open("wb") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *options],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | environment(ip, token) | quiet | lean | {"RAY_START_HOOK": f"{__name__}.on_start"},
+            start_new_session=True,  # Ctrl-C is for the runner, which still needs its workers to save the step
+        )
+    try:
+        written, deadline = folder / "ray_current_cluster", time.monotonic() + _START_S
+        while not (written.exists() and written.read_text()):
+            _check(process, folder)
+            if time.monotonic() > deadline:
+                raise RunError(f"Ray did not start within {_START_S} s.\n{last_lines(folder / 'start.log')}")
+            time.sleep(0.05)
+        yield Node(written.read_text().strip(), process, folder)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            root = psutil.Process(process.pid)
+            _kill([*root.children(recursive=True), root] if process.poll() is None else [])
+        process.wait()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def on_start(params: Any, head: bool) -> None:
+    """Called inside `ray start`, whose own children already die with it."""
+    die_with_parent()
+    params.ray_client_server_port = None  # no flag turns off this server, which takes a fixed port
+
+
+def last_lines(path: Path, count: int = 12) -> str:
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+        lines = filter(str.strip, file.read().decode(errors="replace").splitlines())
+        return "\n".join(f"  {line}" for line in list(lines)[-count:])
+    return ""
+
+
+def _check(process: subprocess.Popen[bytes], folder: Path) -> None:
+    if process.poll() is not None:
+        raise RunError(f"this node's Ray stopped with status {process.poll()}.\n{last_lines(folder / 'start.log')}")
+
+
+def _kill(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + 10  # a process gives its GPU memory back only as it ends
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)

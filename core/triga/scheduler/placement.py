@@ -1,0 +1,233 @@
+"""From a config and a description of a cluster to a plan. A pure function, which imports neither torch nor Ray."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from triga.config import ROLES, Config
+from triga_envs.errors import UserError
+
+_MOST_WORKERS = 2**16
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: int
+    gpus_per_node: int
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one worker runs."""
+
+    role: str
+    rank: int
+    node: int
+    gpus: tuple[int, ...] = ()
+    """Numbered within the node. A CPU worker has none."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.role} {self.rank}"
+
+    @property
+    def devices(self) -> set[tuple[int, int]]:
+        return {(self.node, gpu) for gpu in self.gpus}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One collector: its slots, the env worker that holds it, and the engine that serves it."""
+
+    slots: range
+    env: int
+    engine: int
+
+
+@dataclass(frozen=True)
+class Route:
+    """How weights go from one trainer rank to some engines."""
+
+    trainer: int
+    engines: tuple[int, ...]
+    shared: bool
+    """They are on its GPU, and read its memory by CUDA IPC. Otherwise it broadcasts to them."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    cluster: Cluster
+    seats: dict[str, list[Seat]]
+    """By role, in the order of their ranks."""
+    shards: list[Shard]
+    routes: list[Route]
+    sleepers: tuple[str, ...]
+    """The roles that leave their device while the other phase runs."""
+    in_process: bool
+    """Whether all roles can share one process."""
+
+    @property
+    def workers(self) -> list[Seat]:
+        return [seat for role in ROLES for seat in self.seats[role]]
+
+
+def place(config: Config, cluster: Cluster) -> Plan:
+    """The plan, or one `UserError` with every reason why there is none."""
+    given = {role: getattr(config.placement, role) for role in ROLES}
+    preset = _preset(config, cluster) if None in (given["trainer"], given["engine"]) or config.env.uses_gpu else {}
+    seats: dict[str, list[Seat]] = {}
+    faults = []
+    for role in ROLES:
+        # Unless it is given a place, a CPU environment gets a worker beside each engine.
+        if role == "env" and given[role] is None and not config.env.uses_gpu:
+            seats[role] = [Seat(role, engine.rank, engine.node) for engine in seats["engine"]]
+            continue
+        setting = preset[role] if given[role] is None else given[role]
+        source = f"placement={config.placement.name}" if given[role] is None else f"placement.{role}={setting}"
+        try:
+            seats[role] = _seats(role, setting, cluster, config.engine.tensor_parallel if role == "engine" else 1)
+        except ValueError as error:
+            seats[role] = []
+            faults.append(f"{source} {error}")
+    seats["env"] = seats["env"][: config.slots]
+
+    trained_on = {device for seat in seats["trainer"] for device in seat.devices}
+    sharing = [role for role in ("engine", "env") if any(seat.devices & trained_on for seat in seats[role])]
+    if config.placement.take_turns or "engine" in sharing:
+        sleepers: tuple[str, ...] = ("trainer", "engine")
+    else:
+        sleepers = ("trainer",) if sharing else ()
+    if sleepers and config.run.max_lag:
+        cause = f"the trainer shares a GPU with the {sharing[0]}" if sharing else "placement.take_turns=true"
+        faults.append(
+            f"run.max_lag={config.run.max_lag} overlaps collection and training, but they take turns: {cause}. "
+            "Set run.max_lag=0, or give the trainer GPUs of its own, as placement=disaggregated does."
+        )
+    if (size := config.trainer.shard_size) and len(seats["trainer"]) % size:
+        faults.append(f"trainer.shard_size={size} does not divide the trainer's {len(seats['trainer'])} ranks.")
+    if faults:
+        raise UserError("\n".join(dict.fromkeys(faults)))
+
+    trainer, engine, env = (seats[role][0] for role in ROLES)
+    in_process = (
+        all(len(seats[role]) == 1 and seats[role][0].node == 0 for role in ROLES)
+        and (trainer.gpus == engine.gpus == (0,) or not (trainer.gpus or engine.gpus))
+        and env.gpus in ((), trainer.gpus)
+        and (bool(trainer.gpus) or (config.placement.name in ("single", "collocated") and not any(given.values())))
+        and not (config.placement.take_turns or config.trainer.cpu_offload)
+    )
+    shards = _shards(config, len(seats["env"]), len(seats["engine"]))
+    return Plan(cluster, seats, shards, _routes(seats["trainer"], seats["engine"]), sleepers, in_process)
+
+
+def _preset(config: Config, cluster: Cluster) -> dict[str, str]:
+    """What each role would have been set to by hand."""
+    name, width, total = config.placement.name, config.engine.tensor_parallel, cluster.gpus
+    if not total:
+        return dict.fromkeys(ROLES, "cpu" if name == "single" else f"cpu:{cluster.nodes}")
+    if name == "single":
+        return {"trainer": "0", "engine": f"0-{width - 1}", "env": "0"}
+    every = f"0-{total - 1}"
+    if name == "collocated" or (name == "hybrid" and not config.env.uses_gpu):
+        return dict.fromkeys(ROLES, every)
+
+    # Engines come first, so that their tensor-parallel groups line up with the nodes.
+    apart = 1 + config.env.uses_gpu + (name == "disaggregated")
+    if total < width + apart - 1:
+        raise UserError(
+            f"placement={name} needs at least {width + apart - 1} GPUs, but this cluster has {total}. "
+            "Use placement=collocated."
+        )
+    collecting = max(total // 2, width + config.env.uses_gpu) if name == "disaggregated" else total
+    engines = max(width, collecting // (1 + config.env.uses_gpu) // width * width)
+    collecting = collecting if config.env.uses_gpu else engines
+    trainer = every if name == "hybrid" else f"{collecting}-{total - 1}"
+    return {"trainer": trainer, "engine": f"0-{engines - 1}", "env": f"{engines}-{collecting - 1}"}
+
+
+def _seats(role: str, setting: str, cluster: Cluster, width: int) -> list[Seat]:
+    """Each worker has `width` GPUs. Raises `ValueError` with the end of a sentence about the setting."""
+    match = re.fullmatch(
+        r"(cpu|\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*)(?::(\d{1,9}))?", "".join(setting.lower().split())
+    )
+    if not match:
+        raise ValueError("is not a place. Write 0-3 for GPUs, 0-3:8 for 8 workers on them, or cpu:2.")
+    count = int(match[2]) if match[2] else None
+    if count is not None and not 1 <= count <= _MOST_WORKERS:
+        raise ValueError(f"asks for {count} workers. Give between 1 and {_MOST_WORKERS}.")
+    if match[1] == "cpu":
+        if width > 1:
+            raise ValueError(f"has no GPUs for engine.tensor_parallel={width}.")
+        return [Seat(role, rank, rank * cluster.nodes // (count or 1)) for rank in range(count or 1)]
+
+    gpus = [divmod(gpu, cluster.gpus_per_node) for gpu in _gpus(match[1], cluster)]
+    if len(gpus) % width:
+        raise ValueError(f"gives the engine {len(gpus)} GPUs, which engine.tensor_parallel={width} does not divide.")
+    groups = [gpus[start : start + width] for start in range(0, len(gpus), width)]
+    if split := next((group for group in groups if group[0][0] != group[-1][0]), None):
+        raise ValueError(
+            f"spreads an engine of engine.tensor_parallel={width} over nodes {split[0][0]} and {split[-1][0]}. "
+            f"Each must lie inside one node of {cluster.gpus_per_node} GPUs."
+        )
+    count = count or len(groups)
+    if count < len(groups):
+        raise ValueError(f"leaves GPUs idle: {len(gpus)} GPUs take at least {len(groups)} workers.")
+    if count > len(groups) and role == "trainer":
+        raise ValueError("puts two trainer ranks on one GPU, which NCCL refuses. Give each rank a GPU.")
+    chosen = (groups[rank * len(groups) // count] for rank in range(count))
+    return [Seat(role, rank, group[0][0], tuple(gpu for _, gpu in group)) for rank, group in enumerate(chosen)]
+
+
+def _gpus(ranges: str, cluster: Cluster) -> list[int]:
+    gpus: list[int] = []
+    for part in ranges.split(","):
+        first, last = int(part.partition("-")[0]), int(part.rpartition("-")[2])
+        if first > last:
+            raise ValueError(f"counts backwards. Write {last}-{first}.")
+        if last >= cluster.gpus:
+            has = f"{cluster.gpus} ({spans(range(cluster.gpus))})" if cluster.gpus else "none"
+            raise ValueError(
+                f"asks for GPU {last}, but this cluster has {has}. Use placement=collocated or cpu:N, or set "
+                "cluster.nodes and cluster.gpus_per_node to a cluster that is yet to come."
+            )
+        gpus += range(first, last + 1)
+    if len(set(gpus)) < len(gpus):
+        raise ValueError("names a GPU twice. For several workers on one, add their number, as in 0-3:8.")
+    return sorted(gpus)
+
+
+def _shards(config: Config, envs: int, engines: int) -> list[Shard]:
+    """`env.shards` in each env worker, or as many more as give every engine a collector."""
+    count = min(config.slots, max(envs * config.env.shards, engines))
+    bounds = itertools.pairwise(config.slots * shard // count for shard in range(count + 1))
+    return [Shard(range(*bound), n * envs // count, n * engines // count) for n, bound in enumerate(bounds)]
+
+
+def _routes(trainers: Sequence[Seat], engines: Sequence[Seat]) -> list[Route]:
+    """NCCL takes each GPU once, so engines that share one are in different broadcasts."""
+    owners = {(seat.node, seat.gpus[0]): seat.rank for seat in trainers if seat.gpus}
+    seen: Counter[tuple[int, int]] = Counter()
+    members: dict[tuple[int, bool, int], list[int]] = {}
+    for seat in engines:
+        device = (seat.node, seat.gpus[0]) if seat.gpus else None
+        if device in owners:
+            key = (owners[device], True, 0)
+        elif device:
+            seen[device] += 1
+            key = (0, False, seen[device])
+        else:
+            key = (0, False, 0)
+        members.setdefault(key, []).append(seat.rank)
+    return [Route(trainer, tuple(ranks), shared) for (trainer, shared, _), ranks in members.items()]
+
+
+def spans(numbers: Sequence[int]) -> str:
+    """Ascending numbers as ranges: 0-3,6."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

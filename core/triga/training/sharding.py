@@ -1,0 +1,90 @@
+"""FSDP2. A sharded tensor is split by rows; every function here takes a plain tensor too, as one shard."""
+
+import math
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from triga.config import TorchTrainerConfig
+from triga.device import Compute
+from triga.policy import Policy
+from triga.training import ranks
+from triga.weights import check_fit
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def wanted(config: TorchTrainerConfig) -> bool:
+    return ranks.count() > 1 or config.cpu_offload
+
+
+def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> None:
+    """Shard policies in place, and then fill what they left on `meta`. Gradients are summed over ranks."""
+    from torch.distributed import fsdp, init_device_mesh  # slow to import, and one device has no need of it
+
+    size, kind = config.shard_size or ranks.count(), compute.device.type
+    mesh = init_device_mesh(kind, (ranks.count() // size, size), mesh_dim_names=("replica", "shard"))
+    options: dict[str, Any] = {"mesh": mesh if size < ranks.count() else mesh["shard"]}
+    if config.cpu_offload:
+        options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=kind == "cuda")
+    for policy in policies:
+        for module in (*policy.blocks(), policy):
+            unit = fsdp.fully_shard(module, **options)
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            unit.set_reduce_scatter_unused_params(True)  # a rank may not have used every expert of a mixture
+        _fill(policy, torch.device("cpu") if config.cpu_offload else compute.device)
+
+
+@torch.no_grad()
+def _fill(policy: Policy, device: torch.device) -> None:
+    hollow = {name for name, parameter in policy.named_parameters() if parameter.is_meta}
+    if not hollow:
+        return
+    # `to_empty` would also wipe the tensors that have their values.
+    policy._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+    targets = dict(policy.named_parameters(remove_duplicate=False)) | dict(policy.named_buffers())
+    filled = set()
+    for name, value in policy.pretrained():
+        check_fit(targets, {name: value.shape}, complete=False)
+        put(targets[name], value, 0)
+        filled.add(id(targets[name]))
+    check_fit({name: targets[name] for name in sorted(hollow) if id(targets[name]) not in filled}, {}, complete=True)
+
+
+def reshard(policy: Policy) -> None:
+    """After a forward pass with no backward pass, which leaves the outermost parameters gathered."""
+    if hasattr(policy, "reshard"):
+        policy.reshard()  # type: ignore[operator]
+
+
+def is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows, sharing their memory."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def whole(tensor: Tensor, device: torch.device) -> Tensor:
+    """All the rows. Every rank must call it."""
+    tensor = tensor.to(device)
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+@torch.no_grad()
+def put(target: Tensor, rows: Tensor, start: int) -> None:
+    """Of `rows`, which begin at row `start` of the whole, copy in those that this rank holds. No others are read."""
+    mine = local(target)
+    if not mine.dim():
+        mine.copy_(rows)
+        return
+    if is_sharded(target):
+        mesh = target.device_mesh
+        start -= mesh.get_local_rank(mesh.ndim - 1) * math.ceil(len(target) / mesh.size(mesh.ndim - 1))
+    first, last = max(0, start), min(len(mine), start + len(rows))
+    if first < last:
+        mine[first:last].copy_(rows[first - start : last - start])

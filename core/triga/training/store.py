@@ -1,0 +1,85 @@
+"""Tensors on disk, written by any number of ranks and read by any other.
+
+Each rank writes its own rows: `NAME.safetensors` if it holds them all, and otherwise `NAME.2-of-8.safetensors`. No
+rank gathers a tensor. torch's distributed checkpoint does the same, but its index is a pickle, which can run code.
+"""
+
+import itertools
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from triga.training import ranks, sharding
+from triga.weights import as_bytes, byte_sizes, check_fit, layout_of
+from triga_envs import RunError
+
+_TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL", "uint8": "U8"}
+_TYPES |= {f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)}
+
+
+def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """A safetensors file, one tensor at a time. The library's own writer first copies them all to the host."""
+    layout = layout_of(tensors)
+    bounds = itertools.pairwise(itertools.accumulate(byte_sizes(layout), initial=0))
+    index = {
+        name: {"dtype": _TYPES[str(dtype).removeprefix("torch.")], "shape": shape, "data_offsets": bound}
+        for (name, dtype, shape), bound in zip(layout, bounds, strict=True)
+    }
+    header = json.dumps(index).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in index:
+            # A copy even on the CPU: once NumPy has seen a tensor's memory, it can no longer be parked.
+            file.write(as_bytes(tensors[name]).to("cpu", copy=True).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def save(folder: Path, name: str, tensors: Mapping[str, Tensor], shards: int) -> None:
+    """The first `shards` ranks hold one whole copy. Tensors that are not sharded go with the first."""
+    if (rank := ranks.rank()) < shards:
+        mine = {key: sharding.local(t) for key, t in tensors.items() if rank == 0 or sharding.is_sharded(t)}
+        write(_files(folder, name, shards)[rank], mine)
+
+
+def load(folder: Path, name: str) -> dict[str, list[Tensor]]:
+    """Each tensor's runs of rows, in order. They are mapped, and so not read until they are used."""
+    part = next(folder.glob(f"{name}.*-of-*.safetensors"), None)
+    pieces = defaultdict(list)
+    with reading(folder):
+        for path in _files(folder, name, int(part.stem.rpartition("-")[2]) if part else 1):
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    pieces[key].append(file.get_tensor(key))
+    return dict(pieces)
+
+
+def fill(targets: Mapping[str, Tensor], pieces: Mapping[str, list[Tensor]]) -> None:
+    shapes = {key: (sum(map(len, p)), *p[0].shape[1:]) if p[0].dim() else torch.Size() for key, p in pieces.items()}
+    check_fit(targets, shapes, complete=True)
+    for key, target in targets.items():
+        start = 0
+        for piece in pieces[key]:
+            sharding.put(target, piece, start)
+            start += len(piece) if piece.dim() else 0
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"{folder} is damaged: {error}. Move it away to go on from the one before it.") from None
+
+
+def _files(folder: Path, name: str, shards: int) -> list[Path]:
+    parts = [f".{number}-of-{shards}" for number in range(1, shards + 1)] if shards > 1 else [""]
+    return [folder / f"{name}{part}.safetensors" for part in parts]

@@ -1,0 +1,50 @@
+"""What this machine gives a process, and tying a process's life to its parent's."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+
+
+def cores() -> set[int]:
+    """The affinity mask. Empty where the system has none."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, by its affinity mask and its cgroup's quota."""
+    count = len(cores()) or os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
+        with suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
+            quota, period = (int(word) for file in files for word in Path("/sys/fs/cgroup", file).read_text().split())
+            count = min(count, max(1, quota // period)) if quota > 0 else count
+    return count
+
+
+def gpu_count() -> int:
+    """The NVIDIA GPUs that this process may use, found without loading CUDA."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or not present:
+        return present
+
+    def exists(name: str) -> bool:
+        return int(name) < present if name.isdecimal() else name.startswith(("GPU-", "MIG-"))
+
+    return len(list(takewhile(exists, map(str.strip, visible.split(",")))))  # CUDA stops at the first that does not
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process, even a stopped or stuck one, when the thread that started it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,53 @@
+"""A transformer's size from its config.json alone, without importing torch or transformers."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from triga.config import Footprint
+from triga_reasoning.config import CausalLMConfig, TextConfig
+
+
+def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
+    """For Llama's layout, dense or with experts. None if the file is out of reach, or of another layout."""
+    try:
+        model = _settings(policy.path)
+        model = model.get("text_config", model)
+        width, layers, vocabulary = model["hidden_size"], model["num_hidden_layers"], model["vocab_size"]
+        heads, inner = model["num_attention_heads"], model["intermediate_size"]
+    except (OSError, ValueError, KeyError):
+        return None
+    head = model.get("head_dim") or width // heads
+    queries, keys = heads * head, (model.get("num_key_value_heads") or heads) * head
+    experts = next(
+        (model[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if model.get(key)), 0
+    )
+    inner = model.get("moe_intermediate_size", inner) if experts else inner
+
+    layer = 2 * width * (queries + keys) + 3 * width * inner * (experts or 1)
+    outer = width * vocabulary * (1 if model.get("tie_word_embeddings") else 2)
+    adapters = policy.lora_rank * layers * (4 * width + 2 * (queries + keys) + 3 * (width + inner) * (experts or 1))
+    kept = 10 * width + 3 * (queries + keys) + 4 * inner * (model.get("num_experts_per_tok") or 1)
+    kept = 2 * width * layers + kept if config.trainer.gradient_checkpointing else kept * layers
+    tokens = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+    # Only a completion's tokens get logits: three copies in float32, and their gradient.
+    logits = 6 * vocabulary * config.rollout.max_new_tokens // tokens
+    return Footprint(
+        trainable=adapters or layers * layer + outer,
+        frozen=layers * layer + outer if adapters else 0,
+        largest_block=2 * layer + outer,
+        tokens=tokens,
+        training_token=kept + logits,
+        deciding=2 * keys * layers * tokens + 8 * vocabulary,
+    )
+
+
+def _settings(path: str) -> dict[str, Any]:
+    if Path(path).expanduser().is_dir():
+        return json.loads((Path(path).expanduser() / "config.json").read_text())
+    from huggingface_hub import hf_hub_download
+
+    with suppress(OSError):
+        return json.loads(Path(hf_hub_download(path, "config.json", local_files_only=True)).read_text())
+    return json.loads(Path(hf_hub_download(path, "config.json")).read_text())

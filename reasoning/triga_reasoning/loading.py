@@ -1,0 +1,104 @@
+"""Building a causal language model: whole, or hollow for a trainer that shards it before any weight is read."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import cached_file
+
+from triga import UserError, pretrained
+from triga_reasoning.config import CausalLMConfig
+
+
+def load(config: CausalLMConfig, dtype: torch.dtype, *, hollow: bool) -> Any:
+    """Trainable weights in float32, and frozen ones in the precision of the arithmetic.
+
+    If `hollow`, the checkpoint's parameters stay on `meta`, for `stream` to give. That takes safetensors.
+    """
+    options = {"dtype": dtype if config.lora_rank else torch.float32, "trust_remote_code": config.trust_remote_code}
+    if hollow and _files(config.path):
+        from accelerate import init_empty_weights
+
+        settings = pretrained.load(AutoConfig, "policy.path", config.path, trust_remote_code=config.trust_remote_code)
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(settings, **options)
+        model.tie_weights()
+    else:
+        model, report = pretrained.load(
+            AutoModelForCausalLM, "policy.path", config.path, output_loading_info=True, **options
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"policy.path={config.path} lacks {len(missing)} of the model's tensors: {', '.join(missing[:8])}."
+            )
+    if config.lora_rank:
+        _add_adapters(config, model)
+    return model
+
+
+def _add_adapters(config: CausalLMConfig, model: Any) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    # A state-space mixer reads some of its layers' weights directly, which would bypass their adapters.
+    mixers = [name for name, module in model.named_modules() if hasattr(module, "A_log")]
+    bypassed = [f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")]
+    alpha = config.lora_alpha or config.lora_rank
+    lora = LoraConfig(
+        r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear", exclude_modules=bypassed or None
+    )
+    inject_adapter_in_model(lora, model)
+    # peft gives adapters their base layer's type and device. Drawn again, they are the same however it was built.
+    torch.manual_seed(torch.initial_seed())
+    for layer in model.modules():
+        if hasattr(layer, "lora_A"):
+            for matrices in (layer.lora_A, layer.lora_B):
+                matrices.to_empty(device="cpu").float()
+            layer.reset_lora_parameters("default", True)
+
+
+def stream(path: str, model: Any) -> Iterator[tuple[str, Tensor]]:
+    """The checkpoint's tensors under `model`'s names, a layer at a time.
+
+    They go through transformers' own conversions, which rename tensors and stack the experts of a mixture.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    with torch.device("meta"):
+        twin = type(model)(model.config)
+    names = {name.replace(".base_layer", ""): name for name in model.state_dict()}
+    settings = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(twin))
+    layers: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for file in _files(path):
+        with safe_open(file, "pt") as opened:
+            for key in opened.keys():  # noqa: SIM118
+                layers[tuple(re.findall(r"^.*?\.\d+\.", key) or [key])][key] = file
+    for layer in layers.values():
+        with ExitStack() as stack:
+            files = {file: stack.enter_context(safe_open(file, "pt")) for file in set(layer.values())}
+            stored = {key: files[file].get_slice(key) for key, file in layer.items()}
+            convert_and_load_state_dict_in_model(twin, stored, settings)
+            yield from ((names[name], tensor) for name, tensor in twin.state_dict().items() if not tensor.is_meta)
+            twin.to_empty(device="meta")
+
+
+def _files(path: str) -> list[str]:
+    """The checkpoint's safetensors files, fetched if they are not cached. None if it has none."""
+    source = str(Path(path).expanduser())
+    for offline in (True, False):
+        with suppress(OSError):
+            return [cached_file(source, "model.safetensors", local_files_only=offline)]
+        with suppress(OSError):
+            index = Path(cached_file(source, "model.safetensors.index.json", local_files_only=offline))
+            shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+            return [cached_file(source, shard, local_files_only=offline) for shard in shards]
+    return []

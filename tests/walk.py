@@ -1,0 +1,58 @@
+"""The toy simulator as `env=walk`. `python -m walk` is the `triga` command with it."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from toy import Walk
+from triga import recipes
+from triga.config import EnvConfig
+from triga_envs.host import ProcessEnv
+from triga_envs.slots import Slots
+
+
+class InlineEnv:
+    """Simulators in the test's own process, where it can look at them."""
+
+    def __init__(self, make, slots):
+        self.simulators = [make() for _ in range(slots)]
+        self._slots = Slots(dict(enumerate(self.simulators)))
+        self.spec = self._slots.spec
+
+    async def reset(self, slots, starts):
+        return self._slots.reset(slots, starts)
+
+    async def step(self, slots, chunks):
+        return self._slots.step(slots, chunks)
+
+    async def demonstrate(self, slots):
+        return self._slots.demonstrate(slots)
+
+    async def close(self):
+        pass
+
+
+@dataclass
+class WalkConfig(EnvConfig):
+    name: str = "walk"
+    chunk: int = 2
+
+    processes: int = 0
+    gpu: bool = False
+
+    @property
+    def uses_gpu(self):
+        return self.gpu
+
+    async def start(self, config, slots, shards, cores):
+        if self.processes:
+            return await ProcessEnv.start(partial(Walk, self.chunk), slots, self.processes)
+        return InlineEnv(partial(Walk, self.chunk), slots)
+
+
+recipes.register("env", WalkConfig)
+
+if __name__ == "__main__":
+    import walk  # noqa: F401  registers the classes under a name that workers can import
+    from triga.cli import main
+
+    raise SystemExit(main())
