@@ -44,7 +44,7 @@ if [[ ! -x $python || $(cat "$stamp" 2> /dev/null) != "$recipe" ]]; then
   # PyPI's torch for Linux is a CUDA build of several GB, so it is the last resort.
   if nvidia-smi -L > /dev/null 2>&1; then
     "${install[@]}" --torch-backend auto torch || echo "PyTorch's index is out of reach. Using PyPI." >&2
-  elif [[ ${PIP_FIND_LINKS:-} ]] && "${install[@]}" --no-compile-bytecode --no-deps --no-index --find-links "$PIP_FIND_LINKS" torch; then
+  elif [[ ${PIP_FIND_LINKS:-} ]] && "${install[@]}" --no-deps --no-index --find-links "$PIP_FIND_LINKS" torch; then
     : # a local wheel, which pip would have found and uv does not look for
   else
     "${install[@]}" --torch-backend cpu torch || echo "PyTorch's index is out of reach. Using PyPI." >&2

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from triga_envs.errors import RunError
-from triga_envs.machine import cpu_count, die_with_parent
+from triga_envs.machine import adopting_orphans, cpu_count, die_with_parent
 
 LOOPBACK = "127.0.0.1"
 RANK_LABEL = "triga.node"
@@ -57,7 +57,9 @@ def start(ip: str, token: str, gpus: int, *, rank: int = 0, join: str | None = N
     # home; and it reports that they are off, unless the address is no URL. Workers get their real home back.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     quiet = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
-    lean = {"RAY_worker_niceness": "0", "RAY_enable_worker_prestart": "0", "TRIGA_HOME": str(Path.home())}
+    ours = {"TRIGA_HOME": str(Path.home()), "TRIGA_SCRATCH": str(folder), "RAY_START_HOOK": f"{__name__}.on_start"}
+    # Workers at Ray's usual niceness starve on a busy machine, which looks like a hang.
+    tuned = {"RAY_worker_niceness": "0", "RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
     options = [f"--address={join}"] if join else ["--head", "--port=0", "--include-dashboard=false", "--no-monitor"]
     options += [f"--node-ip-address={ip}", f"--num-cpus={cpu_count()}", f"--num-gpus={gpus}", f"--temp-dir={folder}"]
     options += [f"--labels={RANK_LABEL}={rank}", "--include-log-monitor=false"]
@@ -68,7 +70,7 @@ def start(ip: str, token: str, gpus: int, *, rank: int = 0, join: str | None = N
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=os.environ | environment(ip, token) | quiet | lean | {"RAY_START_HOOK": f"{__name__}.on_start"},
+            env=os.environ | environment(ip, token) | quiet | ours | tuned,
             start_new_session=True,  # Ctrl-C is for the runner, which still needs its workers to save the step
         )
     try:
@@ -80,10 +82,7 @@ def start(ip: str, token: str, gpus: int, *, rank: int = 0, join: str | None = N
             time.sleep(0.05)
         yield Node(written.read_text().strip(), process, folder)
     finally:
-        with suppress(psutil.NoSuchProcess):
-            root = psutil.Process(process.pid)
-            _kill([*root.children(recursive=True), root] if process.poll() is None else [])
-        process.wait()
+        _kill(process)
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -106,12 +105,12 @@ def _check(process: subprocess.Popen[bytes], folder: Path) -> None:
         raise RunError(f"this node's Ray stopped with status {process.poll()}.\n{last_lines(folder / 'start.log')}")
 
 
-def _kill(processes: Sequence[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + 10  # a process gives its GPU memory back only as it ends
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """End it and its descendants, and wait for them: a process gives its GPU memory back only as it ends."""
+    descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    with adopting_orphans():
+        for each in (process, *descendants):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
+        psutil.wait_procs(descendants, timeout=10)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from operator import methodcaller
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +28,7 @@ from triga.ragged import Column, Columns
 from triga.runtime import Parcel
 from triga.scheduler import roles
 from triga.scheduler.actor import Remote, Site
+from triga.scheduler.node import LOOPBACK
 from triga.scheduler.placement import Plan, Route, Seat
 from triga.scheduler.sync import Broadcast, Receiver, Sender
 from triga.training import sharding
@@ -56,7 +59,7 @@ def wrap(value: Any) -> Parcel[Any]:
 
 
 def _fetch(reference: Any) -> Any:
-    return ray.get(reference)
+    return reference.future().result()  # `ray.get` warns in an actor that has an event loop, even off its thread
 
 
 @dataclass(frozen=True)
@@ -88,9 +91,11 @@ async def host_env(config: Config, plan: Plan, seat: Seat, engines: Sequence[Rem
     return envs[0].spec
 
 
-def open_store(site: Site) -> tuple[str, int]:
-    """Where trainer ranks and engines meet. It listens on the node's own address alone."""
+def open_store(site: Site) -> Path | tuple[str, int]:
+    """Where trainer ranks and engines meet. On Triga's own machine a file, for torch's server makes DNS queries."""
     ip = ray.util.get_node_ip_address()
+    if ip == LOOPBACK and "TRIGA_SCRATCH" in os.environ:
+        return Path(os.environ["TRIGA_SCRATCH"]) / f"store_{os.getpid()}"
     listener = socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
     port = listener.getsockname()[1]
     store = dist.TCPStore(ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -104,7 +109,7 @@ class Meeting:
 
     config: Config
     plan: Plan
-    address: tuple[str, int]
+    address: Path | tuple[str, int]
 
     @property
     def timeout(self) -> timedelta:
@@ -112,7 +117,9 @@ class Meeting:
         return timedelta(seconds=min(2 * self.config.run.timeout_s + 60, 10**6))
 
     def store(self, name: str) -> dist.Store:
-        return dist.PrefixStore(name, dist.TCPStore(*self.address, timeout=self.timeout))
+        store = dist.FileStore(str(self.address)) if isinstance(self.address, Path) else dist.TCPStore(*self.address)
+        store.set_timeout(self.timeout)
+        return dist.PrefixStore(name, store)
 
     def compute(self, seat: Seat) -> Compute:
         compute = Compute.detect(self.config.trainer.precision, gpu=bool(seat.gpus))

@@ -1,6 +1,7 @@
 """FSDP2. A sharded tensor is split by rows; every function here takes a plain tensor too, as one shard."""
 
 import math
+import warnings
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -24,6 +25,7 @@ def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> No
     """Shard policies in place, and then fill what they left on `meta`. Gradients are summed over ranks."""
     from torch.distributed import fsdp, init_device_mesh  # slow to import, and one device has no need of it
 
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no score is changed in place
     size, kind = config.shard_size or ranks.count(), compute.device.type
     mesh = init_device_mesh(kind, (ranks.count() // size, size), mesh_dim_names=("replica", "shard"))
     options: dict[str, Any] = {"mesh": mesh if size < ranks.count() else mesh["shard"]}
