@@ -1,6 +1,8 @@
 """What the tests share: tiny language models, and ways to run and read a run."""
 
+import itertools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,13 +28,14 @@ ARCHITECTURES = {
     "qwen3": LLAMA_LIKE,
     "mistral": LLAMA_LIKE | {"sliding_window": 4},
     "gemma2": LLAMA_LIKE | {"sliding_window": 4, "final_logit_softcapping": 2.0},
+    "qwen3_moe": LLAMA_LIKE | {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 16},
     "gpt2": SIZES,  # learned positions, and dropout
     "bloom": SIZES,  # ALiBi, and no position ids
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},  # no attention at all
 }
 
 
-def write_model(folder, architecture="llama", **generation):
+def write_model(folder, architecture="llama", *, sizes=(), dtype=torch.float32, shard="1GB", **generation):
     """A random model with a tokenizer that has a token for each character."""
     vocabulary = {token: index for index, token in enumerate(SPECIAL + CHARACTERS)}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
@@ -48,10 +51,10 @@ def write_model(folder, architecture="llama", **generation):
     ids = {"vocab_size": len(vocabulary), "eos_token_id": 1, "pad_token_id": 1, "bos_token_id": None}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(architecture, **ids, **ARCHITECTURES[architecture])
+        transformers.AutoConfig.for_model(architecture, **ids, **ARCHITECTURES[architecture] | dict(sizes))
     )
     model.generation_config.update(**generation)
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -80,6 +83,34 @@ def metrics(folder):
 
 def weights(folder, step, name="policy"):
     return load_file(folder / f"checkpoints/step_{step}/{name}.safetensors")
+
+
+def trace(folder):
+    """Each worker's spans. Those in one lane never overlap, as Perfetto requires."""
+    events = json.loads((folder / "trace.json").read_text())
+    names = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    spans, ends = {}, {}
+    for span in sorted((event for event in events if event["ph"] == "X"), key=lambda span: span["ts"]):
+        assert span["ts"] >= ends.get((span["pid"], span["tid"]), 0) - 2
+        ends[span["pid"], span["tid"]] = span["ts"] + span["dur"]
+        spans.setdefault(names[span["pid"]], []).append(span)
+    return spans
+
+
+def printed_seats(table):
+    """From the output of `triga plan`, each worker's node and its GPUs there."""
+
+    def expand(text):
+        bounds = (part.split("-") for part in text.split(","))
+        return [n for bound in bounds for n in range(int(bound[0]), int(bound[-1]) + 1)]
+
+    seats = {}
+    for row in table.split("\n\n")[1].splitlines()[1:]:
+        role, ranks, nodes, gpus, count = re.split(r"  +", row)
+        places = [""] * int(count) if gpus == "cpu" else [",".join(map(str, expand(part))) for part in gpus.split()]
+        for rank, seat in zip(expand(ranks), itertools.product(expand(nodes), places), strict=True):
+            seats[f"{role} {rank}"] = list(seat)
+    return seats
 
 
 def same(first, second):

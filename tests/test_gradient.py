@@ -1,22 +1,23 @@
 """The trainer's gradient, against the objective written out in float64 with plain loops over one whole batch."""
 
 import itertools
-import os
 import statistics
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batches import make_batch, shapes, token_indices, units
+from ranks import moments, on_ranks
 from triga.algorithms.config import PRESETS
 from triga.config import Config, OptimConfig, TorchTrainerConfig
 from triga.device import Compute
 from triga.policy import Policy
 from triga.ragged import Ragged
+from triga.training import sharding
 from triga.training.torch_trainer import TorchTrainer
 
 START, NOW, CRITIC = torch.tensor([[0.1, 0.0, -0.1], [0.2, -0.1, 0.1], [0.1, 0.2, -0.1]])
@@ -43,9 +44,9 @@ def trainer_gradient(algorithm, batch, budget):
     config = Config(algorithm=algorithm, trainer=trainer_config, optim=OptimConfig(beta1=0.0, max_grad_norm=1e9))
     policy = Linear()
     trainer = TorchTrainer(config, policy, Compute(torch.device("cpu"), torch.float32))
-    policy.weight.data.copy_(NOW)  # away from the reference
+    sharding.put(policy.weight, NOW, 0)  # away from the reference
     trainer.update(batch, 1)
-    state = trainer._optimizer.state()  # with beta1 at 0, Adam's first moment is the gradient
+    state = moments(trainer)
     return torch.cat([state.get(f"{name}/exp_avg", torch.zeros(3)) for name in ("weight", "value_head.weight")])
 
 
@@ -172,21 +173,11 @@ RANK_SHAPES = [
 RANK_ALGORITHMS = [*PRESETS.values(), replace(PRESETS["ppo"], kl_coef=0.3, importance_cap=1.1, entropy_coef=0.2)]
 
 
-def on_rank(rank, ranks, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
-    cases = itertools.product(RANK_ALGORITHMS, RANK_SHAPES)
-    torch.save([trainer_gradient(a, make_batch(shape), budget=9) for a, shape in cases], folder / f"{rank}.pt")
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_any_number_of_ranks(ranks, tmp_path):
-    torch.multiprocessing.spawn(on_rank, (ranks, tmp_path), nprocs=ranks)
-    cases = itertools.product(RANK_ALGORITHMS, RANK_SHAPES)
+    cases = list(itertools.product(RANK_ALGORITHMS, RANK_SHAPES))
+    work = {n: partial(trainer_gradient, a, make_batch(shape), budget=9) for n, (a, shape) in enumerate(cases)}
     expected = [plain_gradient(algorithm, shape, make_batch(shape)) for algorithm, shape in cases]
     assert all(gradient.abs().max() > 1e-3 for gradient in expected[:: len(RANK_SHAPES)])
-    for rank in range(ranks):
-        torch.testing.assert_close(
-            torch.load(tmp_path / f"{rank}.pt", weights_only=True), expected, rtol=1e-4, atol=1e-5
-        )
+    for gradients in on_ranks(ranks, work, tmp_path):
+        torch.testing.assert_close(list(gradients.values()), expected, rtol=1e-4, atol=1e-5)

@@ -53,8 +53,8 @@ def test_a_save_that_does_not_finish_leaves_the_previous_checkpoint(robot, tmp_p
     unbroken = train(tmp_path / "unbroken", robot, "run.steps=3", "run.keep_checkpoints=1")
     save = checkpoint.save
 
-    async def die_at_two(runtime, folder, step, issued):
-        await save(runtime, folder, step, issued)
+    async def die_at_two(runtime, folder, step, *rest):
+        await save(runtime, folder, step, *rest)
         if step == 2:
             raise KeyboardInterrupt
 

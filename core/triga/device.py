@@ -37,6 +37,12 @@ class Compute:
         device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
         return cls(device, getattr(torch, precision))
 
+    def describe(self) -> str:
+        if self.device.type != "cuda":
+            return f"the CPU in {self.dtype}, with {torch.get_num_threads()} threads"
+        gpu = torch.cuda.get_device_properties(self.device)
+        return f"{gpu.name} in {self.dtype}, UUID {gpu.uuid}"
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 

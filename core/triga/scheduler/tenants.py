@@ -125,6 +125,7 @@ class Meeting:
         compute = Compute.detect(self.config.trainer.precision, gpu=bool(seat.gpus))
         if seat.gpus and compute.device.type == "cpu":
             log.warning(f"Ray declares GPUs on node {seat.node}, but it has none. Its workers compute on the CPU.")
+        print(f"{seat.name} computes on {compute.describe()}")
         return compute
 
     def broadcast(self, route: Route, compute: Compute, rank: int) -> Broadcast:

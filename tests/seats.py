@@ -1,0 +1,39 @@
+"""Start a plan's workers empty, and print where Ray and each worker say that it is: python -m seats RECIPE ..."""
+
+import asyncio
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import walk  # noqa: F401  registers env=walk
+from triga import recipes
+from triga.scheduler.session import session
+
+
+def where(_):
+    import ray
+
+    return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+async def locate(config, plan, folder):
+    import ray
+
+    from triga.scheduler import remote, reservation
+
+    async with (
+        reservation.reserve(plan, config, folder, lambda: None, ranked=False) as reserved,
+        remote.seated(plan, config, reserved, folder) as workers,
+    ):
+        bundles = ray.util.placement_group_table(reserved.group)["bundles_to_node_id"]
+        numbers = {bundles[bundle]: node for bundle, node in enumerate(reserved.machines)}
+        found = await asyncio.gather(*(worker.call(where) for worker in workers.values()))
+        return {seat.name: [numbers[node], gpus] for seat, (node, gpus) in zip(workers, found, strict=True)}
+
+
+if __name__ == "__main__":
+    config = recipes.load(sys.argv[1], sys.argv[2:])
+    with session(60) as cluster, tempfile.TemporaryDirectory() as folder:
+        print(json.dumps(asyncio.run(locate(config, cluster.plan(config), Path(folder)))))

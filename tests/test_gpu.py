@@ -1,0 +1,113 @@
+"""Every CUDA path, on whatever GPUs are present: bash tests/run.sh gpu
+
+With one GPU, NCCL runs in a group of one and no broadcast is made. The summary at the end says what was left out.
+"""
+
+import asyncio
+import re
+import warnings
+from functools import partial
+
+import pytest
+import torch
+
+from jobs import Job, close
+from ranks import build, collect, on_ranks
+from support import metrics, train, write_model
+from test_sharding import EXACT, SEVEN, check, update
+from triga import recipes, seeds
+from triga.device import Compute
+from triga.engine import HFEngine
+from triga.scheduler import roles
+
+pytestmark = pytest.mark.gpu
+
+EXACTLY = ["trainer.precision=float32", "optim.eps=1e-4"]
+
+
+@pytest.fixture(autouse=True)
+def gpus():
+    count = torch.cuda.device_count()
+    assert count, "the gpu suite needs a GPU, and a CUDA build of torch"
+    if count == 1:
+        warnings.warn("one GPU: NCCL between ranks and weight broadcast are not checked", stacklevel=1)
+    return min(count, 4)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_one_process_trains_on_the_gpu(recipe, precision, tmp_path):
+    torch.cuda.reset_peak_memory_stats()
+    lines = train(tmp_path, recipe, "placement=single", f"trainer.precision={precision}")[1:]
+    assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated()
+    assert all(
+        line["grad_norm"] > 0 and line["logprob_gap"] < (1e-4 if precision == "float32" else 0.05) for line in lines
+    )
+
+
+def test_nccl_gives_the_cpus_gradient_and_its_checkpoints_load_there(text, gpus, tmp_path):
+    variants = {
+        "offloaded": ["trainer.cpu_offload=true"],
+        "offloaded LoRA": ["trainer.cpu_offload=true", "policy.lora_rank=2", "algorithm.kl_coef=0.1"],
+        "sharded": ["trainer.gradient_checkpointing=true"],
+        "hybrid": [f"trainer.shard_size={2 if gpus == 4 else 1}"],
+    }
+    common = [*EXACT, *SEVEN, "trainer.precision=float32"]
+    data = collect(recipes.load(str(text), common))
+    configs = {name: recipes.load(str(text), [*common, *settings]) for name, settings in variants.items()}
+    work = {name: partial(update, config, *data, save=tmp_path / name, gpu=True) for name, config in configs.items()}
+    for name, result in on_ranks(gpus, work, tmp_path / "ranks", gpu=True)[-1].items():
+        configs[name].trainer.cpu_offload = False
+        check(result, update(configs[name], *data), 1e-3)
+        torch.testing.assert_close(
+            update(configs[name], *data, step=2, load=tmp_path / name)["before"], result["after"]
+        )
+
+
+def test_sleep_frees_the_gpu(text, tmp_path):
+    model = write_model(tmp_path, sizes={"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8})
+    config = recipes.load(str(text), [f"policy.path={model}", "trainer.max_logprob_gap=9"])
+    (spec, batch), compute = collect(config), Compute.detect("auto", gpu=True)
+    trainer, engine = (
+        build(config, spec, gpu=True),
+        HFEngine(config.engine, roles.build_policy(config, spec, compute), compute),
+    )
+    trainer.update(batch, 1)
+    act = partial(engine.act, {"prompt": batch.inputs["prompt"]}, seeds.key(torch.arange(8)), 1.0)
+    before, awake = asyncio.run(act()), torch.cuda.memory_reserved()
+    trainer.sleep()
+    asyncio.run(engine.sleep())
+    assert torch.cuda.memory_reserved() < awake / 8
+    trainer.wake()
+    asyncio.run(engine.wake())
+    torch.testing.assert_close(asyncio.run(act()).tokens, before.tokens)
+    assert trainer.update(batch, 2)["grad_norm"] > 0
+
+
+def test_out_of_gpu_memory_halves_the_micro_batches(text, tmp_path, caplog):
+    model = write_model(tmp_path / "model", sizes={"intermediate_size": 2**16})
+    settings = [f"policy.path={model}", "rollout.groups=64", "run.steps=1", "run.eval_every=0", "run.max_restarts=8"]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        (line,) = train(tmp_path / "run", text, "placement=single", "engine.batch_decisions=8", *settings, *EXACTLY)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "trainer.microbatch_tokens=2048" in caplog.text and line["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("route", ["IPC", "broadcast"])
+def test_weights_reach_engines_on_ray(recipe, route, gpus, tmp_path):
+    """Two engines on each GPU. Without a second GPU, the broadcast goes to a CPU engine over gloo."""
+    last = gpus - 1
+    places = {
+        "IPC": [f"placement.trainer=0-{last}", f"placement.engine=0-{last}:{2 * gpus}"],
+        "broadcast": ["placement.trainer=0", f"placement.engine={f'1-{last}:{2 * last}' if last else 'cpu'}"],
+    }[route]
+    settings = [recipe, *EXACTLY, "env.num_envs=8", "rollout.groups=8", "run.steps=3", "trainer.bucket_mb=0.01"]
+    with Job(tmp_path / "ray", *settings, *places) as job:
+        assert "compute on the CPU" not in job.ends(0)
+    assert metrics(tmp_path / "ray") == close(train(tmp_path / "one", *settings, "placement=single"), 1e-2)
+    assert all(line["logprob_gap"] < 1e-4 for line in metrics(tmp_path / "ray")[1:])
+    logs = [path.read_text() for path in (tmp_path / "ray/logs").glob("trainer_*")]
+    uuids = {re.search(r"computes on .*, UUID (\S+)", log)[1] for log in logs}
+    assert uuids == {str(torch.cuda.get_device_properties(n).uuid) for n in range(len(logs))}
