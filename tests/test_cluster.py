@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
 from jobs import WITH_TESTS, Job, close, free_port, pytorch_job, ray_cluster, run
-from support import ROOT, metrics, printed_seats, train, triga
+from support import ROOT, metrics, printed_seats, train, triga, write_rows
 from triga.config import PLACEMENTS
 from triga.scheduler import node
 
@@ -53,44 +56,72 @@ def test_a_cluster_that_is_too_small_is_awaited_and_then_named(robot, tmp_path):
     assert [line["step"] for line in metrics(tmp_path)] == list(range(31))
 
 
-def test_ray_job_submit_and_uv_run(robot, tmp_path):
-    """On a cluster that has its dashboard, as a user's would."""
-    port, dashboard, folder = free_port(), free_port(), Path(f"/tmp/triga_test_{os.getpid()}")
-    folder.mkdir()
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    env = os.environ | WITH_TESTS | node.environment("127.0.0.1", "token") | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}
-    env |= {"RAY_USAGE_STATS_REPORT_URL": "nowhere", "RAY_START_HOOK": "triga.scheduler.node.on_start"}
-    env["PATH"] = os.pathsep.join(
-        [str(Path(sys.executable).parent), env["PATH"], str(Path.home() / ".cache/triga/uv/bin")]
-    )
-    options = [f"--port={port}", f"--dashboard-port={dashboard}", f"--temp-dir={folder}", "--include-dashboard=true"]
-    head = subprocess.Popen(["ray", "start", "--head", "--block", *options], env=env | {"HOME": str(folder)})
-    try:
-        while not (folder / "ray_current_cluster").exists():
-            assert head.poll() is None
-            time.sleep(0.2)
-        project = tmp_path / "project"
-        project.mkdir()
-        (project / "mine.py").write_text("def reward(solution_str): return len(set(solution_str))")
-        submit = [
-            "bash",
-            ROOT / "examples/cluster/submit.sh",
-            "arithmetic_grpo_smollm",
-            "smoke=true",
-            "run.eval_every=0",
-        ]
+@contextmanager
+def users_head(*options, **variables):
+    """A head from plain `ray start`, kept on loopback. Gives the variables of a client."""
+    port, uv = free_port(), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triga/uv/bin"
+    env = os.environ | WITH_TESTS | node.environment(node.LOOPBACK, "token") | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"], str(uv)])
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        quiet = {"HOME": folder, "RAY_USAGE_STATS_REPORT_URL": "nowhere", "RAY_START_HOOK": f"{node.__name__}.on_start"}
+        quiet |= {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")), "RAY_TMPDIR": folder}
+        command = ["ray", "start", "--head", "--block", f"--port={port}", *options]
+        head = subprocess.Popen(command, env=env | quiet | variables)
+        try:
+            while not Path(folder, "ray/ray_current_cluster").exists():
+                assert head.poll() is None
+                time.sleep(0.2)
+            yield env | {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_TMPDIR": folder}
+        finally:
+            node.kill(head)
+
+
+def test_ray_job_submit_and_uv_run(text, robot, tmp_path):
+    project, dashboard = tmp_path / "project", free_port()
+    project.mkdir()
+    (project / "mine.py").write_text("def reward(solution_str): return len(set(solution_str))")
+    with users_head(f"--dashboard-port={dashboard}", "--include-dashboard=true") as env:
+        submit = ["bash", ROOT / "examples/cluster/submit.sh", text, "reward.function=mine.py:reward"]
         options = {"cwd": project, "env": env | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}}
         refused = subprocess.run(submit, capture_output=True, text=True, **options)
         assert refused.returncode and "Give an absolute run.dir" in refused.stdout + refused.stderr
-        subprocess.run([*submit, "reward.function=mine.py:reward", f"run.dir={tmp_path}/job"], check=True, **options)
-        assert metrics(tmp_path / "job")[-1]["grad_norm"] > 0 and (tmp_path / "job/logs/engine_0.log").exists()
+        subprocess.run([*submit, f"run.dir={tmp_path}/job"], check=True, **options)
+        assert metrics(tmp_path / "job")[-1]["reward"] > 1 and (tmp_path / "job/logs/engine_0.log").exists()
 
         uv = ["uv", "run", "--no-project", "--offline", "--python", sys.executable, "python"]
-        run("runs/uv", robot, prefix=uv, cwd=project, env=env | {"RAY_ADDRESS": f"127.0.0.1:{port}"})
+        run("runs/uv", robot, prefix=uv, cwd=project, env=env)
         assert metrics(project / "runs/uv") == close(train(tmp_path / "one", robot))
-    finally:
-        node._kill(head)
-        shutil.rmtree(folder)
+
+
+def test_an_autoscaler_is_asked_for_the_nodes(robot, tmp_path):
+    """Ray's own autoscaler, with its provider of nodes on this machine."""
+    kinds = {"ray.head.default": ({}, 0), "gpu": ({"CPU": 1, "GPU": 2}, 2)}
+    scaling = {
+        "cluster_name": "test",
+        "max_workers": 2,
+        "provider": {
+            "type": "fake_multinode",
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "head_node_type": "ray.head.default",
+        "available_node_types": {
+            k: {"resources": r, "node_config": {}, "max_workers": n} for k, (r, n) in kinds.items()
+        },
+    }
+    (tmp_path / "scaling.json").write_text(json.dumps(scaling))
+    settings = ["cluster.nodes=2", "cluster.gpus_per_node=2", "placement.trainer=0", "placement.engine=3"]
+    variables = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "4", "RAY_enable_autoscaler_v2": "0"}
+    with (
+        users_head(
+            f"--autoscaling-config={tmp_path}/scaling.json", "--include-dashboard=false", "--num-cpus=0", **variables
+        ) as env,
+        Job(tmp_path / "run", robot, *settings, "cluster.wait_s=90", env=env) as job,
+    ):
+        assert "Waiting up to cluster.wait_s=90 s for 2 nodes with 2 GPUs" in job.ends(0)
+    assert re.search("node 1 .*GPU 1", job.log("engine 0")) and metrics(tmp_path / "run")[-1]["step"] == 2
 
 
 def test_when_a_job_fails_every_node_does_and_the_traceback_shows_once(text, tmp_path):
@@ -117,20 +148,26 @@ def test_sigterm_on_any_node_saves_the_step(robot, tmp_path):
     assert leader.folder.latest() == metrics(tmp_path)[-1]["step"]
 
 
-@pytest.mark.parametrize("hidden", ["run.dir", "data.train"])
-def test_a_path_that_one_node_lacks_is_named_before_anything_loads(text, hidden, tmp_path):
-    paths = {"run.dir": tmp_path / "run", "data.train": shutil.copytree(text.parent, tmp_path / "data")}
-    paths["run.dir"].mkdir()
-    # The second node checks its config while it still sees the folder, which is then covered for it alone.
-    cover = f'(until [ -e {tmp_path}/now ]; do sleep 0.1; done; mount -t tmpfs none {paths[hidden]}) & exec "$@"'
-    covered = ["unshare", "--map-root-user", "--mount", "sh", "-c", cover, "sh", sys.executable]
-    settings, (first, second) = [paths["run.dir"], text, f"data.train={paths['data.train']}"], pytorch_job(2)
-    with Job(*settings, env=second, prefix=covered) as follower:
-        follower.until(lambda: "Waiting for node 0" in follower.output)
-        (tmp_path / "now").touch()
-        output = run(*settings, env=first, status=2)
-        follower.ends(2)
-    assert "node 1" in output and f"{hidden}={paths[hidden]}." in output and not (tmp_path / "run/logs").exists()
+@pytest.mark.parametrize(
+    ("folder", "cover", "hint"),
+    [
+        ("run", "empty", r"on node 1: run\.dir=.* is not there"),
+        ("data", "empty", r"on node 1: data\.train=.* holds no train"),
+        ("data", "other", r"node 1 .* has other contents at data\.train="),
+    ],
+)
+def test_a_path_that_differs_on_one_node_is_named_before_anything_loads(text, folder, cover, hint, tmp_path):
+    for name in ("run", "empty"):
+        (tmp_path / name).mkdir()
+    for name in ("data", "other"):
+        shutil.copytree(text.parent, tmp_path / name)
+    write_rows(tmp_path / "other/train.jsonl", [{"question": "1 + 1", "answer": 2}])
+    mount = ["sh", "-c", f'mount --bind {tmp_path / cover} {tmp_path / folder} && exec "$@"', "sh"]
+    settings, (first, second) = [tmp_path / "run", text, f"data.train={tmp_path}/data"], pytorch_job(2)
+    with Job(*settings, env=second, prefix=["unshare", "--map-root-user", "--mount", *mount, sys.executable]) as other:
+        assert re.search(hint, run(*settings, env=first, status=2))
+        other.ends(2)
+    assert not (tmp_path / "run/logs").exists()
 
 
 def test_forced_sleep_changes_no_bit_and_memory_is_flat_over_200_steps(text, tmp_path):

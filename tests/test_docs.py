@@ -33,7 +33,9 @@ def test_the_readmes_commands(command, tmp_path):
         assert robot == any(video.stat().st_size > 1000 for video in tmp_path.glob("episodes/step_2/*.mp4"))
 
 
-@pytest.mark.parametrize("command", [c for c in commands(*PAGES[1:]) if c[:2] == ["triga", "train"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "command", [c for c in commands(*PAGES[1:]) if c[:2] in (["triga", "train"], ["triga", "plan"])], ids=" ".join
+)
 def test_the_manuals_commands_compose(command, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert recipes.load(command[2], command[3:]).run.steps > 0

@@ -63,3 +63,11 @@ def test_grpo_teaches_smollm_the_minimum_and_not_only_the_format(tmp_path):
 def test_ppo_pushes_the_cube(tmp_path):
     before, after = run(tmp_path, sys.executable, "-m", "triga", "train", "maniskill_ppo_mlp")
     assert before < 0.1 and after >= 0.9
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize(("recipe", "success"), [("arithmetic_grpo_smollm", 0.85), ("maniskill_ppo_mlp", 0.9)])
+def test_two_ranks_on_ray_reach_what_one_process_does(recipe, success, lag, tmp_path):
+    apart = ["placement.trainer=cpu:2", f"run.max_lag={lag}"]
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe, *apart)
+    assert before < 0.5 and after >= success and metrics(tmp_path)[-1]["lag"] == lag

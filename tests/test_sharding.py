@@ -24,7 +24,7 @@ TWO = ["rollout.groups=1", "rollout.group_size=2"]
 CASES = {
     "robot": ("robot", *SEVEN),
     "robot, one row": ("robot", "rollout.groups=1", "rollout.group_size=1", "env.chunk=5"),
-    "robot, replicas": ("robot", "algorithm=grpo", "algorithm.kl_coef=0.1", "trainer.shard_size=1"),
+    "robot, replicas": ("robot", *SEVEN, "algorithm=grpo", "algorithm.kl_coef=0.1", "trainer.shard_size=1"),
     "text": ("text", *SEVEN),
     "text, two rows": ("text", *TWO, "rollout.max_new_tokens=20"),
     "text, critic, offloaded": ("text", *SEVEN, "algorithm=ppo", "trainer.cpu_offload=true", "algorithm.kl_coef=0.1"),

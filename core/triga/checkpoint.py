@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from operator import methodcaller
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -19,7 +20,7 @@ FORMAT = 1
 
 async def save(runtime: Runtime, folder: Path, step: int, issued: int, states: Sequence[Parcel[State]]) -> None:
     """`issued` and `states` are as the step's own batch left them. Batches collected ahead are redone on resume."""
-    await runtime.on_trainers(lambda trainer: trainer.save(folder))
+    await runtime.on_trainers(methodcaller("save", folder.resolve()))
     fetched = await asyncio.to_thread(lambda: [state() for state in states])
     slots, trail = concat(slots for slots, _ in fetched), concat(trail for _, trail in fetched)
     store.write(folder / "episodes.safetensors", _flatten("slots", slots) | _flatten("trail", trail))
@@ -32,7 +33,7 @@ async def restore(runtime: Runtime, folder: Path, *, resume: bool = True) -> int
     Without `resume`, only the policy's weights are loaded.
     """
     state = read_versioned(folder / "state.json", FORMAT)
-    await runtime.on_trainers(lambda trainer: trainer.restore(folder, resume=resume))
+    await runtime.on_trainers(methodcaller("restore", folder.resolve(), resume=resume))
     if tensors := _episodes(folder) if resume else {}:
         slots, trail = _unflatten("slots", tensors), _unflatten("trail", tensors)
         await runtime.on_collectors([lambda collector: collector.restore(slots, trail)] * len(runtime.collectors))

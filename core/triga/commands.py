@@ -13,7 +13,7 @@ from triga import progress, recipes
 from triga.config import Config
 from triga.folder import RunFolder, new_path
 from triga.overrides import parse, sweep
-from triga.scheduler import estimate
+from triga.scheduler import estimate, gang
 from triga.scheduler.session import Session, session
 from triga_envs.errors import UserError, suggest
 
@@ -23,7 +23,11 @@ log = logging.getLogger(__name__)
 def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None:
     """Train a recipe. A sweep checks all its runs first, and gives each a numbered folder inside `run.dir`."""
     variants = sweep(overrides) if multirun else [list(overrides)]
-    configs = [recipes.load(recipe, variant) for variant in variants]
+    try:
+        configs = [recipes.load(recipe, variant) for variant in variants]
+    except UserError as error:
+        gang.abandon(error)
+        raise
     fallback = new_path(recipe)
     with session(configs[0].cluster.wait_s) as cluster:
         if cluster is None:

@@ -5,6 +5,7 @@ over one connection each. Ray's token is not sent over it, but left in the run f
 """
 
 import json
+import logging
 import os
 import re
 import secrets
@@ -25,8 +26,10 @@ from triga.scheduler.placement import spans
 from triga_envs.errors import RunError, Stopped, UserError
 from triga_envs.machine import gpu_count
 
+log = logging.getLogger(__name__)
+
 _FAREWELL_S = 20
-"""How long a leader that has failed waits for nodes that have yet to connect, so as to tell them."""
+"""How long a node that has failed waits for the others to connect, so as to tell them."""
 _VISIBLE_S = 15
 """How long a new file may take to show on another node."""
 
@@ -40,7 +43,7 @@ class Gang:
 
 
 def detect(env: Mapping[str, str]) -> Gang | None:
-    """The nodes that the environment's variables describe, if there are several."""
+    """The nodes that the environment's variables describe, if there are several and they have no Ray already."""
 
     def number(*names: str) -> int:
         name = next((name for name in names if name in env), None)
@@ -48,6 +51,8 @@ def detect(env: Mapping[str, str]) -> Gang | None:
             raise UserError(f"this is a job of several nodes, but {name or names[-1]} is not set to a number.")
         return int(env[name])
 
+    if env.get("RAY_ADDRESS"):
+        return None
     if (
         "MASTER_ADDR" in env
         and env.get("PET_NNODES", env.get("WORLD_SIZE", "1")) != "1"
@@ -103,6 +108,7 @@ class Leader:
     def __init__(self, gang: Gang, wait_s: float) -> None:
         self._gang, self._wait_s, self._began = gang, wait_s, time.monotonic()
         self._links: dict[int, _Link] = {}
+        self._gpus: dict[int, int] = {}
         self._errors: list[str] = []
         self._invitation: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -112,15 +118,22 @@ class Leader:
             raise UserError(f"node 0 cannot listen on port {gang.port}: {error.strerror}. Set MASTER_PORT.") from None
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def gather(self) -> str:
-        """Wait for every node. Returns the address at which they reach this one."""
-        if missing := self._wait(2):
+    def gather(self, gpus: int) -> str:
+        """Wait for every node, each with at least `gpus`. Returns the address at which they reach this one."""
+        if (missing := self._wait(2)) and not self._errors:
             say(f"Waiting for {missing} of {self._gang.size} to join, for up to cluster.wait_s={self._wait_s:g} s.")
-        if missing := self._wait(self._began + self._wait_s - time.monotonic()):
+        missing = self._wait(self._began + self._wait_s - time.monotonic(), heed_errors=True)
+        self.check()
+        if missing:
             raise RunError(
                 f"{missing} of {self._gang.size} did not join {self._gang.host}:{self._gang.port} within "
                 f"cluster.wait_s={self._wait_s:g} s."
             )
+        for rank, count in sorted(self._gpus.items()):
+            if count < gpus:
+                raise UserError(f"node {rank} has {count} GPUs, not {gpus}. Set cluster.gpus_per_node={count}.")
+        if max(self._gpus.values()) > gpu_count():
+            log.warning(f"node 0 has {gpu_count()} GPUs, so no more are used on any node, though others have more.")
         return self._links[1].ip(0)
 
     @contextmanager
@@ -151,10 +164,12 @@ class Leader:
             self._server.shutdown(socket.SHUT_RDWR)
         self._server.close()
 
-    def _wait(self, seconds: float) -> str:
+    def _wait(self, seconds: float, *, heed_errors: bool = False) -> str:
         """Returns the names of the nodes that are still missing."""
         deadline = time.monotonic() + seconds
         while len(self._links) < self._gang.size - 1 and time.monotonic() < deadline:
+            if heed_errors and self._errors:
+                break
             time.sleep(0.05)
         missing = [rank for rank in range(1, self._gang.size) if rank not in self._links]
         return f"node{'s' * (len(missing) > 1)} {spans(missing)}" if missing else ""
@@ -165,24 +180,39 @@ class Leader:
                 threading.Thread(target=self._serve, args=[_Link(self._server.accept()[0])], daemon=True).start()
 
     def _serve(self, link: _Link) -> None:
-        rank = link.receive().get("rank")
-        if not isinstance(rank, int) or not 0 < rank < self._gang.size:
+        message = link.receive()
+        rank, gpus = message.get("rank"), message.get("gpus")
+        if not (isinstance(rank, int) and isinstance(gpus, int) and 0 < rank < self._gang.size):
             return
+        self._heed(rank, message)
         with self._lock:
-            self._links[rank] = link
+            self._gpus[rank], self._links[rank] = gpus, link
             if self._invitation:
                 link.send(**self._invitation)
         while message := link.receive():
-            if "error" in message:
-                self._errors.append(f"node {rank} {message['error']}")
-            elif "stop" in message:
-                os.kill(os.getpid(), signal.SIGTERM)
+            self._heed(rank, message)
+
+    def _heed(self, rank: int, message: Mapping[str, Any]) -> None:
+        if "error" in message:
+            self._errors.append(f"on node {rank}: {message['error']}")
+        elif "stop" in message:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def abandon(error: UserError) -> None:
+    """If this is a node of a job, spare the others their wait for it."""
+    with suppress(UserError, RunError):
+        gang = detect(os.environ)
+        if gang and gang.rank:
+            _connect(gang, _FAREWELL_S).send(rank=gang.rank, gpus=0, error=str(error))
+        elif gang:
+            Leader(gang, _FAREWELL_S).dismiss(2, str(error))
 
 
 def follow(gang: Gang, wait_s: float) -> None:
     """Serve the leader until it ends. Returns if it succeeded, and otherwise raises what it reports."""
     link = _connect(gang, wait_s)
-    link.send(rank=gang.rank)
+    link.send(rank=gang.rank, gpus=gpu_count())
     # A node that is told to stop stays until the leader has saved the step, which needs its workers.
     signal.signal(signal.SIGTERM, lambda *_: link.send(stop=True))
     with ExitStack() as stack:
@@ -196,7 +226,7 @@ def follow(gang: Gang, wait_s: float) -> None:
                     joined.check()
             else:
                 folder = Path(message["secret"]).parent
-                link.send(error=f"does not see run.dir={folder}. Put it on a file system that all nodes share.")
+                link.send(error=f"run.dir={folder} is not there. Put it on a file system that all nodes share.")
             message = link.receive()
     status, text = message.get("status", 1), f"on node 0: {message.get('message', 'it went away without a word.')}"
     if status:

@@ -82,7 +82,7 @@ def start(ip: str, token: str, gpus: int, *, rank: int = 0, join: str | None = N
             time.sleep(0.05)
         yield Node(written.read_text().strip(), process, folder)
     finally:
-        _kill(process)
+        kill(process)
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -105,11 +105,12 @@ def _check(process: subprocess.Popen[bytes], folder: Path) -> None:
         raise RunError(f"this node's Ray stopped with status {process.poll()}.\n{last_lines(folder / 'start.log')}")
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
+def kill(process: subprocess.Popen[bytes]) -> None:
     """End it and its descendants, and wait for them: a process gives its GPU memory back only as it ends."""
     descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     with adopting_orphans():
-        for each in (process, *descendants):
+        process.kill()
+        for each in descendants:
             with suppress(psutil.NoSuchProcess):
                 each.kill()
         process.wait()

@@ -23,15 +23,13 @@ from triga_envs.machine import gpu_count
 if TYPE_CHECKING:
     from triga.runtime import Launcher
 
-log = logging.getLogger(__name__)
-
 
 class Session:
     """Ray is found at RAY_ADDRESS; or formed from the nodes of a job; or started here."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack, self._address = stack, os.environ.get("RAY_ADDRESS")
-        self.gang = None if self._address else gang.detect(os.environ)
+        self.gang = gang.detect(os.environ)
         self.leader: gang.Leader | None = None
         self._node: node.Node | None = None
         self._connected = False
@@ -74,7 +72,7 @@ class Session:
                 "delete. Give an absolute run.dir that all nodes share."
             )
         if not self._connected:
-            ip, token = self.leader.gather() if self.leader else node.LOOPBACK, _token()
+            ip, token = self.leader.gather(plan.cluster.gpus_per_node) if self.leader else node.LOOPBACK, _token()
             os.environ.update(node.environment(ip, token))
             self._node = self._stack.enter_context(node.start(ip, token, gpu_count()))
             if self.leader:
