@@ -22,6 +22,7 @@ from triga.scheduler import roles
 
 pytestmark = pytest.mark.gpu
 
+LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
 EXACTLY = ["trainer.precision=float32", "optim.eps=1e-4"]
 
 
@@ -63,8 +64,23 @@ def test_nccl_gives_the_cpus_gradient_and_its_checkpoints_load_there(text, gpus,
         )
 
 
+def test_the_defaults_on_ray_free_the_gpu_for_each_other(text, gpus, tmp_path):
+    """FSDP2 in bfloat16, collocated, under the allocator setting that torch's own errors recommend."""
+    model = write_model(tmp_path / "model", sizes=LARGE | {"initializer_range": 0.02})
+    places = [f"cluster.gpus_per_node={gpus}", "placement.take_turns=true", "run.steps=12", "run.save_every=0"]
+    used, env = [], {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    with Job(tmp_path / "run", text, f"policy.path={model}", "optim.lr=1e-5", *places, env=env) as job:
+        job.until_step(1)
+        while len(job.folder.metrics()) < 12 and job.process.poll() is None:
+            free, total = torch.cuda.mem_get_info(0)
+            used.append(total - free)
+        job.ends(0)
+    assert max(used) - min(used) > (model / "model.safetensors").stat().st_size
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 0.05 for line in metrics(tmp_path / "run")[1:])
+
+
 def test_sleep_frees_the_gpu(text, tmp_path):
-    model = write_model(tmp_path, sizes={"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8})
+    model = write_model(tmp_path, sizes=LARGE)
     config = recipes.load(str(text), [f"policy.path={model}", "trainer.max_logprob_gap=9"])
     (spec, batch), compute = collect(config), Compute.detect("auto", gpu=True)
     trainer, engine = (

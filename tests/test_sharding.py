@@ -4,6 +4,7 @@ import ctypes
 import gc
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import psutil
@@ -12,6 +13,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ranks import build, collect, moments, on_ranks, relative_error, tensors
 from support import same, write_model
@@ -39,6 +42,7 @@ CASES = {
     "text, experts": ("text", *SEVEN, "qwen3_moe", "trainer.gradient_checkpointing=true"),
     "text, no attention": ("text", *SEVEN, "mamba", "policy.lora_rank=2"),
 }
+NARROWED = {"llama": "text", "gpt2": "text, tied weights", "experts": "text, experts"}
 EXACT = ["optim.beta1=0", "optim.max_grad_norm=0.05", "optim.eps=1e-4", "trainer.bucket_mb=0.01"]
 
 
@@ -157,6 +161,28 @@ def measure(warm, config, spec, folder):
     return peaks
 
 
+def narrow_copies(config, spec, batch):
+    """The bfloat16 casts of the layers' weights that are still alive at the end of a forward pass."""
+    trainer, casts, alive = build(config, spec), [], []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if operator is torch.ops.aten._to_copy.default and result.shape == (48, 32):
+                casts.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    def score(*args, score=trainer._policy.score):
+        with Casts():
+            scores = score(*args)
+        alive.extend(cast for cast in casts if not cast.expired())
+        return scores
+
+    trainer._policy.score = score
+    trainer.update(batch, 1)
+    return len(alive)
+
+
 def refused(config, spec):
     with pytest.raises(UserError) as error:
         build(config, spec)
@@ -173,15 +199,23 @@ def test_four_ranks_shard_two_by_two_and_none_holds_the_whole_model(cases, text,
     (_, spec, batch), plain = cases["text"]
     hybrid = recipes.load(str(text), [*EXACT, *SEVEN, "trainer.shard_size=2"])
     bounded = recipes.load(str(text), [f"policy.path={large}", "trainer.bucket_mb=16"])
+    narrow = {name: cases[case][0][0] for name, case in NARROWED.items()}
+    narrow = {name: replace(c, trainer=replace(c.trainer, precision="bfloat16")) for name, c in narrow.items()}
     work = {
         "hybrid": partial(update, hybrid, spec, batch, save=tmp_path / "hybrid"),
         "memory": partial(measure, hybrid, bounded, spec, tmp_path),
+        "copies": partial(narrow_copies, narrow["llama"], spec, batch),
         "lacking": partial(refused, recipes.load(str(text), [f"policy.path={lacking.parent}"]), spec),
     }
+    work |= {name: partial(update, config, *cases[NARROWED[name]][0][1:]) for name, config in narrow.items()}
+    assert narrow_copies(narrow["llama"], spec, batch) > 0  # as in one process, where they cost no more than a gather
     for rank in on_ranks(4, work, tmp_path / "ranks"):
         check(rank["hybrid"], update(*plain))
         assert 0.2 < rank["memory"].pop("build") / whole < 0.45
         assert max(rank["memory"].values()) < 1.5 * 16 * 2**20 < whole / 8, rank["memory"]
+        assert rank["copies"] == 0
+        for name, case in NARROWED.items():
+            assert relative_error(rank[name]["gradient"], update(*cases[case][1])["gradient"]) < 0.15, name
         assert "1 missing, such as model.model.norm.weight" in rank["lacking"]
     assert len(list((tmp_path / "hybrid").glob("policy.*-of-2.safetensors"))) == 2
     assert same(update(*plain, step=2, load=tmp_path / "hybrid")["before"], rank["hybrid"]["after"])

@@ -1,5 +1,7 @@
 """Every call that depends on the kind of device."""
 
+import logging
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,6 +15,8 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from triga_envs import UserError
 from triga_envs.machine import gpu_count
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,13 @@ class Compute:
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def allow_lending(self) -> None:
+        """Before any allocation. Sharing an expandable segment takes a system call that containers usually forbid."""
+        settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        if self.device.type == "cuda" and "expandable_segments:True" in settings:
+            log.warning("expandable_segments is turned off in the trainer, which shares its memory by CUDA IPC.")
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
     def join_ranks(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         """Make the default process group. Tensors that are offloaded to the host need gloo beside NCCL."""

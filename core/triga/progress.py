@@ -80,5 +80,5 @@ def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
     )
     for label, key, form in figures if ends else ():
         say(f"{label}: " + ", ".join(f"{line[key]:{form}} at step {line['step']}" for line in ends) + ".")
-    names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.iterdir())
+    names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.glob("[!.]*"))
     say(f"Files are in {folder}: {', '.join(names)}")

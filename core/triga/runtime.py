@@ -53,6 +53,8 @@ class Runtime:
 
     async def publish(self, version: int) -> None:
         """Give every engine the trainer's weights, as this version."""
+        if self.sleepers:
+            await self.on_trainers(methodcaller("release"))
         await self._turn_to("trainer", "engine")
         await self.transfer(version)
 

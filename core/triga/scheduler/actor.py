@@ -62,7 +62,7 @@ class _Warnings(logging.Handler):
 class Host:
     def __init__(self, setup: Setup) -> None:
         home = {"HOME": os.environ.get("TRIGA_HOME", str(Path.home()))}
-        os.environ.update({**setup.defaults, **_interfaces(), **os.environ, **home, **setup.env})
+        os.environ.update({**_interfaces(), **setup.defaults, **os.environ, **home, **setup.env})
         with suppress(OSError):
             os.chdir(setup.cwd)
         with setup.log.open("ab") as log:

@@ -28,7 +28,6 @@ from triga.ragged import Column, Columns
 from triga.runtime import Parcel
 from triga.scheduler import roles
 from triga.scheduler.actor import Remote, Site
-from triga.scheduler.node import LOOPBACK
 from triga.scheduler.placement import Plan, Route, Seat
 from triga.scheduler.sync import Broadcast, Receiver, Sender
 from triga.training import sharding
@@ -41,16 +40,18 @@ log = logging.getLogger(__name__)
 
 def send_tensors_as_arrays() -> None:
     """Ray moves arrays without pickling them. A tensor arrives on the CPU, and a view without the rest of its base."""
+    ray.util.register_serializer(Tensor, serializer=_to_array, deserializer=_from_array)
 
-    def flatten(tensor: Tensor) -> tuple[np.ndarray, torch.dtype, torch.Size]:
-        return as_bytes(tensor).cpu().numpy(), tensor.dtype, tensor.shape
 
-    def restore(parts: tuple[np.ndarray, torch.dtype, torch.Size]) -> Tensor:
-        tensor = torch.empty(parts[2], dtype=parts[1])
-        as_bytes(tensor).numpy()[:] = parts[0]
-        return tensor
+def _to_array(tensor: Tensor) -> tuple[np.ndarray, torch.dtype, torch.Size]:
+    return as_bytes(tensor).cpu().numpy(), tensor.dtype, tensor.shape
 
-    ray.util.register_serializer(Tensor, serializer=flatten, deserializer=restore)
+
+def _from_array(parts: tuple[np.ndarray, torch.dtype, torch.Size]) -> Tensor:
+    """Not a closure, which would be pickled anew with every tensor."""
+    tensor = torch.empty(parts[2], dtype=parts[1])
+    as_bytes(tensor).numpy()[:] = parts[0]
+    return tensor
 
 
 def wrap(value: Any) -> Parcel[Any]:
@@ -94,7 +95,7 @@ async def host_env(config: Config, plan: Plan, seat: Seat, engines: Sequence[Rem
 def open_store(site: Site) -> Path | tuple[str, int]:
     """Where trainer ranks and engines meet. On Triga's own machine a file, for torch's server makes DNS queries."""
     ip = ray.util.get_node_ip_address()
-    if ip == LOOPBACK and "TRIGA_SCRATCH" in os.environ:
+    if ip.startswith("127.") and "TRIGA_SCRATCH" in os.environ:
         return Path(os.environ["TRIGA_SCRATCH"]) / f"store_{os.getpid()}"
     listener = socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
     port = listener.getsockname()[1]
@@ -147,10 +148,12 @@ def host_engine(meeting: Meeting, spec: Spec, seat: Seat, site: Site) -> None:
 def host_trainer(meeting: Meeting, spec: Spec, seat: Seat, engines: Sequence[Remote], site: Site) -> None:
     with site.tracer.span("start"):
         config, compute = meeting.config, meeting.compute(seat)
+        routes = [route for route in meeting.plan.routes if route.trainer == seat.rank]
+        if any(route.shared for route in routes):
+            compute.allow_lending()
         compute.join_ranks(meeting.store("trainer"), seat.rank, len(meeting.plan.seats["trainer"]), meeting.timeout)
         policy = roles.build_policy(config, spec, compute, hollow=sharding.wanted(config.trainer))
         trainer = config.trainer.build(config, policy, compute)
-        routes = [route for route in meeting.plan.routes if route.trainer == seat.rank]
         neighbours, listeners = (
             [engines[rank].at("receiver") for route in routes if route.shared == shared for rank in route.engines]
             for shared in (True, False)

@@ -28,6 +28,10 @@ class Trainer(Protocol):
         """What training changes, in bounded buckets, under Hugging Face names."""
         ...
 
+    def release(self) -> None:
+        """Give back what the last update used beyond the weights and the optimiser, so that an engine can wake."""
+        ...
+
     def sleep(self) -> None:
         """Leave the device's memory to another role."""
         ...

@@ -31,9 +31,12 @@ def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> No
     options: dict[str, Any] = {"mesh": mesh if size < ranks.count() else mesh["shard"]}
     if config.cpu_offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=kind == "cuda")
+    # Blocks are gathered narrow: left to autocast, a narrow copy of every block would outlive its resharding.
+    # What lies outside them, such as a value head or a standard deviation, stays in float32.
+    narrow = fsdp.MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
     for policy in policies:
-        for module in (*policy.blocks(), policy):
-            unit = fsdp.fully_shard(module, **options)
+        blocks = [fsdp.fully_shard(block, mp_policy=narrow, **options) for block in policy.blocks()]
+        for unit in (*blocks, fsdp.fully_shard(policy, **options)):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_reduce_scatter_unused_params(True)  # a rank may not have used every expert of a mixture

@@ -127,6 +127,9 @@ class TorchTrainer:
         for bucket in buckets(self._policy.tensors(), int(self._config.trainer.bucket_mb * 2**19)):
             yield {name: sharding.whole(tensor, self._compute.device) for name, tensor in bucket.items()}
 
+    def release(self) -> None:
+        self._compute.release()
+
     def sleep(self) -> None:
         held = [tensor for module in self._modules for tensor in (*module.parameters(), *module.buffers())]
         self._parking.park(map(sharding.local, [*held, *self._optimizer.state().values()]))
