@@ -90,7 +90,10 @@ def run(folder, *arguments, status=0, **options):
 
 
 def close(lines, tolerance=1e-4):
-    return [pytest.approx(line, rel=tolerance, abs=tolerance / 10) for line in lines]
+    def near(value):
+        return value if value is None else pytest.approx(value, rel=tolerance, abs=tolerance / 10)
+
+    return [{name: near(value) for name, value in line.items()} for line in lines]
 
 
 def free_port():

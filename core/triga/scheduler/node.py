@@ -45,6 +45,7 @@ def environment(ip: str, token: str) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(ip != LOOPBACK)),  # 0 keeps it on loopback, on any system
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers have this interpreter already, so there is nothing to upload
         "RAY_USAGE_STATS_ENABLED": "0",
+        "no_grpc_proxy": f"{LOOPBACK},{ip}",  # or its metrics go to the node's own agent by way of an HTTP proxy
     }
 
 

@@ -34,6 +34,8 @@ def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> No
     # Blocks are gathered narrow: left to autocast, a narrow copy of every block would outlive its resharding.
     # What lies outside them, such as a value head or a standard deviation, stays in float32.
     narrow = fsdp.MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
+    if kind == "cpu" and any(isinstance(module, torch.nn.LayerNorm) for module in policies[0].modules()):
+        narrow = fsdp.MixedPrecisionPolicy()  # a CPU's layer norm takes no narrow weights with wide inputs
     for policy in policies:
         blocks = [fsdp.fully_shard(block, mp_policy=narrow, **options) for block in policy.blocks()]
         for unit in (*blocks, fsdp.fully_shard(policy, **options)):
