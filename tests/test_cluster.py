@@ -170,6 +170,38 @@ def test_a_path_that_differs_on_one_node_is_named_before_anything_loads(text, fo
     assert not (tmp_path / "run/logs").exists()
 
 
+def test_two_hosts_with_addresses_of_their_own(robot, tmp_path):
+    """Two network namespaces and a cable between them."""
+    hosts = """
+        export MASTER_ADDR=10.9.0.1 WORLD_SIZE=2; unset GLOO_SOCKET_IFNAME
+        up() { ip link set lo up && ip address add 10.9.0.$1/24 dev end$1 && ip link set end$1 up; }
+        export -f up
+        RANK=1 unshare --net bash -c 'until up 2; do sleep 0.1; done; exec "$@"' second "$@" &
+        sleep 1; ip link add end1 type veth peer name end2 netns $! && up 1 && RANK=0 "$@" && wait $!
+    """
+    prefix = ["unshare", "--map-root-user", "--net", "bash", "-c", hosts, "first", sys.executable]
+    with Job(tmp_path / "job", robot, "optim.eps=1e-4", prefix=prefix) as job:
+        job.ends(0)
+    assert "10.9.0.1" in job.log("trainer 0") and "10.9.0.2" in job.log("trainer 1")
+    assert metrics(tmp_path / "job") == close(train(tmp_path / "one", robot, "optim.eps=1e-4"))
+
+
+def test_frames_do_not_pass_through_the_runner(robot, tmp_path):
+    def peak(pid):
+        return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+
+    settings = ["env.wide=true", "env.num_envs=64", "rollout.groups=64", "trainer.microbatch_tokens=64", "optim.lr=0"]
+    with Job(tmp_path, robot, *settings, "placement=disaggregated", "run.steps=6", "run.eval_every=0") as job:
+        job.until(lambda: "Training in" in job.output)
+        pids = [job.process.pid, job.pid("trainer 0")]
+        before = list(map(peak, pids))
+        job.until_step(2)
+        runner, trainer = (peak(pid) - start for pid, start in zip(pids, before, strict=True))
+        job.ends(0)
+    batch = metrics(tmp_path)[0]["env_steps"] / 2 * 200_000
+    assert runner < batch / 5 and trainer > batch
+
+
 def test_forced_sleep_changes_no_bit_and_memory_is_flat_over_200_steps(text, tmp_path):
     settings = [text, "placement.trainer=cpu:2", "algorithm=ppo", "run.eval_every=25", "run.save_every=20"]
     settings += ["rollout.max_new_tokens=3", "optim.lr=1e-4"]

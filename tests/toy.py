@@ -1,6 +1,7 @@
 """A simulator that needs NumPy alone and whose episodes can be worked out by hand."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,6 +46,17 @@ class Count(Walk):
     def observe(self):
         self.observed += 1
         return {"state": np.array([self.seed, self.steps], dtype=np.float32)}
+
+
+class Wide(Walk):
+    """Each observation is 200 kB."""
+
+    def __init__(self, chunk):
+        super().__init__(chunk)
+        self.spec = replace(self.spec, shapes={"state": (50_000,)})
+
+    def observe(self):
+        return {"state": np.tile(self.position, 25_000)}
 
 
 class Raises(Walk):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from toy import Walk
+from toy import Walk, Wide
 from triga import recipes
 from triga.config import EnvConfig
 from triga_envs.host import ProcessEnv
@@ -38,6 +38,7 @@ class WalkConfig(EnvConfig):
 
     processes: int = 0
     gpu: bool = False
+    wide: bool = False
 
     @property
     def uses_gpu(self):
@@ -46,7 +47,7 @@ class WalkConfig(EnvConfig):
     async def start(self, config, slots, shards, cores):
         if self.processes:
             return await ProcessEnv.start(partial(Walk, self.chunk), slots, self.processes)
-        return InlineEnv(partial(Walk, self.chunk), slots)
+        return InlineEnv(partial(Wide if self.wide else Walk, self.chunk), slots)
 
 
 recipes.register("env", WalkConfig)

@@ -109,6 +109,7 @@ class Leader:
         self._gang, self._wait_s, self._began = gang, wait_s, time.monotonic()
         self._links: dict[int, _Link] = {}
         self._gpus: dict[int, int] = {}
+        self._joined: set[int] = set()
         self._errors: list[str] = []
         self._invitation: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -147,6 +148,12 @@ class Leader:
                 self._invitation = {"address": address, "secret": str(secret)}
                 for link in self._links.values():
                     link.send(**self._invitation)
+            deadline = time.monotonic() + max(self._wait_s, node.START_S)
+            while missing := sorted(self._links.keys() - self._joined):
+                self.check()
+                if time.monotonic() > deadline:
+                    raise RunError(f"node {spans(missing)} answered, but could not join the Ray at {address}.")
+                time.sleep(0.05)
             yield
         finally:
             secret.unlink()
@@ -191,10 +198,14 @@ class Leader:
                 link.send(**self._invitation)
         while message := link.receive():
             self._heed(rank, message)
+        if rank not in self._joined:
+            self._errors.append(f"node {rank} went away before it had joined. See its output.")
 
     def _heed(self, rank: int, message: Mapping[str, Any]) -> None:
         if "error" in message:
             self._errors.append(f"on node {rank}: {message['error']}")
+        elif "joined" in message:
+            self._joined.add(rank)
         elif "stop" in message:
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -221,6 +232,7 @@ def follow(gang: Gang, wait_s: float) -> None:
             if token := _read(Path(message["secret"]), link):
                 ray = node.start(link.ip(gang.rank), token, gpu_count(), rank=gang.rank, join=message["address"])
                 joined = stack.enter_context(ray)
+                link.send(joined=True)
                 say(f"Node {gang.rank} of {gang.size} has joined. Progress is on node 0.")
                 while not select.select([link.socket], [], [], 1)[0]:
                     joined.check()

@@ -21,7 +21,7 @@ from triga_envs.machine import adopting_orphans, cpu_count, die_with_parent
 LOOPBACK = "127.0.0.1"
 RANK_LABEL = "triga.node"
 
-_START_S = 180
+START_S = 180
 _SOCKET_ROOM = 30
 """The longest temporary folder in which Ray's sockets fit the system's limit on their paths."""
 
@@ -75,11 +75,11 @@ def start(ip: str, token: str, gpus: int, *, rank: int = 0, join: str | None = N
             start_new_session=True,  # Ctrl-C is for the runner, which still needs its workers to save the step
         )
     try:
-        written, deadline = folder / "ray_current_cluster", time.monotonic() + _START_S
+        written, deadline = folder / "ray_current_cluster", time.monotonic() + START_S
         while not (written.exists() and written.read_text()):
             _check(process, folder)
             if time.monotonic() > deadline:
-                raise RunError(f"Ray did not start within {_START_S} s.\n{last_lines(folder / 'start.log')}")
+                raise RunError(f"Ray did not start within {START_S} s.\n{last_lines(folder / 'start.log')}")
             time.sleep(0.05)
         yield Node(written.read_text().strip(), process, folder)
     finally:
