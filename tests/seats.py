@@ -36,4 +36,5 @@ async def locate(config, plan, folder):
 if __name__ == "__main__":
     config = recipes.load(sys.argv[1], sys.argv[2:])
     with session(60) as cluster, tempfile.TemporaryDirectory() as folder:
-        print(json.dumps(asyncio.run(locate(config, cluster.plan(config), Path(folder)))))
+        seats = asyncio.run(locate(config, cluster.plan(config), Path(folder)))
+    print(json.dumps(seats))

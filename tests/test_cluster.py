@@ -106,6 +106,9 @@ def test_an_autoscaler_is_asked_for_the_nodes(robot, tmp_path):
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
         },
+        "idle_timeout_minutes": 5,
+        **{key: {} for key in ("auth", "file_mounts")},
+        **{key: [] for key in ("cluster_synced_files", "worker_setup_commands", "worker_start_ray_commands")},
         "head_node_type": "ray.head.default",
         "available_node_types": {
             k: {"resources": r, "node_config": {}, "max_workers": n} for k, (r, n) in kinds.items()

@@ -11,7 +11,14 @@ from support import metrics, train
 
 pytestmark = pytest.mark.cluster
 
-SETTINGS = ["run.save_every=4", "run.eval_every=0", "rollout.horizon=4", "optim.eps=1e-4", "env.processes=1"]
+SETTINGS = [
+    "run.save_every=4",
+    "run.eval_every=0",
+    "rollout.horizon=4",
+    "rollout.groups=8",
+    "optim.eps=1e-4",
+    "env.processes=1",
+]
 APART = ["placement.trainer=cpu:2", "run.silence_s=4"]
 
 
@@ -58,7 +65,7 @@ def test_no_process_outlives_the_command(robot, moment, number, tmp_path):
         job.seen.update(psutil.Process(job.process.pid).children(recursive=True))
         os.killpg(job.process.pid, number)
         if number == signal.SIGKILL:
-            psutil.wait_procs(job.seen, timeout=15)
+            psutil.wait_procs(job.seen, timeout=5)
         assert "Traceback" not in job.ends(-number if number == signal.SIGKILL else 128 + number)
     assert len(job.seen) > 5
 

@@ -54,7 +54,8 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
 def show_plan(recipe: str, overrides: Sequence[str]) -> None:
     config = recipes.load(recipe, overrides)
     with ExitStack() as stack:
-        print(estimate.describe(config, Session(stack).plan(config, imagined=True)))
+        plan = Session(stack).plan(config, imagined=True)
+    print(estimate.describe(config, plan))
 
 
 def evaluate(target: str, overrides: Sequence[str]) -> None:

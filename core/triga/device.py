@@ -94,6 +94,15 @@ def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
+def unmap(tensor: Tensor) -> None:
+    """Give a tensor that is mapped from a file its own memory, which can be freed, and is aligned like any other.
+
+    Alignment changes how a CPU's matrix products round.
+    """
+    if not tensor.untyped_storage().resizable():
+        tensor.data = tensor.data.clone()
+
+
 class Parking:
     """Moves tensors' bytes to host memory and back, beneath the tensors, so that every view and tie survives.
 
@@ -108,8 +117,7 @@ class Parking:
         for tensor in tensors:
             if tensor.device != self._compute.device:
                 continue
-            if not tensor.untyped_storage().resizable():  # mapped from a file
-                tensor.data = tensor.data.clone()
+            unmap(tensor)
             if size := (storage := tensor.untyped_storage()).nbytes():
                 self._parked.append((storage, torch.UntypedStorage(size).copy_(storage)))
                 storage.resize_(0)

@@ -45,9 +45,9 @@ def gpu_count() -> int:
     return len(list(takewhile(exists, map(str.strip, visible.split(",")))))  # CUDA stops at the first that does not
 
 
-def die_with_parent() -> None:
-    """Have the kernel kill this process, even a stopped or stuck one, when the thread that started it ends."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(by: int = signal.SIGKILL) -> None:
+    """Have the kernel signal this process when the thread that started it ends."""
+    _prctl(_PR_SET_PDEATHSIG, by)
 
 
 @contextmanager

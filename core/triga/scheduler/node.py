@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -88,8 +89,15 @@ def start(ip: str, token: str, gpus: int, *, rank: int = 0, join: str | None = N
 
 
 def on_start(params: Any, head: bool) -> None:
-    """Called inside `ray start`, whose own children already die with it."""
-    die_with_parent()
+    """Called inside `ray start`, which then clears up if its owner is killed. Ray's agents would linger."""
+
+    def clear_up(*_: Any) -> None:
+        _kill(psutil.Process().children(recursive=True))
+        shutil.rmtree(os.environ.get("TRIGA_SCRATCH", ""), ignore_errors=True)
+        os._exit(1)
+
+    signal.signal(signal.SIGUSR1, clear_up)
+    die_with_parent(by=signal.SIGUSR1)
     params.ray_client_server_port = None  # no flag turns off this server, which takes a fixed port
 
 
@@ -108,11 +116,15 @@ def _check(process: subprocess.Popen[bytes], folder: Path) -> None:
 
 def kill(process: subprocess.Popen[bytes]) -> None:
     """End it and its descendants, and wait for them: a process gives its GPU memory back only as it ends."""
-    descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    if process.poll() is None:
+        root = psutil.Process(process.pid)
+        _kill([root, *root.children(recursive=True)])
+    process.wait()
+
+
+def _kill(processes: list[psutil.Process]) -> None:
     with adopting_orphans():
-        process.kill()
-        for each in descendants:
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
-        process.wait()
-        psutil.wait_procs(descendants, timeout=10)
+                process.kill()
+        psutil.wait_procs(processes, timeout=10)

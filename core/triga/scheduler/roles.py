@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from triga.config import Config
-from triga.device import Compute
+from triga.device import Compute, unmap
 from triga.policy import Policy
 from triga.scheduler.placement import Shard
 from triga.trace import Tracer
@@ -42,4 +42,7 @@ def build_policy(config: Config, spec: Spec, compute: Compute, *, hollow: bool =
     torch.manual_seed(config.run.seed)
     if hollow:
         return config.policy.build(config, spec, replace(compute, device=torch.device("meta"))).eval()
-    return config.policy.build(config, spec, compute).to(compute.device).eval()
+    policy = config.policy.build(config, spec, compute).to(compute.device).eval()
+    for parameter in policy.parameters():
+        unmap(parameter)
+    return policy

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -102,6 +102,7 @@ class Session:
 
         from triga.scheduler.reservation import reachable
 
+        self._stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings, and stdout is for results
         handler = signal.getsignal(signal.SIGTERM)
         try:
             reachable(address)
