@@ -57,9 +57,9 @@ def test_a_cluster_that_is_too_small_is_awaited_and_then_named(robot, tmp_path):
 
 
 @contextmanager
-def users_head(*options, **variables):
+def users_head(port, *options, **variables):
     """A head from plain `ray start`, kept on loopback. Gives the variables of a client."""
-    port, uv = free_port(), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triga/uv/bin"
+    uv = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triga/uv/bin"
     env = os.environ | WITH_TESTS | node.environment(node.LOOPBACK, "token") | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"], str(uv)])
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
@@ -81,7 +81,7 @@ def test_ray_job_submit_and_uv_run(text, robot, tmp_path):
     project, dashboard = tmp_path / "project", free_port()
     project.mkdir()
     (project / "mine.py").write_text("def reward(solution_str): return len(set(solution_str))")
-    with users_head(f"--dashboard-port={dashboard}", "--include-dashboard=true") as env:
+    with users_head(free_port(), f"--dashboard-port={dashboard}", "--include-dashboard=true") as env:
         submit = ["bash", ROOT / "examples/cluster/submit.sh", text, "reward.function=mine.py:reward"]
         options = {"cwd": project, "env": env | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}}
         refused = subprocess.run(submit, capture_output=True, text=True, **options)
@@ -96,12 +96,13 @@ def test_ray_job_submit_and_uv_run(text, robot, tmp_path):
 
 def test_an_autoscaler_is_asked_for_the_nodes(robot, tmp_path):
     """Ray's own autoscaler, with its provider of nodes on this machine."""
-    kinds = {"ray.head.default": ({}, 0), "gpu": ({"CPU": 1, "GPU": 2}, 2)}
+    port, kinds = free_port(), {"ray.head.default": ({}, 0), "gpu": ({"CPU": 1, "GPU": 2}, 2)}
     scaling = {
         "cluster_name": "test",
         "max_workers": 2,
         "provider": {
             "type": "fake_multinode",
+            "gcs_address": f"127.0.0.1:{port}",
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
@@ -116,11 +117,10 @@ def test_an_autoscaler_is_asked_for_the_nodes(robot, tmp_path):
     }
     (tmp_path / "scaling.json").write_text(json.dumps(scaling))
     settings = ["cluster.nodes=2", "cluster.gpus_per_node=2", "placement.trainer=0", "placement.engine=3"]
+    options = [f"--autoscaling-config={tmp_path}/scaling.json", "--include-dashboard=false", "--num-cpus=0"]
     variables = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "4", "RAY_enable_autoscaler_v2": "0"}
     with (
-        users_head(
-            f"--autoscaling-config={tmp_path}/scaling.json", "--include-dashboard=false", "--num-cpus=0", **variables
-        ) as env,
+        users_head(port, *options, **variables) as env,
         Job(tmp_path / "run", robot, *settings, "cluster.wait_s=90", env=env) as job,
     ):
         assert "Waiting up to cluster.wait_s=90 s for 2 nodes with 2 GPUs" in job.ends(0)

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 import textwrap
 
@@ -33,6 +34,8 @@ EAVESDROPPED = textwrap.dedent("""
 
 
 def test_a_run_on_its_own_ray_calls_nobody_and_resumes_on_any_ranks(robot, tmp_path):
+    if subprocess.run(["sh", "-c", "unshare --map-root-user --net true"]).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("this system gives no network namespaces")
     settings = [robot, "rollout.horizon=4", "optim.minibatch_decisions=4", "optim.eps=1e-4", "run.eval_every=2"]
     expected = train(tmp_path / "one", *settings, "run.steps=6")
     folder, private = tmp_path / "ray", ["unshare", "--map-root-user", "--net", sys.executable, "-c", EAVESDROPPED]
