@@ -31,7 +31,7 @@ def declared():
 @pytest.mark.parametrize("preset", PLACEMENTS)
 def test_each_worker_is_where_the_plan_printed(robot, declared, preset):
     def python(*arguments):
-        settings = [robot, f"placement={preset}", "env.gpu=true", "env.num_envs=64"]
+        settings = [robot, f"placement={preset}", "env.gpu=true", "env.num_envs=64", "rollout.groups=16"]
         env = os.environ | WITH_TESTS | declared
         return subprocess.check_output([sys.executable, "-m", *arguments, *settings], env=env, text=True)
 

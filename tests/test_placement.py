@@ -14,7 +14,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from support import printed_seats, write_model
 from triga import UserError, cli, recipes
-from triga.config import PLACEMENTS, Config, HFEngineConfig, PlacementConfig, RunConfig, TorchTrainerConfig
+from triga.config import (
+    PLACEMENTS,
+    Config,
+    HFEngineConfig,
+    PlacementConfig,
+    RolloutConfig,
+    RunConfig,
+    TorchTrainerConfig,
+)
 from triga.scheduler import estimate, gang
 from triga.scheduler.placement import Cluster, Route, place
 from triga_envs import machine
@@ -28,6 +36,7 @@ def configure(name="collocated", *, gpu_env=True, width=1, lag=0, slots=64, shar
         trainer=TorchTrainerConfig(shard_size=shard_size),
         placement=PlacementConfig(name, **roles),
         run=RunConfig(max_lag=lag),
+        rollout=RolloutConfig(groups=slots),
     )
 
 
@@ -142,6 +151,7 @@ def test_any_placement_gives_a_valid_plan_or_a_clear_error(config, cluster):
 @pytest.mark.parametrize("placement", [*(f"placement={name}" for name in PLACEMENTS), "placement.engine=3-9:10"])
 def test_the_table_names_every_workers_seat(robot, placement, capsys):
     overrides = [placement, "cluster.nodes=3", "cluster.gpus_per_node=4", "env.gpu=true", "env.num_envs=64"]
+    overrides.append("rollout.groups=16")
     assert cli.main(["plan", str(robot), *overrides]) == 0
     plan = place(recipes.load(str(robot), overrides), Cluster(3, 4))
     seats = {seat.name: [seat.node, ",".join(map(str, seat.gpus))] for seat in plan.workers}
@@ -154,7 +164,8 @@ def test_planning_needs_no_torch_no_ray_and_no_weights(tmp_path):
     code = f"import sys, triga.cli as c; c.main({[*arguments, 'cluster.gpus_per_node=8']}); print(*sys.modules)"
     *table, modules = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert not {"torch", "ray", "transformers"} & set(modules.split())
-    assert len(printed_seats("\n".join(table))) == 2 * 1024 + 64 and table[-1].startswith("fullest GPU")
+    assert len(printed_seats("\n".join(table))) == 2 * 1024 + 8 and table[-4].startswith("the fullest GPU")
+    assert "A step is too small for 1024 engines, and leaves 1016 idle" in "".join(table)
 
 
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_experts": 128, "moe_intermediate_size": 768}
@@ -188,6 +199,12 @@ def test_yaml_does_not_read_a_place_as_a_number_in_base_60(robot, tmp_path):
     (tmp_path / "config.yaml").write_text(recipes.dump(config))
     expected = PlacementConfig("collocated", "0", "1:8", "1:8")
     assert config.placement == recipes.load(str(tmp_path / "config.yaml")).placement == expected
+
+
+def test_a_stored_config_takes_another_preset(robot, tmp_path):
+    (tmp_path / "config.yaml").write_text(recipes.dump(recipes.load(str(robot), ["smoke=true"])))
+    assert recipes.load(str(tmp_path / "config.yaml")).placement.name == "single"
+    assert recipes.load(str(tmp_path / "config.yaml"), ["placement=hybrid"]).placement.name == "hybrid"
 
 
 def test_smoke_brings_a_clusters_recipe_down_to_this_machine(robot, tmp_path):

@@ -43,7 +43,7 @@ def test_a_run_on_its_own_ray_calls_nobody_and_resumes_on_any_ranks(robot, tmp_p
     run(folder, *settings, "run.steps=4", "placement.trainer=cpu:3", "placement.engine=cpu:2")
     assert train(folder, *settings, "run.steps=6") == close(expected)
     assert len(list(folder.glob("checkpoints/step_4/policy.*-of-3.safetensors"))) == 3
-    assert {path.name for path in (folder / "logs").iterdir()} == {
+    assert {path.name for path in folder.glob("logs/*_*")} == {
         f"{role}_{rank}.log" for role, count in (("trainer", 3), ("engine", 2), ("env", 2)) for rank in range(count)
     }
 
@@ -74,6 +74,7 @@ def test_dead_and_stopped_workers_are_replaced_and_ctrl_c_leaves_nothing(robot, 
         os.killpg(job.process.pid, signal.SIGINT)
         output = job.ends(130)
     assert "trainer 0 died" in output and "engine 0 has not answered" in output and "Traceback" not in output
+    assert "raylet" not in output and output.count(": pid") == 1
     lines = metrics(tmp_path)
     assert [line["step"] for line in lines] == list(range(1, job.folder.latest() + 1))
     assert {line["lag"] for line in lines} == {0, 1}

@@ -124,6 +124,7 @@ def test_resampling_is_bounded_and_says_when_it_gives_up(text, tmp_path, caplog)
 @pytest.mark.parametrize("horizon", ["null", "8"])
 def test_shards_do_not_change_a_run(recipe, horizon, tmp_path):
     settings = ["algorithm=ppo", f"rollout.horizon={horizon}", "optim.minibatch_decisions=5", "optim.eps=1e-4"]
+    settings.append("rollout.groups=4")
     one, three = (train(tmp_path / f"{shards}", recipe, f"env.shards={shards}", *settings) for shards in (1, 3))
     assert three == [pytest.approx(line, abs=1e-4) for line in one]
 

@@ -54,6 +54,7 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]:
     """Set values in the typed tree, yielding a message for each that does not fit. A leading + forces nothing."""
     known = flatten(cast(dict, OmegaConf.to_container(tree)))
+    settable = [name.removesuffix(".name") for name in known]
     for key, override in overrides.items():
         value = None if override.is_delete() else override.value()
         if key in (f"{group}.name" for group in GROUPS):
@@ -71,7 +72,7 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
                 OmegaConf.update(tree, key, typed if isinstance(value, int | float) else value)
             else:
                 same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-                hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, [*known, *GROUPS])
+                hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, settable)
                 yield f"{key} is not a key. {hint}"
         except (OmegaConfBaseException, ValueError) as error:
             yield f"{key}={value}: {first_line(error)}."

@@ -191,6 +191,8 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
         chosen = tree.pop("hydra").runtime.choices
     if OmegaConf.get_type(tree) not in _BASES:
         raise UserError(f"{recipe}: `defaults` must begin with a recipe, or one of: {', '.join(_BASES.values())}.")
+    if "placement" in choices:  # its presets differ in name alone, so a stored config can take another
+        tree.placement.name = choices["placement"]
     for group in GROUPS:
         if not OmegaConf.is_missing(tree, group) and (named := tree[group].get("name")) != chosen.get(group):
             raise UserError(

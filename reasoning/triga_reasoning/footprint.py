@@ -1,12 +1,16 @@
 """A transformer's size from its config.json alone, without importing torch or transformers."""
 
 import json
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from triga.config import Footprint
+from triga.overrides import first_line
 from triga_reasoning.config import CausalLMConfig, TextConfig
+
+log = logging.getLogger("triga.footprint")
 
 
 def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
@@ -16,7 +20,9 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
         model = model.get("text_config", model)
         width, layers, vocabulary = model["hidden_size"], model["num_hidden_layers"], model["vocab_size"]
         heads, inner = model["num_attention_heads"], model["intermediate_size"]
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        log.warning(f"policy.path={policy.path}: its config.json gives no size: {cause}.")
         return None
     head = model.get("head_dim") or width // heads
     queries, keys = heads * head, (model.get("num_key_value_heads") or heads) * head

@@ -149,7 +149,8 @@ class Remote:
             raise _located(RunError(f"{self.name} failed:\n{error.traceback_str}")) from None
         except ray.exceptions.RayError as error:
             memory = " Ray killed it because its node ran low on memory." if "on memory" in str(error) else ""
-            raise _located(Died(f"{self.name} died.{memory} The end of {self.log}:\n{last_lines(self.log)}")) from None
+            tail = last_lines(self.log, since=f"{self.name}: pid")
+            raise _located(Died(f"{self.name} died.{memory} The end of {self.log}:\n{tail}")) from None
         if isinstance(result, _Failure):
             raise result.error
         return result

@@ -67,6 +67,9 @@ def describe(config: Config, plan: Plan) -> str:
     else:
         counted = f"{size.trainable / 1e6:,.2f} M trainable and {size.frozen / 1e6:,.0f} M frozen parameters"
         sections.append([f"Estimated GB a worker, for about {counted}:", *_table(_memories(config, plan, size))])
+        sections.append(
+            ["To need less: more ranks, trainer.cpu_offload, trainer.microbatch_tokens, engine.batch_decisions."]
+        )
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
@@ -93,16 +96,18 @@ def _timing(config: Config, plan: Plan) -> Iterator[str]:
     elif plan.sleepers and not plan.in_process:
         yield f"Collection and training take turns. Asleep in the other's phase: {', '.join(plan.sleepers)}."
     else:
-        idle = " Setting run.max_lag=1 would overlap them." * (not plan.sleepers and not plan.in_process)
-        yield f"Collection and training take turns, and nothing sleeps.{idle}"
+        hint = " Setting run.max_lag=1 would overlap them." * (not plan.sleepers and not plan.in_process)
+        yield f"Collection and training take turns, and nothing sleeps.{hint}"
     if plan.in_process:
         yield f"The engine {'copies' if config.run.max_lag else 'shares'} the trainer's weights."
         return
     for shared, means in ((True, "CUDA IPC, from the trainer rank on their GPU"), (False, "broadcast, from trainer 0")):
         if ranks := sorted(rank for route in plan.routes if route.shared == shared for rank in route.engines):
             yield f"Weights reach engine {spans(ranks)} by {means}."
-    if idle_engines := len(plan.seats["engine"]) - len({shard.engine for shard in plan.shards}):
-        yield f"There are too few environments for {_count(idle_engines, 'engine')}. Raise env.num_envs."
+    engines = len(plan.seats["engine"])
+    if idle := engines - len({shard.engine for shard in plan.shards}):
+        keys = "env.num_envs" if config.rollout.horizon else "rollout.groups, and env.num_envs if it is set"
+        yield f"A step is too small for {engines} engines, and leaves {idle} idle. Raise {keys}."
 
 
 def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
@@ -139,10 +144,9 @@ def _memories(config: Config, plan: Plan, size: Footprint) -> Iterator[Sequence[
 
     gpus = [(device, seat) for seat in plan.workers for device in seat.devices]
     nodes = [(seat.node, seat) for seat in plan.workers]
-    yield (
-        "fullest GPU, node",
-        *(fullest(at, kind, n) for at, kind in ((gpus, "gpu"), (nodes, "host")) for n in range(3)),
-    )
+    blank = [""] * len(PHASES)
+    yield "the fullest GPU", *(fullest(gpus, "gpu", phase) for phase in range(len(PHASES))), *blank
+    yield "the fullest node", *blank, *(fullest(nodes, "host", phase) for phase in range(len(PHASES)))
 
 
 def _gb(amount: float) -> str:

@@ -101,11 +101,13 @@ def on_start(params: Any, head: bool) -> None:
     params.ray_client_server_port = None  # no flag turns off this server, which takes a fixed port
 
 
-def last_lines(path: Path, count: int = 12) -> str:
+def last_lines(path: Path, since: str = "") -> str:
+    """The end of a log, from its last line that starts with `since` if that is near."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-        lines = filter(str.strip, file.read().decode(errors="replace").splitlines())
-        return "\n".join(f"  {line}" for line in list(lines)[-count:])
+        lines = list(filter(str.strip, file.read().decode(errors="replace").splitlines()))[-12:]
+        first = max((number for number, line in enumerate(lines) if since and line.startswith(since)), default=0)
+        return "\n".join(f"  {line}" for line in lines[first:])
     return ""
 
 

@@ -95,7 +95,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
         except ValueError as error:
             seats[role] = []
             faults.append(f"{source} {error}")
-    seats["env"] = seats["env"][: config.slots]
+    seats["env"] = seats["env"][: _most_collectors(config)]
 
     trained_on = {device for seat in seats["trainer"] for device in seat.devices}
     sharing = [role for role in ("engine", "env") if any(seat.devices & trained_on for seat in seats[role])]
@@ -105,9 +105,10 @@ def place(config: Config, cluster: Cluster) -> Plan:
         sleepers = ("trainer",) if sharing else ()
     if sleepers and config.run.max_lag:
         cause = f"the trainer shares a GPU with the {sharing[0]}" if sharing else "placement.take_turns=true"
+        part = ", or give the trainer GPUs of its own, as placement=disaggregated does" * (cluster.gpus > 1)
         faults.append(
             f"run.max_lag={config.run.max_lag} overlaps collection and training, but they take turns: {cause}. "
-            "Set run.max_lag=0, or give the trainer GPUs of its own, as placement=disaggregated does."
+            f"Set run.max_lag=0{part}."
         )
     if (size := config.trainer.shard_size) and len(seats["trainer"]) % size:
         faults.append(f"trainer.shard_size={size} does not divide the trainer's {len(seats['trainer'])} ranks.")
@@ -193,7 +194,7 @@ def _gpus(ranges: str, cluster: Cluster) -> list[int]:
         if last >= cluster.gpus:
             has = f"{cluster.gpus} ({spans(range(cluster.gpus))})" if cluster.gpus else "none"
             raise ValueError(
-                f"asks for GPU {last}, but this cluster has {has}. Use placement=collocated or cpu:N, or set "
+                f"asks for GPU {last}, but this cluster has {has}. Leave it to the preset, use cpu:N, or set "
                 "cluster.nodes and cluster.gpus_per_node to a cluster that is yet to come."
             )
         gpus += range(first, last + 1)
@@ -202,11 +203,17 @@ def _gpus(ranges: str, cluster: Cluster) -> list[int]:
     return sorted(gpus)
 
 
+def _most_collectors(config: Config) -> int:
+    """Each needs a slot; and for whole episodes a group, since a group stays with one."""
+    return config.slots if config.rollout.horizon else min(config.slots, config.rollout.groups)
+
+
 def _shards(config: Config, envs: int, engines: int) -> list[Shard]:
     """`env.shards` in each env worker, or as many more as give every engine a collector."""
-    count = min(config.slots, max(envs * config.env.shards, engines))
+    count = min(_most_collectors(config), max(envs * config.env.shards, engines))
     bounds = itertools.pairwise(config.slots * shard // count for shard in range(count + 1))
-    return [Shard(range(*bound), n * envs // count, n * engines // count) for n, bound in enumerate(bounds)]
+    serving = min(engines, count)
+    return [Shard(range(*bound), n * envs // count, n * serving // count) for n, bound in enumerate(bounds)]
 
 
 def _routes(trainers: Sequence[Seat], engines: Sequence[Seat]) -> list[Route]:

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, redirect_stdout
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -66,7 +66,8 @@ async def seated(plan: Plan, config: Config, reservation: Reservation, logs: Pat
                 log=logs.resolve() / f"{seat.role}_{seat.rank}.log",
             )
             workers[seat] = Remote.spawn(setup, reservation.on(seat.node))
-        yield workers
+        with (logs / "ray.log").open("a", buffering=1) as notices, redirect_stdout(notices):  # Ray prints them
+            yield workers
     finally:
         for worker in workers.values():
             ray.kill(worker.actor)
