@@ -42,7 +42,7 @@ CASES = {
     "text, experts": ("text", *SEVEN, "qwen3_moe", "trainer.gradient_checkpointing=true"),
     "text, no attention": ("text", *SEVEN, "mamba", "policy.lora_rank=2"),
 }
-NARROWED = {"llama": "text", "gpt2": "text, tied weights", "experts": "text, experts"}
+NARROWED = {"llama": "text", "gpt2": "text, tied weights", "experts": "text, experts", "LoRA": "text, LoRA"}
 EXACT = ["optim.beta1=0", "optim.max_grad_norm=0.05", "optim.eps=1e-4", "trainer.bucket_mb=0.01"]
 
 

@@ -1,7 +1,8 @@
 """AdamW with a learning rate for the policy and one for its critic, and their schedule."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +72,12 @@ class Optimizer:
                 self._adam.state[parameter][field] = zeros
         return self.state()
 
-    def ballast(self) -> list[Tensor]:
-        """As much memory as the moments have yet to take."""
-        fresh = [parameter for parameter in self._parameters.values() if parameter not in self._adam.state]
-        return [torch.empty_like(sharding.local(parameter)) for parameter in fresh * 2]
+    @contextmanager
+    def at_full_size(self) -> Iterator[None]:
+        """Before the first step, hold what later micro-batches will find there: a gradient and two moments."""
+        parameters = list(self._parameters.values())
+        _moments = [torch.empty_like(sharding.local(parameter)) for parameter in parameters * 2]
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        yield
+        self._adam.zero_grad()

@@ -73,13 +73,12 @@ class TorchTrainer:
 
     @_minding_memory()
     def rehearse(self, spec: Spec) -> None:
-        _ballast = self._optimizer.ballast()
-        with self._compute.autocast():
-            with torch.no_grad():
-                inputs = largest_inputs(self._config, spec, self._policy, self._compute.device)
-            scores = self._policy(inputs, 1.0, bool(self._config.algorithm.entropy_coef))
-        torch.stack([column.values.sum() for column in scores.values()]).sum().backward()
-        self._policy.zero_grad()
+        with self._compute.autocast(), torch.no_grad():
+            inputs = largest_inputs(self._config, spec, self._policy, self._compute.device)
+        with self._optimizer.at_full_size():
+            with self._compute.autocast():
+                scores = self._policy(inputs, 1.0, bool(self._config.algorithm.entropy_coef))
+            torch.stack([column.values.sum() for column in scores.values()]).sum().backward()
 
     @_minding_memory()
     def warm_up(self, demonstrations: Batch) -> dict[str, float]:
