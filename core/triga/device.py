@@ -100,7 +100,7 @@ def unmap(tensor: Tensor) -> None:
     Alignment changes how a CPU's matrix products round.
     """
     if not tensor.untyped_storage().resizable():
-        tensor.data = tensor.data.clone()
+        tensor.data = tensor.detach().clone()
 
 
 class Parking:
