@@ -1,11 +1,10 @@
 import asyncio
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
-from toy import Count, Dies, Raises, Walk
+from toy import Count, Walk
 from triga import RunError, seeds
 from triga.algorithms import objective
 from triga.algorithms.config import AlgorithmConfig
@@ -16,8 +15,9 @@ from triga.device import Compute
 from triga.schedule import training_episodes
 from triga_embodied.config import MLPConfig
 from triga_embodied.mlp import MLP
-from triga_envs import End, Outcome, Starts
+from triga_envs import End, Outcome
 from triga_envs.host import ProcessEnv
+from triga_envs.rules import Rules
 from walk import InlineEnv
 
 
@@ -62,7 +62,7 @@ def test_returns_for_a_termination_and_a_truncation_inside_a_chunk():
     assert batch.episodes["bootstrap"].tolist() == [0, 30]  # of the final observation; a reset one is worth 0
     assert returns(batch, "action") == [1 + 3.5 / 2, 2 + 3 / 2, 3, 1 + 11 / 2, 2 + 18 / 2, 3 + 30 / 2]
     assert returns(batch, "decision") == [3 + 3 / 2, 3, 3 + 18 / 2, 3 + 30 / 2]
-    assert env.simulators[0].observed == 2 + 3  # once a decision, and once more only to bootstrap
+    assert env.simulators[0].observed == 1 + 2 + 3  # at the start, once a decision, and once more to bootstrap
 
 
 def test_a_horizon_cuts_episodes_which_go_on_in_the_next_batch():
@@ -86,7 +86,7 @@ def test_open_episodes_survive_an_evaluation_and_a_restore():
     async def collect(interruption):
         worker, batches = collector(InlineEnv(Walk, 5), 5), []
         for _ in range(4):
-            batches.append(await worker.advance(partial(training_episodes, Walk().spec, 0, 1), 2, 1.0))
+            batches.append(await worker.advance(partial(training_episodes, InlineEnv(Walk, 1).spec, 0, 1), 2, 1.0))
             if interruption == "evaluation":
                 await worker.run(with_seeds(1, 2), 0.0, train=False)
             if interruption == "restore":
@@ -95,7 +95,7 @@ def test_open_episodes_survive_an_evaluation_and_a_restore():
         return Batch.concat(batches)
 
     unbroken = asyncio.run(collect(None))
-    assert set(unbroken.episodes["end"].tolist()) == set(End)
+    assert set(unbroken.episodes["end"].tolist()) == set(End) - {End.LOST}
     assert_same(asyncio.run(collect("evaluation")), unbroken)
     assert_same(asyncio.run(collect("restore")), unbroken)
 
@@ -111,10 +111,10 @@ def test_an_episode_that_ends_early_in_a_replay_starts_again():
 
 
 def test_episodes_do_not_depend_on_slots_or_processes_and_a_group_shares_only_its_start():
-    episodes = training_episodes(Walk().spec, 0, 4, torch.arange(12))
+    episodes = training_episodes(InlineEnv(Walk, 1).spec, 0, 4, torch.arange(12))
 
     async def collect(slots, processes):
-        env = await ProcessEnv.start(Walk, slots, processes)
+        env = await ProcessEnv.start(Walk, Rules(2), slots, processes)
         try:
             return await collector(env, slots).run(episodes, 1.0)
         finally:
@@ -125,22 +125,6 @@ def test_episodes_do_not_depend_on_slots_or_processes_and_a_group_shares_only_it
     first = batch.offsets("episode", "decision")[:-1]
     assert len(batch.inputs["state"][first].unique(dim=0)) == 3
     assert len(batch.inputs["chunk"][first].unique(dim=0)) == 12
-
-
-@pytest.mark.parametrize(
-    ("simulator", "message"), [(Raises, "the simulator's own fault"), (Dies, "status 9 during step")]
-)
-def test_a_failing_simulator_ends_the_run_with_its_cause(simulator, message):
-    async def step():
-        env = await ProcessEnv.start(simulator, 2, 2)
-        try:
-            await env.reset(np.arange(2), Starts(np.zeros(2, int), np.zeros(2, int), {}))
-            await env.step(np.arange(2), np.zeros((2, 2, 2)))
-        finally:
-            await env.close()
-
-    with pytest.raises(RunError, match=message):
-        asyncio.run(step())
 
 
 def test_a_reward_that_is_not_a_number_ends_the_run():

@@ -22,26 +22,25 @@ SETTINGS = [
 APART = ["placement.trainer=cpu:2", "run.silence_s=4"]
 
 
-def pid(job, victim):
-    return psutil.Process(job.pid("env 0")).children()[0].pid if victim == "simulator" else job.pid(victim)
-
-
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["SIGKILL", "SIGSTOP"])
 def test_the_run_completes_as_if_nothing_had_happened(robot, number, tmp_path):
-    victims = ["trainer 0", "trainer 1", "engine 0", "env 0", "simulator"]
+    victims = ["trainer 0", "trainer 1", "engine 0", "env 0"]
     settings = [robot, *SETTINGS, "run.steps=70"]
-    with Job(tmp_path / "run", *settings, *APART, "run.max_restarts=5", "run.timeout_s=25") as job:
+    with Job(tmp_path / "run", *settings, *APART, "run.max_restarts=4", "env.timeout_s=3") as job:
         for count, victim in enumerate(victims, 1):
             job.until(lambda: job.output.count("Training in") == count)  # noqa: B023
             job.until_step(10 * count + 1)
-            harmed = psutil.Process(pid(job, victim))
+            harmed = psutil.Process(job.pid(victim))
             harmed.send_signal(number)
             job.until(lambda: job.output.count("Training in") > count)  # noqa: B023
             assert harmed not in job.alive()
+        job.until_step(51)
+        psutil.Process(job.pid("env 0")).children()[0].send_signal(number)
         output = job.ends(0)
+    assert output.count("Training in") == 5  # a simulator is replaced without restarting the run
     causes = [warning.partition("\nRestart")[0] for warning in output.split("warning: ")[1:]]
-    expected = [f"{victim} {'died' if number == signal.SIGKILL else 'has not answered'}" for victim in victims[:4]]
-    expected.append("env 0: a simulator process died" if number == signal.SIGKILL else "env 0 has been in")
+    expected = [f"{victim} {'died' if number == signal.SIGKILL else 'has not answered'}" for victim in victims]
+    expected.append("simulator process")
     assert [cause[: len(start)] for cause, start in zip(causes, expected, strict=True)] == expected
     assert metrics(tmp_path / "run") == close(train(tmp_path / "one", *settings), 1e-2)
 

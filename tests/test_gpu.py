@@ -8,9 +8,11 @@ import re
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
+from driving import driving, hosted, same
 from jobs import Job, close
 from ranks import build, collect, on_ranks
 from support import metrics, train, write_model
@@ -19,6 +21,9 @@ from triga import recipes, seeds
 from triga.device import Compute
 from triga.engine import HFEngine
 from triga.scheduler import roles
+from triga_envs import End, libero, maniskill, metaworld
+from triga_envs.child import Launch
+from triga_envs.rules import Rules
 
 pytestmark = pytest.mark.gpu
 
@@ -127,3 +132,36 @@ def test_weights_reach_engines_on_ray(recipe, route, gpus, tmp_path):
     logs = [path.read_text() for path in (tmp_path / "ray/logs").glob("trainer_*")]
     uuids = {re.search(r"computes on .*, UUID (\S+)", log)[1] for log in logs}
     assert uuids == {str(torch.cuda.get_device_properties(n).uuid) for n in range(len(logs))}
+
+
+@pytest.mark.parametrize("pixels", [False, True])
+def test_maniskills_gpu_back_end_seeds_each_slot_and_resets_some(pixels):
+    starting = maniskill.start_batched("PickCube-v1", Rules(4, max_steps=6), 8, grouped=True, pixels=pixels)
+    chunk = np.random.default_rng(0).uniform(-1, 1, (4, 8))
+    with driving(starting) as driver:
+        assert driver.env.spec.device.startswith("cuda")
+        first = driver.reset({slot: (0, slot // 2) for slot in range(8)})
+        moved = driver.step(dict.fromkeys(range(8), chunk))
+        again = driver.reset({1: (0, 3), 2: (0, 0)})
+        last = driver.step(dict.fromkeys(range(8), chunk))
+    alike = [(first[0], first[1]), (again[1], first[6]), (again[2], first[0]), (last[2]["obs"], moved[0]["obs"])]
+    for one, other in alike:
+        np.testing.assert_allclose(one["state"], other["state"], atol=2e-3)
+    assert np.abs(first[0]["state"] - first[2]["state"]).max() > 0.01
+    assert [(last[slot]["end"], len(last[slot]["rewards"])) for slot in (0, 1)] == [(End.TRUNCATED, 2), (End.OPEN, 4)]
+    assert not pixels or last[0]["obs"]["image"].std() > 10
+
+
+def test_a_thousand_maniskill_slots_train_on_the_device(tmp_path):
+    settings = ["env.device=gpu", "env.num_envs=1024", "rollout.horizon=30", "optim.minibatch_decisions=4096"]
+    lines = train(tmp_path, "maniskill_ppo_mlp", *settings, "run.steps=2", "placement=single")
+    assert (
+        lines[-1]["env_steps"] == 1024 * 30 and lines[-1]["grad_norm"] > 0 and list(tmp_path.glob("episodes/*/*.mp4"))
+    )
+
+
+@pytest.mark.parametrize("make", [partial(libero.make, "goal/0"), partial(metaworld.make, "reach", pixels=True)])
+def test_mujoco_renders_on_the_gpu(make):
+    with hosted(make, Rules(), slots=2, launch=Launch(gpu=True)) as driver:
+        seen = driver.reset({0: (0, 1), 1: (0, 1)})
+    assert "NVIDIA" in driver.env.spec.about["renderer"] and seen[0]["image"].std() > 10 and same(seen[0], seen[1])

@@ -65,6 +65,12 @@ def test_ppo_pushes_the_cube(tmp_path):
     assert before < 0.1 and after >= 0.9
 
 
+@pytest.mark.parametrize("recipe", ["metaworld_ppo_mlp", "gymnasium_ppo_mlp"])
+def test_ppo_reaches_the_goal_and_balances_the_pole(recipe, tmp_path):
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe)
+    assert before < 0.1 and after >= 0.9
+
+
 @pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize(("recipe", "success"), [("arithmetic_grpo_smollm", 0.85), ("maniskill_ppo_mlp", 0.9)])
 def test_two_ranks_on_ray_reach_what_one_process_does(recipe, success, lag, tmp_path):

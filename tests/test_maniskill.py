@@ -1,10 +1,12 @@
 """The real simulator, on the CPU and software Vulkan."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 
-from support import train
+from support import train, triga
 from triga import seeds
 from triga.ragged import Ragged
 from triga_embodied.config import MLPConfig, SmallVLAConfig
@@ -12,9 +14,16 @@ from triga_embodied.layers import Standardize
 from triga_embodied.mlp import MLP
 from triga_embodied.smallvla import SmallVLA
 from triga_envs import End, Starts, maniskill
+from triga_envs.rules import Rules
 from triga_envs.slots import Slots
 
 SLOT = np.array([0])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def renderer():
+    """SAPIEN builds its lighting table again whenever its last scene has gone."""
+    yield maniskill.make("ReachNamedCube-v1", pixels=True)
 
 
 def stock(task, **options):
@@ -36,9 +45,7 @@ def shove(simulator, seed):
 
 
 def test_an_episode_does_not_depend_on_the_ones_before_it():
-    first, second = (
-        maniskill.make("PushCube-v1", early_end="never", kwargs={"control_mode": "pd_ee_delta_pos"}) for _ in "ab"
-    )
+    first, second = (maniskill.make("PushCube-v1", kwargs={"control_mode": "pd_ee_delta_pos"}) for _ in "ab")
     forwards = [shove(first, seed) for seed in range(20)]
     backwards = [shove(second, seed) for seed in reversed(range(20))]
     assert np.abs(forwards[0][-1, 28:30] - forwards[0][0, 28:30]).max() > 0.01  # the cube did move
@@ -50,8 +57,8 @@ def test_a_chunk_equals_stock_steps_and_renders_once(task, monkeypatch):
     """With the lit shader, so that a light lost between episodes would show. The second task rebuilds at each reset."""
     cameras = {"sensor_configs": {"shader_pack": "default", "width": 32, "height": 32}}
     theirs = stock(task, obs_mode="rgb", **cameras)
-    simulator = maniskill.make(task, pixels=True, chunk=4, max_steps=6, kwargs=cameras)
-    ours, renders, capture = Slots({0: simulator}), [], simulator._env.capture_sensor_data
+    simulator = maniskill.make(task, pixels=True, kwargs=cameras)
+    ours, renders, capture = Slots({0: simulator}, Rules(4, max_steps=6)), [], simulator._env.capture_sensor_data
     monkeypatch.setattr(simulator._env, "capture_sensor_data", lambda: renders.append(1) or capture())
     chunks = np.random.default_rng(0).uniform(-1, 1, (2, 1, 4, 8)).astype("f")
 
@@ -68,10 +75,10 @@ def test_a_chunk_equals_stock_steps_and_renders_once(task, monkeypatch):
 
 
 def test_the_named_cube_decides_success_and_no_position_leaks():
-    simulator = maniskill.make("ReachNamedCube-v1", pixels=True, chunk=12, kwargs={"expert_gain": 6, "expert_noise": 0})
+    simulator = maniskill.make("ReachNamedCube-v1", pixels=True, kwargs={"expert_gain": 6, "expert_noise": 0})
     liar = maniskill.make("ReachNamedCube-v1", pixels=True, kwargs={"wrong_instruction": True})
-    assert simulator.spec.shapes == {"image": (64, 64, 3), "state": (3,), "instruction": ()}
-    slots, named = Slots({0: simulator}), set()
+    slots, named = Slots({0: simulator}, Rules(12)), set()
+    assert slots.spec.shapes == {"image": (64, 64, 3), "state": (3,), "instruction": ()}
     for seed in range(8):
         slots.reset(SLOT, Starts(SLOT, SLOT + seed, {}))
         liar.reset(0, seed)
@@ -89,7 +96,7 @@ def test_the_named_cube_decides_success_and_no_position_leaks():
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.6])
 @pytest.mark.parametrize(("family", "config"), [(MLP, MLPConfig()), (SmallVLA, SmallVLAConfig())])
 def test_robot_policies_score_what_they_sampled(family, config, temperature):
-    slots = Slots({n: maniskill.make("ReachNamedCube-v1", pixels=True, chunk=4) for n in range(2)})
+    slots = Slots({n: maniskill.make("ReachNamedCube-v1", pixels=True) for n in range(2)}, Rules(4))
     obs = slots.reset(np.arange(2), Starts(np.zeros(2, int), np.arange(2), {}))
     obs = {key: torch.tensor(obs[key]) for key in ("image", "state")} | {
         "instruction": Ragged.of(*map(torch.tensor, obs["instruction"]))
@@ -116,3 +123,38 @@ def test_the_small_vla_takes_grpo_steps_through_config_alone(tmp_path):
         tmp_path, "maniskill_ppo_smallvla", "smoke=true", "algorithm=grpo", "rollout.group_size=2", "run.eval_every=0"
     )
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-5 for line in lines[1:]) and len(lines) == 3
+
+
+@pytest.mark.parametrize(
+    ("task", "source"), [("SceneManipulation-v1", "ReplicaCAD"), ("OpenCabinetDoor-v1", "partnet_mobility_cabinet")]
+)
+def test_assets_that_a_task_does_not_list_are_named_too(task, source, tmp_path):
+    result = triga(
+        "train",
+        "maniskill_ppo_mlp",
+        f"env.id={task}",
+        "env.processes=1",
+        cwd=tmp_path,
+        env=os.environ | {"MS_ASSET_DIR": str(tmp_path)},
+    )
+    assert result.returncode == 2 and f"download_asset {source}`" in result.stderr, result.stderr
+
+
+def test_several_robots_share_one_action():
+    theirs, ours = stock("TwoRobotPickCube-v1", obs_mode="state"), maniskill.make("TwoRobotPickCube-v1")
+    action = np.random.default_rng(0).uniform(-1, 1, ours.action_shape).astype("f")
+    theirs.reset(seed=1), ours.reset(0, 1), ours.step(action)
+    expected, *_ = theirs.step(dict(zip(theirs.action_space, action.reshape(2, -1), strict=True)))
+    np.testing.assert_array_equal(ours.observe()["state"], expected[0])
+
+
+def test_a_plugin_registers_a_task_and_a_wrist_camera_is_seen(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from mani_skill.envs.tasks import StackCubeEnv\n"
+        "from mani_skill.utils.registration import register_env\n"
+        "@register_env('Mine-v0', max_episode_steps=7)\n"
+        "class Mine(StackCubeEnv):\n"
+        "    def get_language_instruction(self): return ['stack them']\n"
+    )
+    spec = Slots({0: maniskill.make("Mine-v0", plugin=str(tmp_path / "mine.py"), pixels=True)}, Rules()).spec
+    assert (list(spec.shapes), spec.horizons) == (["image", "wrist_image", "state", "instruction"], [7])

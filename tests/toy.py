@@ -1,19 +1,23 @@
 """A simulator that needs NumPy alone and whose episodes can be worked out by hand."""
 
 import os
-from dataclasses import replace
+import signal
+import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 
-from triga_envs import End, Outcome, Simulator, Spec
+from triga_envs import End, Outcome, Simulator
 
 
 class Walk(Simulator):
     """A point in the plane, paid for being near the origin. It terminates there, and is truncated after `limit`."""
 
-    def __init__(self, chunk=2, limit=5):
+    tasks, trials, action_shape = ("walk",), 8, (2,)
+
+    def __init__(self, limit=5):
         self.limit, self.observed = limit, 0
-        self.spec = Spec(["walk"], range(1), range(1), 8, {"state": (2,)}, (2,), chunk, expert=True)
 
     def reset(self, task, seed):
         self.position, self.steps = np.random.default_rng(seed).uniform(-1, 1, 2).astype(np.float32), 0
@@ -51,19 +55,51 @@ class Count(Walk):
 class Wide(Walk):
     """Each observation is 200 kB."""
 
-    def __init__(self, chunk):
-        super().__init__(chunk)
-        self.spec = replace(self.spec, shapes={"state": (50_000,)})
-
     def observe(self):
         return {"state": np.tile(self.position, 25_000)}
 
 
-class Raises(Walk):
+class Fails(Walk):
+    """Fails in the given way at an episode's third step: while the file `armed` exists, which it removes, or always."""
+
+    def __init__(self, how, armed=None):
+        super().__init__(limit=9)
+        self.how, self.armed = how, armed
+
     def step(self, action):
-        raise ZeroDivisionError("the simulator's own fault")
+        if self.steps == 2 and (self.armed is None or self.disarm()):
+            self.fail()
+        return super().step(action)
+
+    def disarm(self):
+        try:
+            Path(self.armed).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def fail(self):
+        if self.how == "raise":
+            raise ZeroDivisionError("the simulator's own fault")
+        if self.how == "exit":
+            os._exit(9)
+        if self.how in ("hang", "dawdle"):
+            time.sleep(1000 if self.how == "hang" else 0.45)
+        else:
+            os.kill(os.getpid(), getattr(signal, self.how))
 
 
-class Dies(Walk):
-    def step(self, action):
-        os._exit(9)
+class Unrepeatable(Fails):
+    """Its episodes differ from process to process. It observes which process it is in."""
+
+    def observe(self):
+        return {"state": np.array([os.getpid(), self.steps], dtype=np.float32)}
+
+
+class Spawns(Walk):
+    def __init__(self, closed):
+        super().__init__()
+        self.closed, self.helper = closed, subprocess.Popen(["sleep", "1000"])
+
+    def close(self):
+        self.closed.touch()

@@ -1,21 +1,24 @@
 """The toy simulator as `env=walk`. `python -m walk` is the `triga` command with it."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from toy import Walk, Wide
 from triga import recipes
 from triga.config import EnvConfig
+from triga_envs.child import Launch
 from triga_envs.host import ProcessEnv
+from triga_envs.rules import Rules
 from triga_envs.slots import Slots
 
 
 class InlineEnv:
     """Simulators in the test's own process, where it can look at them."""
 
-    def __init__(self, make, slots):
+    restarts = 0
+
+    def __init__(self, make, slots, rules=Rules(2)):  # noqa: B008
         self.simulators = [make() for _ in range(slots)]
-        self._slots = Slots(dict(enumerate(self.simulators)))
+        self._slots = Slots(dict(enumerate(self.simulators)), rules)
         self.spec = self._slots.spec
 
     async def reset(self, slots, starts):
@@ -37,6 +40,7 @@ class WalkConfig(EnvConfig):
     chunk: int = 2
 
     processes: int = 0
+    timeout_s: float = 60
     gpu: bool = False
     wide: bool = False
 
@@ -44,10 +48,11 @@ class WalkConfig(EnvConfig):
     def uses_gpu(self):
         return self.gpu
 
-    async def start(self, config, slots, shards, cores):
+    async def start(self, config, allotment):
         if self.processes:
-            return await ProcessEnv.start(partial(Walk, self.chunk), slots, self.processes)
-        return InlineEnv(partial(Wide if self.wide else Walk, self.chunk), slots)
+            launch = Launch(timeout_s=self.timeout_s)
+            return await ProcessEnv.start(Walk, Rules(self.chunk), allotment.slots, self.processes, launch)
+        return InlineEnv(Wide if self.wide else Walk, allotment.slots, Rules(self.chunk))
 
 
 recipes.register("env", WalkConfig)

@@ -20,6 +20,8 @@ Schedule = Callable[[Tensor], Columns]
 State = tuple[Columns, Columns]
 """The episodes in flight, as two tables that concatenate across collectors: slots, and their chunks so far."""
 
+_FORGOTTEN = -1
+
 
 @dataclass
 class _Log:
@@ -29,6 +31,16 @@ class _Log:
     inputs: list[Columns] = field(default_factory=list)
     tokens: list[Columns] = field(default_factory=list)
     episodes: list[Columns] = field(default_factory=list)
+    trail: list[Columns] = field(default_factory=list)
+    """The chunks that ran, if episodes may be left open."""
+    count: int = 0
+    """Of the decisions that stand."""
+
+    def forget(self, numbers: Tensor) -> None:
+        """Strike out these episodes' decisions, by giving them a number that no episode has."""
+        self.count -= sum(int(torch.isin(table["number"], numbers).sum()) for table in self.decisions)
+        for table in filter(None, (*self.decisions, *self.trail)):
+            table["number"] = table["number"].masked_fill(torch.isin(table["number"], numbers), _FORGOTTEN)
 
 
 class Collector:
@@ -45,6 +57,10 @@ class Collector:
         self._trail: Columns = {}
         self._displaced = False
 
+    @property
+    def restarts(self) -> int:
+        return self._env.restarts
+
     async def run(
         self,
         episodes: Columns,
@@ -55,32 +71,34 @@ class Collector:
     ) -> Batch:
         """Run each of `episodes` to its end. A temperature of None lets the environment's expert decide.
 
-        Without `train`, nothing is kept to learn from. `record` maps episode numbers to paths (see `Starts`).
+        Without `train` this is an evaluation, and nothing is kept to learn from.
+        `record` maps episode numbers to paths (see `Starts`).
         """
         self._live, self._obs, self._displaced = {}, {}, True
-        episodes, log, started = move(episodes, self._device), _Log(), 0
-        while started < size(episodes) or size(self._live):
-            slots = self._free_slots()[: size(episodes) - started]
-            await self._start(slots, take(episodes, started + self._arange(len(slots))), record or {})
-            started += len(slots)
-            await self._turn(temperature, log, train)
+        episodes, log = move(episodes, self._device), _Log()
+        waiting = self._arange(size(episodes))
+        while len(waiting) or size(self._live):
+            slots = self._free_slots()[: len(waiting)]
+            await self._start(slots, take(episodes, waiting[: len(slots)]), record or {}, evaluation=not train)
+            waiting, lost = waiting[len(slots) :], await self._turn(temperature, log, train)
+            if len(lost):
+                waiting = torch.cat([torch.isin(episodes["number"], lost).nonzero().flatten(), waiting])
         return _assemble(log)
 
     async def advance(self, schedule: Schedule, turns: int, temperature: float | None) -> Batch:
         """Take `turns` decisions in every slot. Episodes left open are bootstrapped, and go on in the next call."""
         if self._displaced:
             await self._replay(schedule)
-        log, trail = _Log(), [self._trail]
-        for _ in range(turns):
+        log = _Log(trail=[self._trail])
+        while log.count < turns * len(self._slots):
             slots = self._free_slots()
             if len(slots):
                 await self._start(slots, schedule(self._numbers[slots]), {})
-            taken = {"number": self._live["number"], "turn": self._live["turn"]}
-            trail.append(taken | {"chunk": await self._turn(temperature, log, train=True)})
-            self._numbers[self._free_slots()] += self._total_slots
+            lost, free = await self._turn(temperature, log, train=True), self._free_slots()
+            self._numbers[free] += self._total_slots * ~torch.isin(self._numbers[free], lost)
         if size(self._live):
             log.episodes.append(self._live | {"bootstrap": await self._value(self._obs, log, temperature)})
-        self._trail = self._still_open(concat(trail))
+        self._trail = self._still_open(concat(log.trail))
         return _assemble(log)
 
     def state(self) -> State:
@@ -114,11 +132,13 @@ class Collector:
                 self._absorb(await self._env.step(self._export(self._live["slot"]), self._export(due)))
         self._trail = take(self._trail, torch.isin(self._trail["number"], self._live["number"]))
 
-    async def _start(self, slots: Tensor, episodes: Columns, record: Mapping[int, str]) -> None:
+    async def _start(
+        self, slots: Tensor, episodes: Columns, record: Mapping[int, str], evaluation: bool = False
+    ) -> None:
         if not len(slots):
             return
         paths = {int(slot): path for number, path in record.items() for slot in slots[episodes["number"] == number]}
-        starts = Starts(self._export(episodes["task"]), self._export(episodes["seed"]), paths)
+        starts = Starts(self._export(episodes["task"]), self._export(episodes["seed"]), paths, evaluation)
         obs = self._import(await self._env.reset(self._export(slots), starts))
         zeros = torch.zeros_like(slots)
         fresh = episodes | {"slot": slots, "turn": zeros, "length": zeros, "return": zeros.double()}
@@ -126,24 +146,30 @@ class Collector:
         order = live["slot"].argsort()
         self._live, self._obs = take(live, order), take(concat([self._obs, obs]), order)
 
-    async def _turn(self, temperature: float | None, log: _Log, train: bool) -> Column:
-        """One decision in every live slot. Returns the chunks that ran."""
-        number, slots = self._live["number"], self._export(self._live["slot"])
+    async def _turn(self, temperature: float | None, log: _Log, train: bool) -> Tensor:
+        """One decision in every live slot. Returns the numbers of the episodes that were lost, to be started again."""
+        number, turn, slots = self._live["number"], self._live["turn"], self._export(self._live["slot"])
         if temperature is None:
             chunks, step = await self._env.demonstrate(slots)
             decisions = await self._engine.encode(self._obs, self._import(chunks))
         else:
-            keys = seeds.key(self._live["key"], self._live["turn"])
-            decisions = await self._engine.act(self._obs, keys, temperature)
+            keys = seeds.key(self._live["key"], turn)
+            decisions = await self._engine.act(self._obs, keys, temperature, alone=not train)
             step = await self._env.step(slots, self._export(decisions.chunks))
         rewards, ended, final_obs = self._absorb(step)
         self._log_decisions(log, number, decisions, rewards, train)
+        if log.trail:
+            log.trail.append({"number": number, "turn": turn, "chunk": decisions.chunks})
+        lost = ended["number"][ended["end"] == End.LOST]
+        if len(lost):
+            log.forget(lost)
+            ended = take(ended, ended["end"] != End.LOST)
         if size(ended):
             bootstrap = torch.zeros(size(ended), device=self._device)
             if size(final_obs):
                 bootstrap[ended["end"] == End.TRUNCATED] = await self._value(final_obs, log, temperature)
             log.episodes.append(ended | {"bootstrap": bootstrap})
-        return decisions.chunks
+        return lost
 
     def _absorb(self, step: Step) -> tuple[Ragged, Columns, Columns]:
         """Move the live episodes on. Returns the rewards, the episodes that ended, and the truncated ones' obs."""
@@ -160,13 +186,14 @@ class Collector:
             "success": self._import(step.success),
             **self._import(step.measures),
         }
-        observed = end[end != End.TERMINATED]
+        observed = end[(end == End.OPEN) | (end == End.TRUNCATED)]
         self._live, self._obs = take(live, end == End.OPEN), take(obs, observed == End.OPEN)
         return Ragged.from_padded(padded, executed), take(live, end != End.OPEN), take(obs, observed == End.TRUNCATED)
 
     def _log_decisions(self, log: _Log, number: Tensor, decisions: Decisions, rewards: Ragged, train: bool) -> None:
         per_action = decisions.lengths // self._env.spec.chunk
         version = torch.full_like(number, decisions.version)
+        log.count += len(number)
         log.decisions.append({"number": number, "version": version, "reward": rewards, "per_action": per_action})
         if train:
             ran = per_action * rewards.lengths
@@ -208,6 +235,7 @@ def _assemble(log: _Log) -> Batch:
     episodes, decisions = concat(log.episodes), concat(log.decisions)
     episodes = take(episodes, episodes["number"].argsort())
     order = decisions["number"].argsort(stable=True)
+    order = order[len(order) - log.count :]
     decisions = take(decisions, order)
     rewards = decisions["reward"]
     return Batch(

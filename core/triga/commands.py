@@ -106,10 +106,8 @@ def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, ov
 
         report = asyncio.run(run())
     path = folder.write_evaluation(name, {"overrides": list(overrides)} | report)
-    low, high = report["interval"]
-    count = len(report["episodes"])
-    progress.say(f"Success: {report['success']:.1%} of {count} episodes (95% interval {low:.1%} to {high:.1%}).")
-    print(json.dumps(report | {"episodes": count, "file": str(path)}))
+    progress.show_evaluation(report)
+    print(json.dumps(report | {"tasks": len(report["tasks"]), "episodes": report["count"], "file": str(path)}))
 
 
 def list_recipes() -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
 from triga.algorithms.config import PRESETS, AlgorithmConfig
 from triga.schema import Count, Fraction, Natural, NonNegative, OptionalCount, Positive, one_of, within
+from triga_envs.errors import suggest
 
 if TYPE_CHECKING:
     from triga.device import Compute
@@ -117,7 +118,10 @@ class OptimConfig:
 class EvalConfig:
     episodes: OptionalCount = None
     """Unset, the environment decides: see `Spec.eval_episodes`."""
-    temperature: NonNegative = 0.0
+    protocol: str | None = None
+    """A named way of measuring, for an environment that has several. Unset, its first."""
+    temperature: Annotated[float | None, within(0)] = None
+    """Unset, the protocol's; or else 0, which takes the most likely action."""
     record: Natural = 4
     """Episodes of each evaluation to keep as videos or transcripts."""
 
@@ -141,6 +145,26 @@ class Component:
         yield from ()
 
 
+@dataclass(frozen=True)
+class EvalProtocol:
+    """The settings behind somebody's published figures."""
+
+    name: str
+    temperature: float = 0.0
+    env: Mapping[str, Any] = field(default_factory=dict)
+    """For the environment to read."""
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """What one environment gets. It is one of its worker's `shards`, which share the `cores` and any `gpu`."""
+
+    slots: int
+    shards: int = 1
+    cores: int = 1
+    gpu: bool = False
+
+
 @dataclass
 class EnvConfig(Component):
     num_envs: OptionalCount = None
@@ -148,17 +172,28 @@ class EnvConfig(Component):
     shards: Count = 1
     """Sets of slots in each env worker. They take turns with the engine: one simulates while another is served."""
 
+    protocols: ClassVar[tuple[EvalProtocol, ...]] = ()
+
     @property
     def uses_gpu(self) -> bool:
-        """Whether the placement presets give it GPUs."""
+        """Whether the placement presets give it GPUs, where there are any."""
         return False
+
+    def departures(self, protocol: EvalProtocol) -> Iterator[str]:
+        """The settings here that make an evaluation differ from the protocol."""
+        yield from ()
+
+    def paths(self) -> dict[str, str | None]:
+        return {}
+
+    def smoke_limits(self) -> dict[str, int]:
+        return {}
 
     def host_bytes(self, slots: int, cores: int) -> int:
         """An estimate of what an env worker needs beyond its own process, for `triga plan`."""
         return 0
 
-    async def start(self, config: Config, slots: int, shards: int, cores: int) -> Env:
-        """One of a worker's `shards`, which share its `cores`."""
+    async def start(self, config: Config, allotment: Allotment) -> Env:
         raise NotImplementedError
 
 
@@ -252,9 +287,24 @@ class Config:
     def slots(self) -> int:
         return self.env.num_envs or self.rollout.groups * self.rollout.group_size
 
+    @property
+    def protocol(self) -> EvalProtocol | None:
+        return next((offered for offered in self.env.protocols if self.eval.protocol in (None, offered.name)), None)
+
+    @property
+    def env_settings(self) -> dict[str, Any]:
+        """The protocol's, but for those that a key under `env` sets."""
+        offered = self.protocol.env if self.protocol else {}
+        return {**offered, **{key: own for key in offered if (own := getattr(self.env, key, None)) is not None}}
+
+    @property
+    def eval_temperature(self) -> float:
+        usual = self.protocol.temperature if self.protocol else 0.0
+        return usual if self.eval.temperature is None else self.eval.temperature
+
     def paths(self) -> dict[str, str | None]:
         """The keys that may name a file or a folder, which every node must then see."""
-        return {"policy.path": getattr(self.policy, "path", None)}
+        return {"policy.path": getattr(self.policy, "path", None), **self.env.paths()}
 
     def smoke_limits(self) -> dict[str, int]:
         """The most that `smoke=true` leaves of each size."""
@@ -273,6 +323,7 @@ class Config:
             "eval.record": 1,
             "engine.tensor_parallel": 1,
             **({"rollout.horizon": 64} if self.rollout.horizon else {}),
+            **self.env.smoke_limits(),
         }
 
     def conflicts(self) -> Iterator[str]:
@@ -291,6 +342,9 @@ class Config:
             )
         if self.env.shards > self.slots:
             yield f"env.shards={self.env.shards} is more than the {self.slots} environments there are to share."
+        if self.eval.protocol and not self.protocol:
+            hint = suggest(self.eval.protocol, (offered.name for offered in self.env.protocols)) or "It has none."
+            yield f"eval.protocol={self.eval.protocol} is not a protocol of env={self.env.name}. {hint}"
         for component in (self.policy, self.env, self.engine, self.trainer):
             yield from component.conflicts(self)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
@@ -20,7 +21,9 @@ R = TypeVar("R")
 class Engine(Protocol):
     """No call blocks the event loop. Decisions come back on the device that the observations were on."""
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions: ...
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
+        """With `alone`, no decision's rounding may depend on the others: see `Policy.rows_alone`."""
+        ...
 
     async def encode(self, obs: Columns, chunks: Column) -> Decisions: ...
 
@@ -43,8 +46,11 @@ class HFEngine:
         self._version, self._parking = 0, Parking(compute)
         self._thread = ThreadPoolExecutor(1, "engine")
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
-        return await self._run(lambda: self._decide(obs, keys, lambda o, k: self._policy.act(o, k, temperature)))
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
+        rows = self._policy.rows_alone if alone else None
+        exactly = rows and (1 if self._compute.device.type == "cpu" else min(rows, self._config.batch_decisions))
+        act = partial(self._policy.act, temperature=temperature)
+        return await self._run(lambda: self._decide(obs, keys, act, exactly))
 
     async def encode(self, obs: Columns, chunks: Column) -> Decisions:
         return await self._run(lambda: self._decide(obs, chunks, self._policy.encode))
@@ -68,14 +74,22 @@ class HFEngine:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     @torch.no_grad()
-    def _decide(self, obs: Columns, given: Column, decide: Callable[..., Decisions]) -> Decisions:
+    def _decide(
+        self, obs: Columns, given: Column, decide: Callable[..., Decisions], exactly: int | None = None
+    ) -> Decisions:
+        """With `exactly`, the policy always gets that many rows. The last is repeated to fill them."""
         here = self._compute.device
         home = (given if isinstance(given, Tensor) else given.values).device
+        count, fillers = len(given), -len(given) % (exactly or 1)
+        every = torch.arange(count + fillers, device=home).clamp(max=count - 1)
         with self._compute.autocast():
             parts = [
                 decide(move(take(obs, rows), here), given[rows].to(here))
-                for rows in torch.arange(len(given), device=home).split(self._config.batch_decisions)
+                for rows in every.split(exactly or self._config.batch_decisions)
             ]
         rows = concat({"chunks": part.chunks, "lengths": part.lengths} for part in parts)
         inputs, tokens = concat(part.inputs for part in parts), concat(part.tokens for part in parts)
+        if fillers:
+            rows, inputs = (take(table, torch.arange(count, device=here)) for table in (rows, inputs))
+            tokens = {name: column[: int(rows["lengths"].sum())] for name, column in tokens.items()}
         return Decisions(rows["chunks"], inputs, rows["lengths"], tokens, self._version).to(home)

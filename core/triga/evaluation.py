@@ -1,13 +1,15 @@
 """An evaluation: a fixed list of held-out episodes, each run once."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from triga.config import Config
+from triga.config import Config, EvalProtocol
 from triga.rollout import run_episodes
 from triga.runtime import Runtime
 from triga.schedule import evaluation_episodes
+from triga_envs import Spec
 
 FORMAT = 1
 
@@ -21,24 +23,48 @@ def wilson(successes: int, count: int, z: float = 1.959964) -> tuple[float, floa
 
 async def evaluate(config: Config, runtime: Runtime, step: int, recordings: Path) -> dict[str, Any]:
     """The contents of an evaluation file. Videos or transcripts go into the folder `recordings`."""
-    spec, settings = runtime.spec, config.eval
-    count = settings.episodes or spec.eval_episodes
-    record = {number: str(recordings.resolve() / f"episode_{number}") for number in range(min(count, settings.record))}
-    rollout = await run_episodes(
-        runtime, evaluation_episodes(spec, count), settings.temperature, train=False, record=record
-    )
-    outcomes = rollout.outcomes()
+    spec, count = runtime.spec, config.eval.episodes or runtime.spec.eval_episodes
+    episodes = evaluation_episodes(spec, count)
+    shown = episodes["seed"].argsort(stable=True)[: config.eval.record].tolist()  # one of each task, before a second
+    record = {number: str(recordings.resolve() / f"episode_{number}") for number in shown}
+    rollout = await run_episodes(runtime, episodes, config.eval_temperature, train=False, record=record)
+    outcomes, tasks = rollout.outcomes(), rollout.episodes["task"].tolist()
     columns = {
-        "task": [spec.tasks[task] for task in rollout.episodes["task"].tolist()],
+        "task": [spec.tasks[task] for task in tasks],
         "seed": rollout.episodes["seed"].tolist(),
         **{name: column.tolist() for name, column in outcomes.items()},
     }
+    by_task: dict[int, list[bool]] = {}
+    for task, success in zip(tasks, columns["success"], strict=True):
+        by_task.setdefault(task, []).append(success)
     return {
         "format": FORMAT,
         "step": step,
-        "success": sum(columns["success"]) / count,
-        "interval": wilson(sum(columns["success"]), count),
-        "temperature": settings.temperature,
+        **_score(columns["success"]),
+        "temperature": config.eval_temperature,
+        "protocol": _protocol(config, spec, count),
+        "simulator": dict(spec.about),
+        "simulator_errors": rollout.restarts,
         "means": {name: sum(columns[name]) / count for name in outcomes},
+        "tasks": [
+            {"task": spec.tasks[task], **_score(results), "horizon": spec.horizons[task] if spec.horizons else None}
+            for task, results in by_task.items()
+        ],
         "episodes": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
     }
+
+
+def _score(results: Sequence[bool]) -> dict[str, Any]:
+    successes, count = sum(results), len(results)
+    return {"success": successes / count, "successes": successes, "count": count, "interval": wilson(successes, count)}
+
+
+def _protocol(config: Config, spec: Spec, count: int) -> dict[str, Any]:
+    """How this was measured, and each way in which that differs from what the protocol's name promises."""
+    protocol = config.protocol or EvalProtocol("default")
+    departures = [*config.env.departures(protocol), *spec.departures]
+    if count != spec.eval_episodes:
+        departures.append(f"{count} episodes in place of {spec.eval_episodes}")
+    if config.eval_temperature != protocol.temperature:
+        departures.append(f"eval.temperature={config.eval_temperature}")
+    return {"name": protocol.name, "departures": departures, "chunk": spec.chunk, **config.env_settings}

@@ -37,6 +37,9 @@ _FREE_ON_RESUME = (
     "log.",
     "env.processes",
     "env.shards",
+    "env.python",
+    "env.device",
+    "env.timeout_s",
     "engine.batch_decisions",
     "trainer.microbatch_tokens",
     "trainer.gradient_checkpointing",
@@ -137,8 +140,10 @@ class RunFolder:
         self.identity()
         if not self.config_file.exists() or (self.latest() is None and not self._metrics.exists()):
             return  # it was stopped before its first result
-        before = flatten(asdict(recipes.load(str(self.config_file), stored=True)))
-        now = flatten(asdict(config))
+        before, now = (
+            flatten(asdict(settings)) | {"eval.temperature": settings.eval_temperature}
+            for settings in (recipes.load(str(self.config_file), stored=True), config)
+        )
         changed = [
             f"  {key}: {before.get(key)} then, {now.get(key)} now"
             for key in sorted(before.keys() | now.keys())

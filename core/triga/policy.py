@@ -20,7 +20,7 @@ class Decisions(NamedTuple):
     lengths: Tensor
     """[decisions]: tokens in each."""
     tokens: Columns
-    """[tokens]: `logprob` if sampled, and `value` if the policy has a critic."""
+    """[tokens]: `logprob`, and `value` if the policy has a critic. Only sampled decisions need them."""
     version: int = 0
     """The weights that decided. The engine fills it in."""
 
@@ -38,6 +38,9 @@ class Policy(nn.Module, ABC):
 
     max_tokens: int
     """The most tokens that a decision can have."""
+    rows_alone: int | None = None
+    """Kernels round differently for different batch sizes. If this is set, an evaluation decides in batches of exactly
+    this many rows on a GPU, and of one on a CPU, so that its records do not depend on `env.num_envs`."""
 
     @abstractmethod
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:

@@ -11,6 +11,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+_MOST_ROWS = 150
+
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
@@ -66,6 +68,21 @@ def display(first: int, steps: int) -> Iterator[Display]:
         *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
     ) as bar:
         yield Display(bar, first, steps)
+
+
+def show_evaluation(report: dict[str, Any]) -> None:
+    def score(row: dict[str, Any]) -> str:
+        low, high = row["interval"]
+        return f"{row['success']:.1%} ({row['successes']}/{row['count']}, 95% interval {low:.1%} to {high:.1%})"
+
+    if 1 < len(report["tasks"]) <= _MOST_ROWS:
+        for row in report["tasks"]:
+            say(f"  {score(row):<48}{row['task']}")
+    say(f"Success: {score(report)}. Mean return: {report['means']['return']:.4g}.")
+    name, departures = report["protocol"]["name"], report["protocol"]["departures"]
+    say(f"Protocol: {name}{', but with ' * bool(departures)}{'; '.join(departures)}.")
+    if errors := report["simulator_errors"]:
+        say(f"Simulator errors: {errors}. Their episodes were redone, and none counts as a failure.")
 
 
 def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:

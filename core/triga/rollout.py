@@ -33,12 +33,15 @@ class Rollout:
     """Under a horizon, each collector's episodes in flight at the batch's end. It may have gone on since."""
     kept: Tensor | None = None
     """The groups to train on, if not all."""
+    restarts: int = 0
+    """Of failed simulators, while it was collected."""
 
     @staticmethod
     def concat(parts: Sequence["Rollout"]) -> "Rollout":
         parcels = [parcel for part in parts for parcel in part.parcels]
         states = [state for part in parts for state in part.states]
-        return Rollout(parcels, concat(part.episodes for part in parts), states)
+        restarts = sum(part.restarts for part in parts)
+        return Rollout(parcels, concat(part.episodes for part in parts), states, None, restarts)
 
     def batch(self) -> Batch:
         """Fetch the batch, in an order that does not depend on the collectors. For a trainer to call."""
@@ -60,6 +63,7 @@ class Rollout:
         outcomes = self.outcomes()
         means = {name: float(column.double().mean()) if len(column) else None for name, column in outcomes.items()}
         counts = {"env_steps": int(self.episodes["actions"].sum()), "tokens": int(self.episodes["tokens"].sum())}
+        counts |= {"perf/simulator_restarts": self.restarts} if self.restarts else {}
         return {"reward": means.pop("return"), **means, "episodes": size(outcomes), **counts}
 
 
@@ -67,13 +71,15 @@ async def _collect(
     wrap: Callable[[Any], Parcel], work: Callable[..., Awaitable[Batch]], collector: Collector, *, state: bool = False
 ) -> Rollout:
     """Runs in the collector's worker."""
+    before = collector.restarts
     batch = await work(collector)
     summary = {
         "actions": batch.offsets("episode", "action").diff(),
         "tokens": batch.offsets("episode").diff(),
         "version": batch.decisions["version"][batch.offsets("episode", "decision")[:-1]],
     }
-    return Rollout([wrap(batch)], move(batch.episodes | summary, "cpu"), [wrap(collector.state())] if state else [])
+    states = [wrap(collector.state())] if state else []
+    return Rollout([wrap(batch)], move(batch.episodes | summary, "cpu"), states, None, collector.restarts - before)
 
 
 async def run_episodes(

@@ -10,9 +10,7 @@ from triga import seeds
 from triga.ragged import Columns
 from triga.seeds import Stream
 from triga_envs import Spec
-
-_HELD_OUT = 2**24
-"""Environment seeds below this belong to evaluation."""
+from triga_envs.protocol import HELD_OUT
 
 
 def training_episodes(
@@ -26,18 +24,22 @@ def training_episodes(
         "number": numbers,
         "group": group,
         "task": spec.train.start + orders[epoch, group % len(spec.train)],
-        "seed": _HELD_OUT + seeds.key(run_seed, stream, 1, group) % (2**31 - _HELD_OUT),
+        "seed": HELD_OUT + seeds.key(run_seed, stream, 1, group) % (2**31 - HELD_OUT),
         "key": seeds.key(run_seed, stream, 2, numbers),
     }
 
 
 def evaluation_episodes(spec: Spec, count: int) -> Columns:
-    """A fixed list, the same for every step and every `run.seed`. It cycles through the held-out tasks."""
+    """A fixed list, the same for every step and every `run.seed`: task by task, each with seeds from 0.
+
+    The held-out tasks share `count` evenly, and a shorter list is part of a longer one.
+    """
     numbers = torch.arange(count)
+    drawn = (numbers % len(spec.eval)).argsort(stable=True)
     return {
         "number": numbers,
         "group": numbers,
-        "task": spec.eval.start + numbers % len(spec.eval),
-        "seed": numbers,
-        "key": seeds.key(0, Stream.EVAL, 2, numbers),
+        "task": spec.eval.start + drawn % len(spec.eval),
+        "seed": drawn // len(spec.eval),
+        "key": seeds.key(0, Stream.EVAL, 2, drawn),
     }

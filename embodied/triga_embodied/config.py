@@ -1,59 +1,20 @@
-"""The settings of robot environments and policies."""
+"""The settings of robot policies. Importing this offers the simulators too."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
-from omegaconf import MISSING
-
+import triga_embodied.simulators  # noqa: F401
 from triga import pretrained, recipes
-from triga.config import Config, EnvConfig, Footprint, PolicyConfig
-from triga.schema import Count, OptionalCount, one_of, within
+from triga.config import Config, Footprint, PolicyConfig
+from triga.schema import Count, within
 
 if TYPE_CHECKING:
     from triga.device import Compute
     from triga.policy import Policy
-    from triga_envs import Env, Spec
-
-
-@dataclass
-class ManiSkillConfig(EnvConfig):
-    name: str = "maniskill"
-    id: str = MISSING
-    num_envs: OptionalCount = 8
-    processes: OptionalCount = None
-    """Simulator processes in each env worker. Unset, one for each of its cores."""
-    pixels: bool = False
-    chunk: Count = 1
-    """Actions a decision. The camera renders once a chunk."""
-    max_steps: OptionalCount = None
-    """Unset, the task's own time limit."""
-    train_max_steps: OptionalCount = None
-    """A time limit for training alone. Shorter episodes give more attempts for the same steps."""
-    early_end: Annotated[str, one_of("terminate", "truncate", "never")] = "terminate"
-    """What a task's report of success or failure does. `truncate` ends the episode, and bootstraps past the end."""
-    blank_images: bool = False
-    """A control: the policy gets black frames."""
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    """For the task's constructor, such as `control_mode` and `reward_mode`."""
-
-    def conflicts(self, config: Config) -> Iterator[str]:
-        if self.blank_images and not self.pixels:
-            yield "env.blank_images=true has no image to blank, because env.pixels=false."
-
-    def host_bytes(self, slots: int, cores: int) -> int:
-        return (min(slots, self.processes or cores) * 600 + slots * 15) * 2**20
-
-    async def start(self, config: Config, slots: int, shards: int, cores: int) -> Env:
-        from triga_envs import maniskill
-        from triga_envs.host import ProcessEnv
-
-        names = ("pixels", "chunk", "max_steps", "train_max_steps", "early_end", "blank_images", "kwargs")
-        make = partial(maniskill.make, self.id, **{name: getattr(self, name) for name in names})
-        return await ProcessEnv.start(make, slots, max(1, (self.processes or cores) // shards))
+    from triga_envs import Spec
 
 
 @dataclass
@@ -106,6 +67,5 @@ class SmallVLAConfig(GaussianConfig):
         return SmallVLA(self, spec, critic=config.algorithm.critic)
 
 
-recipes.register("env", ManiSkillConfig)
 recipes.register("policy", MLPConfig)
 recipes.register("policy", SmallVLAConfig)

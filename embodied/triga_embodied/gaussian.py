@@ -1,4 +1,7 @@
-"""Policies that give a mean for each dimension of each action in a chunk, and explore with normal noise."""
+"""Policies that give a mean for each dimension of each action in a chunk, and explore with normal noise.
+
+A dimension that is a choice is drawn from a softmax instead.
+"""
 
 import math
 from abc import abstractmethod
@@ -19,6 +22,9 @@ class GaussianPolicy(Policy):
     """A token is one dimension of one action. Subclasses say what to keep of an observation, and what it implies."""
 
     log_std: Tensor
+    discrete: Tensor
+    barred: Tensor
+    rows_alone = 256
 
     def __init__(self, config: GaussianConfig, spec: Spec) -> None:
         super().__init__()
@@ -27,6 +33,11 @@ class GaussianPolicy(Policy):
         self.shape = (spec.chunk, *spec.action_shape)
         self.max_tokens = math.prod(self.shape)
         self.log_std = nn.Parameter(torch.full(spec.action_shape, config.log_std), requires_grad=config.learn_std)
+        counts = torch.tensor(spec.choices, dtype=torch.int64)
+        self.register_buffer("discrete", counts.nonzero().flatten(), persistent=False)
+        self.register_buffer("barred", torch.arange(max(spec.choices, default=0)) >= counts[counts > 0, None], False)
+        self.outputs = self.max_tokens + spec.chunk * self.barred.numel()
+        """A mean for each token, then logits, [chunk, discrete dimensions, most choices]."""
 
     @abstractmethod
     def prepare(self, obs: Columns) -> Columns:
@@ -34,14 +45,21 @@ class GaussianPolicy(Policy):
 
     @abstractmethod
     def predict(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
-        """Means, [decisions, chunk * dimensions], and with a critic, values, [decisions, chunk]."""
+        """[decisions, outputs], and with a critic, values, [decisions, chunk]."""
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         inputs = self.prepare(obs)
-        means, values = self.predict(inputs)
-        noise = seeds.normal(keys, self.max_tokens).view(-1, *self.shape)
-        chunks = means.float().view_as(noise) + temperature * self.log_std.exp() * noise
-        tokens = self._tokens(means, values, chunks, temperature or 1.0, entropy=False)
+        outputs, values = self.predict(inputs)
+        chunks = self._means(outputs).clone()
+        if temperature:
+            chunks += temperature * self.log_std.exp() * seeds.normal(keys, self.max_tokens).view_as(chunks)
+        if len(self.discrete):
+            logits = self._logits(outputs)
+            if temperature:  # the Gumbel-max trick
+                draws = seeds.uniform(seeds.key(keys), logits[0].numel()).view_as(logits)
+                logits = logits - temperature * draws.log().neg().log()
+            chunks[..., self.discrete] = logits.argmax(-1).float()
+        tokens = self._tokens(outputs, values, chunks, temperature, entropy=False) if temperature else {}
         return Decisions(chunks, inputs | {"chunk": chunks}, self._lengths(chunks), tokens)
 
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
@@ -55,14 +73,26 @@ class GaussianPolicy(Policy):
     def _lengths(self, chunks: Tensor) -> Tensor:
         return torch.full((len(chunks),), self.max_tokens, device=chunks.device)
 
+    def _means(self, outputs: Tensor) -> Tensor:
+        return outputs[:, : self.max_tokens].float().unflatten(1, self.shape)
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        logits = outputs[:, self.max_tokens :].float().unflatten(1, (self.shape[0], *self.barred.shape))
+        return logits.masked_fill(self.barred, -1e9)
+
     def _tokens(
-        self, means: Tensor, values: Tensor | None, chunks: Tensor, temperature: float, entropy: bool
+        self, outputs: Tensor, values: Tensor | None, chunks: Tensor, temperature: float, entropy: bool
     ) -> Columns:
         log_std = self.log_std + math.log(temperature)
-        noise = (chunks - means.float().view_as(chunks)) / log_std.exp()
+        noise = (chunks - self._means(outputs)) / log_std.exp()
         tokens = {"logprob": -noise.square() / 2 - log_std - _LOG_SQRT_2PI}
-        if values is not None:
-            tokens["value"] = values.float()[..., None]
         if entropy:
-            tokens["entropy"] = log_std + _LOG_SQRT_2PI + 0.5
-        return {name: column.expand_as(chunks).flatten() for name, column in tokens.items()}
+            tokens["entropy"] = (log_std + _LOG_SQRT_2PI + 0.5).expand_as(chunks)
+        if len(self.discrete):
+            logprobs = (self._logits(outputs) / temperature).log_softmax(-1)
+            chosen = logprobs.gather(-1, chunks[..., self.discrete, None].long())[..., 0]
+            choice = {"logprob": chosen, "entropy": -(logprobs.exp() * logprobs).sum(-1)}
+            tokens = {name: column.index_copy(2, self.discrete, choice[name]) for name, column in tokens.items()}
+        if values is not None:
+            tokens["value"] = values.float()[..., None].expand_as(chunks)
+        return {name: column.flatten() for name, column in tokens.items()}

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from triga import UserError
 from triga.ragged import Columns
 from triga_embodied.config import MLPConfig
 from triga_embodied.gaussian import GaussianPolicy
@@ -12,9 +13,11 @@ from triga_envs import Spec
 class MLP(GaussianPolicy):
     def __init__(self, config: MLPConfig, spec: Spec, *, critic: bool) -> None:
         super().__init__(config, spec)
+        if "state" not in spec.shapes:
+            raise UserError(f"policy=mlp needs a state, and {spec.tasks[0]} gives none. Use policy=smallvla.")
         (features,) = spec.shapes["state"]
         self.standardize = Standardize(features)
-        self.actor = perceptron(features, config.width, self.max_tokens, nn.Tanh, gain=0.01)
+        self.actor = perceptron(features, config.width, self.outputs, nn.Tanh, gain=0.01)
         self.value_head = perceptron(features, config.width, spec.chunk, nn.Tanh, gain=0) if critic else None
 
     def prepare(self, obs: Columns) -> Columns:

@@ -4,6 +4,8 @@ A frozen sentence encoder reads the instruction, which scales and shifts a small
 (FiLM). A spatial softmax turns those into keypoints, and a perceptron turns keypoints and proprioception into a chunk.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
@@ -46,9 +48,9 @@ class SentenceEncoder:
 class SmallVLA(GaussianPolicy):
     def __init__(self, config: SmallVLAConfig, spec: Spec, *, critic: bool) -> None:
         super().__init__(config, spec)
-        if missing := [key for key in ("image", "instruction", "state") if key not in spec.shapes]:
-            raise UserError(f"policy=smallvla needs an {missing[0]}, and {spec.tasks[0]} gives none.")
-        (proprioception,) = spec.shapes["state"]
+        if "image" not in spec.shapes:
+            raise UserError(f"policy=smallvla needs an image, and {spec.tasks[0]} gives none.")
+        (proprioception,) = spec.shapes.get("state", (1,))
         self.read = SentenceEncoder(config.path)
         self.standardize_sentence = Standardize(self.read.features)
         self.standardize_state = Standardize(proprioception)
@@ -56,11 +58,16 @@ class SmallVLA(GaussianPolicy):
         self.film = nn.Linear(self.read.features, 2 * _CHANNELS)
         self.heatmaps = nn.Conv2d(_CHANNELS, config.keypoints, 1)
         features = 2 * config.keypoints + proprioception
-        self.actor = perceptron(features, config.width, self.max_tokens, nn.SiLU, gain=0.01)
+        self.actor = perceptron(features, config.width, self.outputs, nn.SiLU, gain=0.01)
         self.value_head = perceptron(features, config.width, spec.chunk, nn.SiLU, gain=0) if critic else None
 
     def prepare(self, obs: Columns) -> Columns:
-        return {"image": obs["image"], "state": obs["state"].float(), "sentence": self.read(obs["instruction"])}
+        """Zeros stand in for a state or an instruction that the environment does not give."""
+        image = obs["image"]
+        nothing = partial(torch.zeros, len(image), device=image.device)
+        state = obs["state"].float() if "state" in obs else nothing(1)
+        sentence = self.read(obs["instruction"]) if "instruction" in obs else nothing(self.read.features)
+        return {"image": image, "state": state, "sentence": sentence}
 
     def predict(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
         channels = self.see(inputs["image"].permute(0, 3, 1, 2) / 64 - 2)

@@ -2,6 +2,6 @@
 
 from triga_envs.errors import RunError, UserError
 from triga_envs.protocol import End, Env, Packed, Spec, Starts, Step
-from triga_envs.slots import Outcome, Simulator
+from triga_envs.simulator import Outcome, Simulator
 
 __all__ = ["End", "Env", "Outcome", "Packed", "RunError", "Simulator", "Spec", "Starts", "Step", "UserError"]

@@ -1,6 +1,8 @@
 """The endings that are reported as a message, without a traceback."""
 
 import difflib
+import importlib.util
+import sys
 from collections.abc import Iterable
 
 
@@ -26,6 +28,14 @@ class Stopped(Exception):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.status = 128 + signal
+
+
+def not_installed(what: str, package: str) -> UserError:
+    """For a simulator that this interpreter lacks."""
+    fix = f"`uv pip install --python {sys.executable} {package}`"
+    if importlib.util.find_spec("triga"):  # Triga's own venv, and not the one of `env.python`
+        fix = f"`bash requirements/install.sh embodied`, or {fix}"
+    return UserError(f"{what} is not installed. Run {fix}.")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,71 +1,108 @@
-"""Simulators in child processes, behind the `Env` protocol."""
+"""Simulators in child processes, behind the `Env` protocol. One that fails is replaced, and its episodes redone."""
 
 import asyncio
-import os
-import pickle
-import socket
-import subprocess
-import sys
+import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from triga_envs import machine
-from triga_envs.errors import Fault
-from triga_envs.protocol import Array, Obs, Packed, Spec, Starts, Step
-from triga_envs.slots import Simulator
-from triga_envs.worker import HEADER, frame
+from triga_envs.child import Child, Crash, Launch, interpreter
+from triga_envs.errors import RunError
+from triga_envs.protocol import Array, End, Obs, Packed, Spec, Starts, Step
+from triga_envs.rules import Rules
+from triga_envs.simulator import Simulator
+from triga_envs.slots import Start
+from triga_envs.worker import Reply
 
-_ONE_CORE = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-"""A child takes one thread, and no CUDA context, which ManiSkill would open merely to fork its random state."""
+log = logging.getLogger("triga.envs")
+
+_RESTARTS = 3
+"""For one episode, unless it gets further in between."""
 
 
-class _Child:
-    """One process, which holds a contiguous run of slots."""
+@dataclass
+class _Trail:
+    """What it takes to bring an open episode back: see `Slots.replay`."""
 
-    def __init__(self, slots: list[int]) -> None:
-        self.slots = slots
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "triga_envs.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # stdout is for results
-                env=os.environ | _ONE_CORE | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )
+    start: Start
+    digest: int
+    chunks: list[np.ndarray | None] = field(default_factory=list)
 
-    async def call(self, method: str, *args: Any) -> Any:
-        try:
-            await asyncio.get_running_loop().sock_sendall(self._socket, frame((method, args)))
-            reply = pickle.loads(await self._read(*HEADER.unpack(await self._read(HEADER.size))))
-        except ConnectionError:
-            status = self._process.wait()
-            raise Fault(f"a simulator process died with status {status} during {method}.") from None
-        if isinstance(reply, Exception):
-            raise reply
+
+class _Keeper:
+    """A contiguous run of slots, and whichever process holds them now."""
+
+    spec: Spec
+
+    def __init__(self, make: Callable[[], Simulator], rules: Rules, launch: Launch, slots: list[int]) -> None:
+        self.slots, self.restarts = slots, 0
+        self._make, self._rules, self._launch = make, rules, launch
+        self.child: Child | None = None
+        self._trails: dict[int, _Trail] = {}
+        # For each slot that is failing: how often it has, and the most chunks that its episode has lasted.
+        self._strikes: Counter[int] = Counter()
+        self._furthest: Counter[int] = Counter()
+
+    async def start(self) -> Reply:
+        self.child = Child(self._launch)
+        reply = await self.child.call("start", self._make, self._rules, self.slots)
+        self.spec = reply.value
         return reply
 
-    async def _read(self, size: int) -> bytearray:
-        buffer = bytearray(size)
-        rest = memoryview(buffer)
-        while rest:
-            count = await asyncio.get_running_loop().sock_recv_into(self._socket, rest)
-            if count == 0:
-                raise ConnectionError
-            rest = rest[count:]
-        return buffer
+    async def call(self, method: str, slots: np.ndarray, *args: Any) -> Reply:
+        starts = Start.each(slots, args[0]) if method == "reset" else {}
+        for slot in starts:
+            self._trails.pop(slot, None)
+        while True:
+            try:
+                reply = await (self.child or await self._revive()).call(method, slots, *args)
+                break
+            except Crash as crash:
+                await self._bury(crash, {slot: trail.start for slot, trail in self._trails.items()} | starts)
+        if starts:
+            self._trails |= {slot: _Trail(starts[slot], d) for slot, d in zip(starts, reply.digests, strict=True)}
+        elif method == "step":
+            self._follow(slots, list(args[0]), reply.value.end, reply.digests)
+        else:
+            self._follow(slots, [None] * len(slots), reply.value[1].end, reply.digests)
+        return reply
 
-    def pin(self, core: int) -> None:
-        os.sched_setaffinity(self._process.pid, {core})
+    async def close(self) -> None:
+        child, self.child = self.child, None
+        if child:
+            await child.close()
 
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._socket.close()
+    def _follow(self, slots: np.ndarray, chunks: list, ends: np.ndarray, digests: list[int]) -> None:
+        for slot, chunk, end, digest in zip(slots.tolist(), chunks, ends.tolist(), digests, strict=True):
+            trail = self._trails[slot] if end == End.OPEN else self._trails.pop(slot)
+            trail.chunks.append(chunk)
+            trail.digest = digest
+            if slot in self._strikes and end != End.LOST and (end or len(trail.chunks) > self._furthest[slot]):
+                del self._strikes[slot], self._furthest[slot]
+
+    async def _revive(self) -> Child:
+        await self.start()
+        assert self.child
+        for slot, trail in self._trails.items():
+            await self.child.call("replay", slot, trail.start, trail.chunks, trail.digest)
+        return self.child
+
+    async def _bury(self, crash: Crash, episodes: dict[int, Start]) -> None:
+        assert self.child
+        pid = self.child.pid
+        await self.close()
+        slot = crash.slot if crash.slot in episodes else min(episodes)
+        self._strikes[slot] += 1
+        self._furthest[slot] = max(self._furthest[slot], len(self._trails[slot].chunks) if slot in self._trails else 0)
+        episode = f"{self.spec.tasks[episodes[slot].task]} with seed {episodes[slot].seed}"
+        if self._strikes[slot] > _RESTARTS:
+            raise RunError(f"the simulator failed {self._strikes[slot]} times in a row on {episode}. It {crash}")
+        self.restarts += 1
+        log.warning(f"simulator process {pid}, on {episode}, {crash.what}. Restarting it, and redoing its episodes.")
 
 
 class ProcessEnv:
@@ -73,27 +110,45 @@ class ProcessEnv:
 
     spec: Spec
 
-    def __init__(self, slots: int, processes: int) -> None:
-        self._children = [_Child(part.tolist()) for part in np.array_split(np.arange(slots), min(slots, processes))]
-        # Woken together, children tend to queue on their parent's core. With one for each core, each gets its own.
-        cores = machine.cores()
-        if len(cores) == len(self._children):
-            for child, core in zip(self._children, cores, strict=True):
-                child.pin(core)
+    def __init__(self, keepers: Sequence[_Keeper]) -> None:
+        self._keepers = keepers
+        self._warned: set[str] = set()
 
     @classmethod
-    async def start(cls, make: Callable[[], Simulator], slots: int, processes: int) -> "ProcessEnv":
+    async def start(
+        cls, make: Callable[[], Simulator], rules: Rules, slots: int, processes: int, launch: Launch | None = None
+    ) -> "ProcessEnv":
         """`make` is pickled, and called in a child once for each slot."""
-        env = cls(slots, processes)
+        launch = launch or Launch()
+        if launch.python:
+            launch = replace(launch, python=await asyncio.to_thread(interpreter, launch.python))
+        shares = np.array_split(np.arange(slots), min(slots, processes))
+        # Woken together, children tend to queue on their parent's core. With one for each core, each gets its own.
+        cores: Sequence[int | None] = sorted(machine.cores())
+        cores = cores if len(cores) == len(shares) else [None] * len(shares)
+        pairs = zip(cores, shares, strict=True)
+        env = cls([_Keeper(make, rules, replace(launch, core=core), share.tolist()) for core, share in pairs])
         try:
-            env.spec, *_ = await _gather([child.call("start", make, child.slots) for child in env._children])
-        except BaseException:
+            env.spec, *_ = await env._gather([keeper.start() for keeper in env._keepers])
+        except BaseException as error:
             await env.close()
+            if isinstance(error, Crash):
+                raise RunError(f"the simulator could not start. It {error}") from None
             raise
         return env
 
+    @property
+    def restarts(self) -> int:
+        return sum(keeper.restarts for keeper in self._keepers)
+
+    @property
+    def pids(self) -> list[int]:
+        return [keeper.child.pid for keeper in self._keepers if keeper.child]
+
     async def reset(self, slots: Array, starts: Starts) -> Obs:
-        return await self._call("reset", slots, lambda at: [Starts(starts.task[at], starts.seed[at], starts.record)])
+        return await self._call(
+            "reset", slots, lambda at: [starts._replace(task=starts.task[at], seed=starts.seed[at])]
+        )
 
     async def step(self, slots: Array, chunks: Array) -> Step:
         return await self._call("step", slots, lambda at: [chunks[at]])
@@ -102,26 +157,36 @@ class ProcessEnv:
         return await self._call("demonstrate", slots, lambda at: [])
 
     async def close(self) -> None:
-        for child in self._children:
-            child.close()
+        await asyncio.gather(*(keeper.close() for keeper in self._keepers))
 
     async def _call(self, method: str, slots: Array, arguments: Callable[[np.ndarray], list]) -> Any:
-        shares = [(child, (slots >= child.slots[0]) & (slots <= child.slots[-1])) for child in self._children]
-        return _join(await _gather([child.call(method, slots[at], *arguments(at)) for child, at in shares if at.any()]))
+        shares = [(keeper, (slots >= keeper.slots[0]) & (slots <= keeper.slots[-1])) for keeper in self._keepers]
+        return _join(await self._gather([k.call(method, slots[at], *arguments(at)) for k, at in shares if at.any()]))
 
-
-async def _gather(calls: list) -> list:
-    """Await every call before raising, so that none is left reading from a closed socket."""
-    replies = await asyncio.gather(*calls, return_exceptions=True)
-    for reply in replies:
-        if isinstance(reply, BaseException):
-            raise reply
-    return replies
+    async def _gather(self, calls: list) -> list:
+        """The calls' values. If one fails, the others are over before it is raised."""
+        tasks = [asyncio.ensure_future(call) for call in calls]
+        try:
+            replies = await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            raise
+        for reply in replies:
+            for warning in dict.fromkeys(reply.warnings).keys() - self._warned:
+                self._warned.add(warning)
+                log.warning(warning)
+            for film in reply.films:
+                await asyncio.to_thread(film.write)
+        return [reply.value for reply in replies]
 
 
 def _join(parts: Sequence[Any]) -> Any:
     """Concatenate the arrays of replies that have the same structure. An observation with no rows is empty."""
     first = parts[0]
+    if len(parts) == 1:
+        return first
     if isinstance(first, dict):
         parts = [part for part in parts if part]
         return {key: _join([part[key] for part in parts]) for key in (parts[0] if parts else ())}

@@ -11,6 +11,9 @@ from itertools import takewhile
 from pathlib import Path
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+GRAPHICS_DRIVER = (
+    "Install the graphics part of NVIDIA's driver, libnvidia-gl; in a container, set NVIDIA_DRIVER_CAPABILITIES=all."
+)
 
 
 def cores() -> set[int]:
@@ -43,6 +46,19 @@ def gpu_count() -> int:
         return int(name) < present if name.isdecimal() else name.startswith(("GPU-", "MIG-"))
 
     return len(list(takewhile(exists, map(str.strip, visible.split(",")))))  # CUDA stops at the first that does not
+
+
+def gpu_uuid() -> bytes | None:
+    """Of the first GPU that CUDA may use here, if any. This opens no context on it."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return None
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+    failed = cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0) or cuda.cuDeviceGetUuid(uuid, device)
+    return None if failed else uuid.raw
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:

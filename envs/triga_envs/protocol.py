@@ -14,6 +14,9 @@ import numpy as np
 Array = Any
 """A NumPy array; a torch tensor if `Spec.device` is not the CPU."""
 
+HELD_OUT = 2**24
+"""Seeds below this belong to evaluation."""
+
 
 class Packed(NamedTuple):
     """Rows of unequal length, end to end: token ids, or the UTF-8 bytes of an instruction."""
@@ -41,6 +44,8 @@ class End(IntEnum):
     """Over, with nothing more to earn."""
     TRUNCATED = 2
     """Stopped by a time limit. The value of its final observation stands in for the rest."""
+    LOST = 3
+    """Its simulator failed, and could not bring it back. The caller starts it again, and no batch holds it."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Spec:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The shape of one row of each observation; `()` for a packed one."""
     action_shape: tuple[int, ...] = ()
+    choices: tuple[int, ...] = ()
+    """How many values each dimension of an action can take, from 0; 0 for a real number. Empty if all are real."""
     chunk: int = 1
     """Actions a decision."""
     expert: bool = False
@@ -64,6 +71,12 @@ class Spec:
     """The most entries in a row of each packed observation, where that is known."""
     max_decisions: int | None = None
     """The most decisions in an episode, if that is known."""
+    horizons: Sequence[int | None] = ()
+    """Each task's time limit in an evaluation, in steps."""
+    about: Mapping[str, Any] = field(default_factory=dict)
+    """For an evaluation's report: the simulator's versions and its renderer."""
+    departures: Sequence[str] = ()
+    """What is known to make this simulator differ from the one behind published figures."""
 
 
 class Starts(NamedTuple):
@@ -73,13 +86,14 @@ class Starts(NamedTuple):
     seed: Array
     record: Mapping[int, str]
     """Slots whose episode is to be written out, each with a path that lacks its suffix."""
+    evaluation: bool = False
 
 
 class Step(NamedTuple):
     """What came of one chunk of actions in each slot."""
 
     obs: Obs
-    """A row for each slot that has not terminated. After a truncation, the final observation."""
+    """A row for each slot that is open or truncated. After a truncation, the final observation."""
     rewards: Array
     """[slots, chunk]. Entries past `executed` mean nothing."""
     executed: Array
@@ -96,6 +110,11 @@ class Env(Protocol):
 
     @property
     def spec(self) -> Spec: ...
+
+    @property
+    def restarts(self) -> int:
+        """How many times a failed simulator has been replaced."""
+        ...
 
     async def reset(self, slots: Array, starts: Starts) -> Obs: ...
 

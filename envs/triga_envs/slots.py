@@ -1,117 +1,188 @@
-"""Plain synchronous simulators, one for each slot, run a chunk at a time."""
+"""Simulators, one for each slot, run a chunk at a time."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import logging
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from triga_envs.protocol import End, Obs, Packed, Spec, Starts, Step
-from triga_envs.video import write_video
+from triga_envs.errors import UserError
+from triga_envs.protocol import End, Obs, Packed, Starts, Step
+from triga_envs.rules import Rules
+from triga_envs.simulator import Simulator
+from triga_envs.video import Film
+
+log = logging.getLogger("triga.envs")
+
+_ENDLESS = 100_000
+"""Steps after which an episode with no time limit is taken to have no end."""
 
 
-class Outcome(NamedTuple):
-    reward: float
-    end: End
-    success: bool
+class Start(NamedTuple):
+    """One row of `Starts`."""
 
-
-class Simulator(ABC):
-    """One episode at a time. Stepping and observing are apart, so that nothing is rendered inside a chunk."""
-
-    spec: Spec
-    fps: int = 20
-
-    @abstractmethod
-    def reset(self, task: int, seed: int) -> None: ...
-
-    @abstractmethod
-    def step(self, action: np.ndarray) -> Outcome: ...
-
-    @abstractmethod
-    def observe(self) -> Mapping[str, np.ndarray | str]: ...
-
-    def render(self) -> np.ndarray | None:
-        """A [height, width, 3] uint8 frame for a video, if there is a camera."""
-        return None
-
-    def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The action to imitate and the action to run, which may add noise. Needed if `spec.expert`."""
-        raise NotImplementedError
-
-
-@dataclass
-class _Episode:
-    simulator: Simulator
-    rng: np.random.Generator
+    task: int
+    seed: int
     video: str | None
-    frames: list[np.ndarray]
-    end: End = End.OPEN
-    success: bool = False
+    evaluation: bool
 
-    def step(self, action: np.ndarray) -> float:
-        reward, self.end, success = self.simulator.step(action)
-        self.success |= success
-        self.film()
+    @classmethod
+    def each(cls, slots: np.ndarray, starts: Starts) -> dict[int, "Start"]:
+        rows = zip(slots.tolist(), starts.task.tolist(), starts.seed.tolist(), strict=True)
+        return {slot: cls(task, seed, starts.record.get(slot), starts.evaluation) for slot, task, seed in rows}
+
+
+class _Episode:
+    def __init__(self, simulator: Simulator, rules: Rules, start: Start, beat: Callable[[], None]) -> None:
+        self._simulator, self._rules, self._start, self._beat = simulator, rules, start, beat
+        self._limit = rules.limit(simulator.time_limit(start.task), start.evaluation)
+        self._rng = np.random.default_rng(start.seed)
+        self._steps, self._return = 0, 0.0
+        self.end, self.success, self.success_at_end, self.digest = End.OPEN, False, False, 0
+        beat()
+        simulator.reset(start.task, start.seed)
+        caption = simulator.instruction or simulator.tasks[start.task]
+        fps = simulator.steps_a_second / simulator.steps_a_frame
+        self.film = Film(start.video, caption, fps) if start.video else None
+        self._shoot()
+
+    def run(self, chunk: np.ndarray, expert: bool) -> list[float]:
+        """The rewards of the actions that ran. With `expert`, its actions are written into `chunk` instead."""
+        rewards = []
+        for index, action in enumerate(chunk):
+            if self.end != End.OPEN:
+                break
+            self._beat()
+            if expert:
+                chunk[index], action = self._simulator.expert(self._rng)
+            rewards.append(self._step(action))
+        return rewards
+
+    def _step(self, action: np.ndarray) -> float:
+        reward, end, success = self._simulator.step(action)
+        self._steps, self._return = self._steps + 1, self._return + float(reward)
+        self.success, self.success_at_end = self.success or bool(success), bool(success)
+        self.end = self._rules.early(self._start.evaluation) if end == End.TERMINATED else End(end)
+        if self.end == End.OPEN and self._steps == self._limit:
+            self.end = End.TRUNCATED
+        if self.end == End.OPEN and self._limit is None and self._steps == _ENDLESS:
+            task = self._simulator.tasks[self._start.task]
+            raise UserError(f"an episode of {task} has not ended after {_ENDLESS:,} steps. Set env.max_steps.")
+        if self.end != End.OPEN or self._steps % self._simulator.steps_a_frame == 0:
+            self._shoot()
         return reward
 
-    def film(self) -> None:
-        if self.video is None or (frame := self.simulator.render()) is None:
+    def observe(self) -> Mapping[str, Any]:
+        self._beat()
+        obs = self._simulator.observe()
+        self.digest = zlib.crc32(repr(self._return).encode())
+        for value in obs.values():
+            raw = value.encode() if isinstance(value, str) else np.asarray(value).tobytes()
+            self.digest = zlib.crc32(raw, self.digest)
+        return self._rules.shown(obs)
+
+    def _shoot(self) -> None:
+        if self.film is None:
             return
-        self.frames.append(frame)
-        if self.end != End.OPEN:
-            write_video(f"{self.video}.mp4", self.frames, self.simulator.fps)
+        self._beat()
+        try:
+            frame = self._simulator.render()
+        except UserError as error:
+            log.warning(f"there will be no videos: {error}")
+            frame = None
+        if frame is None:
+            self.film = None
+        else:
+            self.film.add(frame, self._steps, self.success)
 
 
 class Slots:
-    """The `Env` calls, blocking, over simulators keyed by slot."""
+    """The `Env` calls, blocking, over simulators keyed by slot. `beat` hears the slot before each piece of work."""
 
-    def __init__(self, simulators: Mapping[int, Simulator]) -> None:
-        self._simulators = simulators
+    def __init__(
+        self, simulators: Mapping[int, Simulator], rules: Rules, beat: Callable[[int], None] = lambda slot: None
+    ) -> None:
+        self._simulators, self._rules, self._beat = simulators, rules, beat
         self._episodes: dict[int, _Episode] = {}
-        self.spec = next(iter(simulators.values())).spec
+        self.films: list[Film] = []
+        """Of the episodes that have ended, for the caller to take."""
+        # A first observation gives the shapes, and shows a missing renderer before any model loads.
+        first = next(iter(simulators.values()))
+        first.reset(0, 0)
+        obs = first.observe()
+        self.spec = rules.spec(
+            first.tasks,
+            [first.time_limit(task) for task in range(len(first.tasks))],
+            first.trials,
+            shapes={key: () if isinstance(value, str) else np.shape(value) for key, value in obs.items()},
+            action_shape=tuple(first.action_shape),
+            choices=tuple(first.choices),
+            expert=first.has_expert,
+            about=dict(first.about),
+            departures=list(first.departures),
+        )
 
     def reset(self, slots: np.ndarray, starts: Starts) -> Obs:
-        for slot, task, seed in zip(slots.tolist(), starts.task.tolist(), starts.seed.tolist(), strict=True):
-            simulator = self._simulators[slot]
-            simulator.reset(task, seed)
-            self._episodes[slot] = _Episode(simulator, np.random.default_rng(seed), starts.record.get(slot), [])
-            self._episodes[slot].film()
-        return _observe([self._episodes[slot] for slot in slots])
+        return _observe([self._begin(slot, start) for slot, start in Start.each(slots, starts).items()])
 
     def step(self, slots: np.ndarray, chunks: np.ndarray) -> Step:
         return self._run(slots, chunks, expert=False)
 
     def demonstrate(self, slots: np.ndarray) -> tuple[np.ndarray, Step]:
-        labels = np.zeros((len(slots), self.spec.chunk, *self.spec.action_shape), dtype=np.float32)
+        labels = self._blank_chunks(len(slots))
         return labels, self._run(slots, labels, expert=True)
 
+    def digests(self, slots: np.ndarray) -> list[int]:
+        """Checksums of each episode's return and last observation."""
+        return [self._episodes[slot].digest for slot in slots]
+
+    def replay(self, slot: int, start: Start, chunks: Sequence[np.ndarray | None], digest: int) -> None:
+        """Bring an episode back, rendering only its last observation. None is a chunk of the expert's.
+
+        If that leads anywhere but to `digest`, the slot's next step reports the episode as lost.
+        """
+        episode = self._begin(slot, start)
+        for chunk in chunks:
+            episode.run(self._blank_chunks(1)[0] if chunk is None else chunk, expert=chunk is None)
+        if episode.end == End.OPEN:
+            episode.observe()
+        if episode.end != End.OPEN or episode.digest != digest:
+            episode.end, episode.film = End.LOST, None
+
+    def close(self) -> None:
+        for simulator in self._simulators.values():
+            simulator.close()
+
+    def _begin(self, slot: int, start: Start) -> _Episode:
+        episode = self._episodes[slot] = _Episode(self._simulators[slot], self._rules, start, lambda: self._beat(slot))
+        return episode
+
+    def _blank_chunks(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.spec.chunk, *self.spec.action_shape), dtype=np.float32)
+
     def _run(self, slots: np.ndarray, chunks: np.ndarray, *, expert: bool) -> Step:
-        """Run each slot's chunk. With `expert`, write the expert's actions into `chunks` instead."""
         episodes = [self._episodes[slot] for slot in slots]
         rewards = np.zeros(chunks.shape[:2], dtype=np.float32)
         executed = np.zeros(len(slots), dtype=np.int64)
         for row, episode in enumerate(episodes):
-            for index, action in enumerate(chunks[row]):
-                if expert:
-                    chunks[row, index], action = episode.simulator.expert(episode.rng)
-                rewards[row, index] = episode.step(action)
-                executed[row] += 1
-                if episode.end != End.OPEN:
-                    break
+            earned = episode.run(chunks[row], expert)
+            executed[row], rewards[row, : len(earned)] = len(earned), earned
+            if episode.end != End.OPEN and episode.film:
+                self.films.append(episode.film)
+                episode.film = None
         return Step(
-            obs=_observe([episode for episode in episodes if episode.end != End.TERMINATED]),
+            obs=_observe([episode for episode in episodes if episode.end in (End.OPEN, End.TRUNCATED)]),
             rewards=rewards,
             executed=executed,
             end=np.array([episode.end for episode in episodes], dtype=np.int64),
             success=np.array([episode.success for episode in episodes]),
-            measures={},
+            measures={"success_at_end": np.array([episode.success_at_end for episode in episodes])},
         )
 
 
 def _observe(episodes: Sequence[_Episode]) -> Obs:
-    rows = [episode.simulator.observe() for episode in episodes]
+    rows = [episode.observe() for episode in episodes]
     return {key: _column([row[key] for row in rows]) for key in (rows[0] if rows else ())}
 
 

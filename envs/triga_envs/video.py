@@ -1,19 +1,63 @@
-"""Episodes as H.264 files."""
+"""Episodes as H.264 files that show the instruction and the outcome. Only writing one needs more than NumPy."""
 
-from collections.abc import Sequence
+import logging
+import math
+import textwrap
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+log = logging.getLogger("triga.envs")
 
-def write_video(path: str, frames: Sequence[np.ndarray], fps: int) -> None:
-    """Write [height, width, 3] uint8 frames, holding the last one for a moment so that the outcome is seen."""
-    import imageio_ffmpeg
+_WIDTH = 256
+"""Narrower frames are enlarged, to leave room for the text."""
+_FONT, _LINE, _MARGIN = 13, 16, 6
+_GREY, _GREEN, _RED = (32, 32, 32), (16, 120, 48), (168, 32, 32)
 
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    height, width, _ = frames[0].shape
-    writer = imageio_ffmpeg.write_frames(path, (width, height), fps=fps, macro_block_size=2, ffmpeg_log_level="error")
-    writer.send(None)
-    for frame in [*frames, *[frames[-1]] * (fps // 2)]:
-        writer.send(np.ascontiguousarray(frame))
-    writer.close()
+
+@dataclass
+class Film:
+    path: str
+    """Without its suffix."""
+    caption: str
+    fps: float
+    shots: list[tuple[np.ndarray, int, bool]] = field(default_factory=list)
+
+    def add(self, frame: np.ndarray, step: int, success: bool) -> None:
+        self.shots.append((np.array(frame), step, success))
+
+    def write(self) -> None:
+        """The caption stands above each frame, and the step and the outcome below. The last frame is held a second."""
+        try:
+            import imageio_ffmpeg
+            from PIL import Image, ImageDraw, ImageFont
+        except ImportError as error:
+            log.warning(f"there will be no videos: {error}. Run `bash requirements/install.sh embodied`.")
+            return
+        height, width, _ = self.shots[0][0].shape
+        scale = math.ceil(_WIDTH / width)
+        height, width = height * scale, width * scale
+        font = ImageFont.load_default(_FONT)
+        lines = textwrap.wrap(self.caption, (width - 2 * _MARGIN) * 2 // (_FONT + 1), max_lines=6)
+        top, bottom = len(lines) * _LINE + 2 * _MARGIN, _LINE + 2 * _MARGIN
+        size = (width + width % 2, top + height + height % 2 + bottom)  # H.264 needs even sides
+
+        Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        writer = imageio_ffmpeg.write_frames(
+            f"{self.path}.mp4", size, fps=self.fps, macro_block_size=2, ffmpeg_log_level="error"
+        )
+        writer.send(None)
+        for number, (frame, step, success) in enumerate(self.shots, 1):
+            last = number == len(self.shots)
+            outcome, colour = ("SUCCESS", _GREEN) if success else ("FAILURE", _RED) if last else ("", _GREY)
+            page = Image.new("RGB", size, _GREY)
+            page.paste(Image.fromarray(frame.repeat(scale, 0).repeat(scale, 1)), (0, top))
+            pen = ImageDraw.Draw(page)
+            pen.rectangle((0, top + height, *size), colour)
+            for row, line in enumerate(lines):
+                pen.text((_MARGIN, _MARGIN + row * _LINE), line, font=font)
+            pen.text((_MARGIN, top + height + _MARGIN), f"step {step}   {outcome}", font=font)
+            for _ in range(math.ceil(self.fps) if last else 1):
+                writer.send(page.tobytes())
+        writer.close()

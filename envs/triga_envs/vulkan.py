@@ -1,14 +1,17 @@
-"""A software Vulkan driver for machines without a GPU. `python -m triga_envs.vulkan` fetches it.
+"""Choosing a Vulkan driver. `python -m triga_envs.vulkan` fetches a software one.
 
 SAPIEN rejects the lavapipe of older distributions, so this takes conda-forge's build, which needs no root.
 """
 
 import asyncio
+import importlib.util
 import os
 import sys
 from pathlib import Path
 
-FETCH = f"{sys.executable} -m triga_envs.vulkan"
+from triga_envs import machine
+
+_CHOSEN_BY = {"VK_ICD_FILENAMES", "VK_DRIVER_FILES"}
 
 
 def _prefix() -> Path:
@@ -20,12 +23,21 @@ def software_driver() -> Path | None:
     return next(_prefix().glob("share/vulkan/icd.d/lvp_icd.*.json"), None) if (_prefix() / "ready").exists() else None
 
 
-def use_software_driver() -> None:
-    """Point this process's Vulkan loader at the fetched driver, unless the user has chosen one."""
+def choose_driver() -> None:
+    """In a process with no GPU, point Vulkan's loader at the fetched driver, unless the user has chosen one."""
     driver = software_driver()
-    if driver and not {"VK_ICD_FILENAMES", "VK_DRIVER_FILES"} & os.environ.keys():
+    if driver and not _CHOSEN_BY & os.environ.keys() and machine.gpu_uuid() is None:
         os.environ["VK_ICD_FILENAMES"] = str(driver)
-    os.environ.setdefault("LP_NUM_THREADS", "0")  # each core already has a simulator process
+
+
+def remedy(gpu: bool) -> str:
+    own = importlib.util.find_spec("rattler") is not None  # not so in the venv of `env.python`
+    software = f"Mesa's lavapipe with `{sys.executable if own else '.venv/bin/python'} -m triga_envs.vulkan`"
+    chosen = [name for name in sorted(_CHOSEN_BY) if os.environ.get(name) not in (None, str(software_driver()))]
+    unset = f" {chosen[0]}={os.environ[chosen[0]]} chooses the driver here: unset it." if chosen else ""
+    if not gpu:
+        return f"Install {software}.{unset}"
+    return f"{machine.GRAPHICS_DRIVER} Or render in software: install {software}, and set env.device=cpu.{unset}"
 
 
 async def fetch() -> None:

@@ -1,51 +1,89 @@
-"""The child process of `ProcessEnv`: answers calls on a socket until its parent goes away."""
+"""Inside a simulator process: answers calls until its parent goes away."""
 
-import pickle
+import faulthandler
+import logging
+import os
 import signal
 import socket
-import struct
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from triga_envs.errors import RunError, UserError
+from triga_envs.channel import NOTICE, Channel
+from triga_envs.errors import UserError
 from triga_envs.machine import die_with_parent
+from triga_envs.rules import Rules
+from triga_envs.simulator import Simulator
 from triga_envs.slots import Slots
+from triga_envs.video import Film
 
-HEADER = struct.Struct("!Q")
-
-
-def frame(message: Any) -> bytes:
-    """A message as it travels: its length, then its pickle."""
-    body = pickle.dumps(message, protocol=5)
-    return HEADER.pack(len(body)) + body
+NO_SLOT = -1
 
 
-def serve(channel: socket.socket) -> None:
-    incoming = channel.makefile("rb")
-    slots = None
-    while header := incoming.read(HEADER.size):
-        body = incoming.read(*HEADER.unpack(header))
-        reply: Any
+class Reply(NamedTuple):
+    value: Any
+    digests: list[int]
+    """For the slots of the call."""
+    films: list[Film]
+    warnings: list[str]
+
+
+class Raised(NamedTuple):
+    traceback: str
+
+
+class _Server(logging.Handler):
+    """Also keeps the adapters' warnings, for the parent to show once."""
+
+    slots: Slots | None = None
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(logging.WARNING)
+        self._channel = channel
+        self._warnings: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._warnings.append(record.getMessage())
+
+    def answer(self, notice: bytes) -> bytes:
         try:
-            method, args = pickle.loads(body)
-            if method == "start":
-                make, numbers = args
-                slots = Slots({number: make() for number in numbers})
-                reply = slots.spec
-            else:
-                reply = getattr(slots, method)(*args)
+            self._channel.beat(NO_SLOT)
+            method, args = self._channel.read(notice)
+            value = self._start(*args) if method == "start" else getattr(self.slots, method)(*args)
+            assert self.slots
+            digests = [] if method in ("start", "replay") else self.slots.digests(args[0])
+            films, self.slots.films, warnings, self._warnings = self.slots.films, [], self._warnings, []
+            return self._channel.write(Reply(value, digests, films, warnings))
         except UserError as error:
-            reply = error
-        except Exception:
-            reply = RunError(f"a simulator failed:\n{traceback.format_exc().rstrip()}")
-        channel.sendall(frame(reply))
+            return self._channel.write(UserError(str(error)))
+        except BaseException:  # a simulator may call sys.exit
+            return self._channel.write(Raised(traceback.format_exc().rstrip()))
+
+    def _start(self, make: Callable[[], Simulator], rules: Rules, slots: list[int]) -> Any:
+        simulators = {}
+        for slot in slots:
+            self._channel.beat(NO_SLOT)
+            simulators[slot] = make()
+        self.slots = Slots(simulators, rules, self._channel.beat)
+        return self.slots.spec
 
 
-if __name__ == "__main__":
+def main(link: int, memory: int, stacks: int) -> None:
+    """The arguments are file descriptors. Where this process crashes or hangs is written to `stacks`."""
     # A job scheduler signals every process. The parent still needs this one to finish its step and save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     die_with_parent()
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
+    server, parent = _Server(Channel(memory)), socket.socket(fileno=link)
+    logging.getLogger("triga").addHandler(server)
+    logging.getLogger("triga").propagate = False
     with suppress(ConnectionError):
-        serve(socket.socket(fileno=int(sys.argv[1])))
+        while notice := parent.recv(NOTICE.size, socket.MSG_WAITALL):
+            parent.sendall(server.answer(notice))
+    if server.slots:
+        server.slots.close()
+    sys.stdout.flush()
+    os._exit(0)  # renderers tend to crash in an interpreter that is shutting down

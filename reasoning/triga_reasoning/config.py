@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from omegaconf import MISSING
 
 from triga import UserError, pretrained, recipes
-from triga.config import Config, EnvConfig, Footprint, PolicyConfig, RolloutConfig
+from triga.config import Allotment, Config, EnvConfig, Footprint, PolicyConfig, RolloutConfig
 from triga.schema import Count, Natural, above, one_of
 from triga_reasoning import data, rewards
 
@@ -89,11 +89,11 @@ class ProblemsConfig(EnvConfig):
             except UserError as error:
                 yield str(error)
 
-    async def start(self, config: Config, slots: int, shards: int, cores: int) -> Env:
+    async def start(self, config: Config, allotment: Allotment) -> Env:
         from triga_reasoning.problems import Problems
 
         assert isinstance(config, TextConfig)
-        return Problems(config, slots)
+        return Problems(config, allotment.slots)
 
 
 @dataclass

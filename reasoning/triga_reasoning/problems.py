@@ -23,6 +23,8 @@ log = logging.getLogger("triga.problems")
 class Problems:
     """An `Env` whose episodes have one decision. Text is tokenised once, and completions are only ever decoded."""
 
+    restarts = 0
+
     def __init__(self, config: TextConfig, slots: int) -> None:
         self._data, self._whole = config.data, config.reward.answer == "whole"
         self._reward = RewardFunction(config.reward.function) if config.reward.function else None

@@ -26,7 +26,8 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
     }
     monitor, overlap = Monitor(config.run, pulses), config.run.max_lag > 0
     async with AsyncExitStack() as stack, monitor.watching():
-        envs = await roles.start_envs(config, plan.shards, cpu_count(), tracers["env"], stack)
+        gpu = bool(plan.seats["env"][0].gpus)
+        envs = await roles.start_envs(config, plan.shards, cpu_count(), gpu, tracers["env"], stack)
         spec, compute = envs[0].spec, Compute.detect(config.trainer.precision, gpu=bool(plan.seats["trainer"][0].gpus))
         with tracers["trainer"].span("start"):
             policy = roles.build_policy(config, spec, compute)

@@ -80,12 +80,13 @@ class Plan:
 def place(config: Config, cluster: Cluster) -> Plan:
     """The plan, or one `UserError` with every reason why there is none."""
     given = {role: getattr(config.placement, role) for role in ROLES}
-    preset = _preset(config, cluster) if None in (given["trainer"], given["engine"]) or config.env.uses_gpu else {}
+    env_on_gpu = config.env.uses_gpu and cluster.gpus > 0
+    preset = _preset(config, cluster) if None in (given["trainer"], given["engine"]) or env_on_gpu else {}
     seats: dict[str, list[Seat]] = {}
     faults = []
     for role in ROLES:
         # Unless it is given a place, a CPU environment gets a worker beside each engine.
-        if role == "env" and given[role] is None and not config.env.uses_gpu:
+        if role == "env" and given[role] is None and not env_on_gpu:
             seats[role] = [Seat(role, engine.rank, engine.node) for engine in seats["engine"]]
             continue
         setting = preset[role] if given[role] is None else given[role]

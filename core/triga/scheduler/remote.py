@@ -38,6 +38,7 @@ async def launch(
         try:
             async with monitor.watching():
                 yield await _start(plan, config, workers, monitor)
+                await asyncio.gather(*(workers[seat].call(tenants.close_envs) for seat in plan.seats["env"]))
         except Fault as fault:
             raise fault if isinstance(fault, Died) else await _first_death(list(workers.values())) or fault from None
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from triga.config import Config
+from triga.config import Allotment, Config
 from triga.device import Compute, unmap
 from triga.policy import Policy
 from triga.scheduler.placement import Shard
@@ -16,7 +16,7 @@ from triga_envs import Env, Spec, UserError
 
 
 async def start_envs(
-    config: Config, shards: Sequence[Shard], cores: int, tracer: Tracer, stack: AsyncExitStack
+    config: Config, shards: Sequence[Shard], cores: int, gpu: bool, tracer: Tracer, stack: AsyncExitStack
 ) -> list[Env]:
     """One environment for each of a worker's shards. `stack` closes them.
 
@@ -24,7 +24,7 @@ async def start_envs(
     """
 
     async def start(shard: Shard) -> Env:
-        env = await config.env.start(config, len(shard.slots), len(shards), cores)
+        env = await config.env.start(config, Allotment(len(shard.slots), len(shards), cores, gpu))
         stack.push_async_callback(env.close)
         return tracer.watch(env)
 
@@ -33,7 +33,8 @@ async def start_envs(
     spec = envs[0].spec
     if not spec.expert and (config.algorithm.imitates or config.warmup.episodes):
         asked = f"algorithm={config.algorithm.name}" if config.algorithm.imitates else "warmup.episodes"
-        raise UserError(f"{asked} needs demonstrations, but {spec.tasks[0]} has no expert to give them.")
+        fix = "" if config.algorithm.imitates else " Set warmup.episodes=0."
+        raise UserError(f"{asked} needs demonstrations, but {spec.tasks[0]} has no expert to give them.{fix}")
     return envs
 
 

@@ -70,8 +70,8 @@ class _RemoteEngine:
     worker: Remote
     device: torch.device
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
-        return (await self.worker.call(methodcaller("act", obs, keys, temperature))).to(self.device)
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
+        return (await self.worker.call(methodcaller("act", obs, keys, temperature, alone))).to(self.device)
 
     async def encode(self, obs: Columns, chunks: Column) -> Decisions:
         return (await self.worker.call(methodcaller("encode", obs, chunks))).to(self.device)
@@ -85,11 +85,15 @@ def prepare(site: Site) -> None:
 async def host_env(config: Config, plan: Plan, seat: Seat, engines: Sequence[Remote], site: Site) -> Spec:
     torch.set_num_threads(1)  # its cores are the simulators'
     mine = {number: shard for number, shard in enumerate(plan.shards) if shard.env == seat.rank}
-    envs = await roles.start_envs(config, list(mine.values()), site.cores, site.tracer, site.stack)
+    envs = await roles.start_envs(config, list(mine.values()), site.cores, bool(seat.gpus), site.tracer, site.stack)
     for (number, shard), env in zip(mine.items(), envs, strict=True):
         engine = cast(Engine, _RemoteEngine(engines[shard.engine].at("engine"), torch.device(env.spec.device)))
         site.objects[f"collector {number}"] = Local(Collector(env, engine, shard.slots, config.slots))
     return envs[0].spec
+
+
+async def close_envs(site: Site) -> None:
+    await site.stack.aclose()
 
 
 def open_store(site: Site) -> Path | tuple[str, int]:

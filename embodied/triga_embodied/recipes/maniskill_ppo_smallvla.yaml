@@ -1,6 +1,6 @@
 # A small VLA reaches the cube that an instruction names: imitation, then PPO from pixels. Needs 2 CPU cores.
 defaults: [base, policy: smallvla, env: maniskill, algorithm: ppo, _self_]
-env: {id: ReachNamedCube-v1, pixels: true, chunk: 4, num_envs: 16}
+env: {id: ReachNamedCube-v1, device: cpu, pixels: true, chunk: 4, num_envs: 16}
 policy: {log_std: -1.6, learn_std: false}
 warmup: {episodes: 200, epochs: 64, lr: 2e-3}
 rollout: {groups: 64}

@@ -5,17 +5,38 @@ import warnings
 from typing import Any
 
 from triga_envs import vulkan
-from triga_envs.errors import UserError
-from triga_envs.slots import Simulator
+from triga_envs.errors import not_installed
+from triga_envs.protocol import Env
+from triga_envs.rules import Rules
+from triga_envs.simulator import Simulator
 
 
 def make(task: str, **options: Any) -> Simulator:
-    """One instance of a registered task. See `ManiSkill` for the options."""
-    if importlib.util.find_spec("mani_skill") is None:
-        raise UserError("ManiSkill is not installed. Run `bash requirements/install.sh embodied`.")
-    vulkan.use_software_driver()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Failed to find system libvulkan")  # SAPIEN brings its own loader
-        from triga_envs.maniskill.simulator import ManiSkill
+    """One instance of a registered task, on the CPU back end. See `Task` for the options."""
+    _prepare()
+    from triga_envs.maniskill.simulator import ManiSkill
 
     return ManiSkill(task, **options)
+
+
+async def start_batched(task: str, rules: Rules, slots: int, *, grouped: bool, **options: Any) -> Env:
+    """All slots in one instance, on the GPU back end, in this process."""
+    from triga_envs.threaded import ThreadEnv
+
+    def build() -> Any:
+        _prepare()
+        from triga_envs.maniskill.batched import Batched
+        from triga_envs.maniskill.task import Task
+
+        return Batched(Task(task, slots=slots, backend="physx_cuda", **options), rules, grouped=grouped)
+
+    return await ThreadEnv.start(build)
+
+
+def _prepare() -> None:
+    if importlib.util.find_spec("mani_skill") is None:
+        raise not_installed("ManiSkill", "mani-skill")
+    vulkan.choose_driver()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Failed to find system libvulkan")  # SAPIEN brings its own loader
+        importlib.import_module("sapien")

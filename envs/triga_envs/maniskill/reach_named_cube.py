@@ -11,6 +11,8 @@ from mani_skill.utils.building import actors
 from mani_skill.utils.registration import register_env
 from mani_skill.utils.sapien_utils import look_at
 
+from triga_envs.errors import UserError
+
 COLOURS = {"red": (0.9, 0.05, 0.05, 1), "green": (0.05, 0.8, 0.05, 1), "blue": (0.05, 0.1, 0.9, 1)}
 PHRASES = ("reach the {} cube", "touch the {} block", "move the gripper to the {} cube", "go to the {} one")
 STEPS = 12
@@ -40,6 +42,8 @@ class ReachNamedCube(BaseEnv):
         expert_noise: float = 0.2,
         **kwargs: Any,
     ) -> None:
+        if kwargs.get("sim_backend") == "physx_cuda":
+            raise UserError("ReachNamedCube-v1 runs on the CPU back end only. Set env.device=cpu.")
         self._phrases, self._wrong_instruction = phrases, wrong_instruction
         self._expert_gain, self._expert_noise = expert_gain, expert_noise
         super().__init__(*args, robot_uids="panda", control_mode="pd_ee_delta_pos", **kwargs)
@@ -70,7 +74,7 @@ class ReachNamedCube(BaseEnv):
         self._show_upper_arm(False)
 
     def _show_upper_arm(self, shown: bool) -> None:
-        for body in self._upper_arm:
+        for body in filter(None, self._upper_arm):  # there are none without a renderer
             body.visibility = float(shown)
 
     def render_rgb_array(self, camera_name: str | None = None) -> torch.Tensor:

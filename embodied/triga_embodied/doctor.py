@@ -1,0 +1,157 @@
+"""`triga doctor`: try each part of this machine that a run needs, and name the command that mends a broken one."""
+
+import asyncio
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from triga_envs import End, RunError, Simulator, Starts, UserError, behavior, machine
+from triga_envs.channel import Channel, unnamed_file
+
+_INSTALL = "`bash requirements/install.sh embodied`"
+_MEASURED_S = 1.5
+
+
+class _Absent(Exception):
+    """A part that is not there, and that a run can do without."""
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("doctor", help="check this machine's drivers and simulators")
+    parser.add_argument("names", nargs="*", metavar="SIMULATOR", help="check only these")
+    parser.add_argument(
+        "--python", metavar="PATH", help="check the simulators of this interpreter, as env.python would"
+    )
+    parser.set_defaults(run=doctor)
+
+
+def doctor(names: list[str], python: str | None) -> None:
+    from triga_envs import gymnasium, libero, maniskill, metaworld
+    from triga_envs.child import interpreter
+    from triga_envs.errors import suggest
+
+    python, gpu = python and interpreter(python), machine.gpu_count() > 0
+    simulators = {
+        "maniskill": ("mani_skill", partial(maniskill.make, "PushCube-v1", pixels=True)),
+        "libero": ("libero", partial(libero.make, "libero_spatial/0", settle_steps=0)),
+        "metaworld": ("metaworld", partial(metaworld.make, "reach-v3", pixels=True)),
+        "gymnasium": ("gymnasium", partial(gymnasium.make, "MountainCarContinuous-v0")),
+        "behavior": ("omnigibson", partial(behavior.make, "turning_on_radio")),
+    }
+    if unknown := [name for name in names if name not in simulators]:
+        raise UserError(f"there is no simulator {unknown[0]}. {suggest(unknown[0], simulators)}")
+    checks: dict[str, Callable[[], str]] = {"driver": _driver, "shared memory": _shared_memory, "videos": _videos}
+    checks |= {name: partial(_simulator, *simulators[name], python, gpu) for name in names or simulators}
+    broken = []
+    for name, check in checks.items():
+        try:
+            verdict, text = "ok", check()
+        except _Absent as absent:
+            verdict, text = "absent", str(absent)
+        except (UserError, RunError) as error:
+            verdict, text = "BROKEN", str(error)
+            broken.append(name)
+        print(f"{verdict:<8}{name:<15}{text}", flush=True)
+    if broken:
+        raise RunError(f"to mend {', '.join(broken)}, see above.")
+
+
+def _driver() -> str:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    reinstall = "Reinstall NVIDIA's driver, as with `sudo ubuntu-drivers install`, and reboot."
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=60)
+    except FileNotFoundError:
+        raise _Absent(
+            f"No NVIDIA driver, so all runs on {machine.cpu_count()} CPU cores. With a GPU, run "
+            "`sudo ubuntu-drivers install`, or start the container with `--gpus all`."
+        ) from None
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(f"nvidia-smi does not answer: {error}. {reinstall}") from None
+    if listed.returncode:
+        raise UserError(f"nvidia-smi says: {' '.join((listed.stdout + listed.stderr).split())} {reinstall}")
+    if not machine.gpu_count():
+        raise _Absent("No GPU is visible, so all runs on the CPU. To use them, run `unset CUDA_VISIBLE_DEVICES`.")
+    import torch
+
+    name, _, version = listed.stdout.splitlines()[0].rpartition(", ")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"torch {torch.__version__} cannot use the {name} under driver {version}. Run "
+            f"`uv pip install --python {sys.executable} --reinstall --torch-backend auto torch`."
+        )
+    return f"{torch.cuda.device_count()} x {name}, driver {version}, torch {torch.__version__}"
+
+
+def _shared_memory() -> str:
+    """Simulators need an unnamed file. Ray and NCCL need /dev/shm, which containers keep small."""
+    try:
+        channel = Channel(unnamed_file())
+        channel.read(channel.write(np.ones(2**24, dtype=np.uint8)))
+        channel.close()
+    except OSError as error:
+        raise UserError(f"16 MB cannot be shared: {error}. Run `ulimit -f unlimited`, or free some memory.") from None
+    free = shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
+    if free < 2**30:
+        raise _Absent(
+            f"Enough for one device, but /dev/shm has {free >> 20} MB free, too little for Ray and NCCL. "
+            "Start the container with `--shm-size=16g`, or run `sudo mount -o remount,size=16G /dev/shm`."
+        )
+    return f"{free / 2**30:.1f} GB free in /dev/shm"
+
+
+def _videos() -> str:
+    if missing := [name for name in ("imageio_ffmpeg", "PIL") if not importlib.util.find_spec(name)]:
+        raise _Absent(f"{missing[0]} is not installed. Run {_INSTALL}.")
+    import imageio_ffmpeg
+
+    try:
+        return f"ffmpeg {imageio_ffmpeg.get_ffmpeg_version()}"
+    except (RuntimeError, OSError, subprocess.SubprocessError) as error:
+        raise UserError(f"{error} Run `sudo apt install ffmpeg`.") from None
+
+
+def _simulator(module: str, make: Callable[[], Simulator], python: str | None, gpu: bool) -> str:
+    probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
+    if subprocess.run([python or sys.executable, "-c", probe], cwd="/").returncode:
+        if module == "omnigibson":
+            raise _Absent(f"{behavior.INSTALL} Check that with `triga doctor behavior --python PATH`.")
+        package = {"libero": "hf-libero"}.get(module, module)
+        raise _Absent(f"Run {f'`uv pip install --python {python} {package}`' if python else _INSTALL}.")
+    return asyncio.run(_measure(make, python, gpu and module != "gymnasium"))
+
+
+async def _measure(make: Callable[[], Simulator], python: str | None, gpu: bool) -> str:
+    from triga_envs.child import Launch
+    from triga_envs.host import ProcessEnv
+    from triga_envs.rules import Rules
+
+    env = await ProcessEnv.start(make, Rules(), 1, 1, Launch(python, gpu))
+    try:
+        slot = np.zeros(1, dtype=np.int64)
+        obs, steps = await env.reset(slot, Starts(slot, slot, {})), 0
+        started = time.perf_counter()
+        while time.perf_counter() - started < _MEASURED_S:
+            step, steps = await env.step(slot, np.zeros((1, 1, *env.spec.action_shape), dtype=np.float32)), steps + 1
+            if step.end[0] != End.OPEN:
+                break
+        rate = steps / (time.perf_counter() - started)
+    finally:
+        await env.close()
+    about = dict(env.spec.about)
+    renderer, _ = about.pop("renderer", "its own renderer"), about.pop("backend", None)
+    installed = ", ".join(f"{name} {version}" for name, version in about.items())
+    if not (frames := [np.asarray(obs[key]) for key in obs if key.endswith("image")]):
+        return f"{rate:,.0f} steps a second, from state ({installed})"
+    if any(frame.min() == frame.max() for frame in frames):
+        raise RunError(f"{renderer} drew a blank frame. {machine.GRAPHICS_DRIVER}")
+    drawn = f"{len(frames)} x {frames[0].shape[1]} px by {renderer} on the {'GPU' if gpu else 'CPU'}"
+    return f"{rate:.3g} steps a second, each with {drawn} ({installed})"

@@ -1,0 +1,73 @@
+"""What a simulator's adapter provides: plain synchronous code, for one episode at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triga_envs.protocol import End
+
+
+class Outcome(NamedTuple):
+    reward: float
+    end: End
+    """`TERMINATED` if the task is done or has failed. `Rules` says what comes of that, and applies time limits."""
+    success: bool
+
+
+class Simulator(ABC):
+    """Stepping and observing are apart, so that nothing is rendered inside a chunk."""
+
+    action_shape: tuple[int, ...]
+    choices: tuple[int, ...] = ()
+    """See `Spec.choices`."""
+    tasks: Sequence[str] = ("task",)
+    trials: int = 100
+    """Episodes of each task in an evaluation. Their seeds count from 0."""
+    instruction: str = ""
+    """What this episode asks for, as the caption of its video."""
+    steps_a_second: float = 20
+    steps_a_frame: int = 1
+    """Of a video."""
+    about: Mapping[str, Any] = MappingProxyType({})
+    departures: Sequence[str] = ()
+    """See `Spec` for these two."""
+
+    @abstractmethod
+    def reset(self, task: int, seed: int) -> None:
+        """Begin an episode that depends on these two numbers, and on nothing that came before."""
+
+    @abstractmethod
+    def step(self, action: np.ndarray) -> Outcome: ...
+
+    @abstractmethod
+    def observe(self) -> Mapping[str, np.ndarray | str]:
+        """Any of `state` (a vector), `image` and `wrist_image` ([height, width, 3] uint8), and `instruction`."""
+
+    def time_limit(self, task: int) -> int | None:
+        """The task's own, in steps."""
+        return None
+
+    def render(self) -> np.ndarray | None:
+        """An upright [height, width, 3] uint8 frame for a video. Without a renderer, None or a `UserError`."""
+        return None
+
+    def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The action to imitate and the action to run, which may add noise."""
+        raise NotImplementedError
+
+    @property
+    def has_expert(self) -> bool:
+        return type(self).expert is not Simulator.expert
+
+    def close(self) -> None:
+        """Release whatever would outlast the process."""
+        return
+
+
+def versions(*distributions: str) -> dict[str, str]:
+    """Of those that are installed."""
+    return {name: found.version for name in distributions for found in metadata.distributions(name=name)}

@@ -1,0 +1,128 @@
+"""Gymnasium's spaces, ids and factories, and the policies' discrete actions."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import ROOT, train
+from triga import UserError, seeds
+from triga_embodied.config import MLPConfig
+from triga_embodied.mlp import MLP
+from triga_envs import End, Spec
+from triga_envs.gymnasium import Gymnasium, make
+from triga_envs.rules import Rules
+from triga_envs.slots import Slots
+
+OWN = f"{ROOT}/examples/own_env.py"
+LEAVES = [
+    spaces.Box(0, 255, (2, 2)),
+    spaces.Box(-np.inf, np.inf, ()),
+    spaces.Box(0, np.inf, (2,), np.float64),
+    spaces.Box(-3, 9, (2,), np.int8),
+    spaces.Discrete(3, start=-1),
+    spaces.MultiDiscrete([[2, 5]], start=[[1, 0]]),
+    spaces.MultiBinary(2),
+]
+SPACES = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=3).map(spaces.Tuple)
+        | st.dictionaries(st.sampled_from("abc"), inner, min_size=1).map(spaces.Dict)
+    ),
+    max_leaves=5,
+)
+
+
+class Echo(gym.Env):
+    """Observes its last action."""
+
+    def __init__(self, space):
+        self.observation_space = self.action_space = space
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return action, 0, False, False, {}
+
+
+@given(SPACES)
+def test_a_policys_actions_lie_in_any_space_and_any_space_is_observed(space):
+    simulator = Gymnasium(Echo(space), "echo", pixels=False)
+    spec = Slots({0: simulator}, Rules()).spec
+    assert spec.shapes == {"state": (spaces.flatdim(space),)}
+    obs = {"state": torch.zeros(8, *spec.shapes["state"])}
+    for chunk in MLP(MLPConfig(width=4), spec, critic=False).act(obs, seeds.key(torch.arange(8)), 3.0).chunks:
+        simulator.step(chunk[0].detach().numpy())
+        assert simulator.observe()["state"].shape == spec.shapes["state"]
+
+
+def test_actions_span_a_boxs_bounds():
+    simulator = Gymnasium(Echo(spaces.Box(10, 20, (4,))), "echo", pixels=False)
+    simulator.reset(0, 0), simulator.step(np.array([-1, 0, 0.5, 7]))
+    assert simulator.observe()["state"].tolist() == [10, 15, 17.5, 20]
+
+
+def test_pictures_and_text_are_kept_apart_from_the_state():
+    env = Echo(spaces.Discrete(2))
+    picture = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+    env.observation_space = spaces.Dict(a=picture, b=picture, mission=spaces.Text(9), turn=spaces.Discrete(4))
+    shapes = Slots({0: Gymnasium(env, "echo", pixels=True)}, Rules()).spec.shapes
+    assert shapes == {"image": (8, 8, 3), "wrist_image": (8, 8, 3), "state": (4,), "instruction": ()}
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.6])
+def test_choices_are_drawn_and_scored_by_one_softmax(temperature):
+    spec = Spec(["mixed"], range(1), range(1), 1, {"state": (1,)}, (3,), choices=(2, 0, 4), chunk=2)
+    torch.manual_seed(0)
+    policy, obs = MLP(MLPConfig(), spec, critic=True), {"state": torch.zeros(8000, 1)}
+    torch.nn.init.normal_(policy.actor[-1].bias)
+    decisions = policy.act(obs, seeds.key(torch.arange(8000)), temperature)
+    scores = policy.score(decisions.inputs, temperature, entropy=True)
+    logprobs, entropies = (scores[name].values.view_as(decisions.chunks) for name in ("logprob", "entropy"))
+    torch.testing.assert_close(logprobs.flatten(), decisions.tokens["logprob"])
+    for dimension, count in ((0, 2), (2, 4)):
+        drawn = decisions.chunks[:, 1, dimension].long()
+        shares = drawn.bincount() / len(drawn)
+        assert len(shares) == count and (logprobs[:, 1, dimension].exp() - shares[drawn]).abs().max() < 0.02
+        assert policy.act(obs, seeds.key(torch.arange(8000)), 0).chunks[0, 1, dimension] == shares.argmax()
+    torch.testing.assert_close(entropies.mean(0), -logprobs.mean(0), atol=0.04, rtol=0)
+
+
+def test_success_comes_from_the_registered_threshold_and_the_limit_can_be_lifted():
+    simulator = make("gymnasium.envs:CartPole-v1", longest=600)
+    simulator.reset(0, 0)
+    outcomes = []
+    while not outcomes or outcomes[-1].end == End.OPEN:
+        outcomes.append(simulator.step(np.array([simulator.observe()["state"] @ [0.1, 0.5, 5, 1] > 0], dtype="f")))
+    assert len(outcomes) == 600 and outcomes[-1] == (1, End.TRUNCATED, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "hint"),
+    [
+        ("CartPol-v1", {}, "Did you mean CartPole-v1"),
+        ("CartPole-v1", {"kwargs": {"colour": 1}}, "colour"),
+        (OWN, {}, "own_env.py:NAME"),
+        (f"{OWN}:Raech", {}, "Did you mean Reach"),
+        ("nowhere.py:Reach", {}, "no file nowhere.py"),
+        ("no_such.module:Reach", {}, "neither a .py file nor a module"),
+        ("collections:Counter", {}, "not a Gymnasium environment"),
+        ("LunarLander-v3", {}, "needs a package"),
+    ],
+)
+def test_mistakes(name, options, hint):
+    with pytest.raises(UserError, match=hint):
+        make(name, **options)
+
+
+def test_the_example_is_short_and_the_small_vla_trains_on_its_pixels(tmp_path):
+    assert len((ROOT / "examples/own_env.py").read_text().splitlines()) < 50
+    settings = ["policy=smallvla", f"env.id={OWN}:Reach", "env.pixels=true", "smoke=true", "run.eval_every=0"]
+    assert all(line["grad_norm"] > 0 for line in train(tmp_path, "gymnasium_ppo_mlp", *settings))
