@@ -2,7 +2,7 @@
 # usage: bash requirements/install.sh embodied|reason [--dev]
 #
 # Makes .venv in this checkout. It needs no root, and is safe to run again.
-#   embodied   everything: language models, ManiSkill and a software Vulkan driver
+#   embodied   everything: language models, the simulators and a software Vulkan driver
 #   reason     language models only
 #   --dev      also the linters and the test runner
 set -euo pipefail

@@ -29,7 +29,7 @@ def test_the_readmes_commands(command, tmp_path):
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     if trains:
         assert metrics(tmp_path)[-1]["step"] == 2
-        robot = recipes.load(str(tmp_path / "config.yaml")).env.name == "maniskill"
+        robot = recipes.load(str(tmp_path / "config.yaml")).env.name != "problems"
         assert robot == any(video.stat().st_size > 1000 for video in tmp_path.glob("episodes/step_2/*.mp4"))
 
 

@@ -27,7 +27,7 @@ class RowDraws(TorchFunctionMode):
         self._visits: Counter[tuple[int, ...]] = Counter()
 
     def __enter__(self) -> "RowDraws":
-        self._entered = sys._getframe(1)
+        self._outside = sys._getframe(1).f_back
         return super().__enter__()
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,7 +40,7 @@ class RowDraws(TorchFunctionMode):
     def _uniform(self, like: Tensor) -> Tensor:
         frame: FrameType | None = sys._getframe(2)
         lines = []
-        while frame is not None and frame is not self._entered:
+        while frame is not None and frame is not self._outside:
             lines.append(frame.f_lineno)
             frame = frame.f_back
         self._visits[place := tuple(lines)] += 1
