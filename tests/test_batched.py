@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from driving import driving, same
 from test_collector import assert_same, collector, with_seeds
 from toy import Count
+from triga.batch import Batch
 from triga_envs import End, maniskill
 from triga_envs.maniskill.batched import Batched
 from triga_envs.maniskill.draws import RowDraws
@@ -23,7 +24,7 @@ from walk import InlineEnv
 class Counts:
     """`Count` in lockstep, with as much of a ManiSkill task as `Batched` touches. It reuses its buffer."""
 
-    name, time_limit, action_shape, about = "counts", 7, (2,), None
+    name, time_limit, action_shape, about, partial_resets = "counts", 7, (2,), None, True
 
     def __init__(self, slots):
         self.state, self.resets = torch.zeros(slots, 2), []
@@ -35,7 +36,6 @@ class Counts:
             agent=SimpleNamespace(controller=SimpleNamespace(reset=self._reset_controller)),
             _episode_seed=np.zeros(slots, dtype=np.int64),
             _batched_episode_rng=SimpleNamespace(rngs=[np.random.RandomState() for _ in range(slots)]),
-            get_state=lambda: self.state + torch.arange(slots)[:, None],
             close=lambda: None,
         )
 
@@ -53,6 +53,9 @@ class Counts:
 
     def observe(self):
         return {"state": self.state}
+
+    def states(self):
+        return self.state + torch.arange(len(self.state))[:, None]
 
     def instructions(self):
         return None
@@ -81,6 +84,30 @@ def test_a_partial_reset_leaves_other_controllers_alone_and_unequal_groups_are_n
         assert task.resets[-1] == [1] and task.env.scene._reset_mask.all() and not caplog.records
         driver.reset({2: (0, 50)})
     assert "do not start alike" in caplog.text
+
+
+def test_a_task_that_resets_only_as_a_whole_is_never_reset_under_an_open_episode():
+    task, lengths = Counts(3), torch.tensor([2, 5, 3, 4, 1, 6, 2, 2, 2, 2, 2, 2])
+
+    def schedule(numbers):
+        return with_seeds(*lengths[numbers].tolist()) | {"number": numbers}
+
+    with driving(ThreadEnv.start(partial(Batched, task, Rules(), partial_resets=False))) as driver:
+        worker, batches = collector(driver.env, 3), []
+        for _ in range(3):
+            batches.append(driver.run(worker.advance(schedule, 3, 1.0)))
+            assert driver.run(worker.run(with_seeds(3, 1, 2, 4), 0.0, train=False)).episodes["length"].tolist() == [
+                3,
+                1,
+                2,
+                4,
+            ]
+    episodes = Batch.concat(batches).episodes
+    ended = episodes["end"] == End.TERMINATED
+    assert sorted(episodes["number"][ended].tolist()) == list(range(9)) and all(
+        rows == [0, 1, 2] for rows in task.resets
+    )
+    assert torch.equal(episodes["length"][ended], lengths[episodes["number"][ended]])
 
 
 def draw(seeds):

@@ -140,6 +140,15 @@ def test_assets_that_a_task_does_not_list_are_named_too(task, source, tmp_path):
     assert result.returncode == 2 and f"download_asset {source}`" in result.stderr, result.stderr
 
 
+@pytest.mark.parametrize(("kwargs", "reward"), [({}, 1), ({"reward_mode": "none"}, 0)])
+def test_a_task_with_no_reward_of_its_own_pays_for_success(kwargs, reward):
+    simulator = maniskill.make("StackPyramid-v1", kwargs=kwargs)
+    simulator.reset(0, 0)
+    assert simulator.step(np.zeros(8)) == (0, End.OPEN, False)
+    simulator._env.evaluate = lambda: {"success": torch.tensor([True])}
+    assert simulator.step(np.zeros(8)) == (reward, End.TERMINATED, True)
+
+
 def test_several_robots_share_one_action():
     theirs, ours = stock("TwoRobotPickCube-v1", obs_mode="state"), maniskill.make("TwoRobotPickCube-v1")
     action = np.random.default_rng(0).uniform(-1, 1, ours.action_shape).astype("f")

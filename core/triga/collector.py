@@ -86,7 +86,7 @@ class Collector:
         return _assemble(log)
 
     async def advance(self, schedule: Schedule, turns: int, temperature: float | None) -> Batch:
-        """Take `turns` decisions in every slot. Episodes left open are bootstrapped, and go on in the next call."""
+        """Take `turns` decisions for each slot. Episodes left open are bootstrapped, and go on in the next call."""
         if self._displaced:
             await self._replay(schedule)
         log = _Log(trail=[self._trail])
@@ -94,8 +94,10 @@ class Collector:
             slots = self._free_slots()
             if len(slots):
                 await self._start(slots, schedule(self._numbers[slots]), {})
-            lost, free = await self._turn(temperature, log, train=True), self._free_slots()
-            self._numbers[free] += self._total_slots * ~torch.isin(self._numbers[free], lost)
+            ran = self._live["slot"]
+            lost = await self._turn(temperature, log, train=True)
+            over = ran[~torch.isin(self._numbers[ran], torch.cat([self._live["number"], lost]))]
+            self._numbers[over] += self._total_slots
         if size(self._live):
             log.episodes.append(self._live | {"bootstrap": await self._value(self._obs, log, temperature)})
         self._trail = self._still_open(concat(log.trail))
@@ -208,7 +210,7 @@ class Collector:
         return decisions.tokens["value"][offsets_of(decisions.lengths)[:-1]]
 
     def _free_slots(self) -> Tensor:
-        slots = self._arange(len(self._slots))
+        slots = self._arange(0 if self._env.spec.together and size(self._live) else len(self._slots))
         return slots[~torch.isin(slots, self._live["slot"])] if self._live else slots
 
     def _still_open(self, trail: Columns) -> Columns:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -108,6 +109,8 @@ class ManiSkillConfig(SimulatorConfig):
     """A file or a module that registers the task."""
     camera: str | None = None
     """The sensor that gives `image`. Unset, the task's first."""
+    partial_resets: bool = True
+    """On the GPU. Turn it off for a task in which resetting some slots disturbs the others."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """For the task's constructor, such as `control_mode` and `reward_mode`."""
 
@@ -123,7 +126,8 @@ class ManiSkillConfig(SimulatorConfig):
     async def start(self, config: Config, allotment: Allotment) -> Env:
         if self.python or not self._on_gpu(allotment):
             return await super().start(config, allotment)
-        options = self._pick("pixels", "camera", "plugin", "kwargs") | {"grouped": config.rollout.group_size > 1}
+        options = self._pick("pixels", "camera", "plugin", "kwargs", "partial_resets")
+        options["grouped"] = config.rollout.group_size > 1
         return await maniskill.start_batched(self.id, self.rules(config), allotment.slots, **options)
 
 
@@ -154,6 +158,12 @@ class LiberoConfig(SimulatorConfig):
     def conflicts(self, config: Config) -> Iterator[str]:
         if not self.pixels:
             yield "env=libero shows its objects only to cameras. Set env.pixels=true."
+
+    def host_bytes(self, slots: int, cores: int) -> int:
+        """A process shares a scene among its slots, but each may be on another."""
+        one_scene = re.fullmatch(r"(libero.)?(spatial|goal)|[^+,]+/[^+,]+", self.id.lower())
+        further = 0 if one_scene else slots - min(slots, self.processes or cores)
+        return super().host_bytes(slots, cores) + further * 1200 * 2**20
 
     def smoke_limits(self) -> dict[str, int]:
         return {"env.max_steps": 2 * self.chunk}

@@ -49,6 +49,7 @@ class Behavior(Simulator):
     numbers of `state`. An action is its 23 controls, unnormalised. Evaluation takes the public test instances."""
 
     trials = 10
+    departures = ("a state with the base's pose, which the challenge's standard track forbids",)
     steps_a_second, steps_a_frame = 30, 6
 
     def __init__(self, task: str, *, image_size: int = 224, instruction: str | None = None) -> None:

@@ -5,9 +5,10 @@ Import `mujoco` from here, and it loads no graphics library until a frame is wan
 
 import ctypes
 import os
-import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ os.environ["MUJOCO_GL"] = "disable"
 import mujoco  # noqa: E402
 
 _SOFTWARE = "`sudo apt install libegl1 libegl-mesa0 libopengl0 libgl1 libgl1-mesa-dri`"
+_MOST_DEVICES = 128
 _EGL_EXTENSIONS, _EGL_DEVICE_UUID, _EGL_CUDA_DEVICE = 0x3055, 0x335C, 0x323A
 
 
@@ -70,7 +72,7 @@ def devices() -> list[Device]:
     def at(value: Any) -> Any:
         return pointer(ctypes.addressof(value))
 
-    handles, count, found = (pointer * 128)(), number(), []
+    handles, count, found = (pointer * _MOST_DEVICES)(), number(), []
     call(b"eglQueryDevicesEXT", number, number(len(handles)), at(handles), at(count))
     for handle in map(pointer, handles[: count.value]):
         offers = call(b"eglQueryDeviceStringEXT", ctypes.c_char_p, handle, number(_EGL_EXTENSIONS)) or b""
@@ -91,6 +93,8 @@ def select() -> None:
     os.environ["MUJOCO_GL"] = os.environ["PYOPENGL_PLATFORM"] = "osmesa" if _OSMESA else "egl"
     if not _OSMESA and ((gpu := machine.gpu_uuid()) or "MUJOCO_EGL_DEVICE_ID" not in os.environ):
         os.environ["MUJOCO_EGL_DEVICE_ID"] = str(choose(devices(), gpu))
+        with suppress(Exception):  # which opening a context will meet again
+            import_module("mujoco.egl.egl_ext").eglQueryDevicesEXT.__defaults__ = (_MOST_DEVICES,)  # in place of 10
 
 
 @cache
@@ -98,8 +102,7 @@ def connect() -> Renderer:
     select()
     backend = f"mujoco.{os.environ['MUJOCO_GL']}"
     try:
-        __import__(backend)
-        context = sys.modules[backend].GLContext(1, 1)
+        context = import_module(backend).GLContext(1, 1)
         context.make_current()
         from OpenGL import GL
 

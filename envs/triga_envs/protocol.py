@@ -71,6 +71,8 @@ class Spec:
     """The most entries in a row of each packed observation, where that is known."""
     max_decisions: int | None = None
     """The most decisions in an episode, if that is known."""
+    together: bool = False
+    """Whether a reset may come only when no episode is open. Slots that finish early then wait for the others."""
     horizons: Sequence[int | None] = ()
     """Each task's time limit in an evaluation, in steps."""
     about: Mapping[str, Any] = field(default_factory=dict)

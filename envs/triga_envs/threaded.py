@@ -9,23 +9,22 @@ from typing import Any
 from triga_envs.errors import RunError, UserError
 from triga_envs.protocol import Array, Obs, Spec, Starts, Step
 
+_THREAD = ThreadPoolExecutor(1, "simulator")
+"""One for all of a worker's shards, because a simulator's resets use the process's own random state."""
+
 
 class ThreadEnv:
-    """Builds and calls it in one thread. It has the blocking calls of `Slots`."""
+    """It has the blocking calls of `Slots`."""
 
     spec: Spec
     restarts = 0
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "simulator")
-        self._slots: Any = None
+    def __init__(self, slots: Any) -> None:
+        self._slots, self.spec = slots, slots.spec
 
     @classmethod
     async def start(cls, build: Callable[[], Any]) -> "ThreadEnv":
-        env = cls()
-        env._slots = await env._run(build)
-        env.spec = env._slots.spec
-        return env
+        return cls(await cls._run(build))
 
     async def reset(self, slots: Array, starts: Starts) -> Obs:
         return await self._run(self._slots.reset, slots, starts)
@@ -41,12 +40,12 @@ class ThreadEnv:
 
     async def close(self) -> None:
         """Does not wait, for the thread may be stuck."""
-        self._thread.submit(self._slots.close)
-        self._thread.shutdown(wait=False)
+        _THREAD.submit(self._slots.close)
 
-    async def _run(self, work: Callable[..., Any], *args: Any) -> Any:
+    @staticmethod
+    async def _run(work: Callable[..., Any], *args: Any) -> Any:
         try:
-            return await asyncio.wrap_future(self._thread.submit(work, *args))
+            return await asyncio.wrap_future(_THREAD.submit(work, *args))
         except UserError:
             raise
         except Exception as error:

@@ -33,7 +33,8 @@ def choose_driver() -> None:
 def remedy(gpu: bool) -> str:
     own = importlib.util.find_spec("rattler") is not None  # not so in the venv of `env.python`
     software = f"Mesa's lavapipe with `{sys.executable if own else '.venv/bin/python'} -m triga_envs.vulkan`"
-    chosen = [name for name in sorted(_CHOSEN_BY) if os.environ.get(name) not in (None, str(software_driver()))]
+    ours = (str(_prefix()), "sapien/vulkan_library")  # the user set neither
+    chosen = [name for name in sorted(_CHOSEN_BY & os.environ.keys()) if not any(p in os.environ[name] for p in ours)]
     unset = f" {chosen[0]}={os.environ[chosen[0]]} chooses the driver here: unset it." if chosen else ""
     if not gpu:
         return f"Install {software}.{unset}"

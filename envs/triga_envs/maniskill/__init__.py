@@ -19,7 +19,9 @@ def make(task: str, **options: Any) -> Simulator:
     return ManiSkill(task, **options)
 
 
-async def start_batched(task: str, rules: Rules, slots: int, *, grouped: bool, **options: Any) -> Env:
+async def start_batched(
+    task: str, rules: Rules, slots: int, *, grouped: bool, partial_resets: bool = True, **options: Any
+) -> Env:
     """All slots in one instance, on the GPU back end, in this process."""
     from triga_envs.threaded import ThreadEnv
 
@@ -28,7 +30,8 @@ async def start_batched(task: str, rules: Rules, slots: int, *, grouped: bool, *
         from triga_envs.maniskill.batched import Batched
         from triga_envs.maniskill.task import Task
 
-        return Batched(Task(task, slots=slots, backend="physx_cuda", **options), rules, grouped=grouped)
+        built = Task(task, slots=slots, backend="physx_cuda", **options)
+        return Batched(built, rules, grouped=grouped, partial_resets=partial_resets)
 
     return await ThreadEnv.start(build)
 

@@ -22,13 +22,14 @@ class Batched:
     """The `Env` calls, blocking, over a `Task`. A slot whose episode is over goes on simulating, under a mask."""
 
     @torch.no_grad()
-    def __init__(self, task: Any, rules: Rules, *, grouped: bool = False) -> None:
+    def __init__(self, task: Any, rules: Rules, *, grouped: bool = False, partial_resets: bool = True) -> None:
         if rules.limit(task.time_limit, True) is None:
             raise UserError(f"{task.name} has no time limit of its own. Set env.max_steps.")
         self._task, self._env, self._rules, self._grouped = task, task.env, rules, grouped
         self._device, count = self._env.device, self._env.num_envs
         self._steps, self._limit, self._early, self._seed = self._tensor(np.full((4, count), -1))
         self._success, self._success_at_end = self._tensor(np.zeros((2, count), dtype=bool))
+        self._together = not (partial_resets and task.partial_resets)
         self._states: Tensor | None = None
         self._filming: dict[int, Film] = {}
         self.films: list[Film] = []
@@ -47,20 +48,23 @@ class Batched:
             action_shape=task.action_shape,
             device=str(self._device),
             about=task.about,
+            together=self._together,
         )
 
     @torch.no_grad()
     def reset(self, slots: Any, starts: Starts) -> Obs:
         env, slots, seeds = self._env, self._tensor(slots), self._tensor(starts.seed)
-        rows, self._resetting = slots.tolist(), slots
+        self._steps[slots], self._seed[slots] = 0, seeds
+        self._resetting = torch.arange(len(self._seed), device=self._device) if self._together else slots
+        rows, seeds = self._resetting.tolist(), self._seed[self._resetting]
         env._episode_seed[rows] = seeds.tolist()
         for row in rows:
             env._batched_episode_rng.rngs[row].seed(env._episode_seed[row])
+        env._episode_seed[0] = env._episode_seed[rows[0]]  # ManiSkill seeds torch with it, for draws that have no rows
         env._episode_rng = env._batched_episode_rng.rngs[rows[0]]
         with RowDraws(seeds):
-            self._task.reset(options={"env_idx": slots})
+            self._task.reset(options={"env_idx": self._resetting})
 
-        self._steps[slots], self._seed[slots] = 0, seeds
         self._limit[slots] = self._rules.limit(self._task.time_limit, starts.evaluation) or 0
         self._early[slots] = int(self._rules.early(starts.evaluation))
         self._success[slots] = self._success_at_end[slots] = False
@@ -140,7 +144,7 @@ class Batched:
         scene._reset_mask = everyone
 
     def _check_groups(self, slots: Tensor) -> None:
-        states = self._env.get_state()
+        states = self._task.states()
         self._states = states.clone() if self._states is None else self._states
         self._states[slots] = states[slots]
         seeds, order = self._seed.sort()
@@ -157,7 +161,7 @@ class Batched:
             return
         try:
             frames = self._task.render()
-        except UserError as error:
+        except (UserError, RuntimeError) as error:  # the second if its cameras do not fit on the GPU
             log.warning(f"there will be no videos: {error}")
             frames = None
         if frames is None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
+from zipfile import BadZipFile
 
 import mani_skill.envs  # noqa: F401  (registers the stock tasks)
 import sapien
@@ -21,6 +22,10 @@ from triga_envs.errors import UserError, suggest
 from triga_envs.simulator import versions
 
 _VIDEO_CAMERA = {"width": 256, "height": 256, "shader_pack": "minimal"}
+_MOST_FILMED = 128
+"""ManiSkill draws a video's camera in every slot at once, at about a megabyte each."""
+_RESET_TOGETHER = {"RotateValveEnv", "TurnFaucetEnv", "DrawTriangleEnv", "DrawSVGEnv", "TableTopFreeDrawEnv"}
+"""A reset of some slots breaks the others. So it does in a task with `_settle`, which steps the whole scene."""
 
 
 class Task:
@@ -53,6 +58,8 @@ class Task:
             if self._blind and re.search(r"rendering device|'render_\w+'", str(error)):  # it needs one all the same
                 raise UserError(self._blind) from None
             raise
+        self._unpaid = env.reward_mode == "none" and "reward_mode" not in (kwargs or {})
+        self.partial_resets = not (hasattr(env, "_settle") or _RESET_TOGETHER & _ancestry(name))
         self.time_limit: int | None = REGISTERED_ENVS[name].max_episode_steps
         self.about = versions("mani_skill", "sapien") | {"backend": backend}
         if not self._blind:
@@ -72,10 +79,19 @@ class Task:
         self._state, _ = self.env.reset(**arguments)
 
     def step(self, actions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Rewards; whether the task reports success or failure; and whether success."""
+        """Rewards; whether the task reports success or failure; and whether success.
+
+        A task that has no reward of its own pays 1 for each step of success.
+        """
         by_robot = self._robots and dict(zip(self._robots, actions.split([*self._robots.values()], 1), strict=True))
         self._state, reward, over, _, info = self.env.step(by_robot or actions)
-        return reward, over, info["success"] if "success" in info else torch.zeros_like(over)
+        success = info["success"] if "success" in info else torch.zeros_like(over)
+        return success.float() if self._unpaid else reward, over, success
+
+    def states(self) -> torch.Tensor:
+        """Of the bodies that every slot has."""
+        bodies = (state for kind in self.env.scene.get_sim_state().values() for state in kind.values())
+        return torch.cat([state for state in bodies if len(state) == self.env.num_envs], dim=1)
 
     def observe(self) -> dict[str, torch.Tensor]:
         if not self._pixels:
@@ -92,7 +108,17 @@ class Task:
     def render(self) -> torch.Tensor | None:
         if self._blind:
             raise UserError(self._blind)
-        return self.env.render_rgb_array()
+        if self.env.num_envs <= _MOST_FILMED:
+            return self.env.render_rgb_array()
+        if not self._pixels:
+            raise UserError(
+                f"ManiSkill would draw all {self.env.num_envs} slots. Use `triga eval RUN env.num_envs=16`."
+            )
+        return self.observe()["image"]
+
+
+def _ancestry(name: str) -> set[str]:
+    return {kind.__name__ for kind in REGISTERED_ENVS[name].cls.__mro__}
 
 
 def _check(name: str) -> None:
@@ -156,7 +182,10 @@ def _cameras(task: str, sensors: list[str], chosen: str | None) -> dict[str, str
 
 
 def _build(name: str, settings: dict[str, Any], kwargs: Mapping[str, Any]) -> Any:
+    if "BaseDigitalTwinEnv" not in _ancestry(name):  # whose cameras are calibrated for their size
+        settings = settings | {"human_render_camera_configs": dict(_VIDEO_CAMERA)}
     if settings["sim_backend"] != "physx_cpu":
+        _enable_gpu()
         # Without the first, robots' noise comes from the first slot's generator. The second forbids partial resets.
         settings = settings | {"enhanced_determinism": True, "reconfiguration_freq": 0}
     if taken := sorted(kwargs.keys() & {"num_envs", "sim_backend", "obs_mode"}):
@@ -164,9 +193,7 @@ def _build(name: str, settings: dict[str, Any], kwargs: Mapping[str, Any]) -> An
     stdin, sys.stdin = sys.stdin, io.StringIO()
     try:
         with redirect_stdout(io.StringIO()) as printed:
-            return REGISTERED_ENVS[name].make(
-                **{**settings, "human_render_camera_configs": {**_VIDEO_CAMERA}, **kwargs}
-            )
+            return REGISTERED_ENVS[name].make(**{**settings, **kwargs})
     except EOFError:  # a robot asked about its own assets, which the task does not list
         raise _missing_assets(name, [name, *re.findall(r"Robot (\S+) definition", printed.getvalue())][-1]) from None
     except (FileNotFoundError, ImportError) as error:
@@ -182,6 +209,18 @@ def _build(name: str, settings: dict[str, Any], kwargs: Mapping[str, Any]) -> An
         raise UserError(f"{name} could not be built with env.kwargs={dict(kwargs)}: {error}") from None
     finally:
         sys.stdin = stdin
+
+
+def _enable_gpu() -> None:
+    try:
+        with redirect_stdout(sys.stderr):  # SAPIEN says so if it downloads
+            sapien.physx.enable_gpu()
+    except (OSError, BadZipFile) as error:
+        version = sapien.physx.version()
+        raise UserError(
+            f"PhysX's GPU library cannot be fetched or loaded ({error}). Unzip linux-so.zip from github.com/sapien-sim/"
+            f"physx-precompiled/releases/tag/{version} in ~/.sapien/physx/{version}, or set env.device=cpu."
+        ) from None
 
 
 def _missing_assets(task: str, group: str) -> UserError:
