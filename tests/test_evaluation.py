@@ -49,7 +49,7 @@ def test_1_3_and_7_environments_give_the_same_records(tmp_path, capsys):
         ("push-v3", 4, 40),
     ]
     assert one["interval"] == list(wilson(one["successes"], 9)) and one["simulator_errors"] == 0
-    assert one["protocol"]["departures"] == ["env.max_steps=40", "9 episodes in place of 100"]
+    assert one["protocol"]["departures"] == ["env.max_steps=40", "eval.episodes=9 in place of 100"]
     assert one["simulator"].keys() == {"metaworld", "mujoco"} and "success_at_end" in one["means"]
     assert "Protocol: metaworld, but with env.max_steps=40" in shown and "push-v3" in shown
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import ROOT, train
-from triga import UserError, seeds
+from triga import RunError, UserError, recipes, seeds
 from triga_embodied.config import MLPConfig
 from triga_embodied.mlp import MLP
-from triga_envs import End, Spec
+from triga_envs import End, Spec, Starts
 from triga_envs.gymnasium import Gymnasium, make
 from triga_envs.rules import Rules
 from triga_envs.slots import Slots
@@ -120,6 +120,49 @@ def test_success_comes_from_the_registered_threshold_and_the_limit_can_be_lifted
 def test_mistakes(name, options, hint):
     with pytest.raises(UserError, match=hint):
         make(name, **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "hint"),
+    [
+        ({"reset": lambda self: (0, {})}, "must take `seed`"),
+        ({"reset": lambda self, seed: np.zeros(2)}, "must return .observation, info"),
+        ({"step": lambda self, action: (action, 0, False, {})}, "must return .observation, reward"),
+        ({"step": lambda self, action: ({"x": np.zeros(3)}, 0, False, False, {})}, "observed the shape"),
+        ({"step": lambda self, action: ({"y": np.zeros(2)}, 0, False, False, {})}, "lacks the 'x'"),
+        (
+            {"step": lambda self, action: ({"x": [0, np.nan]}, 0, False, False, {})},
+            "seed 5 at step 2001, observed a state",
+        ),
+        ({"step": lambda self, action: (action, np.inf, False, False, {})}, "seed 5 at step 1, gave a reward"),
+    ],
+)
+def test_mistakes_in_an_environment(fault, hint):
+    with pytest.raises((UserError, RunError), match=hint):
+        play(fault, 2001)
+
+
+def play(methods, steps, record=()):
+    env = type("Mine", (Echo,), methods)(spaces.Dict(x=spaces.Box(-1, 1, (2,))))
+    slots, slot = Slots({0: Gymnasium(env, "mine", pixels=False)}, Rules()), np.zeros(1, dtype=int)
+    slots.reset(slot, Starts(slot, slot + 5, dict(record)))
+    slots.step(slot, np.zeros((1, steps, 2)))
+
+
+def test_a_wrong_video_frame_and_an_endless_episode_are_warned_of(caplog):
+    play({"render_mode": "rgb_array", "render": lambda self: np.zeros((3, 8, 8))}, 2000, record={0: "film"})
+    frame, endless = caplog.messages
+    assert "[height, width, 3] uint8" in frame and "Set env.max_steps" in endless
+
+
+def test_a_runs_kwargs_can_be_dropped(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [gymnasium_ppo_mlp]\nenv: {kwargs: {a: 1, b: 2}}")
+    for override, left in (
+        ("env.kwargs={}", {}),
+        ("~env.kwargs.a", {"b": 2}),
+        ("env.kwargs.a=null", {"a": None, "b": 2}),
+    ):
+        assert recipes.load(str(tmp_path / "mine.yaml"), [override]).env.kwargs == left
 
 
 def test_the_example_is_short_and_the_small_vla_trains_on_its_pixels(tmp_path):

@@ -100,4 +100,5 @@ def test_every_task_runs_and_switching_leaks_no_memory():
             assert reply["end"] == End.OPEN and all(reply["rewards"]) and first["image"].std() > 5
             resident += [process.memory_info().rss >> 20] * (task == 0)
     print(f"Resident memory on the first task, before and after all the others: {resident} MB")
-    assert driver.env.restarts == 0 and max(resident) < 1.25 * resident[0] and resident[-1] < 1.05 * resident[-2]
+    # MuJoCo keeps up to 500 MB of meshes that it has read. One scene that stayed would add over 1,000.
+    assert driver.env.restarts == 0 and max(resident) < resident[0] + 600 and resident[-1] < resident[-3] + 100

@@ -28,7 +28,7 @@ def test_the_scripted_experts_score_what_they_do_without_triga(tasks, each):
     print(f"The experts solve {sum(successes)} of {len(successes)} episodes.")
     assert (ended["success"].tolist(), ended["length"].tolist()) == (list(successes), list(lengths))
     assert ended["return"].tolist() == pytest.approx(returns, rel=1e-5) and np.mean(successes) > 0.85
-    assert spec.shapes == {"state": (39 + len(spec.tasks),)} and INSTRUCTIONS.keys() >= set(spec.tasks)
+    assert spec.shapes == {"state": (39 + 50,)} and INSTRUCTIONS.keys() >= set(spec.tasks)
 
 
 def test_frames_are_stock_metaworlds_turned_upright():
@@ -36,6 +36,14 @@ def test_frames_are_stock_metaworlds_turned_upright():
         obs = driver.reset({0: (0, 4)})[0]
     assert same(obs["image"], apart(stock.metaworld_frame, "soccer-v3", 4, 96)[::-1, ::-1])
     assert obs["state"].shape == (4,) and obs["instruction"] == INSTRUCTIONS["soccer-v3"]
+
+
+def test_a_task_is_told_alike_in_any_selection():
+    seen = []
+    for selection, task, one_hot in (("reach+push", 0, None), ("push+reach", 1, None), ("reach", 0, True)):
+        with hosted(partial(metaworld.make, selection, one_hot=one_hot), Rules()) as driver:
+            seen.append(driver.reset({0: (task, 0)}))
+    assert same(seen[0], seen[1]) and same(seen[0], seen[2]) and seen[0][0]["state"][39:].sum() == 1
 
 
 def test_an_episode_can_outlast_metaworlds_own_limit():
@@ -61,4 +69,4 @@ def test_every_task_renders_and_switching_leaks_no_memory():
             resident.append(process.memory_info().rss >> 20)
     print(f"Resident memory after each round of the 50 tasks: {resident} MB")
     assert same(rounds[0], rounds[-1]) and len({first["instruction"] for first, _ in rounds[0]}) == 50
-    assert resident[-1] < 1.1 * resident[1]
+    assert max(resident) < 1.2 * resident[0]

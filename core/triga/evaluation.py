@@ -64,7 +64,7 @@ def _protocol(config: Config, spec: Spec, count: int) -> dict[str, Any]:
     protocol = config.protocol or EvalProtocol("default")
     departures = [*config.env.departures(protocol), *spec.departures]
     if count != spec.eval_episodes:
-        departures.append(f"{count} episodes in place of {spec.eval_episodes}")
+        departures.append(f"eval.episodes={count} in place of {spec.eval_episodes}")
     if config.eval_temperature != protocol.temperature:
         departures.append(f"eval.temperature={config.eval_temperature}")
     return {"name": protocol.name, "departures": departures, "chunk": spec.chunk, **config.env_settings}

@@ -62,7 +62,12 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
             continue
         inside = [name for name in known if name.startswith(f"{key}.")]
         try:
-            if key not in known and _is_free_form(tree, key):
+            if override.is_delete() and _is_free_form(tree, key):
+                parent, _, name = key.rpartition(".")
+                OmegaConf.select(tree, parent, default={}).pop(name, None)
+            elif value == {} and _is_free_form(tree, f"{key}.any"):
+                OmegaConf.update(tree, key, {}, merge=False)
+            elif key not in known and _is_free_form(tree, key):
                 OmegaConf.update(tree, key, value, force_add=True)
             elif inside and not isinstance(value, dict):
                 yield f"{key} is a section. Set one of its keys, such as {inside[0]}."

@@ -13,8 +13,24 @@ from typing import Any
 
 import numpy as np
 
-from triga_envs import End, RunError, Simulator, Starts, UserError, behavior, machine
+from triga_envs import (
+    End,
+    RunError,
+    Simulator,
+    Starts,
+    UserError,
+    behavior,
+    gymnasium,
+    libero,
+    machine,
+    maniskill,
+    metaworld,
+)
 from triga_envs.channel import Channel, unnamed_file
+from triga_envs.child import Launch, interpreter
+from triga_envs.errors import pip_install, suggest
+from triga_envs.host import ProcessEnv
+from triga_envs.rules import Rules
 
 _INSTALL = "`bash requirements/install.sh embodied`"
 _MEASURED_S = 1.5
@@ -34,10 +50,6 @@ def add_command(commands: Any) -> None:
 
 
 def doctor(names: list[str], python: str | None) -> None:
-    from triga_envs import gymnasium, libero, maniskill, metaworld
-    from triga_envs.child import interpreter
-    from triga_envs.errors import suggest
-
     python, gpu = python and interpreter(python), machine.gpu_count() > 0
     simulators = {
         "maniskill": ("mani_skill", partial(maniskill.make, "PushCube-v1", pixels=True)),
@@ -85,8 +97,8 @@ def _driver() -> str:
     name, _, version = listed.stdout.splitlines()[0].rpartition(", ")
     if not torch.cuda.is_available():
         raise UserError(
-            f"torch {torch.__version__} cannot use the {name} under driver {version}. Run "
-            f"`uv pip install --python {sys.executable} --reinstall --torch-backend auto torch`."
+            f"torch {torch.__version__} cannot use the {name} under driver {version}. "
+            f"Remove .venv, and run {_INSTALL} to get a build for that driver."
         )
     return f"{torch.cuda.device_count()} x {name}, driver {version}, torch {torch.__version__}"
 
@@ -124,16 +136,12 @@ def _simulator(module: str, make: Callable[[], Simulator], python: str | None, g
     if subprocess.run([python or sys.executable, "-c", probe], cwd="/").returncode:
         if module == "omnigibson":
             raise _Absent(f"{behavior.INSTALL} Check that with `triga doctor behavior --python PATH`.")
-        package = {"libero": "hf-libero"}.get(module, module)
-        raise _Absent(f"Run {f'`uv pip install --python {python} {package}`' if python else _INSTALL}.")
+        packages = libero.PACKAGES if module == "libero" else module
+        raise _Absent(f"Run {pip_install(python, packages) if python else _INSTALL}.")
     return asyncio.run(_measure(make, python, gpu and module != "gymnasium"))
 
 
 async def _measure(make: Callable[[], Simulator], python: str | None, gpu: bool) -> str:
-    from triga_envs.child import Launch
-    from triga_envs.host import ProcessEnv
-    from triga_envs.rules import Rules
-
     env = await ProcessEnv.start(make, Rules(), 1, 1, Launch(python, gpu))
     try:
         slot = np.zeros(1, dtype=np.int64)

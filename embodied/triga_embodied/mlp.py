@@ -14,7 +14,8 @@ class MLP(GaussianPolicy):
     def __init__(self, config: MLPConfig, spec: Spec, *, critic: bool) -> None:
         super().__init__(config, spec)
         if "state" not in spec.shapes:
-            raise UserError(f"policy=mlp needs a state, and {spec.tasks[0]} gives none. Use policy=smallvla.")
+            hint = " Use policy=smallvla." if "image" in spec.shapes else ""
+            raise UserError(f"policy=mlp needs a `state`, and {spec.tasks[0]} gives only {list(spec.shapes)}.{hint}")
         (features,) = spec.shapes["state"]
         self.standardize = Standardize(features)
         self.actor = perceptron(features, config.width, self.outputs, nn.Tanh, gain=0.01)

@@ -49,7 +49,7 @@ class SmallVLA(GaussianPolicy):
     def __init__(self, config: SmallVLAConfig, spec: Spec, *, critic: bool) -> None:
         super().__init__(config, spec)
         if "image" not in spec.shapes:
-            raise UserError(f"policy=smallvla needs an image, and {spec.tasks[0]} gives none.")
+            raise UserError(f"policy=smallvla needs an `image`, and {spec.tasks[0]} gives only {list(spec.shapes)}.")
         (proprioception,) = spec.shapes.get("state", (1,))
         self.read = SentenceEncoder(config.path)
         self.standardize_sentence = Standardize(self.read.features)

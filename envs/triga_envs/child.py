@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from triga_envs.channel import NOTICE, Channel, unnamed_file
-from triga_envs.errors import UserError
+from triga_envs.errors import RunError, UserError, pip_install
 from triga_envs.worker import NO_SLOT, Raised, Reply
 
 _BOOT = """
@@ -68,7 +68,7 @@ def interpreter(path: str) -> str:
     if version < (3, 10):
         raise UserError(f"env.python={path} is not Python 3.10 or later.")
     if result.returncode:
-        raise UserError(f"env.python={path} has no working NumPy. Run `uv pip install --python {found} numpy`.")
+        raise UserError(f"env.python={path} has no working NumPy. Run {pip_install(str(found), 'numpy')}.")
     return str(found)
 
 
@@ -112,7 +112,7 @@ class Child:
         if not notice:
             raise self._crash(await self._death())
         self._busy, reply = False, self._channel.read(notice)
-        if isinstance(reply, UserError):
+        if isinstance(reply, UserError | RunError):
             raise reply
         if isinstance(reply, Raised):
             raise self._crash(f"raised {reply.traceback.splitlines()[-1].removesuffix('.')}", reply.traceback)

@@ -2,8 +2,11 @@
 
 import difflib
 import importlib.util
+import os
+import shutil
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -30,9 +33,16 @@ class Stopped(Exception):
         self.status = 128 + signal
 
 
+def pip_install(python: str, packages: str) -> str:
+    """A command that works here. The installer keeps its uv off the PATH, and uv's venvs have no pip."""
+    own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triga/uv/bin/uv")
+    uv = "uv" if shutil.which("uv") else own if own.exists() else None
+    return f"`{uv} pip install --python {python} {packages}`" if uv else f"`{python} -m pip install {packages}`"
+
+
 def not_installed(what: str, package: str) -> UserError:
     """For a simulator that this interpreter lacks."""
-    fix = f"`uv pip install --python {sys.executable} {package}`"
+    fix = pip_install(sys.executable, package)
     if importlib.util.find_spec("triga"):  # Triga's own venv, and not the one of `env.python`
         fix = f"`bash requirements/install.sh embodied`, or {fix}"
     return UserError(f"{what} is not installed. Run {fix}.")

@@ -117,7 +117,12 @@ class Gymnasium(Simulator):
     def reset(self, task: int, seed: int) -> None:
         random.seed(seed)  # for an environment that draws its start from the global generators
         np.random.seed(seed)
-        result = self._env.reset(seed=seed)
+        try:
+            result = self._env.reset(seed=seed)
+        except TypeError as error:
+            if "unexpected keyword argument 'seed'" not in str(error):
+                raise
+            raise UserError(f"{self.tasks[0]}: reset must take `seed` and `options`, as in Gymnasium.") from None
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UserError(f"{self.tasks[0]}: reset must return (observation, info), as in Gymnasium.")
         self._obs, self._return = result[0], 0.0
@@ -183,7 +188,13 @@ class Gymnasium(Simulator):
     def _leaves(self, space: Any, value: Any) -> Iterator[tuple[Any, Any]]:
         if isinstance(space, self._spaces.Dict | self._spaces.Tuple):
             for key in space if isinstance(space, self._spaces.Dict) else range(len(space)):
-                yield from self._leaves(space[key], value[key])
+                try:
+                    part = value[key]
+                except (KeyError, IndexError, TypeError):
+                    raise UserError(f"{self.tasks[0]}: an observation lacks the {key!r} of its space.") from None
+                yield from self._leaves(space[key], part)
+        elif space.shape is not None and np.shape(value) != space.shape:
+            raise UserError(f"{self.tasks[0]} observed the shape {np.shape(value)}, but its space there is {space}.")
         else:
             yield space, value
 

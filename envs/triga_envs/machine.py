@@ -1,6 +1,7 @@
 """What this machine gives a process, and tying a process's life to its parent's."""
 
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -59,6 +60,12 @@ def gpu_uuid() -> bytes | None:
     device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
     failed = cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0) or cuda.cuDeviceGetUuid(uuid, device)
     return None if failed else uuid.raw
+
+
+def return_freed_memory() -> None:
+    """After dropping something large. glibc would keep the holes, and the next scene would not fit in them."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:

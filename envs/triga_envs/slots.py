@@ -1,13 +1,14 @@
 """Simulators, one for each slot, run a chunk at a time."""
 
 import logging
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from triga_envs.errors import UserError
+from triga_envs.errors import RunError, UserError
 from triga_envs.protocol import End, Obs, Packed, Starts, Step
 from triga_envs.rules import Rules
 from triga_envs.simulator import Simulator
@@ -15,8 +16,8 @@ from triga_envs.video import Film
 
 log = logging.getLogger("triga.envs")
 
-_ENDLESS = 100_000
-"""Steps after which an episode with no time limit is taken to have no end."""
+_LONG, _ENDLESS = 2_000, 100_000
+"""Steps after which an episode with no time limit gets a warning, and is taken to have no end."""
 
 
 class Start(NamedTuple):
@@ -37,15 +38,19 @@ class _Episode:
     def __init__(self, simulator: Simulator, rules: Rules, start: Start, beat: Callable[[], None]) -> None:
         self._simulator, self._rules, self._start, self._beat = simulator, rules, start, beat
         self._limit = rules.limit(simulator.time_limit(start.task), start.evaluation)
+        self.task = simulator.tasks[start.task]
         self._rng = np.random.default_rng(start.seed)
         self._steps, self._return = 0, 0.0
         self.end, self.success, self.success_at_end, self.digest = End.OPEN, False, False, 0
         beat()
         simulator.reset(start.task, start.seed)
-        caption = simulator.instruction or simulator.tasks[start.task]
+        caption = simulator.instruction or self.task
         fps = simulator.steps_a_second / simulator.steps_a_frame
         self.film = Film(start.video, caption, fps) if start.video else None
         self._shoot()
+
+    def __str__(self) -> str:
+        return f"{self.task}, with seed {self._start.seed} at step {self._steps},"
 
     def run(self, chunk: np.ndarray, expert: bool) -> list[float]:
         """The rewards of the actions that ran. With `expert`, its actions are written into `chunk` instead."""
@@ -66,16 +71,24 @@ class _Episode:
         self.end = self._rules.early(self._start.evaluation) if end == End.TERMINATED else End(end)
         if self.end == End.OPEN and self._steps == self._limit:
             self.end = End.TRUNCATED
-        if self.end == End.OPEN and self._limit is None and self._steps == _ENDLESS:
-            task = self._simulator.tasks[self._start.task]
-            raise UserError(f"an episode of {task} has not ended after {_ENDLESS:,} steps. Set env.max_steps.")
+        if self.end == End.OPEN and self._limit is None and self._steps in (_LONG, _ENDLESS):
+            endless = f"an episode of {self.task} has not ended after {self._steps:,} steps. Set env.max_steps."
+            if self._steps == _ENDLESS:
+                raise UserError(endless)
+            log.warning(endless)
+        if not math.isfinite(self._return):
+            raise RunError(f"{self} gave a reward that is not a finite number.")
         if self.end != End.OPEN or self._steps % self._simulator.steps_a_frame == 0:
             self._shoot()
         return reward
 
-    def observe(self) -> Mapping[str, Any]:
+    def observe(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
         self._beat()
         obs = self._simulator.observe()
+        if _shapes(obs) != shapes:
+            raise UserError(f"{self} observed {_shapes(obs)}, but every observation must be as the first: {shapes}.")
+        if "state" in obs and not np.isfinite(obs["state"]).all():
+            raise RunError(f"{self} observed a state that is not all finite numbers.")
         self.digest = zlib.crc32(repr(self._return).encode())
         for value in obs.values():
             raw = value.encode() if isinstance(value, str) else np.asarray(value).tobytes()
@@ -88,6 +101,8 @@ class _Episode:
         self._beat()
         try:
             frame = self._simulator.render()
+            if frame is not None:
+                _check_frame(f"{self.task} rendered", frame)
         except UserError as error:
             log.warning(f"there will be no videos: {error}")
             frame = None
@@ -111,11 +126,13 @@ class Slots:
         first = next(iter(simulators.values()))
         first.reset(0, 0)
         obs = first.observe()
+        for key in (key for key in obs if key.endswith("image")):
+            _check_frame(f"{first.tasks[0]} observed as its {key}", obs[key])
         self.spec = rules.spec(
             first.tasks,
             [first.time_limit(task) for task in range(len(first.tasks))],
             first.trials,
-            shapes={key: () if isinstance(value, str) else np.shape(value) for key, value in obs.items()},
+            shapes=_shapes(obs),
             action_shape=tuple(first.action_shape),
             choices=tuple(first.choices),
             expert=first.has_expert,
@@ -124,7 +141,7 @@ class Slots:
         )
 
     def reset(self, slots: np.ndarray, starts: Starts) -> Obs:
-        return _observe([self._begin(slot, start) for slot, start in Start.each(slots, starts).items()])
+        return self._observe([self._begin(slot, start) for slot, start in Start.each(slots, starts).items()])
 
     def step(self, slots: np.ndarray, chunks: np.ndarray) -> Step:
         return self._run(slots, chunks, expert=False)
@@ -146,7 +163,7 @@ class Slots:
         for chunk in chunks:
             episode.run(self._blank_chunks(1)[0] if chunk is None else chunk, expert=chunk is None)
         if episode.end == End.OPEN:
-            episode.observe()
+            episode.observe(self.spec.shapes)
         if episode.end != End.OPEN or episode.digest != digest:
             episode.end, episode.film = End.LOST, None
 
@@ -172,7 +189,7 @@ class Slots:
                 self.films.append(episode.film)
                 episode.film = None
         return Step(
-            obs=_observe([episode for episode in episodes if episode.end in (End.OPEN, End.TRUNCATED)]),
+            obs=self._observe([episode for episode in episodes if episode.end in (End.OPEN, End.TRUNCATED)]),
             rewards=rewards,
             executed=executed,
             end=np.array([episode.end for episode in episodes], dtype=np.int64),
@@ -180,10 +197,19 @@ class Slots:
             measures={"success_at_end": np.array([episode.success_at_end for episode in episodes])},
         )
 
+    def _observe(self, episodes: Sequence[_Episode]) -> Obs:
+        rows = [episode.observe(self.spec.shapes) for episode in episodes]
+        return {key: _column([row[key] for row in rows]) for key in (rows[0] if rows else ())}
 
-def _observe(episodes: Sequence[_Episode]) -> Obs:
-    rows = [episode.observe() for episode in episodes]
-    return {key: _column([row[key] for row in rows]) for key in (rows[0] if rows else ())}
+
+def _shapes(obs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {key: () if isinstance(value, str) else np.shape(value) for key, value in obs.items()}
+
+
+def _check_frame(origin: str, frame: Any) -> None:
+    frame = np.asarray(frame)
+    if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
+        raise UserError(f"{origin} a {list(frame.shape)} {frame.dtype}, but a frame is [height, width, 3] uint8.")
 
 
 def _column(rows: list) -> np.ndarray | Packed:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from triga_envs.channel import NOTICE, Channel
-from triga_envs.errors import UserError
+from triga_envs.errors import RunError, UserError
 from triga_envs.machine import die_with_parent
 from triga_envs.rules import Rules
 from triga_envs.simulator import Simulator
@@ -56,8 +56,8 @@ class _Server(logging.Handler):
             digests = [] if method in ("start", "replay") else self.slots.digests(args[0])
             films, self.slots.films, warnings, self._warnings = self.slots.films, [], self._warnings, []
             return self._channel.write(Reply(value, digests, films, warnings))
-        except UserError as error:
-            return self._channel.write(UserError(str(error)))
+        except (UserError, RunError) as error:
+            return self._channel.write(error)
         except BaseException:  # a simulator may call sys.exit
             return self._channel.write(Raised(traceback.format_exc().rstrip()))
 

@@ -6,11 +6,13 @@ from typing import Any
 from triga_envs.errors import not_installed
 from triga_envs.simulator import Simulator
 
+PACKAGES = "hf-libero mujoco==3.3.0"
+
 
 def make(selection: str, **options: Any) -> Simulator:
     """See `tasks.select` for the selection, and `Libero` for the options."""
     if importlib.util.find_spec("libero") is None:
-        raise not_installed("LIBERO", "hf-libero")
+        raise not_installed("LIBERO", PACKAGES)
     from triga_envs.libero import tasks
 
     chosen = tasks.select(selection)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from triga_envs import opengl
+from triga_envs import machine, opengl
 from triga_envs.errors import UserError
 from triga_envs.libero.tasks import Task
 from triga_envs.opengl import mujoco
@@ -67,7 +67,9 @@ def _stage(xml: str, side: int) -> Stage:
     if (xml, side) not in _stages:
         for unused in [key for key, stage in _stages.items() if not stage.users]:
             del _stages[unused]
+        machine.return_freed_memory()
         _stages[xml, side] = Stage(xml, side)
+        machine.return_freed_memory()
     return _stages[xml, side]
 
 

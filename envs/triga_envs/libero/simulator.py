@@ -1,6 +1,5 @@
 """LIBERO's episodes, bit for bit as its evaluation scripts run them, rendering only the frames that are looked at."""
 
-import gc
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +90,6 @@ class Libero(Simulator):
         if self._env:
             self._env.stage.users.discard(self)
         self._task = self._env = None
-        gc.collect()  # robosuite's objects refer to each other, and hold on to the scene
         env = scene.build(task, self._side)
         env.stage.users.add(self)
         self._cameras = {key: opengl.Camera(env.stage.model, name) for key, name in self._views.items()}

@@ -51,7 +51,9 @@ class _Table:
             return type(env).reset_model(env)
 
         env.reset_model = lay_out
-        return env.reset()[0]
+        state, _ = env.reset()
+        del env.reset_model  # which would keep it alive
+        return state
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +73,7 @@ _painters: weakref.WeakValueDictionary[tuple, opengl.Painter] = weakref.WeakValu
 
 
 class MetaWorld(Simulator):
-    """Observes MetaWorld's `state`, and after it which task this is, if there are several. With `pixels`: an upright
+    """Observes MetaWorld's `state`, and if there are several tasks, which of all 50 this is. With `pixels`: an upright
     `image`, the `instruction`, and a `state` of the gripper alone."""
 
     action_shape = (4,)
@@ -87,10 +89,13 @@ class MetaWorld(Simulator):
         effects: bool = False,
         settle_steps: int = 0,
         trials: int = 50,
+        one_hot: bool | None = None,
     ) -> None:
         self.tasks, self.trials = select(selection), trials
         self._pixels, self._side, self._view, self._effects = pixels, image_size, camera, effects
         self._settle_steps = settle_steps
+        one_hot = len(self.tasks) > 1 if one_hot is None else one_hot
+        self._known = np.array(list(env_dict.MT50_V3) if one_hot else [], dtype=str)
         self._table: _Table | None = None
         renderer = {"renderer": opengl.connect().name} if pixels else {}
         self.about = {**versions("metaworld", "mujoco"), **renderer}
@@ -104,7 +109,7 @@ class MetaWorld(Simulator):
             self._switch(name)
         assert self._table
         self._env, self._state = self._table.env, self._table.reset(seed)
-        self._which = np.arange(len(self.tasks) if len(self.tasks) > 1 else 0) == task
+        self._which = self._known == name
         self.instruction = INSTRUCTIONS.get(name, name)
         for _ in range(self._settle_steps):
             self.step(np.zeros(4, dtype=np.float32))
@@ -159,7 +164,7 @@ def select(selection: str) -> list[str]:
     sets = {"mt10": env_dict.MT10_V3, "mt25": env_dict.MT25_V3, "mt50": env_dict.MT50_V3}
     chosen: list[str] = []
     for part in re.split(r"[+,]", selection):
-        stem = re.sub(r"-v[23]$", "", part.strip().lower().replace("_", "-"))
+        stem = re.sub(r"-v3$", "", part.strip().lower().replace("_", "-"))
         if stem not in sets and f"{stem}-v3" not in env_dict.ALL_V3_ENVIRONMENTS:
             known = [*env_dict.ALL_V3_ENVIRONMENTS, *map(str.upper, sets)]
             raise UserError(f"env.id: MetaWorld has no task {part}. {suggest(part, known)}")
