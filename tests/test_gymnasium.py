@@ -1,5 +1,7 @@
 """Gymnasium's spaces, ids and factories, and the policies' discrete actions."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+from driving import hosted, same
 from support import ROOT, train
 from triga import RunError, UserError, recipes, seeds
 from triga_embodied.config import MLPConfig
@@ -163,6 +166,12 @@ def test_a_runs_kwargs_can_be_dropped(tmp_path):
         ("env.kwargs.a=null", {"a": None, "b": 2}),
     ):
         assert recipes.load(str(tmp_path / "mine.yaml"), [override]).env.kwargs == left
+
+
+def test_gymnasiums_own_mujoco_tasks_render_without_a_display():
+    with hosted(partial(make, "Reacher-v5", pixels=True, kwargs={"width": 48, "height": 48}), Rules(), 2) as driver:
+        seen = driver.reset({0: (0, 1), 1: (0, 1)})
+    assert seen[0]["image"].std() > 5 and same(seen[0], seen[1])
 
 
 def test_the_example_is_short_and_the_small_vla_trains_on_its_pixels(tmp_path):

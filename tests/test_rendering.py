@@ -65,7 +65,9 @@ def test_a_worker_renders_on_its_own_gpu_however_egl_numbers_it():
 
 
 def test_the_doctor_reports_each_renderer_and_rate():
-    lines = {line[8:23].strip(): line for line in triga("doctor", check=True).stdout.splitlines()}
+    """Many users export MUJOCO_GL, which must not keep ManiSkill from its own renderer."""
+    report = triga("doctor", env=os.environ | {"MUJOCO_GL": "egl"}, check=True).stdout
+    lines = {line[8:23].strip(): line for line in report.splitlines()}
     for name in ("maniskill", "libero", "metaworld"):
         assert lines[name].startswith("ok") and "steps a second, each with" in lines[name] and " px by " in lines[name]
     assert lines["behavior"].startswith("absent") and "setup.sh" in lines["behavior"]

@@ -7,7 +7,7 @@ from typing import Any, cast
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from triga_envs.errors import UserError, suggest
@@ -64,7 +64,8 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
         try:
             if override.is_delete() and _is_free_form(tree, key):
                 parent, _, name = key.rpartition(".")
-                OmegaConf.select(tree, parent, default={}).pop(name, None)
+                with open_dict(OmegaConf.select(tree, parent, default=DictConfig({}))) as section:
+                    section.pop(name, None)
             elif value == {} and _is_free_form(tree, f"{key}.any"):
                 OmegaConf.update(tree, key, {}, merge=False)
             elif key not in known and _is_free_form(tree, key):

@@ -110,6 +110,9 @@ class Gymnasium(Simulator):
         self._threshold = getattr(getattr(env, "spec", None), "reward_threshold", None)
         self.steps_a_second = getattr(env, "metadata", {}).get("render_fps") or 20
         self.about = versions("gymnasium")
+        if pixels:  # Gymnasium aims MuJoCo's camera at its first frame, which must be the same one in every slot
+            self.reset(0, 0)
+            self.observe()
 
     def time_limit(self, task: int) -> int | None:
         return getattr(getattr(self._env, "spec", None), "max_episode_steps", None)
@@ -172,7 +175,10 @@ class Gymnasium(Simulator):
 
         if getattr(self._env, "render_mode", None) != "rgb_array":
             raise UserError(f"{self.tasks[0]} does not render: its render_mode is not rgb_array.")
-        if "mujoco" in sys.modules and "OpenGL.GL" not in sys.modules:
+        mujoco: Any = getattr(getattr(self._env, "unwrapped", None), "mujoco_renderer", None)
+        if getattr(mujoco, "viewer", None):  # it would draw in the context of whichever slot opened one last
+            mujoco.viewer.make_context_current()
+        elif mujoco:
             from triga_envs import opengl
 
             opengl.select()

@@ -60,8 +60,6 @@ class Spec:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The shape of one row of each observation; `()` for a packed one."""
     action_shape: tuple[int, ...] = ()
-    choices: tuple[int, ...] = ()
-    """How many values each dimension of an action can take, from 0; 0 for a real number. Empty if all are real."""
     chunk: int = 1
     """Actions a decision."""
     expert: bool = False
@@ -71,6 +69,8 @@ class Spec:
     """The most entries in a row of each packed observation, where that is known."""
     max_decisions: int | None = None
     """The most decisions in an episode, if that is known."""
+    choices: tuple[int, ...] = ()
+    """How many values each dimension of an action can take, from 0; 0 for a real number. Empty if all are real."""
     together: bool = False
     """Whether a reset may come only when no episode is open. Slots that finish early then wait for the others."""
     horizons: Sequence[int | None] = ()

@@ -1,6 +1,7 @@
 """ManiSkill tasks. Importing this package loads neither ManiSkill nor a graphics library."""
 
 import importlib.util
+import os
 import warnings
 from typing import Any
 
@@ -40,6 +41,8 @@ def _prepare() -> None:
     if importlib.util.find_spec("mani_skill") is None:
         raise not_installed("ManiSkill", "mani-skill")
     vulkan.choose_driver()
+    # ManiSkill imports MuJoCo to read model files. Mesa's EGL, once loaded, would keep lavapipe from loading.
+    os.environ["MUJOCO_GL"] = "disable"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Failed to find system libvulkan")  # SAPIEN brings its own loader
         importlib.import_module("sapien")
