@@ -64,7 +64,8 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
         try:
             if override.is_delete() and _is_free_form(tree, key):
                 parent, _, name = key.rpartition(".")
-                with open_dict(OmegaConf.select(tree, parent, default=DictConfig({}))) as section:
+                section = OmegaConf.select(tree, parent, default=DictConfig({}))
+                with open_dict(section):
                     section.pop(name, None)
             elif value == {} and _is_free_form(tree, f"{key}.any"):
                 OmegaConf.update(tree, key, {}, merge=False)
