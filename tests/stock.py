@@ -8,9 +8,9 @@ import numpy as np
 
 
 def libero_episodes(suite, number, seed, settling, side, episodes):
-    """As OpenVLA's and openpi's scripts do. `episodes` has each trial's actions, or None to reset past it.
+    """As OpenVLA's and openpi's scripts do. `episodes` has each trial's actions.
 
-    Returns the instruction, and for each trial that ran, the observation after settling and after each action.
+    Returns the instruction, and for each trial, the observation after settling and after each action.
     """
     with tempfile.TemporaryDirectory() as settings:
         os.environ.update(MUJOCO_GL="egl", LIBERO_CONFIG_PATH=settings)
@@ -24,10 +24,9 @@ def libero_episodes(suite, number, seed, settling, side, episodes):
     trials = {}
     for trial, actions in enumerate(episodes):
         env.reset()
-        if actions is not None:
-            env.set_init_state(states[trial])
-            trials[trial] = [env.step(list(map(float, action)))[0] for action in (*settling, *actions)]
-            trials[trial] = trials[trial][len(settling) - 1 :]
+        env.set_init_state(states[trial])
+        seen = [env.step(list(map(float, action)))[0] for action in (*settling, *actions)]
+        trials[trial] = seen[len(settling) - 1 :]
     env.close()
     return tasks.get_task(number).language, trials
 

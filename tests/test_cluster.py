@@ -18,6 +18,7 @@ from jobs import WITH_TESTS, Job, close, free_port, pytorch_job, ray_cluster, ru
 from support import ROOT, metrics, printed_seats, train, triga, write_rows
 from triga.config import PLACEMENTS
 from triga.scheduler import node
+from triga_envs.machine import cache_folder
 
 pytestmark = pytest.mark.cluster
 
@@ -59,7 +60,7 @@ def test_a_cluster_that_is_too_small_is_awaited_and_then_named(robot, tmp_path):
 @contextmanager
 def users_head(port, *options, **variables):
     """A head from plain `ray start`, kept on loopback. Gives the variables of a client."""
-    uv = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triga/uv/bin"
+    uv = cache_folder() / "uv/bin"
     env = os.environ | WITH_TESTS | node.environment(node.LOOPBACK, "token") | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"], str(uv)])
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:

@@ -24,7 +24,7 @@ from toy import Fails, Spawns, Unrepeatable, Walk
 from triga import RunError, UserError
 from triga.batch import Batch
 from triga.schedule import training_episodes
-from triga_envs import End, Packed
+from triga_envs import End, Packed, machine
 from triga_envs.channel import Channel, unnamed_file
 from triga_envs.child import Launch, interpreter
 from triga_envs.rules import Rules
@@ -144,11 +144,10 @@ def test_a_run_survives_signals_to_a_real_simulator(tmp_path):
 def other_venv(tmp_path_factory):
     """Python 3.10, NumPy 1 and an old Gymnasium."""
     folder = tmp_path_factory.mktemp("venv")
-    tools = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triga/uv/bin")
-    run = partial(subprocess.run, check=True, env=os.environ | {"PATH": f"{os.environ['PATH']}{os.pathsep}{tools}"})
+    run, uv = partial(subprocess.run, check=True), machine.uv()
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv").glob("versions/3.10*/bin/python")
-    run(["uv", "venv", "--quiet", "--python", next(pyenv, "3.10"), folder], cwd=folder)
-    run(["uv", "pip", "install", "--quiet", "--python", folder, "numpy<1.25", "gymnasium==0.29.1"], cwd=folder)
+    run([uv, "venv", "--quiet", "--python", next(pyenv, "3.10"), folder], cwd=folder)
+    run([uv, "pip", "install", "--quiet", "--python", folder, "numpy<1.25", "gymnasium==0.29.1"], cwd=folder)
     return folder
 
 

@@ -60,12 +60,14 @@ def check_fit(targets: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]
         listed = "; ".join(
             f"{len(names)} {fault}, such as {', '.join(names[:3])}" for fault, names in faults.items() if names
         )
-        sizes = "".join(
-            f" {name} is {list(shapes[name])}, and the policy's is {list(targets[name].shape)}: they were trained with "
-            "another size of policy, observation or action."
-            for name in faults["of another shape"][:1]
-        )
-        raise UserError(f"the weights do not fit the policy as it is set ({listed}).{sizes}")
+        message = f"the weights do not fit the policy as it is set ({listed})."
+        if faults["of another shape"]:
+            name = faults["of another shape"][0]
+            message += (
+                f" {name} is {list(shapes[name])}, and the policy's is {list(targets[name].shape)}: they were trained "
+                "with another size of policy, observation or action."
+            )
+        raise UserError(message)
 
 
 @torch.no_grad()

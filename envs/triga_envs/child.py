@@ -60,7 +60,7 @@ def interpreter(path: str) -> str:
     probe = "import sys; print(*sys.version_info[:2]); import numpy"
     try:
         result = subprocess.run([found, "-c", probe], capture_output=True, text=True, stdin=subprocess.DEVNULL, cwd="/")
-        version = tuple(map(int, result.stdout.strip("()\n").replace(",", "").split()))
+        version = tuple(map(int, result.stdout.split()))
     except OSError as error:
         raise UserError(f"env.python={path}: {found} cannot be run: {error.strerror}.") from None
     except ValueError:

@@ -2,11 +2,10 @@
 
 import difflib
 import importlib.util
-import os
-import shutil
 import sys
 from collections.abc import Iterable
-from pathlib import Path
+
+from triga_envs import machine
 
 
 class UserError(Exception):
@@ -34,9 +33,8 @@ class Stopped(Exception):
 
 
 def pip_install(python: str, packages: str) -> str:
-    """A command that works here. The installer keeps its uv off the PATH, and uv's venvs have no pip."""
-    own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triga/uv/bin/uv")
-    uv = "uv" if shutil.which("uv") else own if own.exists() else None
+    """A command that works here. uv's venvs have no pip."""
+    uv = machine.uv()
     return f"`{uv} pip install --python {python} {packages}`" if uv else f"`{python} -m pip install {packages}`"
 
 

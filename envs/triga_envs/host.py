@@ -174,7 +174,7 @@ class ProcessEnv:
             await asyncio.wait(tasks)
             raise
         for reply in replies:
-            for warning in dict.fromkeys(reply.warnings).keys() - self._warned:
+            for warning in set(reply.warnings) - self._warned:
                 self._warned.add(warning)
                 log.warning(warning)
             for film in reply.films:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -47,6 +48,17 @@ def gpu_count() -> int:
         return int(name) < present if name.isdecimal() else name.startswith(("GPU-", "MIG-"))
 
     return len(list(takewhile(exists, map(str.strip, visible.split(",")))))  # CUDA stops at the first that does not
+
+
+def cache_folder() -> Path:
+    """Where the installer keeps what it fetches."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triga"
+
+
+def uv() -> str | None:
+    """The command for uv: the user's, or else the one that the installer keeps off the PATH."""
+    own = cache_folder() / "uv/bin/uv"
+    return "uv" if shutil.which("uv") else str(own) if own.exists() else None
 
 
 def gpu_uuid() -> bytes | None:

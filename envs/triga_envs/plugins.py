@@ -12,7 +12,7 @@ from triga_envs.errors import UserError
 
 @cache
 def load(key: str, name: str) -> ModuleType:
-    """Import `FILE.py`, with its neighbours importable, or a module that is installed or in the current folder."""
+    """Import `FILE.py`, or a module that is installed or in the current folder."""
     if not name.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         try:
@@ -27,14 +27,19 @@ def load(key: str, name: str) -> ModuleType:
     path = Path(name).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"{key}: there is no file {name}.")
-    sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"triga_plugin_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        return run_file(path, f"triga_plugin_{path.stem}")
     except ModuleNotFoundError as error:
         raise _lacks(key, name, str(error.name)) from None
+
+
+def run_file(path: Path, name: str) -> ModuleType:
+    """Run a file as the module `name`, with the files beside it importable."""
+    sys.path.append(str(path.resolve().parent))
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib import metadata
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -68,6 +69,7 @@ class Simulator(ABC):
         return
 
 
+@cache
 def versions(*distributions: str) -> dict[str, str]:
-    """Of those that are installed."""
+    """Of those that are installed. Every slot asks, and each search lists all of the venv."""
     return {name: found.version for name in distributions for found in metadata.distributions(name=name)}

@@ -15,7 +15,7 @@ _CHOSEN_BY = {"VK_ICD_FILENAMES", "VK_DRIVER_FILES"}
 
 
 def _prefix() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triga" / "lavapipe"
+    return machine.cache_folder() / "lavapipe"
 
 
 def software_driver() -> Path | None:

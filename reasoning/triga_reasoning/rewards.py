@@ -1,14 +1,13 @@
 """A user's reward function."""
 
-import importlib.util
 import inspect
 import math
-import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
 from triga_envs.errors import RunError, UserError, suggest
+from triga_envs.plugins import run_file
 from triga_reasoning.data import Problem
 
 _KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -31,12 +30,8 @@ class RewardFunction:
     def __init__(self, setting: str) -> None:
         self._setting = setting
         path, name = locate(setting)
-        module_spec = importlib.util.spec_from_file_location(f"triga_reward_{path.stem}", path)
-        assert module_spec and module_spec.loader
-        module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-        sys.path.append(str(path.resolve().parent))  # for the helpers beside it
         try:
-            module_spec.loader.exec_module(module)
+            module = run_file(path, f"triga_reward_{path.stem}")
         except Exception as error:
             raise UserError(f"reward.function: importing {path} raised {type(error).__name__}: {error}") from None
         functions = {key: value for key, value in vars(module).items() if callable(value)}

@@ -76,7 +76,8 @@ class Batched:
             del self._filming[row]
         for row, path in starts.record.items():
             self._filming[row] = Film(path, texts[row] if texts else self._task.name, env.control_freq)
-        self._shoot(slots)
+        if self._filming:
+            self._shoot(slots)
         return self._pack(self._task.observe(), slots)
 
     @torch.no_grad()
@@ -157,7 +158,7 @@ class Batched:
             )
 
     def _shoot(self, slots: Tensor) -> None:
-        if not (rows := [row for row in slots.tolist() if row in self._filming] if self._filming else []):
+        if not (rows := [row for row in slots.tolist() if row in self._filming]):
             return
         try:
             frames = self._task.render()
