@@ -9,11 +9,13 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
+from triga import exports
 from triga.collector import State
 from triga.folder import read_versioned
 from triga.ragged import Columns, Ragged, concat
 from triga.runtime import Parcel, Runtime
 from triga.training import store
+from triga_envs import Spec
 
 FORMAT = 1
 
@@ -24,7 +26,8 @@ async def save(runtime: Runtime, folder: Path, step: int, issued: int, states: S
     fetched = await asyncio.to_thread(lambda: [state() for state in states])
     slots, trail = concat(slots for slots, _ in fetched), concat(trail for _, trail in fetched)
     store.write(folder / "episodes.safetensors", _flatten("slots", slots) | _flatten("trail", trail))
-    (folder / "state.json").write_text(json.dumps({"format": FORMAT, "step": step, "issued": issued}) + "\n")
+    state = {"format": FORMAT, "step": step, "issued": issued, "spec": exports.outline(runtime.spec)}
+    (folder / "state.json").write_text(json.dumps(state) + "\n")
 
 
 async def restore(runtime: Runtime, folder: Path, *, resume: bool = True) -> int:
@@ -39,6 +42,12 @@ async def restore(runtime: Runtime, folder: Path, *, resume: bool = True) -> int
         await runtime.on_collectors([lambda collector: collector.restore(slots, trail)] * len(runtime.collectors))
     await runtime.publish(state["step"])
     return state["issued"]
+
+
+def spec(folder: Path) -> Spec | None:
+    """The outline of the environment that the policy was built for, if the checkpoint has one."""
+    outline = read_versioned(folder / "state.json", FORMAT).get("spec")
+    return exports.spec_of(outline) if outline else None
 
 
 def _episodes(folder: Path) -> dict[str, Tensor]:

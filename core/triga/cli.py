@@ -24,12 +24,34 @@ class _Warnings(logging.Handler):
         print(f"warning: {record.getMessage()}", file=sys.stderr)  # the live progress line swaps sys.stderr
 
 
-def _lazy(name: str) -> Callable[..., None]:
-    return lambda **arguments: getattr(import_module("triga.commands"), name)(**arguments)
+def _lazy(name: str, module: str = "commands") -> Callable[..., None]:
+    return lambda **arguments: getattr(import_module(f"triga.{module}"), name)(**arguments)
+
+
+def _add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+
+
+def _add_deployment(commands: argparse._SubParsersAction) -> None:
+    export = commands.add_parser("export", help="write a run's policy in the layout that other programs load")
+    export.add_argument("target", metavar="RUN")
+    export.add_argument("--to", required=True, metavar="DIR", help="a new folder")
+    export.add_argument("--step", type=int, metavar="N", help="default: the newest checkpoint")
+    exact = "of the tensors that training changed. The default, float32, keeps every update"
+    export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help=exact)
+    _add_overrides(export)
+    export.set_defaults(run=_lazy("export", "deploy"))
+    serve = commands.add_parser("serve", help="serve an export, a run's newest checkpoint or a recipe's policy")
+    serve.add_argument("target", metavar="DIR|RECIPE")
+    serve.add_argument("--host", default="127.0.0.1", metavar="H", help="default: this machine alone")
+    serve.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000. 0 takes any that is free")
+    serve.add_argument("--api-key", metavar="KEY", help="refuse clients that do not send it")
+    _add_overrides(serve)
+    serve.set_defaults(run=_lazy("serve", "deploy"))
 
 
 def _add_train_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    _add_overrides(parser)
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optim.lr=1e-4,3e-4")
     parser.set_defaults(run=_lazy("train"))
 
@@ -45,12 +67,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_train_options(train)
     evaluate = commands.add_parser("eval", help="evaluate a run's newest checkpoint, or a recipe before training")
     evaluate.add_argument("target", metavar="RUN|RECIPE")
-    evaluate.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    _add_overrides(evaluate)
     evaluate.set_defaults(run=_lazy("evaluate"))
     plan = commands.add_parser("plan", help="show where a recipe's workers would run, and the memory they need")
     plan.add_argument("recipe", metavar="RECIPE")
-    plan.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    _add_overrides(plan)
     plan.set_defaults(run=_lazy("show_plan"))
+    _add_deployment(commands)
     commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_lazy("list_recipes"))
     for plugin in entry_points(group="triga.commands"):
         plugin.load()(commands)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from triga import progress, recipes
+from triga import exports, progress, recipes
 from triga.config import Config
 from triga.folder import RunFolder, new_path
 from triga.overrides import parse, sweep
@@ -62,18 +62,14 @@ def evaluate(target: str, overrides: Sequence[str]) -> None:
     """Evaluate a run's newest checkpoint, or a recipe's policy as it is built. Prints a summary as JSON."""
     folder = RunFolder(Path(target))
     if folder.path.is_dir():
-        step = folder.latest() if folder.is_run() and folder.identity() else None
-        if step is None:
-            raise UserError(f"{target} is not a run with a checkpoint.")
+        if exports.read_card(folder.path):
+            raise UserError(f"{target} is an export, with no task. Use `triga eval RECIPE policy.path={target}`.")
+        step = folder.choose(None)
         # A name of its own, so that the evaluations made in training stay as they are.
         name = f"step_{step}_{hashlib.sha256(' '.join(overrides).encode()).hexdigest()[:8]}"
-        try:
+        with folder.blaming_paths():
             config = recipes.load(str(folder.config_file), overrides, stored=True)
             _evaluate(config, folder, step, name, overrides)
-        except UserError as error:
-            if (started := folder.identity()["cwd"]) == str(Path.cwd()):
-                raise
-            raise UserError(f"{error}\nAny relative path in the run's config.yaml was given from {started}.") from None
     elif len(folder.path.parts) > 1 and not folder.path.exists():
         runs = [str(path.parent) for path in folder.path.parent.glob("*/run.json")]
         raise UserError(f"there is no run folder or recipe file {target}. {suggest(target, runs)}".strip())

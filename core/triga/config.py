@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -10,9 +10,13 @@ from omegaconf import MISSING
 
 from triga.algorithms.config import PRESETS, AlgorithmConfig
 from triga.schema import Count, Fraction, Natural, NonNegative, OptionalCount, Positive, one_of, within
-from triga_envs.errors import suggest
+from triga_envs.errors import UserError, suggest
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from torch import Tensor
+
     from triga.device import Compute
     from triga.engine import Engine
     from triga.policy import Policy
@@ -144,6 +148,14 @@ class Component:
         """What is wrong with this section, as far as can be told without loading anything."""
         yield from ()
 
+    def idle(self, config: Config) -> Iterator[tuple[str, str]]:
+        """The keys here that have no effect, each with the setting that is the cause."""
+        yield from ()
+
+    def paths(self) -> dict[str, str | None]:
+        """The keys here that may name a file or a folder, which every node must then see."""
+        return {}
+
 
 @dataclass(frozen=True)
 class EvalProtocol:
@@ -173,6 +185,8 @@ class EnvConfig(Component):
     """Sets of slots in each env worker. They take turns with the engine: one simulates while another is served."""
 
     protocols: ClassVar[tuple[EvalProtocol, ...]] = ()
+    rewarded: ClassVar[bool] = True
+    """False for one that only replays demonstrations."""
 
     @property
     def uses_gpu(self) -> bool:
@@ -182,9 +196,6 @@ class EnvConfig(Component):
     def departures(self, protocol: EvalProtocol) -> Iterator[str]:
         """The settings here that make an evaluation differ from the protocol."""
         yield from ()
-
-    def paths(self) -> dict[str, str | None]:
-        return {}
 
     def smoke_limits(self) -> dict[str, int]:
         return {}
@@ -211,10 +222,26 @@ class Footprint:
     """What the backward pass keeps for each token."""
     deciding: int = 0
     """What the engine holds for each decision that it is making."""
+    trunk: int = 0
+    """The frozen parameters that every rank holds whole."""
+    batch_bytes: int = 0
+    """Of a step's inputs, if they are large."""
+    digest: int = 0
+    """The trunk's outputs for a step's decisions."""
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    api_key: str | None = None
 
 
 @dataclass
 class PolicyConfig(Component):
+    def paths(self) -> dict[str, str | None]:
+        return {"policy.path": getattr(self, "path", None)}
+
     def footprint(self, config: Config) -> Footprint | None:
         """Found without loading weights or importing torch. None if it cannot be."""
         return None
@@ -222,6 +249,23 @@ class PolicyConfig(Component):
     def build(self, config: Config, spec: Spec, compute: Compute) -> Policy:
         """On the CPU. If `compute` names the `meta` device, see `Policy.pretrained`."""
         raise NotImplementedError
+
+    def export(
+        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, dtype: str
+    ) -> dict[str, Any]:
+        """Fill `folder`, given a checkpoint's `Policy.tensors`. Returns the keys of this section that load it."""
+        raise UserError(f"policy={self.name} cannot be exported.")
+
+    def reopen(self, folder: Path, typed: Collection[str]) -> Path | None:
+        """Point this section, as `export` gave it, at the export. `typed` are the keys that the user has set since.
+
+        Returns the folder of a `policy.safetensors` to load once the policy is built, if there is one.
+        """
+        return folder
+
+    def server(self) -> Callable[[Config, Spec, Policy, Engine, Address], Coroutine[None, None, None]]:
+        """What answers clients until it is stopped."""
+        raise UserError(f"policy={self.name} cannot be served.")
 
 
 @dataclass
@@ -256,6 +300,8 @@ class TorchTrainerConfig(Component):
     """Ranks that share one copy of the model. Unset, all. A node's worth is hybrid sharding; 1 is replicas."""
     cpu_offload: bool = False
     """Keep weights, gradients and the optimiser in host memory, and each layer on the GPU only while it runs."""
+    frozen_cache_gb: NonNegative = 8.0
+    """Host memory in which each rank keeps its frozen layers' outputs, when a step passes over its batch again."""
     bucket_mb: Positive = 256.0
     """The most that weight sync adds to a worker's memory, unless one tensor is over half of it."""
 
@@ -304,7 +350,7 @@ class Config:
 
     def paths(self) -> dict[str, str | None]:
         """The keys that may name a file or a folder, which every node must then see."""
-        return {"policy.path": getattr(self.policy, "path", None), **self.env.paths()}
+        return self.policy.paths() | self.env.paths()
 
     def smoke_limits(self) -> dict[str, int]:
         """The most that `smoke=true` leaves of each size."""
@@ -340,6 +386,8 @@ class Config:
                 f"algorithm={algorithm.name} needs whole episodes, but rollout.horizon={rollout.horizon} cuts them. "
                 "Set rollout.horizon=null."
             )
+        if not self.env.rewarded and not algorithm.imitates:
+            yield f"env={self.env.name} gives no reward for algorithm={algorithm.name} to raise. Set algorithm=sft."
         if self.env.shards > self.slots:
             yield f"env.shards={self.env.shards} is more than the {self.slots} environments there are to share."
         if self.eval.protocol and not self.protocol:
@@ -364,7 +412,8 @@ class Config:
             idle += [(f"warmup.{key}", "warmup.episodes=0") for key in ("epochs", "minibatch_decisions", "lr")]
         if not self.log.wandb:
             idle += [("log.project", "log.wandb=false")]
-        defaults = Config(algorithm=PRESETS[self.algorithm.name], trainer=type(self.trainer)())
+        idle += self.policy.idle(self)
+        defaults = Config(type(self.policy)(), algorithm=PRESETS[self.algorithm.name], trainer=type(self.trainer)())
         for key, cause in idle:
             section, name = key.split(".")
             value = getattr(getattr(self, section), name)

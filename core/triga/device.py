@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -71,6 +72,13 @@ class Compute:
         """Make the default process group. Tensors that are offloaded to the host need gloo beside NCCL."""
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Inside `Compute.autocast`, for arithmetic that must not be narrowed."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 def side_group(device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

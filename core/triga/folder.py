@@ -47,6 +47,7 @@ _FREE_ON_RESUME = (
     "trainer.shard_size",
     "trainer.cpu_offload",
     "trainer.bucket_mb",
+    "trainer.frozen_cache_gb",
     "engine.tensor_parallel",
 )
 """Keys that say where, how long, how fast or how loudly, and not what is learned."""
@@ -198,6 +199,25 @@ class RunFolder:
     def latest(self) -> int | None:
         """The step of the newest checkpoint."""
         return max(_by_step(self.path / "checkpoints"), default=None)
+
+    def choose(self, step: int | None) -> int:
+        """A step that has a checkpoint: this one, or else the newest."""
+        saved = list(_by_step(self.path / "checkpoints")) if self.is_run() and self.identity() else []
+        if not saved:
+            raise UserError(f"{self.path} is not a run with a checkpoint.")
+        if step is not None and step not in saved:
+            raise UserError(f"{self.path} has no checkpoint of step {step}. It has: {', '.join(map(str, saved))}.")
+        return saved[-1] if step is None else step
+
+    @contextmanager
+    def blaming_paths(self) -> Iterator[None]:
+        """Where the run was started from another folder, add that to any mistake."""
+        try:
+            yield
+        except UserError as error:
+            if (started := self.identity()["cwd"]) == str(Path.cwd()):
+                raise
+            raise UserError(f"{error}\nAny relative path in the run's config.yaml was given from {started}.") from None
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step}"

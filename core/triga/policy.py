@@ -48,7 +48,10 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
-        """An expert's chunks as if they were this policy's decisions, for imitation."""
+        """An expert's chunks as if they were this policy's decisions, for imitation.
+
+        For a loss that draws noise, give an input named `key`. The trainer fills it afresh for every update.
+        """
 
     @abstractmethod
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
@@ -65,6 +68,14 @@ class Policy(nn.Module, ABC):
     def blocks(self) -> Sequence[nn.Module]:
         """The repeated layers: the units of sharding and of gradient checkpointing. Every rank must run them all."""
         return ()
+
+    def trunk(self) -> Sequence[nn.Module]:
+        """The frozen modules that `digest` runs. Every rank holds them whole, so none of `blocks` lies in them."""
+        return ()
+
+    def digest(self, inputs: Columns) -> Columns:
+        """The trunk's outputs, a row for each decision. If they are among its inputs, `score` does not compute them."""
+        return {}
 
     def pretrained(self) -> Iterator[tuple[str, Tensor]]:
         """A policy that is built for the `meta` device may leave parameters there, so that no rank holds them all.

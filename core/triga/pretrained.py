@@ -1,6 +1,7 @@
 """Loading from the Hugging Face hub or a folder, for any policy that starts from a published model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,24 @@ def path_faults(key: str, path: str) -> Iterator[str]:
         yield f"{key}={path} is a file. Give the folder that holds the model."
     elif not Path(path).expanduser().is_dir() and (path.startswith(("/", ".", "~")) or path.count("/") > 1):
         yield f"{key}={path}: there is no such folder."
+
+
+def fetch(key: str, path: str, patterns: Sequence[str] | None = None, *, kind: str = "model") -> Path:
+    """A folder as it is, or else the hub's files that match `patterns`, with no request if they are cached."""
+    if (folder := Path(path).expanduser()).is_dir():
+        return folder
+    if fault := next(path_faults(key, path), None):
+        raise UserError(fault)
+    from huggingface_hub import snapshot_download
+
+    options: dict[str, Any] = {"repo_type": kind, "allow_patterns": patterns and list(patterns)}
+    with suppress(Exception):  # a partial cache fails in many ways
+        return Path(snapshot_download(path, local_files_only=True, **options))
+    try:
+        return Path(snapshot_download(path, **options))
+    except Exception as error:  # and so does a network
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{key}={path} is not a folder, and could not be fetched from the hub: {reason}") from None
 
 
 def load(loader: Any, key: str, path: str, **options: Any) -> Any:

@@ -43,6 +43,7 @@ class Display:
             "cut_off": ".0%",
             "warmup/expert_success": ".0%",
             "eval/success": ".1%",
+            **({} if "logprob_gap" in metrics else {"loss/policy": ".3g"}),  # imitation's loss is its progress
         }
         parts = [f"{key} {metrics[key]:{form}}" for key, form in formats.items() if metrics.get(key) is not None]
         if self._first < step < self._steps:

@@ -51,6 +51,10 @@ class Ragged:
     def lengths(self) -> Tensor:
         return self.offsets.diff()
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.offsets.nbytes
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -63,6 +67,15 @@ class Ragged:
         """The first lengths[i] entries of each row."""
         rows = torch.arange(len(self), device=lengths.device)
         return Ragged.of(self.values[members(self.offsets, rows, lengths)], lengths)
+
+    def padded(self, width: int | None = None, *, left: bool = False) -> tuple[Tensor, Tensor]:
+        """[rows, width, ...] with zeros after each row's entries, or before; and [rows, width], true at its entries."""
+        lengths = self.lengths[:, None]
+        width = int(lengths.max()) if width is None else width
+        places = torch.arange(width, device=lengths.device) - left * (width - lengths)
+        valid = (places >= 0) & (places < lengths)
+        zeroed = torch.cat([self.values, self.values.new_zeros(1, *self.values.shape[1:])])
+        return zeroed[torch.where(valid, self.offsets[:-1, None] + places, -1)], valid
 
     def to(self, device: torch.device | str) -> "Ragged":
         return Ragged(self.values.to(device), self.offsets.to(device))

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from triga.algorithms.config import PRESETS
-from triga.config import PLACEMENTS, ROLES, Config, HFEngineConfig, PlacementConfig, TorchTrainerConfig
+from triga.config import PLACEMENTS, ROLES, Config, EnvConfig, HFEngineConfig, PlacementConfig, TorchTrainerConfig
 from triga.overrides import GROUPS, assign, first_line, flatten, parse
 from triga.schema import violations
 from triga_envs.errors import UserError, suggest
@@ -98,6 +98,23 @@ def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) ->
         confine(config, {*pinned, *choices})
     if overrides or not stored:
         _raise(list(violations(config)) or list(config.conflicts()))
+    return config
+
+
+def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
+    """The settings that run an export: its policy, on one device, with no critic and no environment."""
+    shipped()
+    choices = {"policy": str(card["policy"].get("name")), "algorithm": "grpo", "placement": "single"}
+    ConfigStore.instance().store("export", {"defaults": ["base", {"policy": "???"}, {"algorithm": "???"}]})
+    tree = _compose("the export", "export", choices)
+    try:
+        tree.merge_with({"policy": card["policy"], "eval": {"temperature": card.get("temperature")}})
+    except OmegaConfBaseException as error:
+        raise UserError(f"the export's {error.full_key} cannot be read: {first_line(error)}.") from None
+    tree.env = EnvConfig("none")
+    _raise(list(assign(tree, {override.key_or_group: override for override in map(parse, overrides)})))
+    config = _instantiate(tree)
+    _raise(list(violations(config)))
     return config
 
 

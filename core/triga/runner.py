@@ -127,6 +127,8 @@ class _Runner:
                 await self._runtime.publish(step)
         episodes = collected.episodes
         metrics = collected.metrics() | trained | {"lag": step - 1 - int(episodes["version"].min())}
+        if not self._config.env.rewarded:
+            metrics = {name: value for name, value in metrics.items() if not name.startswith(("reward", "success"))}
         if self._config.algorithm.grouped:
             metrics["flat_groups"] = float(flat(episodes["return"], episodes["group"]).double().mean())
             if metrics["flat_groups"] == 1 and not self._warned_flat:

@@ -11,6 +11,7 @@ class Stream(IntEnum):
     EVAL = 1
     WARMUP = 2
     MINIBATCH = 3
+    SCORE = 4
 
 
 def _mix(x: Tensor) -> Tensor:

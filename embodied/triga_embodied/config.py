@@ -1,24 +1,34 @@
-"""The settings of robot policies. Importing this offers the simulators too."""
+"""The settings of the small robot policies and of your own. Importing this offers the simulators and the VLAs too."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-import triga_embodied.simulators  # noqa: F401
+from omegaconf import MISSING
+
+import triga_embodied.simulators
+import triga_embodied.vla.config  # noqa: F401
 from triga import pretrained, recipes
-from triga.config import Config, Footprint, PolicyConfig
+from triga.config import Config, Footprint
 from triga.schema import Count, within
+from triga_embodied.base import RobotPolicyConfig
+from triga_envs import plugins
+from triga_envs.errors import UserError, suggest
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from triga.device import Compute
     from triga.policy import Policy
     from triga_envs import Spec
 
 
 @dataclass
-class GaussianConfig(PolicyConfig):
+class GaussianConfig(RobotPolicyConfig):
     width: Count = 128
     log_std: Annotated[float, within(-10, 3)] = -0.5
     """Of the exploration noise, at the start."""
@@ -28,9 +38,20 @@ class GaussianConfig(PolicyConfig):
         if config.trainer.gradient_checkpointing:
             yield f"policy={self.name} has no repeated layers for trainer.gradient_checkpointing=true to act on."
 
-    def footprint(self, config: Config) -> Footprint:
+    def footprint(self, config: Config) -> Footprint | None:
         """Two perceptrons. What the environment adds to them is small beside a worker's process."""
         return Footprint(trainable=4 * self.width**2, training_token=self.width, deciding=4 * self.width)
+
+    def export(
+        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, dtype: str
+    ) -> dict[str, Any]:
+        from triga.training import store
+
+        if dtype != "float32":
+            raise UserError(f"policy={self.name} is exported in float32 only.")
+        acting = {name: tensor for name, tensor in trained.items() if not name.startswith("value_head.")}
+        store.write(folder / "policy.safetensors", acting)
+        return asdict(self)
 
 
 @dataclass
@@ -67,5 +88,47 @@ class SmallVLAConfig(GaussianConfig):
         return SmallVLA(self, spec, critic=config.algorithm.critic)
 
 
-recipes.register("policy", MLPConfig)
-recipes.register("policy", SmallVLAConfig)
+@dataclass
+class OwnConfig(GaussianConfig):
+    name: str = "own"
+    id: str = MISSING
+    """`FILE.py:NAME` or `module:NAME`. `NAME(config, spec, critic=..., **kwargs)` makes a `Policy`."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        source, _, name = self.id.rpartition(":")
+        if not source or not name.isidentifier():
+            yield f"policy.id={self.id} must name a file or a module and the policy in it, as in my_policy.py:Mine."
+        elif source.endswith(".py") and not Path(source).expanduser().is_file():
+            yield f"policy.id: there is no file {source}."
+
+    def paths(self) -> dict[str, str | None]:
+        return {"policy.id": self.id.rpartition(":")[0]}
+
+    def footprint(self, config: Config) -> None:
+        return None
+
+    def build(self, config: Config, spec: Spec, compute: Compute) -> Policy:
+        from triga.policy import Policy
+
+        source, _, name = self.id.rpartition(":")
+        module, arguments = plugins.load("policy.id", source), {"critic": config.algorithm.critic, **self.kwargs}
+        if not callable(make := getattr(module, name, None)):
+            known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+            raise UserError(f"policy.id: {source} has no class {name}. {suggest(name, known)}")
+        try:
+            inspect.signature(make).bind(self, spec, **arguments)
+        except TypeError as error:
+            raise UserError(f"policy.id: {name}(config, spec, critic=..., **policy.kwargs) fails: {error}.") from None
+        if not isinstance(policy := make(self, spec, **arguments), Policy):
+            raise UserError(f"policy.id: {name} gave a {type(policy).__name__}, and not a triga.policy.Policy.")
+        return policy
+
+    def reopen(self, folder: Path, typed: Collection[str]) -> Path:
+        if "policy.id" not in typed:
+            raise UserError(f"{folder} needs the code {self.id}. If you trust that, add policy.id={self.id}")
+        return folder
+
+
+for _choice in (MLPConfig, SmallVLAConfig, OwnConfig):
+    recipes.register("policy", _choice)

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from triga import UserError, seeds
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged
+from triga_embodied import normal
 from triga_embodied.config import GaussianConfig
 from triga_envs import Spec
-
-_LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
 class GaussianPolicy(Policy):
@@ -84,10 +83,9 @@ class GaussianPolicy(Policy):
         self, outputs: Tensor, values: Tensor | None, chunks: Tensor, temperature: float, entropy: bool
     ) -> Columns:
         log_std = self.log_std + math.log(temperature)
-        noise = (chunks - self._means(outputs)) / log_std.exp()
-        tokens = {"logprob": -noise.square() / 2 - log_std - _LOG_SQRT_2PI}
+        tokens = {"logprob": normal.logprob(chunks - self._means(outputs), log_std)}
         if entropy:
-            tokens["entropy"] = (log_std + _LOG_SQRT_2PI + 0.5).expand_as(chunks)
+            tokens["entropy"] = normal.entropy(log_std).expand_as(chunks)
         if len(self.discrete):
             logprobs = (self._logits(outputs) / temperature).log_softmax(-1)
             chosen = logprobs.gather(-1, chunks[..., self.discrete, None].long())[..., 0]

@@ -6,19 +6,24 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
-from triga import recipes
+from triga import pretrained, recipes
 from triga.config import Allotment, Config, EnvConfig, EvalProtocol
 from triga.schema import Count, NonNegative, OptionalCount, Positive, one_of, within
-from triga_envs import Simulator, UserError, behavior, gymnasium, libero, machine, maniskill, metaworld
+from triga_envs import Simulator, UserError, behavior, demonstrations, gymnasium, libero, machine, maniskill, metaworld
 from triga_envs.child import Launch
+from triga_envs.demonstrations.recording import KEYS
+from triga_envs.errors import suggest
 from triga_envs.host import ProcessEnv
 from triga_envs.rules import EARLY_ENDS, Rules
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from triga_envs import Env
 
 ImageSize = Annotated[int, within(8, 4096)]
@@ -261,5 +266,43 @@ class GymnasiumConfig(SimulatorConfig):
         return partial(gymnasium.make, self.id, longest=longest, **self._pick("plugin", "kwargs", "pixels"))
 
 
-for _choice in (ManiSkillConfig, LiberoConfig, MetaWorldConfig, BehaviorConfig, GymnasiumConfig):
+@dataclass
+class DemonstrationsConfig(SimulatorConfig):
+    name: str = "demonstrations"
+    id: str = MISSING
+    """A LeRobot data set, as a folder or a hub name; or LIBERO's HDF5 demonstrations, as a file or a folder."""
+    pixels: bool = True
+    columns: dict[str, str] = field(default_factory=dict)
+    """The data set's names for `image`, `wrist_image`, `right_wrist_image`, `state` and `action`, if unusual."""
+
+    rewarded: ClassVar[bool] = False
+    megabytes: ClassVar[tuple[int, int]] = (300, 1)
+
+    @property
+    def uses_gpu(self) -> bool:
+        return False
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if not Path(self.id).expanduser().is_file():
+            yield from pretrained.path_faults("env.id", self.id)
+        yield from (f"env.columns.{key} is not a key. {suggest(key, KEYS)}" for key in self.columns if key not in KEYS)
+        if self.early_end != "terminate" or self.max_steps or self.train_max_steps:
+            yield "env=demonstrations ends each episode after one chunk. Unset env.early_end and the time limits."
+
+    def paths(self) -> dict[str, str | None]:
+        return {"env.id": self.id}
+
+    def maker(self, protocol: Mapping[str, Any]) -> Callable[[], Simulator]:
+        return partial(demonstrations.make, self._place(), self.columns, self.chunk)
+
+    def sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """See `Recording.sample`."""
+        return demonstrations.read(self._place(), tuple(self.columns.items())).sample(self.chunk)
+
+    def _place(self) -> str:
+        local = Path(self.id).expanduser()
+        return str(local if local.exists() else pretrained.fetch("env.id", self.id, kind="dataset"))
+
+
+for _choice in (ManiSkillConfig, LiberoConfig, MetaWorldConfig, BehaviorConfig, GymnasiumConfig, DemonstrationsConfig):
     recipes.register("env", _choice)

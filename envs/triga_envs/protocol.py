@@ -79,6 +79,8 @@ class Spec:
     """For an evaluation's report: the simulator's versions and its renderer."""
     departures: Sequence[str] = ()
     """What is known to make this simulator differ from the one behind published figures."""
+    upside_down: bool = False
+    """Whether its frames are turned by 180° from how data sets, pretrained policies and clients have them."""
 
 
 class Starts(NamedTuple):

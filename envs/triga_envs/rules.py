@@ -33,7 +33,7 @@ class Rules:
         return Spec(
             tasks=list(tasks),
             train=range(len(tasks)),
-            eval=range(len(tasks)),
+            eval=range(len(tasks) if trials else 0),
             eval_episodes=trials * len(tasks),
             chunk=self.chunk,
             max_decisions=math.ceil(max(trained) / self.chunk) if all(trained) else None,

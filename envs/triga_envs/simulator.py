@@ -27,7 +27,7 @@ class Simulator(ABC):
     """See `Spec.choices`."""
     tasks: Sequence[str] = ("task",)
     trials: int = 100
-    """Episodes of each task in an evaluation. Their seeds count from 0."""
+    """Episodes of each task in an evaluation. Their seeds count from 0. With none, there is no evaluation."""
     instruction: str = ""
     """What this episode asks for, as the caption of its video."""
     steps_a_second: float = 20
@@ -35,7 +35,8 @@ class Simulator(ABC):
     """Of a video."""
     about: Mapping[str, Any] = MappingProxyType({})
     departures: Sequence[str] = ()
-    """See `Spec` for these two."""
+    upside_down: bool = False
+    """See `Spec` for these three."""
 
     @abstractmethod
     def reset(self, task: int, seed: int) -> None:

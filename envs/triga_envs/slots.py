@@ -60,7 +60,7 @@ class _Episode:
                 break
             self._beat()
             if expert:
-                chunk[index], action = self._simulator.expert(self._rng)
+                chunk[index:], action = self._simulator.expert(self._rng)  # the last one fills a chunk that ends early
             rewards.append(self._step(action))
         return rewards
 
@@ -138,6 +138,7 @@ class Slots:
             expert=first.has_expert,
             about=dict(first.about),
             departures=list(first.departures),
+            upside_down=first.upside_down,
         )
 
     def reset(self, slots: np.ndarray, starts: Starts) -> Obs:

@@ -25,11 +25,10 @@ class Memory(NamedTuple):
 
 
 def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -> Memory:
-    """Without the batch itself, of which each trainer rank holds a copy in host memory."""
     trainer, on_gpu = config.trainer, bool(plan.seats[role][0].gpus)
     number = 2 if trainer.precision == "bfloat16" or (trainer.precision == "auto" and on_gpu) else 4
     weights = 4 * size.trainable + number * size.frozen
-    bucket = min(trainer.bucket_mb * 2**20, 8 * size.trainable)
+    bucket, batch = min(trainer.bucket_mb * 2**20, 8 * size.trainable), 0.0
     if role == "env":
         slots = math.ceil(config.slots / len(plan.seats[role]))
         return Memory(on_gpu * _CUDA_CONTEXT, _PROCESS + config.env.host_bytes(slots, _CORES_A_WORKER))
@@ -44,16 +43,20 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
         away = phase == "train" and role in plan.sleepers
     else:
         shards = trainer.shard_size or len(plan.seats[role])
-        copied = 4 * size.trainable * (bool(config.algorithm.kl_coef) and not size.frozen)
+        copied = weights - number * size.trunk
+        copied *= bool(config.algorithm.kl_coef) and not getattr(config.policy, "lora_rank", 0)
         held = (weights + copied + (12 if phase == "train" else 8) * size.trainable) / shards  # gradients, 2 moments
+        held += number * size.trunk * (1 - 1 / shards)
+        kept = min(trainer.frozen_cache_gb * 1e9, number * size.digest / len(plan.seats[role]))
+        batch = (size.batch_bytes + kept) * (phase == "train")
         gathered = 8 * size.largest_block * (len(plan.seats[role]) > 1 or trainer.cpu_offload)
         activations = number * size.training_token * max(trainer.microbatch_tokens, size.tokens)
         working = {"collect": 0, "train": gathered + activations, "sync": bucket * (not plan.in_process)}[phase]
         away = trainer.cpu_offload or (phase == "collect" and role in plan.sleepers and not plan.in_process)
     own = role == "trainer" or not plan.in_process
     if not on_gpu:
-        return Memory(0, own * _PROCESS + held + working)
-    return Memory(own * _CUDA_CONTEXT + held * (not away) + working, own * _PROCESS + held * away)
+        return Memory(0, own * _PROCESS + held + working + batch)
+    return Memory(own * _CUDA_CONTEXT + held * (not away) + working, own * _PROCESS + held * away + batch)
 
 
 def describe(config: Config, plan: Plan) -> str:

@@ -10,12 +10,13 @@ from triga.policy import Policy
 
 
 class Reference:
-    """With LoRA, the policy with its adapters off. Otherwise, a copy of it from before RL."""
+    """With LoRA, the policy with its adapters off. Otherwise, a copy of it from before RL, which shares its trunk."""
 
     def __init__(self, policy: Policy) -> None:
         self._adapters = [module for module in policy.modules() if hasattr(module, "lora_A")]
         self._trainable = [p for layer in self._adapters for p in layer.parameters() if p.requires_grad]
-        self.module = policy if self._adapters else copy.deepcopy(policy)
+        shared = {id(module): module for module in policy.trunk()}
+        self.module = policy if self._adapters else copy.deepcopy(policy, shared)
 
     def tensors(self) -> dict[str, Tensor]:
         """What the reference holds apart from the policy."""

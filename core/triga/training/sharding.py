@@ -38,11 +38,14 @@ def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> No
         narrow = fsdp.MixedPrecisionPolicy()  # a CPU's layer norm takes no narrow weights with wide inputs
     for policy in policies:
         blocks = [fsdp.fully_shard(block, mp_policy=narrow, **options) for block in policy.blocks()]
-        for unit in (*blocks, fsdp.fully_shard(policy, **options)):
+        unsharded = {parameter for module in policy.trunk() for parameter in module.parameters()}
+        for unit in (*blocks, fsdp.fully_shard(policy, ignored_params=unsharded, **options)):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_reduce_scatter_unused_params(True)  # a rank may not have used every expert of a mixture
         _fill(policy, torch.device("cpu") if config.cpu_offload else compute.device)
+        for module in policy.trunk():
+            module.to(compute.device)
 
 
 @torch.no_grad()

@@ -17,14 +17,16 @@ def minibatches(count: int, size: int | None, key: Tensor) -> list[Tensor]:
     return [part.sort().values for part in order.tensor_split(math.ceil(count / (size or count)))]
 
 
-def microbatches(costs: Tensor, budget: int, ranks: int) -> list[list[Tensor]]:
+def microbatches(costs: Tensor, budget: int, ranks: int, rank_of: Tensor | None = None) -> list[list[Tensor]]:
     """For each rank, runs of indices into `costs`.
 
-    Ranks get near-equal totals. A run fits the budget even if padded to its longest member; a decision over the
-    budget goes alone. All ranks get the same number of runs, at least one, so some may be empty.
+    Unless `rank_of` says where each goes, ranks get near-equal totals. A run fits the budget even if padded to its
+    longest member; a decision over the budget goes alone. All ranks get the same number of runs, at least one, so
+    some may be empty.
     """
-    middles = costs.cumsum(0) - costs / 2
-    rank_of = (middles * ranks / costs.sum()).long().clamp(max=ranks - 1)
+    if rank_of is None:
+        middles = costs.cumsum(0) - costs / 2
+        rank_of = (middles * ranks / costs.sum()).long().clamp(max=ranks - 1)
     plans = [_runs((rank_of == rank).nonzero().flatten(), costs, budget) for rank in range(ranks)]
     longest = max(1, *map(len, plans))
     return [plan + [torch.arange(0)] * (longest - len(plan)) for plan in plans]

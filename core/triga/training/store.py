@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,21 +24,25 @@ _TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF1
 _TYPES |= {f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)}
 
 
-def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """A safetensors file, one tensor at a time. The library's own writer first copies them all to the host."""
+def write(path: Path, tensors: Mapping[str, Tensor], make: Callable[[str], Tensor] | None = None) -> None:
+    """A safetensors file, one tensor at a time. The library's own writer first copies them all to the host.
+
+    With `make`, which gives each value when it is due, `tensors` need only have the types and shapes.
+    """
     layout = layout_of(tensors)
     bounds = itertools.pairwise(itertools.accumulate(byte_sizes(layout), initial=0))
     index = {
         name: {"dtype": _TYPES[str(dtype).removeprefix("torch.")], "shape": shape, "data_offsets": bound}
         for (name, dtype, shape), bound in zip(layout, bounds, strict=True)
     }
-    header = json.dumps(index).encode()
+    header = json.dumps({"__metadata__": {"format": "pt"}, **index}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name in index:
+            value = make(name).to(tensors[name].dtype) if make else tensors[name]
             # A copy even on the CPU: once NumPy has seen a tensor's memory, it can no longer be parked.
-            file.write(as_bytes(tensors[name]).to("cpu", copy=True).numpy().data)
+            file.write(as_bytes(value).to("cpu", copy=True).numpy().data)
         file.flush()
         os.fsync(file.fileno())
 
@@ -60,6 +64,26 @@ def load(folder: Path, name: str) -> dict[str, list[Tensor]]:
                 for key in file.keys():  # noqa: SIM118
                     pieces[key].append(file.get_tensor(key))
     return dict(pieces)
+
+
+class Whole(Mapping[str, Tensor]):
+    """What `load` gives, with each tensor put together when it is asked for."""
+
+    def __init__(self, pieces: Mapping[str, list[Tensor]]) -> None:
+        self._pieces = pieces
+
+    def __getitem__(self, name: str) -> Tensor:
+        first, *others = self._pieces[name]
+        return torch.cat([first, *others]) if others else first
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._pieces
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
 
 
 def fill(targets: Mapping[str, Tensor], pieces: Mapping[str, list[Tensor]]) -> None:

@@ -20,8 +20,9 @@ from triga.batch import Batch
 from triga.config import Config
 from triga.device import Compute, Parking, out_of_memory
 from triga.policy import Policy
-from triga.ragged import Columns, members, move, offsets_of, segment_sum, size, take
+from triga.ragged import Columns, members, offsets_of, segment_sum, size, take
 from triga.training import ranks, sharding, split, store
+from triga.training.feed import Feed
 from triga.training.optimizer import Optimizer, lr_scale
 from triga.training.reference import Reference
 from triga.training.rehearsal import largest_inputs
@@ -30,16 +31,6 @@ from triga_envs import RunError, Spec
 from triga_envs.errors import OutOfMemory
 
 _WARMUP_SCHEDULE: dict[str, Any] = {"warmup_steps": 0, "decay": "cosine", "decay_steps": None, "final_lr_fraction": 0}
-
-
-class _Layout:
-    """Where each decision's tokens lie in a batch, and what it costs to score. On the host, for planning."""
-
-    def __init__(self, batch: Batch, policy: Policy) -> None:
-        self.inputs = batch.inputs
-        self.offsets = batch.offsets("decision").cpu()
-        self.lengths = self.offsets.diff()
-        self.costs = torch.as_tensor(policy.cost(batch.inputs)).cpu().expand(len(self.lengths))
 
 
 @contextmanager
@@ -84,14 +75,14 @@ class TorchTrainer:
     def warm_up(self, demonstrations: Batch) -> dict[str, float]:
         config, imitation = self._config.warmup, PRESETS["sft"]
         self._policy.adapt(demonstrations.inputs)
-        layout = _Layout(demonstrations, self._policy)
+        feed = self._feed(demonstrations, config.epochs)
         table = objective.targets(imitation, demonstrations.to(self._compute.device), None, None)
         optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
         optimizer = Optimizer(optim, self._policy.tensors())
-        plan = list(self._minibatches(layout, config.epochs, config.minibatch_decisions, step=0))
+        plan = list(self._minibatches(feed, config.epochs, config.minibatch_decisions, step=0))
         losses = []
         for update, decisions in enumerate(plan, 1):
-            losses.append(self._backward(imitation, layout, table, decisions)["loss/policy"])
+            losses.append(self._backward(imitation, feed, table, decisions, self._key(0, update))["loss/policy"])
             optimizer.step(lr_scale(optim, update, len(plan)))
         if self._reference and self._reference.tensors():
             assign(self._reference.tensors(), self._policy.tensors(), complete=True)
@@ -101,14 +92,13 @@ class TorchTrainer:
     @_minding_memory()
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         algorithm, optim = self._config.algorithm, self._config.optim
-        layout = _Layout(batch, self._policy)
         current = int(batch.decisions["version"].min()) == step - 1
-        table = self._targets(batch, layout, current)
+        feed, table = self._targets(batch, step, current)
         scale = lr_scale(optim, step, self._config.run.steps)
         updates: list[dict[str, float]] = []
         metrics = {"lr": optim.lr * scale}
-        for decisions in self._minibatches(layout, optim.epochs, optim.minibatch_decisions, step):
-            terms = self._backward(algorithm, layout, table, decisions)
+        for decisions in self._minibatches(feed, optim.epochs, optim.minibatch_decisions, step):
+            terms = self._backward(algorithm, feed, table, decisions, self._key(step, len(updates)))
             gap = terms.pop("logprob_gap", None)
             if gap is not None and not updates:
                 metrics["logprob_gap"] = self._checked(gap) if current else gap
@@ -155,75 +145,78 @@ class TorchTrainer:
             models["reference"] = self._reference.tensors()
         return models
 
-    def _targets(self, batch: Batch, layout: _Layout, current: bool) -> Columns:
+    def _feed(self, batch: Batch, passes: int) -> Feed:
+        return Feed(batch, self._policy, self._compute, self._config.trainer.frozen_cache_gb * 1e9 * (passes > 1))
+
+    def _key(self, step: int, update: int) -> Tensor:
+        return seeds.key(self._config.run.seed, seeds.Stream.SCORE, step, update)
+
+    def _targets(self, batch: Batch, step: int, current: bool) -> tuple[Feed, Columns]:
         """`current`: whether these very weights sampled the whole batch."""
         algorithm, optim = self._config.algorithm, self._config.optim
         # In mixed precision the sampler rounds differently, by more than a narrow clip or a long product allows.
         # The trainer's log-probs can stand in for the sampler's, but not for those of older weights.
         mixed = current and self._compute.dtype != torch.float32
-        one_update = optim.epochs == 1 and (optim.minibatch_decisions or math.inf) >= len(layout.lengths)
-        old = reference = None
-        if not algorithm.imitates and (algorithm.importance_cap is not None or (mixed and not one_update)):
-            old = self._logprobs(self._policy, layout)
+        one_update = optim.epochs == 1 and (optim.minibatch_decisions or math.inf) >= size(batch.decisions)
+        rescore = not algorithm.imitates and (algorithm.importance_cap is not None or (mixed and not one_update))
+        feed, key = self._feed(batch, optim.epochs + rescore + bool(self._reference)), self._key(step, 0)
+        old, reference = self._logprobs(self._policy, feed, key) if rescore else None, None
         if self._reference:
             with self._reference.policy() as policy:
-                reference = self._logprobs(policy, layout)
+                reference = self._logprobs(policy, feed, key)
         table = objective.targets(algorithm, batch.to(self._compute.device), old, reference)
         if mixed and one_update:
             table.pop("old", None)  # the update's own forward pass stands in, for nothing
-        return table
+        return feed, table
 
-    def _minibatches(self, layout: _Layout, epochs: int, limit: int | None, step: int) -> Iterator[Tensor]:
+    def _minibatches(self, feed: Feed, epochs: int, limit: int | None, step: int) -> Iterator[Tensor]:
         for epoch in range(epochs):
             key = seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, step, epoch)
-            yield from split.minibatches(len(layout.lengths), limit, key)
+            yield from split.minibatches(len(feed.lengths), limit, key)
 
-    def _microbatches(self, layout: _Layout, decisions: Tensor) -> list[Tensor]:
-        """This rank's runs of indices into `decisions`."""
-        plans = split.microbatches(layout.costs[decisions], self._config.trainer.microbatch_tokens, ranks.count())
-        return plans[ranks.rank()]
-
-    def _score(self, policy: Policy, layout: _Layout, decisions: Tensor, entropy: bool, temperature: float) -> Columns:
+    def _score(
+        self, policy: Policy, feed: Feed, decisions: Tensor, key: Tensor, entropy: bool, temperature: float
+    ) -> Columns:
         """[tokens] columns, without the tokens of actions that never ran."""
-        device = self._compute.device
+        inputs = feed.take(decisions, key)
         with self._compute.autocast():
-            scores = policy(move(take(layout.inputs, decisions), device), temperature, entropy)
-        ran = layout.lengths[decisions].to(device)
+            scores = policy(inputs, temperature, entropy)
+        ran = feed.lengths[decisions].to(self._compute.device)
         return {name: column.head(ran).values for name, column in scores.items()}
 
     def _temperature(self, algorithm: AlgorithmConfig) -> float:
         return 1.0 if algorithm.imitates else self._config.rollout.temperature
 
     @torch.no_grad()
-    def _logprobs(self, policy: Policy, layout: _Layout) -> Tensor:
+    def _logprobs(self, policy: Policy, feed: Feed, key: Tensor) -> Tensor:
         """[tokens], for the whole batch, on every rank."""
-        result = torch.zeros(int(layout.offsets[-1]), device=self._compute.device)
+        result = torch.zeros(int(feed.offsets[-1]), device=self._compute.device)
         temperature = self._temperature(self._config.algorithm)
-        for run in self._microbatches(layout, torch.arange(len(layout.lengths))):
-            scores = self._score(policy, layout, run if len(run) else torch.arange(1), False, temperature)
+        for run in feed.microbatches(torch.arange(len(feed.lengths)), self._config.trainer.microbatch_tokens):
+            scores = self._score(policy, feed, run if len(run) else torch.arange(1), key, False, temperature)
             if len(run):
-                result[members(layout.offsets, run)] = scores["logprob"]
+                result[members(feed.offsets, run)] = scores["logprob"]
         sharding.reshard(policy)
         return ranks.add_up(result)
 
     def _backward(
-        self, algorithm: AlgorithmConfig, layout: _Layout, table: Columns, decisions: Tensor
+        self, algorithm: AlgorithmConfig, feed: Feed, table: Columns, decisions: Tensor, key: Tensor
     ) -> dict[str, float]:
         """Accumulate this rank's share of a mini-batch's gradient. Returns the whole mini-batch's loss terms."""
-        table = take(table, members(layout.offsets, decisions))
+        table = take(table, members(feed.offsets, decisions))
         table = objective.weigh(algorithm, table, capacity=len(decisions) * self._policy.max_tokens)
-        offsets = offsets_of(layout.lengths[decisions])
+        offsets = offsets_of(feed.lengths[decisions])
         useful = segment_sum(objective.teaches(algorithm, table).long().cpu(), offsets).nonzero().flatten()
         if not len(useful):
             useful = torch.arange(1)  # still measure the gap, and give Adam its zero gradient
 
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._compute.device))
-        for run in self._microbatches(layout, decisions[useful]):
+        for run in feed.microbatches(decisions[useful], self._config.trainer.microbatch_tokens):
             # An empty run is a filler: it repeats a decision at weight zero, to keep in step with other ranks.
             rows, weight = (useful[run], 1.0) if len(run) else (useful[:1], 0.0)
             targets = take(table, members(offsets, rows))
             entropy, temperature = bool(algorithm.entropy_coef), self._temperature(algorithm)
-            scores = self._score(self._policy, layout, decisions[rows], entropy, temperature)
+            scores = self._score(self._policy, feed, decisions[rows], key, entropy, temperature)
             loss, terms = objective.loss(algorithm, scores, targets)
             (loss * weight).backward()
             if "sampled" in targets:
@@ -234,7 +227,7 @@ class TorchTrainer:
         totals = dict(zip(sums, ranks.add_up(torch.stack(list(sums.values()))).tolist(), strict=True))
         if "clipped" in totals:
             totals["clip_fraction"] = totals.pop("clipped") / size(table)
-            totals["logprob_gap"] /= int(layout.lengths[decisions[useful]].sum())
+            totals["logprob_gap"] /= int(feed.lengths[decisions[useful]].sum())
         return totals
 
     def _checked(self, gap: float) -> float:

@@ -29,6 +29,7 @@ class Libero(Simulator):
 
     action_shape = (7,)
     trials = 50
+    upside_down = True
 
     def __init__(
         self,

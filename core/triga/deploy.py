@@ -1,0 +1,78 @@
+"""`triga export` and `triga serve`: a policy without its trainer or its environment."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from triga import exports, progress, recipes
+from triga.config import Address, Allotment, Config
+from triga.folder import RunFolder
+from triga.overrides import parse
+from triga_envs import Spec, UserError
+
+
+def export(target: str, to: str, step: int | None, dtype: str, overrides: Sequence[str]) -> None:
+    folder = RunFolder(Path(target))
+    step = folder.choose(step)
+    config = recipes.load(str(folder.config_file), overrides, stored=True)
+    with exports.writing(Path(to)) as partial, folder.blaming_paths():
+        from triga.training import store
+
+        spec = _trained_spec(config, folder.checkpoint(step))
+        tensors = store.Whole(store.load(folder.checkpoint(step), "policy"))
+        settings = config.policy.export(config, spec, tensors, partial, dtype)
+        outline, temperature = exports.outline(spec), config.eval_temperature
+        exports.write_card(partial, policy=settings, spec=outline, temperature=temperature, step=step)
+    progress.say(f"Exported step {step} to {to}")
+
+
+def serve(target: str, overrides: Sequence[str], host: str, port: int, api_key: str | None) -> None:
+    """Serve an export, a run's newest checkpoint, or a recipe's policy as it is built."""
+    if not 0 <= port < 2**16:
+        raise UserError(f"--port {port} must be between 0 and 65535.")
+    if api_key == "":
+        raise UserError("--api-key is empty. Give a key, or leave the option out.")
+    config, find_spec, trained = _open(target, overrides)
+    server = config.policy.server()
+
+    from triga.device import Compute
+    from triga.scheduler.roles import build_policy
+    from triga.training import store
+
+    spec, compute = find_spec(), Compute.detect(config.trainer.precision, gpu=True)
+    policy = build_policy(config, spec, compute)
+    if trained:
+        store.fill(policy.tensors(), store.load(trained, "policy"))
+    asyncio.run(server(config, spec, policy, config.engine.build(policy, compute), Address(host, port, api_key)))
+
+
+def _open(target: str, overrides: Sequence[str]) -> tuple[Config, Callable[[], Spec], Path | None]:
+    """The settings, the environment's outline, and the folder with the tensors that replace the policy's own."""
+    folder = RunFolder(Path(target))
+    if card := exports.read_card(folder.path):
+        config = recipes.load_export(card, overrides)
+        typed = {parse(override).key_or_group for override in overrides}
+        return config, lambda: exports.spec_of(card["spec"]), config.policy.reopen(folder.path, typed)
+    if folder.is_run():
+        trained = folder.checkpoint(folder.choose(None))
+        config = recipes.load(str(folder.config_file), overrides, stored=True)
+        return config, lambda: _trained_spec(config, trained), trained
+    if folder.path.is_dir() or (len(folder.path.parts) > 1 and not folder.path.exists()):
+        raise UserError(
+            f"{target} is neither an export nor a run. For a published checkpoint, name the recipe that has its "
+            f"conventions: `triga serve RECIPE policy.path={target}`."
+        )
+    config = recipes.load(target, overrides)
+    return config, lambda: asyncio.run(_live_spec(config)), None
+
+
+def _trained_spec(config: Config, trained: Path) -> Spec:
+    from triga import checkpoint
+
+    return checkpoint.spec(trained) or asyncio.run(_live_spec(config))
+
+
+async def _live_spec(config: Config) -> Spec:
+    env = await config.env.start(config, Allotment(1, gpu=config.env.uses_gpu))
+    await env.close()
+    return env.spec

@@ -1,0 +1,1 @@
+"""Published vision-language-action models: OpenVLA, OpenVLA-OFT, π0 and π0.5."""

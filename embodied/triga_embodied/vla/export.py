@@ -1,0 +1,65 @@
+"""Writing a trained policy in the layout that its authors' loader reads, with adapters merged."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from triga import UserError
+from triga.training import store
+from triga.weights import buckets, check_fit
+from triga_embodied.vla.base import RL_HEADS, VLA, root
+from triga_embodied.vla.checkpoint import SEPARATE
+from triga_embodied.vla.linear import merge
+from triga_embodied.vla.openvla import OpenVLA
+
+_SHARD_BYTES = 5 * 10**9
+
+
+def write(policy: VLA, trained: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+    """`policy` is built for `meta`, and one tensor is in memory at a time. Those that changed are stored as `dtype`."""
+    check_fit(policy.tensors(), {name: trained[name].shape for name in trained}, complete=True)
+    scales = policy.robot.state_dict(prefix="robot.")
+    if not all(torch.allclose(trained[name], scale, rtol=1e-9, atol=1e-12) for name, scale in scales.items()):
+        raise UserError("the statistics are no longer those that the run trained with. Restore their file or data set.")
+    source, value = policy.checkpoint, partial(_value, policy, trained)
+
+    def stored(name: str, like: Tensor) -> Tensor:
+        changed = name in trained or _adapter(name, "A") in trained or source.is_adapted(name)
+        return like.to("meta", dtype if changed else source.like[name].dtype)
+
+    policy.write_files(folder)
+    network = {name: stored(name, like) for name, like in policy.layout.items()}
+    if isinstance(policy, OpenVLA):
+        shards = list(buckets(network, _SHARD_BYTES))
+        files = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+        places = {name: file for file, shard in files.items() for name in shard}
+        index = {"metadata": {"total_size": sum(like.nbytes for like in network.values())}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    else:
+        files = {"model.safetensors": network}
+    held = {name: tensor for name, tensor in policy.state_dict().items() if ".lora_" not in name}
+    if heads := {name: tensor for name, tensor in held.items() if root(name) in RL_HEADS}:
+        files["rl_heads.safetensors"] = heads
+    for file, tensors in files.items():
+        store.write(folder / file, tensors, value)
+    for module in SEPARATE:
+        names = [name for name in held if root(name) == module]
+        tensors = {name.partition(".")[2]: value(name).to(stored(name, held[name]).dtype, copy=True) for name in names}
+        if tensors:
+            torch.save(tensors, folder / f"{module}--latest_checkpoint.pt")
+
+
+def _value(policy: VLA, trained: Mapping[str, Tensor], name: str) -> Tensor:
+    value = trained[name] if name in trained else policy.checkpoint[name]
+    if _adapter(name, "A") not in trained:
+        return value
+    scale = policy.get_submodule(name.removesuffix(".weight")).scale
+    return merge(value, trained[_adapter(name, "A")], trained[_adapter(name, "B")], scale)  # type: ignore[arg-type]
+
+
+def _adapter(name: str, matrix: str) -> str:
+    return f"{name.removesuffix('.weight')}.lora_{matrix}.weight"

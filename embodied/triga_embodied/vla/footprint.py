@@ -1,0 +1,85 @@
+"""What a VLA needs, for `triga plan`: from a local config.json, or else at the published size."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from triga.config import Config, Footprint
+from triga_embodied.vla import files, sizes
+from triga_embodied.vla.config import OFTConfig, Pi0Config, Pi05Config, VLAConfig
+from triga_embodied.vla.sizes import PATCHES, SIDE, Stack, Tower
+
+_PROMPT, _DIMENSIONS, _STEPS = 32, 7, 300
+"""Assumed: a prompt's tokens, an action's numbers, and an episode's steps where no limit is set."""
+
+
+class _Part(NamedTuple):
+    size: Tower
+    tokens: int
+    frozen_from: tuple[str, ...]
+    """The settings of `policy.freeze` that put it in the trunk."""
+    extra: int = 0
+    """Parameters outside its blocks."""
+
+
+def estimate(policy: VLAConfig, config: Config) -> Footprint:
+    settings = files.read_json(Path(files.parts(policy.path)[0]).expanduser() / "config.json", optional=True)
+    chunk, seen = getattr(config.env, "chunk", 1), PATCHES * policy.cameras
+    horizon, vision = policy.predicts or chunk, ("vision", "backbone")
+    if isinstance(policy, Pi0Config):
+        siglip, stack, expert, vocabulary = sizes.pi0(settings)
+        suffix = (horizon + 1) * (policy.denoise_steps if policy.noise == "flow_noise" else 1)
+        norms = (6 * expert.depth + 3) * expert.width**2 * isinstance(policy, Pi05Config)
+        parts = [
+            _Part(siglip, seen, vision),
+            _Part(stack, seen + _PROMPT, ("backbone",), (vocabulary + siglip.width) * stack.width),
+            _Part(expert, suffix, (), 3 * expert.width**2 + norms),
+        ]
+        digests = {"vision": 2 * seen * siglip.width, "backbone": _cache(stack) * (seen + _PROMPT)}
+    else:
+        dino, siglip, stack, vocabulary, _ = sizes.openvla(settings)
+        joined, suffix = dino.width + siglip.width, horizon * _DIMENSIONS
+        extra = (2 * vocabulary + 4 * joined + stack.width) * stack.width + 4 * joined**2
+        parts = [_Part(dino, seen, vision), _Part(siglip, seen, vision)]
+        parts.append(_Part(stack, seen + _PROMPT + suffix, ("backbone",), extra))
+        digests = {"vision": 2 * seen * joined, "backbone": 2 * suffix * stack.width}
+
+    trained = [part for part in parts if policy.freeze not in part.frozen_from]
+    total, loose = (sum(_block(p.size) * p.size.depth + p.extra for p in some) for some in (parts, trained))
+    adapters = policy.lora_rank * sum(p.size.depth * sum(map(sum, p.size.linears)) for p in trained)
+    head = (_DIMENSIONS + 2) * stack.width**2 * (isinstance(policy, OFTConfig) and policy.head == "l1")
+    tokens = seen + _PROMPT + suffix
+    kept = sum(_kept(part.size, config.trainer.gradient_checkpointing) * part.tokens for part in trained)
+    decisions = _decisions(config, chunk)
+    return Footprint(
+        trainable=(adapters or loose) + head,
+        frozen=total if adapters else total - loose,
+        largest_block=max((2 * _block(part.size) + part.extra for part in trained), default=0),
+        tokens=tokens,
+        training_token=kept // tokens + 4 * stack.inner,
+        deciding=tokens * (4 * stack.inner + 8 * stack.width + 2 * _cache(stack) * (policy.name != "openvla_oft")),
+        trunk=total - loose,
+        batch_bytes=decisions * policy.cameras * 3 * SIDE**2,
+        digest=decisions * digests.get(policy.freeze, 0),
+    )
+
+
+def _block(size: Tower) -> int:
+    return sum(map(math.prod, size.linears))
+
+
+def _cache(size: Stack) -> int:
+    return 2 * size.depth * size.kv_heads * size.head_dim
+
+
+def _kept(size: Tower, checkpointing: bool) -> int:
+    """For each token. The residual stream is float32, and so counts twice."""
+    layer = 20 * size.width + 4 * size.inner
+    return 2 * size.width * size.depth + layer if checkpointing else layer * size.depth
+
+
+def _decisions(config: Config, chunk: int) -> int:
+    if config.rollout.horizon:
+        return config.slots * math.ceil(config.rollout.horizon / chunk)
+    limit = getattr(config.env, "train_max_steps", None) or getattr(config.env, "max_steps", None) or _STEPS
+    return config.rollout.groups * config.rollout.group_size * (math.ceil(limit / chunk) if config.env.rewarded else 1)

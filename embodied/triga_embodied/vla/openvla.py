@@ -1,0 +1,168 @@
+"""OpenVLA: two vision towers and a Llama, which spells out an action a token at a time."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+
+from triga import UserError, seeds
+from triga.config import Config
+from triga.device import Compute
+from triga.ragged import Columns
+from triga_embodied.vla import files, prompts, sizes, statistics
+from triga_embodied.vla.base import VLA
+from triga_embodied.vla.checkpoint import Checkpoint
+from triga_embodied.vla.config import VLAConfig
+from triga_embodied.vla.decoder import Decoder
+from triga_embodied.vla.linear import Precise, Projector, holder
+from triga_embodied.vla.vision import TimmTower
+from triga_envs import Spec
+
+
+def to_bins(actions: Tensor, count: int) -> Tensor:
+    """Indices into the action ids. A higher one is a lower value."""
+    edges = torch.from_numpy(np.linspace(-1, 1, count)).to(actions.device)
+    return count - torch.bucketize(actions.clamp(-1, 1), edges, right=True)
+
+
+def from_bins(bins: Tensor, count: int) -> Tensor:
+    return (2 * (count - 1 - bins).clamp(0, count - 2).double() + 1) / (count - 1) - 1
+
+
+class OpenVLA(VLA):
+    narrowed = ("vision_backbone", "projector", "language_model")
+    colours: Tensor
+    """[towers, mean and standard deviation, channels]."""
+
+    def __init__(
+        self, settings: VLAConfig, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
+    ) -> None:
+        super().__init__(settings, config, spec, checkpoint)
+        size = sizes.openvla(files.read_json(checkpoint.folder / "config.json"))
+        self.width, self.action_ids = size.llama.width, size.action_ids
+        self.bins, joined = size.action_ids.stop - size.action_ids.start, size.dino.width + size.siglip.width
+        self.prompt = prompts.LlamaPrompts(checkpoint.folder)
+        self.register_buffer("colours", _colours(checkpoint.folder / "preprocessor_config.json"), persistent=False)
+        with torch.device("meta"):
+            self.vision_backbone: Any = holder(
+                featurizer=TimmTower(size.dino, dino=True), fused_featurizer=TimmTower(size.siglip, dino=False)
+            )
+            self.projector = Projector(joined, 4 * joined, self.width, self.width)
+            llama, head = Decoder(size.llama, "llama"), Precise(self.width, size.vocabulary, bias=False)
+            llama.embed_tokens = holder(weight=torch.empty(size.vocabulary, self.width))
+            self.language_model: Any = holder(model=llama, lm_head=head)
+        self.add_heads(config)
+        if config.algorithm.critic:
+            self.value_head = self.critic([self.width, 512, 128, self.horizon], nn.GELU, last_bias=False)
+            if (values := self.value_head.mlp[-1].out_features) not in (1, self.horizon):
+                raise UserError(f"policy.path has a value head for {values} actions, and a chunk has {self.horizon}.")
+        self.load(compute)
+
+    def add_heads(self, config: Config) -> None:
+        return
+
+    def trunk(self) -> Sequence[nn.Module]:
+        backbone = [self.vision_backbone, self.projector, self.language_model.model]
+        return {"nothing": [], "vision": backbone[:1], "backbone": backbone}[self.settings.freeze]
+
+    def cost(self, inputs: Columns) -> Tensor:
+        read = sizes.PATCHES * self.settings.cameras + self.horizon * self.robot.action_dims
+        return inputs["prompt"].lengths + read
+
+    def observe(self, obs: Columns) -> Columns:
+        frames = self.robot.frames(obs)
+        ids = prompts.pack([self.prompt(text) for text in self.robot.instructions(obs)], frames.device)
+        return {"frames": frames, "prompt": ids}
+
+    def label(self, targets: Tensor) -> Columns:
+        return {"bins": to_bins(targets, self.bins).flatten(1)}
+
+    def digest(self, inputs: Columns) -> Columns:
+        if self.settings.freeze == "backbone":
+            return {"hidden": self.read(inputs)}
+        return {"features": self.see(inputs["frames"])}
+
+    def decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+        x, valid = self.embed(inputs)
+        draws, past, states, chosen = seeds.uniform(keys, self.max_tokens), None, [], []
+        for draw in draws.split(1, 1):
+            hidden, past = self.language_model.model(x, valid, _causal(x), past, keep=True)
+            states.append(hidden[:, -1:])
+            chosen.append(self.choose(states[-1], draw, temperature))
+            x, valid = self.words(chosen[-1] + self.action_ids.start), valid[:, -1:]
+        bins = {"bins": torch.cat(chosen, 1)}
+        tokens = self.rate(bins | {"hidden": torch.cat(states, 1)}, temperature, False) if temperature else {}
+        return from_bins(bins["bins"], self.bins)[:, None], bins, tokens
+
+    def rate(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        hidden = inputs["hidden"] if "hidden" in inputs else self.read(inputs)
+        tokens = self.likelihoods(hidden, inputs, temperature, entropy)
+        tokens = {name: column.unflatten(1, (self.horizon, -1)) for name, column in tokens.items()}
+        return tokens | ({"value": self.value_head(hidden[:, 0])[..., None]} if self.value_head else {})
+
+    def likelihoods(self, hidden: Tensor, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        """RL draws from the action ids alone. Imitation also teaches that no other id is right, since the authors'
+        decoder looks at them all."""
+        ids = slice(0, None) if "key" in inputs else self.action_ids
+        logprobs = (self.language_model.lm_head(hidden, ids) / temperature).log_softmax(-1)
+        chosen = inputs["bins"] + self.action_ids.start - ids.start
+        tokens = {"logprob": logprobs.gather(-1, chosen[..., None])[..., 0]}
+        return tokens | ({"entropy": -(logprobs.exp() * logprobs).sum(-1)} if entropy else {})
+
+    def choose(self, hidden: Tensor, draws: Tensor, temperature: float) -> Tensor:
+        logits = self.language_model.lm_head(hidden, self.action_ids)
+        if not temperature:
+            return logits.argmax(-1)
+        below = (logits.double() / temperature).softmax(-1).cumsum(-1) < draws[..., None]
+        return below.sum(-1).clamp(max=self.bins - 1)
+
+    def see(self, frames: Tensor) -> Tensor:
+        """[decisions, cameras x patches, both towers' features]."""
+        pixels, towers = frames.flatten(0, 1) / 255, self.vision_backbone.children()
+        features = [tower((pixels - mean) / std) for tower, (mean, std) in zip(towers, self.colours, strict=True)]
+        return torch.cat(features, -1).unflatten(0, frames.shape[:2]).flatten(1, 2)
+
+    def words(self, ids: Tensor) -> Tensor:
+        return embedding(ids, self.language_model.model.embed_tokens.weight)
+
+    def senses(self, inputs: Columns) -> list[Tensor]:
+        """The tokens between the start of the prompt and its text."""
+        return [self.projector(inputs["features"] if "features" in inputs else self.see(inputs["frames"]))]
+
+    def embed(self, inputs: Columns, *after: Tensor) -> tuple[Tensor, Tensor]:
+        """The sequence, and where it is valid. Padding goes before the text, so that every row ends together."""
+        (ids, valid), starts = inputs["prompt"].padded(left=True), inputs["prompt"].offsets[:-1, None]
+        valid = valid & (valid.cumsum(1) > 1)
+        before = [self.words(inputs["prompt"].values[starts]), *self.senses(inputs)]
+        x = torch.cat([part.float() for part in (*before, self.words(ids[:, 1:]), *after)], 1)
+        sides = [sum(part.shape[1] for part in side) for side in (before, after)]
+        return x, nn.functional.pad(valid[:, 1:], sides, value=True)
+
+    def read(self, inputs: Columns) -> Tensor:
+        """[decisions, tokens, width]: the hidden state that predicts each action token."""
+        x, valid = self.embed(inputs, self.words(inputs["bins"][:, :-1] + self.action_ids.start))
+        return self.language_model.model(x, valid, _causal(x))[0][:, -self.max_tokens :]
+
+    def write_files(self, folder: Path) -> None:
+        for pattern in ("*.json", "*.model", "*.py"):
+            for file in self.checkpoint.folder.glob(pattern):
+                if not file.name.startswith("adapter_"):  # transformers would look for its weights
+                    shutil.copyfile(file, folder / file.name)
+        statistics.write_openvla(folder, self.robot.key, self.robot.statistics)
+
+
+def _causal(x: Tensor) -> Tensor:
+    return torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
+
+
+def _colours(file: Path) -> Tensor:
+    """The file's `means` and `stds` are ImageNet's. The ones applied, here, were rounded to bfloat16."""
+    try:
+        return torch.tensor([[tower["mean"], tower["std"]] for tower in files.read_json(file)["tvf_normalize_params"]])
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{file} has no tvf_normalize_params for the two towers.") from None
