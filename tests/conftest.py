@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from support import ROOT, VARYING_REWARD, write_model, write_rows
+from vlas import FAMILIES, tiny
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -56,6 +57,26 @@ def robot(tmp_path_factory):
         run: {steps: 2, save_every: 1, keep_checkpoints: 9}
     """)
     return path
+
+
+@pytest.fixture(scope="session")
+def vla(tmp_path_factory, test_data):
+    """Gives a recipe file: a family's tiny checkpoint on the toy task that has a camera."""
+    folder = tmp_path_factory.mktemp("vla")
+    for family in FAMILIES:
+        own = "".join(
+            f"{setting.removeprefix('policy.').replace('=', ': ', 1)}, " for setting in tiny(test_data, family)
+        )
+        own += "horizon: 4, denoise_steps: 3" if family.startswith("pi") else "gripper: libero"
+        (folder / f"{family}.yaml").write_text(f"""
+            defaults: [base, policy: {family}, env: signal, algorithm: ppo, _self_]
+            policy: {{{own}}}
+            env: {{chunk: {1 if family == "openvla" else 2}, steps: 3}}
+            rollout: {{groups: 1, group_size: 3}}
+            optim: {{lr: 1e-3}}
+            run: {{steps: 1, eval_every: 0}}
+        """)
+    return lambda family: folder / f"{family}.yaml"
 
 
 @pytest.fixture(params=["robot", "text"])

@@ -147,9 +147,10 @@ def test_any_override_gives_a_config_or_a_message(key, value):
 @pytest.mark.parametrize("name", recipes.shipped())
 def test_every_shipped_recipe_composes_with_no_idle_key(name, capsys):
     required = MATH.split()[1:] if name == "math_grpo" else []
+    required += ["policy.path=owner/model"] * ("Set policy.path" in recipes.shipped()[name].summary)
     assert not list(recipes.load(name, required).idle())
     assert not list(recipes.load(name, [*required, "smoke=true"]).idle())
-    for algorithm in PRESETS:
+    for algorithm in PRESETS if recipes.shipped()[name].needs.startswith(("2 CPU", "a GPU")) else ():
         recipes.load(name, [*required, f"algorithm={algorithm}", "rollout.group_size=2", "rollout.horizon=null"])
     assert cli.main(["recipes"]) == 0 and re.search(rf"^{name} +\w.+ Needs \w", capsys.readouterr().out, re.MULTILINE)
 

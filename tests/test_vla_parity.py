@@ -31,8 +31,8 @@ def close(actual, expected, tolerance):
     assert float((actual.detach().double().flatten() - expected.double().flatten()).abs().max()) <= tolerance
 
 
-def same_frames(actual, expected, share=1e-3):
-    assert actual.dtype == torch.uint8 and (actual != expected.view_as(actual)).double().mean() <= share
+def same_frames(actual, expected):
+    assert actual.dtype == torch.uint8 and (actual != expected.view_as(actual)).double().mean() <= 1e-3
     close(actual, expected, 1)
 
 
@@ -53,8 +53,8 @@ def observed(frames, cases, state=None):
 def test_image_steps_and_action_bins(arrays):
     reference, rl, units, pi0 = map(arrays, ("openvla/reference", "openvla/rl", "openvla/units", "pi0/reference"))
     assert torch.equal(images.jpeg(reference["raw_images"].flip(1, 2)), reference["after_jpeg"])
-    same_frames(images.lanczos(reference["after_jpeg"]), reference["resized"])
-    same_frames(images.crop(reference["resized"], 0.9), reference["cropped"])
+    assert torch.equal(images.lanczos(reference["after_jpeg"]), reference["resized"])
+    assert torch.equal(images.crop(reference["resized"], 0.9), reference["cropped"])
     same_frames(images.bicubic(rl["images"]), rl["resized"])
     same_frames(images.pillow(units["wide_image"][None]), units["wide_resized_pil"])
     same_frames(images.bicubic(units["wide_image"][None]), units["wide_resized_tensor"])
@@ -69,14 +69,14 @@ def test_the_authors_greedy_tokens(family, name, test_data, arrays, cases):
     settings += ["policy.stop_token=true"] * (family == "openvla_oft")
     policy, obs = build(f"libero_grpo_{family}", *settings), observed(expected["raw_images"], cases(family))
     decisions = policy.act(obs, KEYS, 0)
-    same_frames(decisions.inputs["frames"], expected["cropped"], share=3e-3)  # after three steps
+    assert torch.equal(decisions.inputs["frames"][:, 0], expected["cropped"])
     assert decisions.inputs["prompt"].tuples() == [tuple(expected[f"input_ids_{row}"].tolist()) for row in range(2)]
     assert torch.equal(decisions.inputs["bins"] + 31744, expected["tokens"].flatten(1))
     close(decisions.chunks, expected["libero_actions"], 1e-6)
     plain = build(f"libero_grpo_{family}", *settings, "policy.gripper=none")
     close(plain.act(obs, KEYS, 0).chunks, expected["actions"], 1e-6)
 
-    inputs = decisions.inputs | {"frames": expected["cropped"][:, None]}
+    inputs = decisions.inputs
     pixels = [(expected["cropped"] / 255 - mean) / std for mean, std in policy.colours]
     close(torch.cat(pixels, -1).permute(0, 3, 1, 2), expected["pixel_values"], 1e-6)
     close(policy.see(inputs["frames"]), expected["patch_features"], 1e-4)
@@ -130,21 +130,15 @@ def test_the_l1_head_with_wrist_camera_and_state(test_data, arrays, cases):
     policy = build("libero_grpo_openvla_oft", *settings)
     obs = observed(expected["raw_images"], cases("openvla_oft"), expected["state"])
     inputs = policy.observe(obs)
-    same_frames(inputs["frames"], expected["cropped"], share=3e-3)
+    assert torch.equal(inputs["frames"], expected["cropped"])
     close(inputs["state"], expected["state_normalized"], 1e-6)
-    print(
-        "E2E",
-        (policy.act(obs, KEYS, 0).chunks - expected["libero_actions"]).abs().max(),
-        (inputs["frames"] != expected["cropped"]).sum(),
-    )
-    inputs["frames"] = expected["cropped"]
     for actual, name in zip(policy.senses(inputs), ("projected", "proprio_token"), strict=True):
         close(actual, expected[name], 1e-4)
     close(policy.read(inputs), expected["action_hidden"], 5e-4)
-    close(actions := policy.decide(inputs, KEYS, 0)[0], expected["normalized_actions"], 5e-4)
-    close(policy.robot.commands(actions, obs), expected["libero_actions"], 5e-4)
+    close(policy.decide(inputs, KEYS, 0)[0], expected["normalized_actions"], 5e-4)
+    close(policy.act(obs, KEYS, 0).chunks, expected["libero_actions"], 5e-4)
     plain = build("libero_grpo_openvla_oft", *settings, "policy.gripper=none")
-    close(plain.robot.commands(actions, obs), expected["actions"], 5e-4)
+    close(plain.act(obs, KEYS, 0).chunks, expected["actions"], 5e-4)
 
 
 def whole_chunks(family, test_data, cases, *settings, path=None):

@@ -103,3 +103,36 @@ class Spawns(Walk):
 
     def close(self):
         self.closed.touch()
+
+
+class Signal(Simulator):
+    """What LIBERO observes, in small. The frame is red or blue, and says which way the first two actions should go.
+
+    The best that a policy can do without looking is 0 a step, and the expert earns 1.
+    """
+
+    action_shape, trials, upside_down = (7,), 32, True
+
+    def __init__(self, steps=1):
+        self.steps = steps
+
+    def time_limit(self, task):
+        return self.steps
+
+    def reset(self, task, seed):
+        self.way, self.rng = 2 * (seed % 2) - 1, np.random.default_rng(seed)
+        self.instruction = ["open the top drawer", "pick up the black bowl and place it on the plate"][seed // 2 % 2]
+
+    def step(self, action):
+        reward = float(np.clip(2 * self.way * action[:2], -1, 1).mean())
+        return Outcome(reward, End.OPEN, reward > 0.5)
+
+    def observe(self):
+        image = self.rng.integers(0, 32, (16, 16, 3), dtype=np.uint8)
+        image[..., 1 - self.way] += 200
+        state = self.rng.uniform(-0.1, 0.1, 8).astype(np.float32)
+        return {"image": image, "wrist_image": image[::-1], "state": state, "instruction": self.instruction}
+
+    def expert(self, rng):
+        action = np.array([self.way / 2, self.way / 2, 0.2, 0, 0, -0.2, self.way], dtype=np.float32)
+        return action, action

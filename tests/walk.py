@@ -1,8 +1,8 @@
-"""The toy simulator as `env=walk`. `python -m walk` is the `triga` command with it."""
+"""The toy simulators as `env=walk` and `env=signal`. `python -m walk` is the `triga` command with them."""
 
 from dataclasses import dataclass
 
-from toy import Walk, Wide
+from toy import Signal, Walk, Wide
 from triga import recipes
 from triga.config import EnvConfig
 from triga_envs.child import Launch
@@ -55,7 +55,18 @@ class WalkConfig(EnvConfig):
         return InlineEnv(Wide if self.wide else Walk, allotment.slots, Rules(self.chunk))
 
 
+@dataclass
+class SignalConfig(EnvConfig):
+    name: str = "signal"
+    chunk: int = 1
+    steps: int = 1
+
+    async def start(self, config, allotment):
+        return InlineEnv(lambda: Signal(self.steps), allotment.slots, Rules(self.chunk))
+
+
 recipes.register("env", WalkConfig)
+recipes.register("env", SignalConfig)
 
 if __name__ == "__main__":
     import walk  # noqa: F401  registers the classes under a name that workers can import

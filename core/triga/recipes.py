@@ -107,6 +107,7 @@ def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
     choices = {"policy": str(card["policy"].get("name")), "algorithm": "grpo", "placement": "single"}
     ConfigStore.instance().store("export", {"defaults": ["base", {"policy": "???"}, {"algorithm": "???"}]})
     tree = _compose("the export", "export", choices)
+    OmegaConf.set_struct(tree, None)  # the sections' types still refuse unknown keys, and dictionaries take any
     try:
         tree.merge_with({"policy": card["policy"], "eval": {"temperature": card.get("temperature")}})
     except OmegaConfBaseException as error:

@@ -145,7 +145,7 @@ class VLAConfig(RobotPolicyConfig):
         policy = self.build(config, spec, Compute(torch.device("meta"), torch.float32))
         export.write(policy, trained, folder, getattr(torch, dtype))
         settings = replace(policy.settings, statistics="checkpoint", statistics_key=policy.robot.key)
-        recorded = {key: getattr(settings, key) for key in ("name", "instruction", *self.travels)}
+        recorded = {key: getattr(settings, key) for key in ("name", "instruction", *self.travels)} | {"path": "."}
         return recorded | ({"horizon": policy.horizon} if "horizon" in recorded else {})
 
     def reopen(self, folder: Path, typed: Collection[str]) -> None:

@@ -1,6 +1,8 @@
 """What a VLA needs, for `triga plan`: from a local config.json, or else at the published size."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +20,13 @@ class _Part(NamedTuple):
     tokens: int
     frozen_from: tuple[str, ...]
     """The settings of `policy.freeze` that put it in the trunk."""
-    extra: int = 0
-    """Parameters outside its blocks."""
+    linears: Sequence[tuple[int, int]] = ()
+    """Besides those of `size`."""
+    embeddings: int = 0
+
+    @property
+    def outer(self) -> int:
+        return sum(map(math.prod, self.linears)) + self.embeddings
 
 
 def estimate(policy: VLAConfig, config: Config) -> Footprint:
@@ -29,24 +36,24 @@ def estimate(policy: VLAConfig, config: Config) -> Footprint:
     if isinstance(policy, Pi0Config):
         siglip, stack, expert, vocabulary = sizes.pi0(settings)
         suffix = (horizon + 1) * (policy.denoise_steps if policy.noise == "flow_noise" else 1)
-        norms = (6 * expert.depth + 3) * expert.width**2 * isinstance(policy, Pi05Config)
+        norms = (2 * expert.depth + 1) * isinstance(policy, Pi05Config)
         parts = [
             _Part(siglip, seen, vision),
-            _Part(stack, seen + _PROMPT, ("backbone",), (vocabulary + siglip.width) * stack.width),
-            _Part(expert, suffix, (), 3 * expert.width**2 + norms),
+            _Part(stack, seen + _PROMPT, ("backbone",), [(siglip.width, stack.width)], vocabulary * stack.width),
+            _Part(expert, suffix, (), [(expert.width, 3 * expert.width)] * (1 + norms)),
         ]
         digests = {"vision": 2 * seen * siglip.width, "backbone": _cache(stack) * (seen + _PROMPT)}
     else:
         dino, siglip, stack, vocabulary, _ = sizes.openvla(settings)
         joined, suffix = dino.width + siglip.width, horizon * _DIMENSIONS
-        extra = (2 * vocabulary + 4 * joined + stack.width) * stack.width + 4 * joined**2
+        linears = [*itertools.pairwise((joined, 4 * joined, stack.width, stack.width, vocabulary))]
         parts = [_Part(dino, seen, vision), _Part(siglip, seen, vision)]
-        parts.append(_Part(stack, seen + _PROMPT + suffix, ("backbone",), extra))
+        parts.append(_Part(stack, seen + _PROMPT + suffix, ("backbone",), linears, vocabulary * stack.width))
         digests = {"vision": 2 * seen * joined, "backbone": 2 * suffix * stack.width}
 
     trained = [part for part in parts if policy.freeze not in part.frozen_from]
-    total, loose = (sum(_block(p.size) * p.size.depth + p.extra for p in some) for some in (parts, trained))
-    adapters = policy.lora_rank * sum(p.size.depth * sum(map(sum, p.size.linears)) for p in trained)
+    total, loose = (sum(_block(p.size) * p.size.depth + p.outer for p in some) for some in (parts, trained))
+    adapters = policy.lora_rank * sum(sum(map(sum, [*p.size.linears * p.size.depth, *p.linears])) for p in trained)
     head = (_DIMENSIONS + 2) * stack.width**2 * (isinstance(policy, OFTConfig) and policy.head == "l1")
     tokens = seen + _PROMPT + suffix
     kept = sum(_kept(part.size, config.trainer.gradient_checkpointing) * part.tokens for part in trained)
@@ -54,7 +61,7 @@ def estimate(policy: VLAConfig, config: Config) -> Footprint:
     return Footprint(
         trainable=(adapters or loose) + head,
         frozen=total if adapters else total - loose,
-        largest_block=max((2 * _block(part.size) + part.extra for part in trained), default=0),
+        largest_block=max((2 * _block(part.size) + part.outer for part in trained), default=0),
         tokens=tokens,
         training_token=kept // tokens + 4 * stack.inner,
         deciding=tokens * (4 * stack.inner + 8 * stack.width + 2 * _cache(stack) * (policy.name != "openvla_oft")),

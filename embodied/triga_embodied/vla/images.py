@@ -1,6 +1,10 @@
-"""How published pipelines bring a frame to 224 px. Each maps [frames, height, width, 3] bytes to bytes."""
+"""How published pipelines bring a frame to 224 px. Each maps [frames, height, width, 3] bytes to bytes.
+
+OpenVLA's were TensorFlow's. A pixel that is one level off moves an action, so these keep its order of float32 steps.
+"""
 
 import io
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -25,18 +29,27 @@ def jpeg(frames: Tensor) -> Tensor:
 
 
 def lanczos(frames: Tensor) -> Tensor:
-    """Rounded once, after both axes."""
-    rows, columns = (_lanczos_weights(size).to(frames.device) for size in frames.shape[1:3])
-    return _bytes((rows @ frames.permute(0, 3, 1, 2).double() @ columns.T).permute(0, 2, 3, 1))
+    """Rows and then columns, rounded once."""
+    for _ in range(2):
+        taps, weights = (torch.from_numpy(table).to(frames.device) for table in _lanczos_taps(frames.shape[1]))
+        total = torch.zeros((), device=frames.device)
+        for tap, weight in zip(taps, weights, strict=True):
+            total = total + frames[:, tap] * weight[:, None, None]
+        frames = total.transpose(1, 2).contiguous()
+    return _bytes(frames)
 
 
 @cache
-def _lanczos_weights(size: int) -> Tensor:
-    step = size / SIDE
-    inputs, outputs = (torch.arange(count, dtype=torch.float64) + 0.5 for count in (size, SIDE))
-    distance = (inputs - outputs[:, None] * step) / max(step, 1)
-    weights = distance.sinc() * (distance / 3).sinc() * (distance.abs() < 3)
-    return weights / weights.sum(1, keepdim=True)
+def _lanczos_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """[taps, 224]: the pixels that each output is drawn from, and their weights."""
+    step = 1 / (np.float32(SIDE) / size)
+    stretch, centres = max(step, np.float32(1)), (np.arange(SIDE, dtype=np.float32) + 0.5) * step
+    taps = np.ceil(centres - 3 * stretch - 0.5) + np.arange(2 * math.ceil(3 * stretch) + 1, dtype=np.float32)[:, None]
+    x, pi = np.abs((taps + 0.5 - centres) * (1 / stretch)), np.float32(math.pi)
+    sine, third = (np.sin(angle.astype(np.float64)).astype(np.float32) for angle in (pi * x, pi * x / 3))
+    weights = np.where(x > 1e-3, 3 * sine * third / (pi * pi * x * x).clip(min=1e-9), 1)
+    weights *= (x <= 3) & (taps >= 0) & (taps < size)
+    return taps.clip(0, size - 1).astype(np.int64), weights * (1 / weights.sum(0))
 
 
 @full_precision()
@@ -62,10 +75,10 @@ def pad(frames: Tensor) -> Tensor:
 
 
 def crop(frames: Tensor, area: float) -> Tensor:
-    """The centre of a 224 px frame, stretched back. In TensorFlow's order and in float32, which decide the floor."""
-    start = (1 - (side := torch.tensor(area, device=frames.device).sqrt())) / 2
+    """The centre of a 224 px frame, stretched back."""
+    start = (1 - (side := np.sqrt(np.float32(area)))) / 2
     step = ((start + side) - start) * (SIDE - 1) / (SIDE - 1)
-    places = start * (SIDE - 1) + torch.arange(SIDE, device=frames.device) * step
+    places = torch.from_numpy(start * (SIDE - 1) + np.arange(SIDE, dtype=np.float32) * step).to(frames.device)
     low, high, share = places.floor().long(), places.ceil().long().clamp(max=SIDE - 1), places.frac()
     x = frames * (1 / 255)
     x = x[:, :, low] + (x[:, :, high] - x[:, :, low]) * share[:, None]
