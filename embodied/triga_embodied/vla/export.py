@@ -24,7 +24,7 @@ def write(policy: VLA, trained: Mapping[str, Tensor], folder: Path, dtype: torch
     check_fit(policy.tensors(), {name: trained[name].shape for name in trained}, complete=True)
     scales = policy.robot.state_dict(prefix="robot.")
     if not all(torch.allclose(trained[name], scale, rtol=1e-9, atol=1e-12) for name, scale in scales.items()):
-        raise UserError("the statistics are no longer those that the run trained with. Restore their file or data set.")
+        raise UserError("the statistics are no longer those that the run trained with. Restore its data set.")
     source, value = policy.checkpoint, partial(_value, policy, trained)
 
     def stored(name: str, like: Tensor) -> Tensor:

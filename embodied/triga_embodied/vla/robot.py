@@ -24,7 +24,7 @@ _OPENS = {"libero": -1, "bridge": 1}
 
 
 class Robot(nn.Module):
-    """`action_dims` and `state_dims` are the network's. The scales are buffers, so a run's checkpoints keep them."""
+    """`action_dims` and `state_dims` are the network's."""
 
     def __init__(self, config: VLAConfig, spec: Spec, folder: Path, env: EnvConfig) -> None:
         super().__init__()
@@ -109,7 +109,9 @@ class Robot(nn.Module):
         return moves + ([Gripper(_OPENS[config.gripper])] if config.gripper in _OPENS else [])
 
     def _scale(self, what: str, dimensions: int) -> Scale:
-        return Scale(self.statistics[what], self._config.normalize, self._config.eps, dimensions)
+        """A run's checkpoints keep statistics that were fitted, since the data set may change."""
+        config = self._config
+        return Scale(self.statistics[what], config.normalize, config.eps, dimensions, config.statistics == "fit")
 
     def _covered(self, what: str, needed: int, may_exceed: bool) -> int:
         covered = Scale.length(self.statistics.get(what), self._config.normalize, what)

@@ -29,13 +29,13 @@ class Scale(Transform):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, figures: Figures, by: str, eps: float, dimensions: int) -> None:
+    def __init__(self, figures: Figures, by: str, eps: float, dimensions: int, stored: bool = False) -> None:
         super().__init__()
         first, second = (torch.tensor(figures[field][:dimensions], dtype=torch.float64) for field in _FIELDS[by])
         radius = second + eps if by == "std" else (second - first + eps) / 2
         applies = torch.tensor((figures.get("mask") or [True] * dimensions)[:dimensions], dtype=torch.bool)
-        self.register_buffer("centre", (first if by == "std" else first + radius).where(applies, 0))
-        self.register_buffer("radius", radius.where(applies, 1))
+        self.register_buffer("centre", (first if by == "std" else first + radius).where(applies, 0), stored)
+        self.register_buffer("radius", radius.where(applies, 1), stored)
 
     @staticmethod
     def length(figures: Figures | None, by: str, what: str) -> int:
