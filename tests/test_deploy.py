@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from triga.device import Compute
 from triga.scheduler import roles
 from triga.training import store
 from triga_embodied.server import MOST_BYTES
-from vlas import L1, build, copy, observations, words
+from vlas import L1, build, copy, libero, observations, words
 
 OWN = f"policy.id={ROOT / 'examples/own_policy.py'}:Residual"
 
@@ -86,7 +87,7 @@ def test_an_export_has_the_published_layout_and_gives_the_trainers_actions(name,
 def test_an_exports_conventions_win_with_a_warning_unless_told_otherwise(vla, test_data, tmp_path, caplog):
     source = copy(test_data, "openvla", tmp_path / "source")
     (source / "modeling_prismatic.py").write_text("raise SystemExit('this was run')")
-    train(tmp_path / "run", vla("openvla"), f"policy.path={source}", "policy.resize=pad", "env.steps=1")
+    train(tmp_path / "run", vla("openvla"), f"policy.path={source}", "policy.resize=pad", "policy.instruction=wave")
     folder = export(tmp_path / "run", tmp_path / "export", "--dtype", "bfloat16")
     assert {tensor.dtype for tensor in stored(folder).values()} == {torch.bfloat16}
     assert {file.name for file in source.iterdir() if "-of-" not in file.name} < {f.name for f in folder.iterdir()}
@@ -95,6 +96,12 @@ def test_an_exports_conventions_win_with_a_warning_unless_told_otherwise(vla, te
     assert build("libero_ppo_openvla", f"policy.path={folder}").settings.resize == "pad"
     assert "its own policy.resize=pad (not jpeg_lanczos), policy.crop=1.0 (not 0.9)." in caplog.text
     assert build("libero_ppo_openvla", f"policy.path={folder}", "policy.conventions=config").settings.crop == 0.9
+    config, compute = recipes.load("libero_ppo_openvla", [f"policy.path={folder}"]), Compute.detect("auto", gpu=False)
+    silent = replace(libero(1), shapes={"image": (64, 64, 3)})
+    assert [config.policy.build(config, spec, compute).settings.instruction for spec in (silent, libero(1))] == [
+        "wave",
+        None,
+    ]
 
 
 def test_mistakes_in_exporting_and_serving_are_messages_and_nothing_is_lost(robot, text, tmp_path, capsys):

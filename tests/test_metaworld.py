@@ -52,6 +52,13 @@ def test_an_episode_can_outlast_metaworlds_own_limit():
     assert len(reply["rewards"]) == 510
 
 
+def test_the_sparse_reward_pays_only_for_success():
+    with hosted(partial(metaworld.make, "reach", sparse=True), Rules(200)) as driver:
+        driver.reset({0: (0, 0)})
+        _, step = driver.run(driver.env.demonstrate(np.arange(1)))
+    assert step.success[0] and step.rewards[0, : step.executed[0]].tolist() == [0] * (step.executed[0] - 1) + [1]
+
+
 def test_a_mistyped_task():
     with (
         pytest.raises(UserError, match="Did you mean door-open-v3"),

@@ -196,6 +196,17 @@ def test_the_embeddings_load_under_their_other_name(test_data, tmp_path):
     assert torch.equal(renamed.prefix.lm_head.weight, plain.prefix.lm_head.weight)
 
 
+def test_a_value_head_loads_under_rlinfs_earlier_names(test_data, tmp_path):
+    folder, head = (
+        copy(test_data, "openvla", tmp_path / "m"),
+        load_file(test_data / "vla/openvla/value_head.safetensors"),
+    )
+    renamed = {re.sub(r"mlp\.(\d)", lambda at: f"head_l{int(at[1]) // 2 + 1}", name): t for name, t in head.items()}
+    save_file(renamed, folder / "critic.safetensors")
+    loaded = build("libero_ppo_openvla", f"policy.path={folder}").state_dict()
+    assert "value_head.head_l3.weight" in renamed and all(torch.equal(loaded[name], head[name]) for name in head)
+
+
 def test_the_tokenizer_is_found_where_openpi_keeps_it_or_fetched_to_there(test_data, tmp_path, monkeypatch):
     asked = []
 

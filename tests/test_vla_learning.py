@@ -43,7 +43,8 @@ def test_rl_teaches_what_only_the_image_says(name, algorithm, vla, tmp_path):
 @pytest.mark.parametrize("name", ["openvla", "openvla_oft", "pi0", "pi05"])
 def test_a_scripted_expert_is_imitated(name, vla, tmp_path):
     family, *settings = LEARNERS[name]
-    warmup = ["warmup.episodes=16", f"warmup.epochs={400 if 'pi' in family else 60}", "warmup.lr=5e-3", "run.steps=0"]
+    warmup = ["warmup.episodes=16", "warmup.epochs=60", "warmup.lr=5e-3", "run.steps=0"]
+    warmup += ["warmup.epochs=1200", "warmup.lr=1e-2", "optim.beta2=0.95", "policy.denoise_steps=10"] * ("pi" in family)
     (line,) = train(tmp_path, vla(family), *settings, *SIGNAL, *warmup, "run.eval_every=1")
     print(f"{name}: held-out return {line['eval/return']:.2f} after the warm-up")
     assert line["eval/return"] > 0.8
@@ -53,7 +54,7 @@ FITS = {
     "openvla": ["openvla", "run.steps=6", "optim.lr=5e-3", "policy.lora_rank=8"],
     "openvla_oft, L1": ["openvla_oft", "run.steps=12", "optim.lr=5e-3", "policy.lora_rank=8", "policy.cameras=1"],
     "openvla_oft": ["openvla_oft", "run.steps=8", "optim.lr=5e-3", "policy.head=discrete", "policy.cameras=1"],
-    "pi0": ["pi0", "run.steps=40", "optim.lr=5e-3", "policy.freeze=backbone", "policy.horizon=2"],
+    "pi0": ["pi0", "run.steps=60", "optim.lr=1e-2", "policy.freeze=backbone", "policy.horizon=2"],
     "pi05": ["pi05", "run.steps=40", "optim.lr=5e-3", "policy.freeze=backbone", "policy.horizon=2"],
 }
 

@@ -114,7 +114,7 @@ def test_rlinfs_logprobs_values_and_gradients(family, test_data, arrays, cases, 
     same_gradients(policy, scores["logprob"] @ expected["grad_weights"].flatten(), expected)
 
 
-def test_a_separate_adapter_is_merged_only_if_named(test_data, arrays, cases, tmp_path):
+def test_a_separate_adapter_is_merged_only_if_named(test_data, arrays, cases, tmp_path, caplog):
     plain, adapted, base = arrays("openvla_oft/rl"), arrays("openvla_oft/lora"), tmp_path / "c++"
     shutil.copytree(test_data / "vla/openvla_oft/lora_adapter", copy(test_data, "openvla_oft", base) / "lora_adapter")
     for path, expected in ((base, plain), (f"{base}+{base}/lora_adapter", adapted), (f"{base}+{base}", adapted)):
@@ -123,6 +123,7 @@ def test_a_separate_adapter_is_merged_only_if_named(test_data, arrays, cases, tm
         inputs |= {"frames": plain["resized"][:, None], "bins": plain["tokens"].flatten(1) - 31744}
         close(policy.language_model.lm_head(policy.read(inputs), policy.action_ids), expected["action_logits"], 2e-3)
         close(policy.score(inputs, 1.6, False)["logprob"].values, expected["logprobs"], 5e-4)
+    assert caplog.text.count("lora_adapter folder, which is not applied") == 1
 
 
 def test_the_l1_head_with_wrist_camera_and_state(test_data, arrays, cases):

@@ -21,7 +21,7 @@ NO_DOWNLOAD = ["env.id=PickCube-v1", "env.kwargs.control_mode=pd_ee_delta_pose",
 VARIED = {
     "libero": ["env.reach_reward=1", "env.id=spatial/0"],
     "maniskill": [*NO_DOWNLOAD, "env.max_steps=16"],
-    "metaworld": ["env.id=reach-v3", "env.image_size=64", "env.effects=false"],
+    "metaworld": ["env.id=reach-v3", "env.image_size=64", "env.effects=false", "env.sparse=false"],
 }
 RUNNABLE = [name for name in FULL_SIZE if name.partition("_")[0] in VARIED and "_sft_" not in name]
 

@@ -14,6 +14,7 @@ from test_runtime import OneDevice
 from test_sharding import check, update
 from triga import recipes
 from triga.ragged import Ragged, move, take
+from triga.training.reference import Reference
 from triga_embodied.vla import statistics
 from triga_embodied.vla.transforms import Delta, Gripper, Scale, Select
 from vlas import FAMILIES, L1, build, observations
@@ -96,6 +97,23 @@ def test_frozen_layers_run_once_a_frame_and_the_gradient_is_the_same(name, vla):
         results[room] = {name: tensor.detach() - before[name] for name, tensor in trainer._policy.tensors().items()}
     assert frames[0] == decisions < frames[2] < frames[1] == 4 * decisions
     assert all(relative_error(moved, results[0]) < 2e-3 for moved in results.values())
+
+
+def test_with_lora_the_reference_keeps_the_noise_that_rl_started_with(vla):
+    policy = build(vla("openvla_oft"), *L1, "policy.lora_rank=2")
+    reference = Reference(policy)
+    policy.log_std.data += 1
+    with reference.policy() as before:
+        assert before.log_std.tolist() == [-2.5] * 7
+    policy = build(vla("openvla"), "policy.lora_rank=2")
+    assert Reference(policy).module is policy
+
+
+def test_pi0s_critic_trains_nothing_under_it(vla):
+    policy = build(vla("pi0"), "policy.cameras=1")
+    torch.nn.init.ones_(policy.value_head.mlp[-1].weight)
+    policy.act(observations(["go"]), torch.arange(1), 1.0).tokens["value"].sum().backward()
+    assert {name.partition(".")[0] for name, p in policy.named_parameters() if p.grad is not None} == {"value_head"}
 
 
 def test_every_variant_gives_one_process_s_update_on_two_ranks(vla, tmp_path):

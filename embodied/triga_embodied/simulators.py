@@ -185,6 +185,8 @@ class MetaWorldConfig(SimulatorConfig):
     """Tasks, `MT10` or `MT50`, joined with +."""
     early_end: Annotated[str, one_of(*EARLY_ENDS)] = "never"
     """As in MetaWorld, which pays for every step: an episode that ended at success would earn less."""
+    sparse: bool = False
+    """Pay 1 for a step of success, in place of MetaWorld's shaped reward."""
     one_hot: bool | None = None
     """End `state` with which of the 50 tasks this is. Unset, if there are several."""
     image_size: ImageSize = 128
@@ -205,7 +207,7 @@ class MetaWorldConfig(SimulatorConfig):
 
     def maker(self, protocol: Mapping[str, Any]) -> Callable[[], Simulator]:
         options = {name: protocol[name] for name in ("settle_steps", "trials")}
-        options |= self._pick("pixels", "one_hot", "image_size", "camera", "effects")
+        options |= self._pick("pixels", "one_hot", "sparse", "image_size", "camera", "effects")
         return partial(metaworld.make, self.id, **options)
 
 

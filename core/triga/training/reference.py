@@ -10,11 +10,14 @@ from triga.policy import Policy
 
 
 class Reference:
-    """With LoRA, the policy with its adapters off. Otherwise, a copy of it from before RL, which shares its trunk."""
+    """Where only adapters train, the policy with those off. Otherwise, a copy from before RL, sharing its trunk."""
 
     def __init__(self, policy: Policy) -> None:
         self._adapters = [module for module in policy.modules() if hasattr(module, "lora_A")]
         self._trainable = [p for layer in self._adapters for p in layer.parameters() if p.requires_grad]
+        acting = (p for name, p in policy.named_parameters() if p.requires_grad and not name.startswith("value_head."))
+        if not set(acting) <= set(self._trainable):
+            self._adapters, self._trainable = [], []
         shared = {id(module): module for module in policy.trunk()}
         self.module = policy if self._adapters else copy.deepcopy(policy, shared)
 

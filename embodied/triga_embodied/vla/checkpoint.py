@@ -1,5 +1,6 @@
 """A published checkpoint's tensors, read one at a time. None of its code is run."""
 
+import logging
 import math
 import pickle
 from collections.abc import Iterator
@@ -13,14 +14,15 @@ from triga import UserError
 from triga_embodied.vla import files
 from triga_embodied.vla.linear import merge
 
+log = logging.getLogger("triga.vla")
+
 SEPARATE = ("action_head", "proprio_projector")
 """OpenVLA-OFT's modules, each in a file of its own."""
 
 _REFUSED = {"vision_backbone": "FiLM", "noisy_action_projector": "a diffusion head"}
-_TIED = {
-    "paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight": (
-        "paligemma_with_expert.paligemma.lm_head.weight"
-    )
+_ALIASES = {
+    "paligemma.model.language_model.embed_tokens.": "paligemma.lm_head.",
+    **{f"value_head.head_l{layer + 1}.": f"value_head.mlp.{2 * layer}." for layer in range(3)},  # RLinf's earlier names
 }
 _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 
@@ -39,7 +41,7 @@ class Checkpoint:
                 raise UserError(f"policy.path={path} has {file.name}, so it uses {variant}, which is not supported.")
         for file in self._shards():
             for key, like in _index(file):
-                name = _TIED.get(key, key)
+                name = next((key.replace(old, new) for old, new in _ALIASES.items() if old in key), key)
                 if name == key and self._places.get(name, (file,))[0] != file:
                     raise UserError(f"{file} and {self._places[name][0].name} both hold {name}. Remove the stale one.")
                 self._add(name, file, key, like)
@@ -51,6 +53,11 @@ class Checkpoint:
             raise UserError(f"policy.path={path} has a diffusion head, which is not supported.")
         for adapter in adapters:
             self._adapt(files.fetch(adapter))
+        if not adapters and (self.folder / "lora_adapter/adapter_config.json").exists():
+            log.warning(
+                f"{path} has a lora_adapter folder, which is not applied: OFT's authors have merged theirs. If this "
+                f"one is not merged, as in RLinf's Base-Lora checkpoints, write policy.path={path}+{path}"
+            )
 
     def __getitem__(self, name: str) -> Tensor:
         value = _read(*self._places[name])

@@ -129,7 +129,9 @@ class VLAConfig(RobotPolicyConfig):
             kinds = [kind.name for kind in FAMILIES if checkpoint.has(kind.mark)]
             hint = f"Use a recipe for policy={' or '.join(kinds)}." if kinds else f"It has no {self.mark}."
             raise UserError(f"policy.path={self.path} is not a checkpoint of policy={self.name}. {hint}")
-        return self._settled(checkpoint.folder).assemble(config, spec, checkpoint, compute)
+        return self._settled(checkpoint.folder, "instruction" in spec.shapes).assemble(
+            config, spec, checkpoint, compute
+        )
 
     def assemble(self, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute) -> VLA:
         raise NotImplementedError
@@ -155,8 +157,8 @@ class VLAConfig(RobotPolicyConfig):
     def _recorded(self) -> bool:
         return self.conventions == "checkpoint" and Path(files.parts(self.path)[0], exports.CARD).expanduser().exists()
 
-    def _settled(self, folder: Path) -> Self:
-        """With the conventions of the export in `folder`, if it is one."""
+    def _settled(self, folder: Path, instructed: bool = True) -> Self:
+        """With the conventions of the export in `folder`, if it is one; and its instruction, if there is no other."""
         card = exports.read_card(folder) if self.conventions == "checkpoint" else None
         if card is None:
             return self
@@ -165,7 +167,8 @@ class VLAConfig(RobotPolicyConfig):
                 f"policy.path={self.path} is an export of policy={name}, and not of policy={self.name}. "
                 "To read its weights all the same, set policy.conventions=config."
             )
-        recorded = {key: card["policy"][key] for key in self.travels if key in card["policy"]}
+        keys = (*self.travels, *["instruction"] * (self.instruction is None and not instructed))
+        recorded = {key: card["policy"][key] for key in keys if key in card["policy"]}
         try:
             settled: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(self), recorded))
         except OmegaConfBaseException as error:

@@ -64,8 +64,9 @@ class Layer(nn.Module):
         if mask is None:
             return None, cache
         queries = _rotate(attention.q_proj(normed).unflatten(-1, (size.heads, -1)), turns).transpose(1, 2)
-        shared = cache.permute(2, 0, 3, 1, 4)[:, :, :, None].expand(-1, -1, -1, size.heads // size.kv_heads, -1, -1)
-        keys, values = shared.flatten(2, 3)
+        # Copied, not expanded: with heads of stride 0, torch 2.13's CUDA kernel can take the wrong row of the mask.
+        shared = cache.repeat_interleave(size.heads // size.kv_heads, 3) if size.heads > size.kv_heads else cache
+        keys, values = shared.permute(2, 0, 3, 1, 4)
         attended = scaled_dot_product_attention(queries, keys, values, mask)
         x = _add(x, attention.o_proj(attended.transpose(1, 2).flatten(2)), gate)
         normed, gate = self.post_attention_layernorm(x, condition)

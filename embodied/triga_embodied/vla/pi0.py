@@ -194,7 +194,8 @@ class Pi0(VLA):
         """hidden: [decisions, steps, horizon, width]. A sampler has every step's, and a trainer the scored ones'."""
         if self.value_head is None:
             return {}
-        return {"value": self.value_head(hidden.mean(2) if summary is None else summary[:, None]).mean(1, True)}
+        read = hidden.mean(2) if summary is None else summary[:, None]
+        return {"value": self.value_head(read.detach()).mean(1, True)}  # as in RLinf, its errors leave the flow alone
 
 
 def _widen(x: Tensor) -> Tensor:

@@ -90,10 +90,11 @@ class MetaWorld(Simulator):
         settle_steps: int = 0,
         trials: int = 50,
         one_hot: bool | None = None,
+        sparse: bool = False,
     ) -> None:
         self.tasks, self.trials = select(selection), trials
         self._pixels, self._side, self._view, self._effects = pixels, image_size, camera, effects
-        self._settle_steps = settle_steps
+        self._settle_steps, self._sparse = settle_steps, sparse
         one_hot = len(self.tasks) > 1 if one_hot is None else one_hot
         self._known = np.array(list(env_dict.MT50_V3) if one_hot else [], dtype=str)
         self._table: _Table | None = None
@@ -117,7 +118,7 @@ class MetaWorld(Simulator):
     def step(self, action: np.ndarray) -> Outcome:
         self._state, reward, _, _, info = self._env.step(action)
         success = bool(info["success"])
-        return Outcome(float(reward), End.TERMINATED if success else End.OPEN, success)
+        return Outcome(float(success if self._sparse else reward), End.TERMINATED if success else End.OPEN, success)
 
     def observe(self) -> dict[str, Any]:
         if not self._pixels:
