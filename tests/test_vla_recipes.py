@@ -20,7 +20,7 @@ FULL_SIZE = {name: family for name in recipes.shipped() for family in FAMILIES i
 NO_DOWNLOAD = ["env.id=PickCube-v1", "env.kwargs.control_mode=pd_ee_delta_pose", "policy.instruction=lift the cube"]
 VARIED = {
     "libero": ["env.reach_reward=1", "env.id=spatial/0"],
-    "maniskill": [*NO_DOWNLOAD, "env.max_steps=16"],
+    "maniskill": NO_DOWNLOAD,
     "metaworld": ["env.id=reach-v3", "env.image_size=64", "env.effects=false", "env.sparse=false"],
 }
 RUNNABLE = [name for name in FULL_SIZE if name.partition("_")[0] in VARIED and "_sft_" not in name]
@@ -35,6 +35,8 @@ def test_each_is_planned_within_80_gb_with_no_download(name, capsys):
     counts = re.search(r"about (\S+) M trainable and (\S+) M frozen", printed).groups()
     published = 3_240 if "pi0" in name else 7_540
     assert sum(float(count.replace(",", "")) for count in counts) == pytest.approx(published, rel=0.05)
+    small = recipes.load(name, [*path, "smoke=true"])
+    assert "_sft_" in name or small.env.rules(small).limit(None, evaluation=False) <= 8 * small.env.chunk
     assert 5 < max(map(float, re.search(r"the fullest GPU +(.*)", printed)[1].split())) < 80
 
 

@@ -103,6 +103,11 @@ class SimulatorConfig(EnvConfig):
             raise UserError("env.device=gpu, but the env worker has no GPU. Set env.device=auto, or see `triga plan`.")
         return present
 
+    def _shortened(self, decisions: int) -> dict[str, int]:
+        """For `smoke_limits`."""
+        keys = ["env.max_steps", *["env.train_max_steps"] * bool(self.train_max_steps)]
+        return dict.fromkeys(keys, decisions * self.chunk)
+
     def _pick(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
@@ -124,6 +129,9 @@ class ManiSkillConfig(SimulatorConfig):
     @property
     def uses_gpu(self) -> bool:
         return self.device != "cpu"
+
+    def smoke_limits(self) -> dict[str, int]:
+        return self._shortened(4) if self.max_steps else {}
 
     def maker(self, protocol: Mapping[str, Any]) -> Callable[[], Simulator]:
         return partial(maniskill.make, self.id, **self._pick("pixels", "camera", "plugin", "kwargs"))
@@ -171,7 +179,7 @@ class LiberoConfig(SimulatorConfig):
         return super().host_bytes(slots, cores) + further * 1200 * 2**20
 
     def smoke_limits(self) -> dict[str, int]:
-        return {"env.max_steps": 2 * self.chunk}
+        return self._shortened(2)
 
     def maker(self, protocol: Mapping[str, Any]) -> Callable[[], Simulator]:
         options = {name: protocol[name] for name in ("settle_steps", "settle_gripper", "script_seed")}
@@ -203,7 +211,7 @@ class MetaWorldConfig(SimulatorConfig):
     )
 
     def smoke_limits(self) -> dict[str, int]:
-        return {"env.max_steps": 8 * self.chunk}
+        return self._shortened(8)
 
     def maker(self, protocol: Mapping[str, Any]) -> Callable[[], Simulator]:
         options = {name: protocol[name] for name in ("settle_steps", "trials")}
@@ -232,7 +240,7 @@ class BehaviorConfig(SimulatorConfig):
             yield "env=behavior has a process for each of env.num_envs. Set env.processes=null."
 
     def smoke_limits(self) -> dict[str, int]:
-        return {"env.max_steps": 2 * self.chunk}
+        return self._shortened(2)
 
     def maker(self, protocol: Mapping[str, Any]) -> Callable[[], Simulator]:
         return partial(behavior.make, self.id, **self._pick("image_size", "instruction"))
