@@ -12,14 +12,17 @@ import numpy as np
 import pytest
 import torch
 
+import vlas
 from driving import driving, hosted, same
 from jobs import Job, close
 from ranks import build, collect, on_ranks
 from support import metrics, train, write_model
 from test_sharding import EXACT, SEVEN, check, update
+from test_vla_training import TEXTS, VARIANTS
 from triga import recipes, seeds
 from triga.device import Compute
 from triga.engine import HFEngine
+from triga.ragged import move
 from triga.scheduler import roles
 from triga_envs import End, libero, maniskill, metaworld
 from triga_envs.child import Launch
@@ -165,3 +168,22 @@ def test_mujoco_renders_on_the_gpu(make):
     with hosted(make, Rules(), slots=2, launch=Launch(gpu=True)) as driver:
         seen = driver.reset({0: (0, 1), 1: (0, 1)})
     assert "NVIDIA" in driver.env.spec.about["renderer"] and seen[0]["image"].std() > 10 and same(seen[0], seen[1])
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_published_vla_acts_and_trains_as_on_the_cpu(name, vla, gpus, tmp_path):
+    family, *settings = VARIANTS[name]
+    policy, obs, keys = vlas.build(vla(family), *settings), vlas.observations(TEXTS), torch.arange(3)
+    with torch.no_grad():
+        expected = policy.act(obs, keys, 1.0)
+        actual = policy.cuda().act(move(obs, "cuda"), keys.cuda(), 1.0).to(torch.device("cpu"))
+    torch.testing.assert_close(actual.chunks, expected.chunks, atol=1e-3, rtol=0)
+    torch.testing.assert_close(actual.tokens, expected.tokens, atol=2e-3, rtol=0)
+
+    config = recipes.load(str(vla(family)), [*settings, *EXACTLY, "optim.epochs=2", "optim.lr=1e-4"])
+    spec, batch = collect(config)
+    ranks = on_ranks(gpus, {name: partial(update, config, spec, batch, gpu=True)}, tmp_path / "ranks", gpu=True)
+    check(ranks[0][name], update(config, spec, batch), 1e-2)
+    narrow = ["trainer.precision=bfloat16", "trainer.max_logprob_gap=0.5", "placement=single"]
+    (line,) = train(tmp_path / "narrow", vla(family), *settings, *narrow)
+    assert line["grad_norm"] > 0 and line["clip_fraction"] == 0

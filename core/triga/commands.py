@@ -37,6 +37,8 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
             path = Path(config.run.dir) if config.run.dir else fallback
             folder = RunFolder(path / str(number) if multirun else path)
             config.run.dir = str(folder.path)
+            if config.run.epochs:
+                config.run.steps = _steps_for_epochs(config, any(parse(o).key_or_group == "run.steps" for o in variant))
             with folder.claim():
                 folder.check(config)
                 for message in config.idle():
@@ -49,6 +51,15 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
 
                     runner.train(config, folder, launch)
                 progress.summarize(folder.metrics(), folder.path)
+
+
+def _steps_for_epochs(config: Config, limited: bool) -> int:
+    """`run.steps` is a limit on them if it was typed, or under smoke."""
+    tasks, groups = len(config.env.peek(config).train), config.rollout.groups
+    if tasks < groups:
+        raise UserError(f"run.epochs: the {tasks} training tasks do not fill one step of rollout.groups={groups}.")
+    steps = (config.run.epochs or 0) * (tasks // groups)
+    return min(steps, config.run.steps) if limited or config.smoke else steps
 
 
 def show_plan(recipe: str, overrides: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -31,6 +32,8 @@ class RunConfig:
     dir: str | None = None
     """The run's folder. The same command with the same folder resumes. Unset, a new folder under runs/."""
     steps: Natural = 100
+    epochs: OptionalCount = None
+    """Passes over the training tasks, in place of `steps`. Each drops the tasks that would not fill its last step."""
     seed: Annotated[int, within(0, 2**63 - 1)] = 0
     save_every: Natural = 10
     """Steps between checkpoints. The last step is always saved."""
@@ -82,6 +85,8 @@ class RolloutConfig:
     horizon: OptionalCount = None
     """Environment steps that each slot gives a batch, in place of whole episodes."""
     temperature: Positive = 1.0
+    shuffle: bool = True
+    """Take the training tasks in a new order on each pass, and not as they are listed."""
 
 
 @dataclass
@@ -122,6 +127,8 @@ class OptimConfig:
 class EvalConfig:
     episodes: OptionalCount = None
     """Unset, the environment decides: see `Spec.eval_episodes`."""
+    samples: Count = 1
+    """Attempts at each of those episodes, for avg@k and pass@k."""
     protocol: str | None = None
     """A named way of measuring, for an environment that has several. Unset, its first."""
     temperature: Annotated[float | None, within(0)] = None
@@ -206,6 +213,16 @@ class EnvConfig(Component):
 
     async def start(self, config: Config, allotment: Allotment) -> Env:
         raise NotImplementedError
+
+    def peek(self, config: Config) -> Spec:
+        """Start one slot here, only to see what the environment offers."""
+
+        async def look() -> Spec:
+            env = await self.start(config, Allotment(1, gpu=self.uses_gpu))
+            await env.close()
+            return env.spec
+
+        return asyncio.run(look())
 
 
 @dataclass(frozen=True)
@@ -366,6 +383,7 @@ class Config:
             "optim.critic_only_steps": 1,
             "algorithm.resample_rounds": 0,
             "eval.episodes": 4,
+            "eval.samples": 2,
             "eval.record": 1,
             "engine.tensor_parallel": 1,
             **({"rollout.horizon": 64} if self.rollout.horizon else {}),
@@ -386,6 +404,10 @@ class Config:
                 f"algorithm={algorithm.name} needs whole episodes, but rollout.horizon={rollout.horizon} cuts them. "
                 "Set rollout.horizon=null."
             )
+        if self.run.epochs and rollout.horizon:
+            yield "run.epochs counts whole episodes, but rollout.horizon cuts them. Set run.steps instead."
+        if self.eval.samples > 1 and not self.eval_temperature:
+            yield f"eval.samples={self.eval.samples} needs attempts that differ. Set eval.temperature; 0.6 is usual."
         if not self.env.rewarded and not algorithm.imitates:
             yield f"env={self.env.name} gives no reward for algorithm={algorithm.name} to raise. Set algorithm=sft."
         if self.env.shards > self.slots:

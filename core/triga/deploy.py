@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from triga import exports, progress, recipes
-from triga.config import Address, Allotment, Config
+from triga.config import Address, Config
 from triga.folder import RunFolder
 from triga.overrides import parse
 from triga_envs import Spec, UserError
@@ -63,16 +63,10 @@ def _open(target: str, overrides: Sequence[str]) -> tuple[Config, Callable[[], S
             f"conventions: `triga serve RECIPE policy.path={target}`."
         )
     config = recipes.load(target, overrides)
-    return config, lambda: asyncio.run(_live_spec(config)), None
+    return config, lambda: config.env.peek(config), None
 
 
 def _trained_spec(config: Config, trained: Path) -> Spec:
     from triga import checkpoint
 
-    return checkpoint.spec(trained) or asyncio.run(_live_spec(config))
-
-
-async def _live_spec(config: Config) -> Spec:
-    env = await config.env.start(config, Allotment(1, gpu=config.env.uses_gpu))
-    await env.close()
-    return env.spec
+    return checkpoint.spec(trained) or config.env.peek(config)

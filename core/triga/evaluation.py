@@ -14,7 +14,7 @@ from triga_envs import Spec
 FORMAT = 1
 
 
-def wilson(successes: int, count: int, z: float = 1.959964) -> tuple[float, float]:
+def wilson(successes: float, count: int, z: float = 1.959964) -> tuple[float, float]:
     """A 95% interval for a success rate."""
     centre = (successes + z**2 / 2) / (count + z**2)
     half = z * math.sqrt(successes * (count - successes) / count + z**2 / 4) / (count + z**2)
@@ -24,7 +24,7 @@ def wilson(successes: int, count: int, z: float = 1.959964) -> tuple[float, floa
 async def evaluate(config: Config, runtime: Runtime, step: int, recordings: Path) -> dict[str, Any]:
     """The contents of an evaluation file. Videos or transcripts go into the folder `recordings`."""
     spec, count = runtime.spec, config.eval.episodes or runtime.spec.eval_episodes
-    episodes = evaluation_episodes(spec, count)
+    episodes = evaluation_episodes(spec, count, samples := config.eval.samples)
     shown = episodes["seed"].argsort(stable=True)[: config.eval.record].tolist()  # one of each task, before a second
     record = {number: str(recordings.resolve() / f"episode_{number}") for number in shown}
     rollout = await run_episodes(runtime, episodes, config.eval_temperature, train=False, record=record)
@@ -37,26 +37,37 @@ async def evaluate(config: Config, runtime: Runtime, step: int, recordings: Path
     by_task: dict[int, list[bool]] = {}
     for task, success in zip(tasks, columns["success"], strict=True):
         by_task.setdefault(task, []).append(success)
+    means = {name: sum(columns[name]) / len(tasks) for name in outcomes}
+    if samples > 1:
+        solved = outcomes["success"].view(count, samples).any(1)
+        means |= {f"avg@{samples}": means["success"], f"pass@{samples}": int(solved.sum()) / count}
     return {
         "format": FORMAT,
         "step": step,
-        **_score(columns["success"]),
+        **_score(columns["success"], samples),
+        "samples": samples,
         "temperature": config.eval_temperature,
         "protocol": _protocol(config, spec, count),
         "simulator": dict(spec.about),
         "simulator_errors": rollout.restarts,
-        "means": {name: sum(columns[name]) / count for name in outcomes},
+        "means": means,
         "tasks": [
-            {"task": spec.tasks[task], **_score(results), "horizon": spec.horizons[task] if spec.horizons else None}
+            {
+                "task": spec.tasks[task],
+                **_score(results, samples),
+                "horizon": spec.horizons[task] if spec.horizons else None,
+            }
             for task, results in by_task.items()
         ],
         "episodes": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
     }
 
 
-def _score(results: Sequence[bool]) -> dict[str, Any]:
+def _score(results: Sequence[bool], samples: int) -> dict[str, Any]:
+    """Attempts at one episode are not independent, so the interval counts them as one."""
     successes, count = sum(results), len(results)
-    return {"success": successes / count, "successes": successes, "count": count, "interval": wilson(successes, count)}
+    interval = wilson(successes / samples, count // samples)
+    return {"success": successes / count, "successes": successes, "count": count, "interval": interval}
 
 
 def _protocol(config: Config, spec: Spec, count: int) -> dict[str, Any]:

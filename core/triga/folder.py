@@ -24,6 +24,7 @@ FORMAT = 1
 _FREE_ON_RESUME = (
     "run.dir",
     "run.steps",
+    "run.epochs",
     "run.save_every",
     "run.eval_every",
     "run.keep_checkpoints",

@@ -80,6 +80,8 @@ def show_evaluation(report: dict[str, Any]) -> None:
         for row in report["tasks"]:
             say(f"  {score(row):<48}{row['task']}")
     say(f"Success: {score(report)}. Mean return: {report['means']['return']:.4g}.")
+    for name in (name for name in report["means"] if name.startswith("pass@")):
+        say(f"That is avg@{report['samples']}. {name}: {report['means'][name]:.1%}.")
     name, departures = report["protocol"]["name"], report["protocol"]["departures"]
     say(f"Protocol: {name}{', but with ' * bool(departures)}{'; '.join(departures)}.")
     if errors := report["simulator_errors"]:

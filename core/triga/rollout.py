@@ -103,7 +103,10 @@ async def run_episodes(
 async def gather(config: Config, runtime: Runtime, issued: int) -> tuple[Rollout, int]:
     """A step's training data. `issued` counts the groups drawn so far; the new count is returned too."""
     rollout, algorithm = config.rollout, config.algorithm
-    schedule = partial(training_episodes, runtime.spec, config.run.seed, rollout.group_size)
+    multiple = rollout.groups if config.run.epochs else 1
+    schedule = partial(
+        training_episodes, runtime.spec, config.run.seed, rollout.group_size, shuffle=rollout.shuffle, multiple=multiple
+    )
     temperature = None if algorithm.imitates else rollout.temperature
     if rollout.horizon:
         turns = math.ceil(rollout.horizon / runtime.spec.chunk)

@@ -14,32 +14,40 @@ from triga_envs.protocol import HELD_OUT
 
 
 def training_episodes(
-    spec: Spec, run_seed: int, group_size: int, numbers: Tensor, stream: Stream = Stream.TRAIN
+    spec: Spec,
+    run_seed: int,
+    group_size: int,
+    numbers: Tensor,
+    stream: Stream = Stream.TRAIN,
+    *,
+    shuffle: bool = True,
+    multiple: int = 1,
 ) -> Columns:
-    """Groups go through the training tasks in a new order each epoch. A group's members share task and seed."""
-    group = numbers // group_size
-    epochs, epoch = (group // len(spec.train)).unique(return_inverse=True)
+    """Groups go through the training tasks, as many each epoch as make a `multiple`. A group shares task and seed."""
+    group, length = numbers // group_size, len(spec.train) // multiple * multiple
+    epochs, epoch = (group // length).unique(return_inverse=True)
     orders = seeds.permutations(seeds.key(run_seed, stream, 0, epochs), len(spec.train))
     return {
         "number": numbers,
         "group": group,
-        "task": spec.train.start + orders[epoch, group % len(spec.train)],
+        "task": spec.train.start + (orders[epoch, group % length] if shuffle else group % length),
         "seed": HELD_OUT + seeds.key(run_seed, stream, 1, group) % (2**31 - HELD_OUT),
         "key": seeds.key(run_seed, stream, 2, numbers),
     }
 
 
-def evaluation_episodes(spec: Spec, count: int) -> Columns:
+def evaluation_episodes(spec: Spec, count: int, samples: int = 1) -> Columns:
     """A fixed list, the same for every step and every `run.seed`: task by task, each with seeds from 0.
 
-    The held-out tasks share `count` evenly, and a shorter list is part of a longer one.
+    The held-out tasks share `count` evenly, and a shorter list is part of a longer one. Each episode is there
+    `samples` times in a row, with another key for the policy.
     """
-    numbers = torch.arange(count)
-    drawn = (numbers % len(spec.eval)).argsort(stable=True)
+    numbers = torch.arange(count * samples)
+    drawn = (torch.arange(count) % len(spec.eval)).argsort(stable=True).repeat_interleave(samples)
     return {
         "number": numbers,
         "group": numbers,
         "task": spec.eval.start + drawn % len(spec.eval),
         "seed": drawn // len(spec.eval),
-        "key": seeds.key(0, Stream.EVAL, 2, drawn),
+        "key": seeds.key(numbers % samples, Stream.EVAL, 2, drawn),
     }

@@ -11,26 +11,13 @@ from omegaconf import MISSING
 from triga import UserError, pretrained, recipes
 from triga.config import Allotment, Config, EnvConfig, Footprint, PolicyConfig, RolloutConfig
 from triga.schema import Count, Natural, above, one_of
-from triga_reasoning import data, rewards
+from triga_reasoning import rewards
+from triga_reasoning.data import DataConfig
 
 if TYPE_CHECKING:
     from triga.device import Compute
     from triga.policy import Policy
     from triga_envs import Env, Spec
-
-
-@dataclass
-class DataConfig:
-    train: str = MISSING
-    """A JSON Lines, JSON or parquet file, a folder that holds `train.*`, or a `generated:` set."""
-    eval: str | None = None
-    """The same, with `test.*` in a folder. Unset, the `test.*` in the folder `train`, if there is one."""
-    chat: bool = True
-    """Apply the tokenizer's chat template. Otherwise the model continues the bare text."""
-    instruction: str = "Reason step by step, and put your final answer in \\boxed{}."
-    """Added to each plain question. Rows that hold messages are left as they are."""
-    max_prompt_tokens: Count = 1024
-    """Longer prompts are counted and dropped."""
 
 
 @dataclass
@@ -61,8 +48,7 @@ class TextConfig(Config):
     def paths(self) -> dict[str, str | None]:
         return super().paths() | {
             "policy.tokenizer": getattr(self.policy, "tokenizer", None),
-            "data.train": self.data.train,
-            "data.eval": self.data.eval,
+            **self.data.paths(),
             "reward.function": (self.reward.function or "").rpartition(":")[0],
         }
 
@@ -78,16 +64,11 @@ class ProblemsConfig(EnvConfig):
         if not isinstance(config, TextConfig) or not isinstance(config.policy, CausalLMConfig):
             yield "env=problems needs policy=causal_lm, in a recipe that builds on `text`."
             return
-        checks = [
-            lambda: data.locate("data.train", config.data.train, "train"),
-            lambda: config.data.eval and data.locate("data.eval", config.data.eval, "test"),
-            lambda: config.reward.function and rewards.locate(config.reward.function),
-        ]
-        for check in checks:
-            try:
-                check()
-            except UserError as error:
-                yield str(error)
+        yield from config.data.faults()
+        try:
+            config.reward.function and rewards.locate(config.reward.function)
+        except UserError as error:
+            yield str(error)
 
     async def start(self, config: Config, allotment: Allotment) -> Env:
         from triga_reasoning.problems import Problems

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from omegaconf import MISSING
+
+from triga.schema import Count
 from triga_envs.errors import UserError, suggest
 from triga_reasoning.grader import final_answer
 from triga_reasoning.textfile import json_rows
@@ -21,8 +24,8 @@ _GENERATED = ("generated:min/train", "generated:min/test")
 class Problem:
     name: str
     """Where it came from, as file:line."""
-    prompt: str | list[dict[str, str]]
-    """A plain question, or chat messages."""
+    prompt: str | list[dict[str, Any]]
+    """A plain question, or chat messages. With images, a content may be a list of `text` and `image` parts."""
     gold: str
     """What the grader compares with. Empty if only a reward function can judge this problem."""
     ground_truth: Any
@@ -31,6 +34,40 @@ class Problem:
     """A worked solution that ends in the gold answer, to imitate."""
     data_source: str = ""
     extra_info: dict[str, Any] = field(default_factory=dict)
+    images: tuple[bytes, ...] = ()
+    """The contents of image files, in the order of the prompt's `image` parts."""
+
+
+@dataclass
+class DataConfig:
+    train: str = MISSING
+    """A JSON Lines, JSON or parquet file, a folder that holds `train.*`, or a `generated:` set."""
+    eval: str | None = None
+    """The same, with `test.*` in a folder. Unset, the `test.*` in the folder `train`, if there is one."""
+    chat: bool = True
+    """Apply the tokenizer's chat template. Otherwise the model continues the bare text."""
+    instruction: str = "Reason step by step, and put your final answer in \\boxed{}."
+    """Added to each plain question. Rows that hold messages are left as they are."""
+    max_prompt_tokens: Count = 1024
+    """Longer prompts are counted and dropped."""
+
+    def paths(self) -> dict[str, str | None]:
+        return {"data.train": self.train, "data.eval": self.eval}
+
+    def faults(self) -> Iterator[str]:
+        """What can be told without reading a row."""
+        for key, source, split in (("data.train", self.train, "train"), ("data.eval", self.eval, "test")):
+            try:
+                source and locate(key, source, split)
+            except UserError as error:
+                yield str(error)
+
+    def load(self, *, graded: bool) -> dict[str, list[Problem]]:
+        """The problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer."""
+        sources = {"data.train": locate("data.train", self.train, "train")}
+        if held_out := self.eval or in_folder(self.train, "test"):
+            sources["data.eval"] = locate("data.eval", held_out, "test")
+        return {key: read(source, graded=graded) for key, source in sources.items()}
 
 
 def locate(key: str, source: str, split: str) -> str:

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 
 from triga_envs import End, Packed, Spec, Starts, Step, UserError
 from triga_envs.protocol import Obs
-from triga_reasoning import data, grader
+from triga_reasoning import grader
 from triga_reasoning.config import CausalLMConfig, TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.rewards import RewardFunction
@@ -28,12 +28,9 @@ class Problems:
     def __init__(self, config: TextConfig, slots: int) -> None:
         self._data, self._whole = config.data, config.reward.answer == "whole"
         self._reward = RewardFunction(config.reward.function) if config.reward.function else None
-        sources = {"data.train": data.locate("data.train", self._data.train, "train")}
-        if held_out := self._data.eval or data.in_folder(self._data.train, "test"):
-            sources["data.eval"] = data.locate("data.eval", held_out, "test")
-        elif config.run.eval_every:
+        rows = self._data.load(graded=not self._reward)
+        if "data.eval" not in rows and config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
-        rows = {key: data.read(source, graded=not self._reward) for key, source in sources.items()}
 
         from triga_reasoning.tokens import Vocabulary  # slow to import, and the mistakes above should show at once
 
