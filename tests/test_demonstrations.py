@@ -12,7 +12,7 @@ from recorded import TASKS, demonstrations, write_hdf5, write_lerobot
 from support import train
 from triga import UserError, cli
 from triga_envs import demonstrations as replay
-from vlas import tiny
+from vlas import build, tiny
 
 WRITERS = {
     "hdf5": write_hdf5,
@@ -109,6 +109,14 @@ def test_fine_tuning_is_the_same_from_either_format_and_fits_its_statistics(test
     replay.read.cache_clear()
     assert cli.main(["export", str(tmp_path / "hdf5.run"), "--to", str(tmp_path / "again")]) == 2
     assert "no longer those that the run trained with" in capsys.readouterr().err and not (tmp_path / "again").exists()
+
+
+def test_a_gripper_of_0_and_1_is_not_taken_for_liberos(test_data, tmp_path):
+    episodes = demonstrations()
+    for episode in episodes:
+        episode["action"][:, 6] = episode["action"][:, 6] > 0
+    with pytest.raises(UserError, match=r"never negative.*policy.gripper=none"):
+        build("libero_sft_openvla", *tiny(test_data, "openvla"), f"env.id={write_hdf5(tmp_path / 'data', episodes)}")
 
 
 def test_flow_matching_draws_new_noise_for_every_update(vla, tmp_path, monkeypatch):

@@ -73,8 +73,9 @@ def evaluate(target: str, overrides: Sequence[str]) -> None:
     """Evaluate a run's newest checkpoint, or a recipe's policy as it is built. Prints a summary as JSON."""
     folder = RunFolder(Path(target))
     if folder.path.is_dir():
-        if exports.read_card(folder.path):
-            raise UserError(f"{target} is an export, with no task. Use `triga eval RECIPE policy.path={target}`.")
+        if card := exports.read_card(folder.path):
+            fix = f"RECIPE policy.path={target}" if card["policy"].get("path") == "." else "RUN"
+            raise UserError(f"{target} is an export, with no task. Use `triga eval {fix}`.")
         step = folder.choose(None)
         # A name of its own, so that the evaluations made in training stay as they are.
         name = f"step_{step}_{hashlib.sha256(' '.join(overrides).encode()).hexdigest()[:8]}"
@@ -95,6 +96,10 @@ def evaluate(target: str, overrides: Sequence[str]) -> None:
 
 def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, overrides: Sequence[str]) -> None:
     """On one device, wherever the run was trained, unless the overrides place it."""
+    if not config.env.rewarded:
+        raise UserError(
+            f"env={config.env.name} has no task. Export the run, and use `triga eval RECIPE policy.path=DIR`."
+        )
     recipes.confine(config, {parse(override).key_or_group for override in overrides})
     config.run.max_lag = 0
     with session(config.cluster.wait_s) as cluster:

@@ -73,6 +73,8 @@ class GaussianPolicy(Policy):
         return torch.full((len(chunks),), self.max_tokens, device=chunks.device)
 
     def _means(self, outputs: Tensor) -> Tensor:
+        if outputs.shape[1:] != (self.outputs,):
+            raise UserError(f"`predict` gave {list(outputs.shape)}, but must give self.outputs={self.outputs} a row.")
         return outputs[:, : self.max_tokens].float().unflatten(1, self.shape)
 
     def _logits(self, outputs: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ class _Server:
             array = np.asarray(value)
         found = f"and this is {list(array.shape)} {array.dtype}"
         if not key.endswith("image"):
-            if array.shape != shape or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            if array.shape != shape or array.dtype.kind not in "biuf" or not (abs(array.astype(float)) < 1e38).all():
                 raise UserError(f"{name} must be {list(shape)} finite numbers, {found}.")
             return torch.from_numpy(array.astype(np.float32))[None]
         if array.dtype != np.uint8 or array.shape[2:] != (3,) or not array.size or max(array.shape) > _LONGEST_SIDE:

@@ -87,7 +87,12 @@ class Robot(nn.Module):
         if len(spec.action_shape) != 1 or any(spec.choices):
             raise UserError(f"policy={config.name} needs an environment whose actions are vectors of real numbers.")
         if absent := [key for key in self.reads if key not in spec.shapes]:
-            fix = f" Set policy.cameras={CAMERAS.index(absent[0])}." if absent[0] in CAMERAS[1:] else ""
+            fewer = (
+                f" If it was trained with fewer, set policy.cameras={CAMERAS.index(absent[0])}."
+                if absent[0] in CAMERAS[1:]
+                else ""
+            )
+            fix = " On LIBERO, set env.wrist_camera=true." * (absent[0] == "wrist_image") + fewer
             raise UserError(f"policy={config.name} needs `{absent[0]}`, but {self._task} gives {[*spec.shapes]}.{fix}")
         if config.action_dims and len(config.action_dims) != spec.action_shape[0]:
             count = len(config.action_dims)
@@ -136,6 +141,12 @@ class Robot(nn.Module):
             assert isinstance(env, DemonstrationsConfig)
             chunks, states = (torch.from_numpy(rows).double() for rows in env.sample())
             states = states[:, list(self._config.state_dims)] if self._config.state_dims else states
+            gripping = chunks[..., -1]
+            if self._config.gripper == "libero" and 0 <= gripping.min() < gripping.max():
+                raise UserError(
+                    "policy.gripper=libero takes a gripper that opens at -1 and closes at 1, but in these "
+                    "demonstrations it is never negative. To learn it as it is recorded, set policy.gripper=none."
+                )
             action = statistics.measure(_undo(self._conversions(), chunks, states).flatten(0, 1).numpy())
             state = statistics.measure(states.numpy()) if states.numel() else {}
         if not self._config.pads:  # OpenVLA's gripper is not scaled

@@ -65,6 +65,10 @@ class LeRobot(Recording):
                 key: self._picture(row[name]) if name in stored else self._frame(name, number, row["timestamp"])
                 for key, name in cameras.items()
             }
+            if row["task_index"] not in self._tasks:
+                raise UserError(
+                    f"{self._folder / 'meta'} lists no task {row['task_index']}, which episode {number} has."
+                )
             return frames | {"instruction": self._tasks[row["task_index"]]}
 
     def _picture(self, cell: Mapping[str, Any]) -> np.ndarray:
