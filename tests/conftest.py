@@ -36,7 +36,7 @@ def text(tmp_path_factory, tiny_model):
         defaults: [text, policy: causal_lm, env: problems, algorithm: grpo, _self_]
         policy: {{path: {tiny_model}}}
         data: {{train: {folder}, instruction: ""}}
-        reward: {{function: "{VARYING_REWARD.partition("=")[2]}"}}
+        reward: {{function: "{VARYING_REWARD.partition("=")[2]}", processes: 0}}
         rollout: {{groups: 2, group_size: 4, max_new_tokens: 6}}
         optim: {{lr: 1e-3}}
         run: {{steps: 2, save_every: 1, keep_checkpoints: 9}}

@@ -10,3 +10,4 @@ for recipe, loaders in {
 }.items():
     for loader in loaders:
         pretrained.load(loader, "policy.path", recipes.load(recipe).policy.path)
+pretrained.fetch("policy.path", "HuggingFaceTB/SmolVLM-256M-Instruct", ["*.json", "*.txt", "model.safetensors"])

@@ -17,13 +17,13 @@ def served(*arguments, **options):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as server:
         try:
             said = ""
-            while not (found := re.search(r"ws://127\.0\.0\.1:(\d+)", said)):
+            while not (found := re.search(r"://127\.0\.0\.1:(\d+)", said)):
                 said += (line := server.stderr.readline())
                 assert line, said
             yield int(found[1])
         finally:
             server.terminate()
-        assert "Traceback" not in server.stderr.read() and server.wait() == 0
+        assert "Traceback" not in (said := server.stderr.read()) and server.wait() == 0, said
 
 
 def client(port, key=None, **options):

@@ -29,18 +29,24 @@ ARCHITECTURES = {
     "mistral": LLAMA_LIKE | {"sliding_window": 4},
     "gemma2": LLAMA_LIKE | {"sliding_window": 4, "final_logit_softcapping": 2.0},
     "qwen3_moe": LLAMA_LIKE | {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 16},
+    "deepseek_v3": SIZES  # also Moonlight's
+    | {"intermediate_size": 48, "moe_intermediate_size": 16, "num_key_value_heads": 2, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "q_lora_rank": None}
+    | {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
     "gpt2": SIZES,  # learned positions, and dropout
     "bloom": SIZES,  # ALiBi, and no position ids
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},  # no attention at all
 }
 
 
-def write_model(folder, architecture="llama", *, sizes=(), dtype=torch.float32, shard="1GB", **generation):
-    """A random model with a tokenizer that has a token for each character."""
+TEMPLATE = "{% for m in messages %}{{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
+
+
+def write_tokenizer(folder, template=TEMPLATE):
+    """One that has a token for each character. Returns the ids that a model's config needs."""
     vocabulary = {token: index for index, token in enumerate(SPECIAL + CHARACTERS)}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
-    template = "{% for m in messages %}{{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         eos_token="<end>",
@@ -48,14 +54,18 @@ def write_model(folder, architecture="llama", *, sizes=(), dtype=torch.float32, 
         extra_special_tokens=SPECIAL,
         chat_template=template,
     )
-    ids = {"vocab_size": len(vocabulary), "eos_token_id": 1, "pad_token_id": 1, "bos_token_id": None}
+    tokenizer.save_pretrained(folder)
+    return {"vocab_size": len(vocabulary), "eos_token_id": 1, "pad_token_id": 1, "bos_token_id": None}
+
+
+def write_model(folder, architecture="llama", *, sizes=(), dtype=torch.float32, shard="1GB", **generation):
+    ids = write_tokenizer(folder)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(architecture, **ids, **ARCHITECTURES[architecture] | dict(sizes))
     )
     model.generation_config.update(**generation)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -19,7 +19,7 @@ from serving import client, packed, request, served, unpacked
 from support import ROOT, train
 from test_vla_training import TEXTS, VARIANTS
 from toy import Signal
-from triga import cli, recipes, seeds
+from triga import UserError, cli, recipes, seeds
 from triga.device import Compute
 from triga.scheduler import roles
 from triga.training import store
@@ -116,8 +116,8 @@ def test_mistakes_in_exporting_and_serving_are_messages_and_nothing_is_lost(robo
         "is there already": ["export", run, "--to", tmp_path / "1"],
         "no checkpoint of step 7. It has: 1, 2": ["export", run, "--to", out, "--step", 7],
         "is not a run": ["export", tmp_path, "--to", out],
-        "policy=causal_lm cannot be exported": ["export", tmp_path / "text", "--to", out],
-        "policy=causal_lm cannot be served": ["serve", tmp_path / "text"],
+        "Leave out --dtype and --adapter": ["export", run, "--to", out, "--adapter"],
+        "served from an export": ["serve", tmp_path / "text"],
         "neither an export nor a run": ["serve", tmp_path],
         "has format 2": ["serve", newer],
         "--api-key is empty": ["serve", run, "--api-key", ""],
@@ -170,6 +170,22 @@ def test_the_server_gives_the_trainers_action_and_refuses_bad_requests(vla, tmp_
             reply = unpacked(connection.recv())
     np.testing.assert_allclose(reply["actions"], expected, atol=1e-4)
     assert reply["server_timing"]["infer_ms"] > 0
+
+
+def test_your_own_policys_frozen_layers_are_exported_and_its_outputs_checked(robot, tmp_path):
+    source = (ROOT / "examples/own_policy.py").read_text()
+    (tmp_path / "frozen.py").write_text(
+        source.replace("Linear(features, width)\n", "Linear(features, width).requires_grad_(False)\n")
+    )
+    (tmp_path / "wide.py").write_text(source.replace("width, self.outputs)", "width, 99)"))
+    train(tmp_path / "run", robot, "policy=own", f"policy.id={tmp_path}/frozen.py:Residual", "run.steps=1")
+    exported, embed = (
+        load_file(export(tmp_path / "run", tmp_path / "out") / "policy.safetensors"),
+        trained(tmp_path / "run").embed,
+    )
+    assert not embed.weight.requires_grad and torch.equal(exported["embed.weight"], embed.weight)
+    with pytest.raises(UserError, match=r"`predict` gave \[\d+, 99\]"):
+        train(tmp_path / "wide", robot, "policy=own", f"policy.id={tmp_path}/wide.py:Residual")
 
 
 HELD = """

@@ -1,7 +1,10 @@
 """The language policy, against transformers' own forward pass on one unpadded sequence at a time."""
 
 import asyncio
+import inspect
+import json
 
+import modelscope_hub.compat
 import numpy as np
 import pytest
 import torch
@@ -13,6 +16,7 @@ from support import ARCHITECTURES, same, train, weights, write_model
 from triga import UserError, recipes, seeds
 from triga.ragged import Ragged
 from triga_envs import Packed, Starts
+from triga_reasoning import causal_lm
 from triga_reasoning.causal_lm import SHARES_PROMPTS, CausalLM
 from triga_reasoning.config import CausalLMConfig
 from triga_reasoning.packing import pack
@@ -45,7 +49,8 @@ def plain_logprobs(model, decisions, temperature):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_sampling_scoring_and_gradients_match_transformers(architecture, tmp_path):
+def test_sampling_scoring_and_gradients_match_transformers(architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr(causal_lm, "LOGITS", 5 * 99)
     policy = load(write_model(tmp_path, architecture, eos_token_id=STOPS))
     assert policy.shares_prompts == (architecture in SHARES_PROMPTS) and set(SHARES_PROMPTS) <= ARCHITECTURES.keys()
     decisions = act(policy, temperature=0.8)
@@ -64,6 +69,56 @@ def test_sampling_scoring_and_gradients_match_transformers(architecture, tmp_pat
     assert len(policy.blocks()) == 2
     adapted = load(tmp_path, lora_rank=2)  # adapters start at zero
     torch.testing.assert_close(adapted.score(decisions.inputs, 0.8, False)["logprob"].values, logprobs, **close)
+
+
+def test_only_a_chunk_of_logits_ever_exists(tiny_model, monkeypatch):
+    policy, rows, kept = load(tiny_model), [], []
+    inputs = act(policy).inputs
+    monkeypatch.setattr(causal_lm, "LOGITS", 4 * 99)
+    policy.model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.numel() // 99))
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda x: x):
+        logprobs = policy.score(inputs, 1.0, True)["logprob"].values
+    logprobs.sum().backward()
+    assert max(rows) == 4 < len(logprobs) / 8 and not [t for t in kept if t.shape[-1:] == (99,) and t.shape != (32, 99)]
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "qwen3_moe", "llama", "deepseek_v3"])
+def test_each_listed_architecture_takes_a_step_and_has_ratio_1_at_learning_rate_0(architecture, text, tmp_path):
+    settings = [f"policy.path={write_model(tmp_path / 'model', architecture)}", "run.eval_every=0", "optim.epochs=2"]
+    train(tmp_path / "learning", text, *settings)
+    assert not same(weights(tmp_path / "learning", 1), weights(tmp_path / "learning", 2))
+    still = train(
+        tmp_path / "still", text, *settings, "optim.lr=0", "algorithm.clip_low=1e-4", "algorithm.clip_high=1e-4"
+    )
+    assert all(line["logprob_gap"] < 1e-5 and line["clip_fraction"] == 0 < line["grad_norm"] for line in still)
+
+
+def test_an_fp8_checkpoint_is_refused_and_a_known_architectures_own_code_is_never_run(tmp_path):
+    file = write_model(tmp_path, "deepseek_v3") / "config.json"
+    (tmp_path / "theirs.py").write_text("raise SystemExit('this was run')")
+    settings = json.loads(file.read_text()) | {
+        "auto_map": {"AutoConfig": "theirs.A", "AutoModelForCausalLM": "theirs.B"}
+    }
+    file.write_text(json.dumps(settings))
+    assert type(load(tmp_path, trust_remote_code=True).model).__module__.startswith("transformers.")
+    file.write_text(json.dumps(settings | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(UserError, match="quantised with fp8"):
+        load(tmp_path)
+
+
+def test_a_model_comes_from_modelscope_or_from_its_cache(tiny_model, monkeypatch):
+    def download(name, *, repo_type, allow_patterns, local_files_only=False):
+        inspect.signature(real).bind(name, repo_type=repo_type, allow_patterns=allow_patterns)
+        if name == "owner/absent" or (name == "owner/cached" and not local_files_only):
+            raise ConnectionError("no route")
+        return str(tiny_model)
+
+    real = modelscope_hub.compat.snapshot_download
+    monkeypatch.setattr(modelscope_hub.compat, "snapshot_download", download)
+    for name in ("owner/model", "owner/cached"):
+        assert act(load(f"modelscope:{name}")).chunks.tuples() == act(load(tiny_model)).chunks.tuples()
+    with pytest.raises(UserError, match="could not be fetched from ModelScope: no route"):
+        load("modelscope:owner/absent")
 
 
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=4).map(tuple)

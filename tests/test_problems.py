@@ -1,14 +1,16 @@
 """Data files and reward functions."""
 
 import json
+import os
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from support import VARYING_REWARD, same, train, weights, write_rows
 from triga import RunError, UserError
-from triga_reasoning import data
+from triga_reasoning import data, grader
 
 MESSAGES = [{"role": "user", "content": "2+2?"}]
 
@@ -114,3 +116,43 @@ def test_smollm_takes_steps_on_gsm8k(test_data, tmp_path):
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in lines[1:])
     assert not same(weights(tmp_path, 1), weights(tmp_path, 2))
     assert "<|im_start|>user\n" in json.loads((tmp_path / "episodes/step_2/episode_0.json").read_text())["prompt"]
+
+
+REWARDS = """
+import asyncio, os, signal
+
+def score(solution_str):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # as graders with a time limit do, which only a main thread may
+    return {"score": asyncio.run(asyncio.sleep(0, 3)), "pid": os.getpid()}
+
+async def remote(solution_str):
+    return len(solution_str)
+
+def crash(solution_str):
+    os._exit(1)
+"""
+
+
+def test_several_rewards_are_weighed_and_slow_ones_run_in_processes(text, tmp_path):
+    functions = f"reward.function=['{tmp_path}/mine.py:score', '{tmp_path}/mine.py:remote', grader]"
+    settings = [functions, "reward.weights=[2, 0.5, 9]", "reward.processes=1"]
+    line = with_reward(text, tmp_path, REWARDS, *settings)[-1]
+    assert (line["reward/score"], line["reward/grader"]) == (3, 0) and line["reward/remote"] > 1
+    assert line["reward"] == pytest.approx(6 + line["reward/remote"] / 2)
+    pid = json.loads((tmp_path / "run/episodes/step_1/episode_0.json").read_text())["details"]["pid"]
+    assert pid != os.getpid() and not psutil.wait_procs([p for p in psutil.process_iter() if p.pid == pid], 10)[1]
+    with pytest.raises(RunError, match=r"a process that runs .*crash died"):
+        train(tmp_path / "crashed", text, f"reward.function={tmp_path}/mine.py:crash", "reward.processes=1")
+
+
+def test_avg_and_pass_at_k(text, tmp_path, monkeypatch):
+    async def grade(self, completion, gold, whole):
+        return grader.Verdict(gold in "01" and len(completion) % 2 == 0 and completion < "P", completion, None)
+
+    monkeypatch.setattr(grader.Grader, "grade", grade)
+    (line,) = train(tmp_path, text, "run.steps=0", "eval.samples=8", "eval.temperature=1")
+    episodes = json.loads((tmp_path / "eval/step_0.json").read_text())["episodes"]
+    assert [episode["task"] for episode in episodes] == [f"test.jsonl:{row}" for row in range(1, 6) for _ in range(8)]
+    assert line["eval/pass@8"] == 2 / 5 > line["eval/avg@8"] == sum(episode["success"] for episode in episodes) / 40
+    with pytest.raises(UserError, match="needs attempts that differ"):
+        train(tmp_path, text, "eval.samples=2")

@@ -39,6 +39,7 @@ def _add_deployment(commands: argparse._SubParsersAction) -> None:
     export.add_argument("--step", type=int, metavar="N", help="default: the newest checkpoint")
     exact = "of the tensors that training changed. The default, float32, keeps every update"
     export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help=exact)
+    export.add_argument("--adapter", action="store_true", help="a language model's LoRA alone, and not merged")
     _add_overrides(export)
     export.set_defaults(run=_lazy("export", "deploy"))
     serve = commands.add_parser("serve", help="serve an export, a run's newest checkpoint or a recipe's policy")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -248,6 +248,12 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class ExportOptions:
+    dtype: str = "float32"
+    adapter: bool = False
+
+
+@dataclass(frozen=True)
 class Address:
     host: str
     port: int
@@ -268,7 +274,7 @@ class PolicyConfig(Component):
         raise NotImplementedError
 
     def export(
-        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, dtype: str
+        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions
     ) -> dict[str, Any]:
         """Fill `folder`, given a checkpoint's `Policy.tensors`. Returns the keys of this section that load it."""
         raise UserError(f"policy={self.name} cannot be exported.")
@@ -280,8 +286,8 @@ class PolicyConfig(Component):
         """
         return folder
 
-    def server(self) -> Callable[[Config, Spec, Policy, Engine, Address], Coroutine[None, None, None]]:
-        """What answers clients until it is stopped."""
+    def serve(self, config: Config, address: Address, load: Callable[[], tuple[Spec, Policy, Engine]]) -> None:
+        """Answer clients until stopped. `load` builds the policy with its trained weights."""
         raise UserError(f"policy={self.name} cannot be served.")
 
 

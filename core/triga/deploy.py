@@ -1,17 +1,17 @@
 """`triga export` and `triga serve`: a policy without its trainer or its environment."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from triga import exports, progress, recipes
-from triga.config import Address, Config
+from triga.config import Address, Config, ExportOptions, HFEngineConfig
 from triga.folder import RunFolder
 from triga.overrides import parse
 from triga_envs import Spec, UserError
 
 
-def export(target: str, to: str, step: int | None, dtype: str, overrides: Sequence[str]) -> None:
+def export(target: str, to: str, step: int | None, dtype: str, adapter: bool, overrides: Sequence[str]) -> None:
     folder = RunFolder(Path(target))
     step = folder.choose(step)
     config = recipes.load(str(folder.config_file), overrides, stored=True)
@@ -20,7 +20,7 @@ def export(target: str, to: str, step: int | None, dtype: str, overrides: Sequen
 
         spec = _trained_spec(config, folder.checkpoint(step))
         tensors = store.Whole(store.load(folder.checkpoint(step), "policy"))
-        settings = config.policy.export(config, spec, tensors, partial, dtype)
+        settings = config.policy.export(config, spec, tensors, partial, ExportOptions(dtype, adapter))
         outline, temperature = exports.outline(spec), config.eval_temperature
         exports.write_card(partial, policy=settings, spec=outline, temperature=temperature, step=step)
     progress.say(f"Exported step {step} to {to}")
@@ -33,17 +33,21 @@ def serve(target: str, overrides: Sequence[str], host: str, port: int, api_key: 
     if api_key == "":
         raise UserError("--api-key is empty. Give a key, or leave the option out.")
     config, find_spec, trained = _open(target, overrides)
-    server = config.policy.server()
 
-    from triga.device import Compute
-    from triga.scheduler.roles import build_policy
-    from triga.training import store
+    def load() -> tuple[Spec, Any, Any]:
+        from triga.device import Compute
+        from triga.engine import HFEngine
+        from triga.scheduler.roles import build_policy
+        from triga.training import store
 
-    spec, compute = find_spec(), Compute.detect(config.trainer.precision, gpu=True)
-    policy = build_policy(config, spec, compute)
-    if trained:
-        store.fill(policy.tensors(), store.load(trained, "policy"))
-    asyncio.run(server(config, spec, policy, config.engine.build(policy, compute), Address(host, port, api_key)))
+        spec, compute = find_spec(), Compute.detect(config.trainer.precision, gpu=True)
+        policy = build_policy(config, spec, compute)
+        if trained:
+            stored = store.load(trained, "policy")
+            store.fill({name: p for name, p in policy.named_parameters() if name in stored} | policy.tensors(), stored)
+        return spec, policy, HFEngine(HFEngineConfig(), policy, compute)
+
+    config.policy.serve(config, Address(host, port, api_key), load)
 
 
 def _open(target: str, overrides: Sequence[str]) -> tuple[Config, Callable[[], Spec], Path | None]:

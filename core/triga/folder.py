@@ -37,6 +37,7 @@ _FREE_ON_RESUME = (
     "eval.record",
     "log.",
     "env.processes",
+    "reward.processes",
     "env.shards",
     "env.python",
     "env.device",

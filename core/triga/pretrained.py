@@ -1,11 +1,16 @@
-"""Loading from the Hugging Face hub or a folder, for any policy that starts from a published model."""
+"""Loading from the Hugging Face hub, from ModelScope or from a folder."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from triga_envs import UserError
+from triga_envs.errors import UserError, pip_install
+
+MODELSCOPE = "modelscope:"
+_MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py")
 
 
 def path_faults(key: str, path: str) -> Iterator[str]:
@@ -22,6 +27,8 @@ def fetch(key: str, path: str, patterns: Sequence[str] | None = None, *, kind: s
         return folder
     if fault := next(path_faults(key, path), None):
         raise UserError(fault)
+    if path.startswith(MODELSCOPE):
+        return _from_modelscope(key, path, tuple(patterns or ()), kind)
     from huggingface_hub import snapshot_download
 
     options: dict[str, Any] = {"repo_type": kind, "allow_patterns": patterns and list(patterns)}
@@ -34,6 +41,30 @@ def fetch(key: str, path: str, patterns: Sequence[str] | None = None, *, kind: s
         raise UserError(f"{key}={path} is not a folder, and could not be fetched from the hub: {reason}") from None
 
 
+@cache
+def _from_modelscope(key: str, path: str, patterns: tuple[str, ...], kind: str) -> Path:
+    """Its client cannot tell a whole cache from a part of one, so the cache is only the fallback."""
+    try:
+        from modelscope_hub.compat import snapshot_download
+    except ImportError:
+        raise UserError(
+            f"{key}={path} needs ModelScope's client: {pip_install(sys.executable, 'modelscope-hub')}."
+        ) from None
+    name, options = path.removeprefix(MODELSCOPE), {"repo_type": kind, "allow_patterns": list(patterns) or None}
+    try:
+        return Path(snapshot_download(name, **options))
+    except Exception as error:
+        with suppress(Exception):
+            return Path(snapshot_download(name, local_files_only=True, **options))
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{key}={path} could not be fetched from ModelScope: {reason}") from None
+
+
+def source(key: str, path: str) -> str:
+    """What a library that knows only folders and the Hugging Face hub takes for this model."""
+    return str(fetch(key, path, _MODEL_FILES) if path.startswith(MODELSCOPE) else Path(path).expanduser())
+
+
 def load(loader: Any, key: str, path: str, **options: Any) -> Any:
     """`loader.from_pretrained`, with no request if the files are cached, and none of the checkpoint's code run."""
     from safetensors import SafetensorError
@@ -41,13 +72,13 @@ def load(loader: Any, key: str, path: str, **options: Any) -> Any:
 
     logging.disable_progress_bar()
     options.setdefault("trust_remote_code", False)
-    source = str(Path(path).expanduser())
+    place = source(key, path)
     try:
         try:
-            return loader.from_pretrained(source, local_files_only=True, **options)
+            return loader.from_pretrained(place, local_files_only=True, **options)
         except Exception:  # a partial cache fails in many ways
-            return loader.from_pretrained(source, **options)
+            return loader.from_pretrained(place, **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "policy.trust_remote_code=true")
-        where = "that folder" if Path(source).is_dir() else "the hub, and is not a folder. Check its spelling"
+        where = "that folder" if Path(place).is_dir() else "the hub, and is not a folder. Check its spelling"
         raise UserError(f"{key}={path} could not be loaded from {where}.\ntransformers says: {reason}") from None

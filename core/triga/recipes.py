@@ -104,7 +104,9 @@ def load(recipe: str, overrides: Sequence[str] = (), *, stored: bool = False) ->
 def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
     """The settings that run an export: its policy, on one device, with no critic and no environment."""
     shipped()
+    values = {override.key_or_group: override for override in map(parse, overrides)}
     choices = {"policy": str(card["policy"].get("name")), "algorithm": "grpo", "placement": "single"}
+    choices["engine"] = str(values.pop("engine").value()) if "engine" in values else "hf"
     ConfigStore.instance().store("export", {"defaults": ["base", {"policy": "???"}, {"algorithm": "???"}]})
     tree = _compose("the export", "export", choices)
     OmegaConf.set_struct(tree, None)  # the sections' types still refuse unknown keys, and dictionaries take any
@@ -113,7 +115,7 @@ def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"the export's {error.full_key} cannot be read: {first_line(error)}.") from None
     tree.env = EnvConfig("none")
-    _raise(list(assign(tree, {override.key_or_group: override for override in map(parse, overrides)})))
+    _raise(list(assign(tree, values)))
     config = _instantiate(tree)
     _raise(list(violations(config)))
     return config

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class RobotPolicyConfig(PolicyConfig):
-    def server(self) -> Callable[[Config, Spec, Policy, Engine, Address], Coroutine[None, None, None]]:
+    def serve(self, config: Config, address: Address, load: Callable[[], tuple[Spec, Policy, Engine]]) -> None:
         from triga_embodied.server import serve
 
-        return serve
+        asyncio.run(serve(config, *load(), address))

@@ -13,7 +13,7 @@ from omegaconf import MISSING
 import triga_embodied.simulators
 import triga_embodied.vla.config  # noqa: F401
 from triga import pretrained, recipes
-from triga.config import Config, Footprint
+from triga.config import Config, ExportOptions, Footprint
 from triga.schema import Count, within
 from triga_embodied.base import RobotPolicyConfig
 from triga_envs import plugins
@@ -43,12 +43,12 @@ class GaussianConfig(RobotPolicyConfig):
         return Footprint(trainable=4 * self.width**2, training_token=self.width, deciding=4 * self.width)
 
     def export(
-        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, dtype: str
+        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions
     ) -> dict[str, Any]:
         from triga.training import store
 
-        if dtype != "float32":
-            raise UserError(f"policy={self.name} is exported in float32 only.")
+        if options != ExportOptions():
+            raise UserError(f"policy={self.name} is exported whole and in float32. Leave out --dtype and --adapter.")
         acting = {name: tensor for name, tensor in trained.items() if not name.startswith("value_head.")}
         store.write(folder / "policy.safetensors", acting)
         return asdict(self)
@@ -123,6 +123,16 @@ class OwnConfig(GaussianConfig):
         if not isinstance(policy := make(self, spec, **arguments), Policy):
             raise UserError(f"policy.id: {name} gave a {type(policy).__name__}, and not a triga.policy.Policy.")
         return policy
+
+    def export(
+        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions
+    ) -> dict[str, Any]:
+        """With its frozen parameters too, which may have been drawn from the run's seed."""
+        from triga.device import Compute
+        from triga.scheduler.roles import build_policy
+
+        built = build_policy(config, spec, Compute.detect("float32", gpu=False))
+        return super().export(config, spec, {**dict(built.named_parameters()), **trained}, folder, options)
 
     def reopen(self, folder: Path, typed: Collection[str]) -> Path:
         if "policy.id" not in typed:

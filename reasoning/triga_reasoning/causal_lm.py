@@ -6,19 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, GradientCheckpointingLayer
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
 
 from triga import seeds
 from triga.policy import Decisions, Policy
-from triga.ragged import Column, Columns, Ragged
-from triga_reasoning import loading
-from triga_reasoning.config import CausalLMConfig
+from triga.ragged import Column, Columns, Ragged, move
+from triga_reasoning import images, loading
+from triga_reasoning.config import LOGITS, CausalLMConfig
+from triga_reasoning.decoding import CachedDecoder, Decoder
 from triga_reasoning.packing import Ids, pack
 from triga_reasoning.tokens import Vocabulary
 
-SHARES_PROMPTS = ("llama", "qwen2", "qwen3")
+SHARES_PROMPTS = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 """Architectures tested to mix tokens only through the mask and the positions that they are given."""
+PLAIN_LOGITS = (*SHARES_PROMPTS, "mistral", "qwen2_5_vl", "qwen3_vl")
+"""Those tested to do nothing to their output layer's result, which can then be computed a chunk at a time."""
 
 
 class CausalLM(Policy):
@@ -38,13 +41,16 @@ class CausalLM(Policy):
             and settings._attn_implementation == "sdpa"
             and not getattr(settings, "sliding_window", None)
         )
+        self._eyes = images.Eyes(config, settings) if settings.model_type in images.SEEING else None
         self._accepts = set(inspect.signature(self.model.forward).parameters)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name.removeprefix("model."): tensor for name, tensor in super().tensors().items()}
 
     def blocks(self) -> Sequence[nn.Module]:
-        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        """Without a vision tower's, which a rank with no image would not run."""
+        text = self.model.get_decoder() if self._eyes else self.model
+        return [module for module in text.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def pretrained(self) -> Iterator[tuple[str, Tensor]]:
         return ((f"model.{name}", tensor) for name, tensor in loading.stream(self._path, self.model))
@@ -54,17 +60,32 @@ class CausalLM(Policy):
 
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
         assert isinstance(chunks, Ragged)
-        return Decisions(chunks, {"prompt": obs["prompt"], "completion": chunks}, chunks.lengths, {})
+        return Decisions(chunks, obs | {"completion": chunks}, chunks.lengths, {})
 
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        completions = inputs["completion"]
-        logits, values, predictor = self._predict(inputs["prompt"].tuples(), completions.tuples())
-        logprobs = (logits / temperature).log_softmax(1)
-        columns = {"logprob": logprobs[predictor, completions.values]}
-        if values is not None:
-            columns["value"] = values[predictor]
-        if entropy:
-            columns["entropy"] = -(logprobs.exp() * logprobs).sum(1)[predictor]
+        completions, plain = inputs["completion"], self.model.config.model_type in PLAIN_LOGITS
+        head = self.model.get_output_embeddings() if plain else nn.Identity()
+        rows, values, row = self.predict(inputs["prompt"].tuples(), completions.tuples(), _images(inputs), hidden=plain)
+
+        def rate(rows: Tensor, row: Tensor, ids: Tensor) -> Tensor:
+            logprobs = (head(rows).float() / temperature).log_softmax(1)
+            spread = [-(logprobs.exp() * logprobs).sum(1)[row]] if entropy else []
+            return torch.stack([logprobs[row, ids], *spread])
+
+        size = max(1, LOGITS // self.model.get_output_embeddings().weight.shape[0])
+        if len(rows) <= size:
+            rated = rate(rows, row, completions.values)
+        else:  # each chunk's logits are dropped, and computed again in the backward pass
+            order = row.argsort(stable=True)
+            chunks = zip(rows.split(size), order.split((row // size).bincount().tolist()), strict=True)
+            parts = [
+                checkpoint(rate, part, row[at] % size, completions.values[at], use_reentrant=False)
+                for part, at in chunks
+            ]
+            rated = torch.cat(parts, 1)[:, order.argsort()]
+        columns = dict(zip(("logprob", "entropy"), rated, strict=False)) | (
+            {} if values is None else {"value": values[row]}
+        )
         return {name: Ragged(column, completions.offsets) for name, column in columns.items()}
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
@@ -76,7 +97,8 @@ class CausalLM(Policy):
             columns["value"] = torch.zeros_like(columns["logprob"])
         lengths = torch.zeros_like(keys)
         live = torch.arange(len(keys), device=keys.device)
-        decoder = (_CachedDecoder if "past_key_values" in self._accepts else _Decoder)(self, obs["prompt"].tuples())
+        prompts, cached = obs["prompt"].tuples(), "past_key_values" in self._accepts
+        decoder = CachedDecoder(self, prompts, _images(obs)) if cached else Decoder(self, prompts)
         for position in range(self.max_tokens):
             logits, values = decoder.predict()
             logprobs = (logits / (temperature or 1.0)).log_softmax(1)
@@ -93,82 +115,52 @@ class CausalLM(Policy):
         sampled = {name: Ragged.from_padded(column, lengths).values for name, column in columns.items()}
         return self.encode(obs, Ragged.from_padded(ids, lengths))._replace(tokens=sampled)
 
-    def _predict(self, prompts: Sequence[Ids], completions: Sequence[Ids]) -> tuple[Tensor, Tensor | None, Tensor]:
+    def predict(
+        self, prompts: Sequence[Ids], completions: Sequence[Ids], seen: Sequence[Tensor] = (), *, hidden: bool = False
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Logits and values for each distinct prefix, and for each completion token, the prefix that predicts it."""
         packing = pack(prompts, completions, share=self.shares_prompts, device=self.model.device)
         cells, predictor = (index.to(self.model.device) for index in packing.predictors.unique(return_inverse=True))
-        logits, values, _ = self.run(cells, packing.ids, attention_mask=packing.mask, position_ids=packing.positions)
+        options = {"attention_mask": packing.mask, "position_ids": packing.positions}
+        if seen:  # then each row is one sequence.
+            lengths = torch.tensor([len(p) + len(c) - 1 for p, c in zip(prompts, completions, strict=True)])
+            mask = (torch.arange(packing.ids.shape[1]) < lengths[:, None]).to(packing.ids)
+            options |= self.sight(packing.ids, mask, seen) | {"attention_mask": mask}
+        logits, values, _ = self.run(cells, packing.ids, hidden=hidden, **options)
         return logits, values, predictor
 
-    def run(self, cells: Tensor, ids: Tensor, use_cache: bool = False, **options: Any) -> tuple[Tensor, Any, Any]:
-        """Float32 logits and values at `cells` of the flattened rows, and the model's cache.
+    def sight(self, ids: Tensor, mask: Tensor, seen: Sequence[Tensor]) -> dict[str, Any]:
+        """The model's arguments for rows with these packed images."""
+        options = move(self._eyes.pixels(seen), ids.device) if self._eyes else {}
+        if "image_grid_thw" in options:
+            kinds = (ids == self.model.config.image_token_id).int()
+            grids = {"image_grid_thw": options["image_grid_thw"], "attention_mask": mask}
+            options["position_ids"], _ = self.model.model.get_rope_index(ids, kinds, **grids)
+        return options
+
+    def run(
+        self, cells: Tensor, ids: Tensor, use_cache: bool = False, *, hidden: bool = False, **options: Any
+    ) -> tuple[Tensor, Any, Any]:
+        """Float32 logits, or else `hidden` states, and values at `cells` of the flattened rows; and the model's cache.
 
         The cells are chosen in a hook on the output layer. The model's own forward pass still runs whole, with
         whatever it does to logits afterwards, such as capping or scaling them.
         """
-        hidden = []
+        states = []
 
         def choose(module: nn.Module, args: tuple[Tensor]) -> Tensor:
-            hidden.append(args[0].flatten(0, 1)[cells])
-            return hidden[0][None]
+            states.append(args[0].flatten(0, 1)[cells])
+            return states[0][None, : 0 if hidden else None]
 
         options = {name: value for name, value in options.items() if name in self._accepts}
         with self.model.get_output_embeddings().register_forward_pre_hook(choose):
             output = self.model(input_ids=ids, use_cache=use_cache, **options)
-        values = self.value_head(hidden[0].float())[:, 0].float() if self.value_head else None
-        return output.logits[0].float(), values, output.get("past_key_values")
+        values = self.value_head(states[0].float())[:, 0].float() if self.value_head else None
+        return states[0] if hidden else output.logits[0].float(), values, output.get("past_key_values")
 
 
-class _Decoder:
-    """Reads each whole sequence again for each token: for models whose state is not a transformers cache."""
-
-    def __init__(self, policy: CausalLM, prompts: Sequence[Ids]) -> None:
-        self._policy, self._sequences = policy, prompts
-
-    def predict(self) -> tuple[Tensor, Tensor | None]:
-        logits, values, row = self._policy._predict(self._sequences, [(0,)] * len(self._sequences))
-        return logits[row], None if values is None else values[row]
-
-    def extend(self, rows: Tensor, tokens: Tensor) -> None:
-        """Keep only `rows`, each with one more token."""
-        self._sequences = [
-            (*self._sequences[row], token) for row, token in zip(rows.tolist(), tokens.tolist(), strict=True)
-        ]
-
-
-class _NarrowCache(DynamicCache):
-    """Under autocast, rotary embeddings widen the keys to float32, and the stock cache widens the values to match."""
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return super().update(keys.to(values.dtype), values, *args, **kwargs)
-
-
-class _CachedDecoder:
-    def __init__(self, policy: CausalLM, prompts: Sequence[Ids]) -> None:
-        self._policy, device = policy, policy.model.device
-        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        rows = [torch.tensor(prompt, device=device) for prompt in distinct]
-        self._ids = pad_sequence(rows, batch_first=True, padding_side="left")
-        self._mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
-        self._cache: Any = _NarrowCache() if policy.shares_prompts else None
-        # For each live sequence, its row in the cache. Until the first token, a group shares one.
-        self._row = torch.tensor([distinct[prompt] for prompt in prompts], device=device)
-
-    def predict(self) -> tuple[Tensor, Tensor | None]:
-        count, width = self._ids.shape
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
-        last = torch.arange(1, count + 1, device=self._ids.device) * width - 1
-        logits, values, self._cache = self._policy.run(
-            last, self._ids, True, attention_mask=self._mask, position_ids=positions, past_key_values=self._cache
-        )
-        return logits[self._row], None if values is None else values[self._row]
-
-    def extend(self, rows: Tensor, tokens: Tensor) -> None:
-        kept = self._row[rows]
-        if not len(kept) == len(self._row) == len(self._mask):
-            self._cache.reorder_cache(kept)
-        self._ids, self._mask = tokens[:, None], nn.functional.pad(self._mask[kept], (0, 1), value=1)
-        self._row = torch.arange(len(kept), device=kept.device)
+def _images(columns: Columns) -> Sequence[Tensor]:
+    return columns["images"].values.split(columns["images"].lengths.tolist()) if "images" in columns else ()
 
 
 def _sample(logprobs: Tensor, draws: Tensor) -> Tensor:

@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from omegaconf import MISSING
 
 from triga import UserError, pretrained, recipes
-from triga.config import Allotment, Config, EnvConfig, Footprint, PolicyConfig, RolloutConfig
-from triga.schema import Count, Natural, above, one_of
-from triga_reasoning import rewards
+from triga.config import Address, Allotment, Config, EnvConfig, ExportOptions, Footprint, PolicyConfig, RolloutConfig
+from triga.schema import Count, Natural, above
+from triga_reasoning import functions
 from triga_reasoning.data import DataConfig
+from triga_reasoning.rewards import RewardConfig
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from triga.device import Compute
     from triga.policy import Policy
     from triga_envs import Env, Spec
 
-
-@dataclass
-class RewardConfig:
-    function: str | None = None
-    """FILE.py:NAME, called with verl's keywords. Unset, the reward is 1 for a correct answer and 0 otherwise."""
-    answer: Annotated[str, one_of("marked", "whole")] = "marked"
-    """Where the grader finds the answer: in the last box or #### line, or as the whole completion."""
+LOGITS = 2**26
+"""The most logits that scoring holds at once."""
 
 
 @dataclass
 class TextRolloutConfig(RolloutConfig):
     group_size: Count = 8
     max_new_tokens: Count = 1024
+    """In each turn."""
+    turns: Count = 1
+    """The most that the model gets. Each but the last may call `tools`."""
 
 
 @dataclass
@@ -39,17 +41,15 @@ class TextConfig(Config):
     rollout: TextRolloutConfig = field(default_factory=TextRolloutConfig)
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
-
-    def idle(self) -> Iterator[str]:
-        yield from super().idle()
-        if isinstance(self.policy, CausalLMConfig) and self.policy.lora_alpha and not self.policy.lora_rank:
-            yield f"policy.lora_alpha={self.policy.lora_alpha} has no effect under policy.lora_rank=0."
+    tools: list[str] = field(default_factory=list)
+    """Functions that the model may call, each as FILE.py:NAME."""
 
     def paths(self) -> dict[str, str | None]:
         return super().paths() | {
             "policy.tokenizer": getattr(self.policy, "tokenizer", None),
             **self.data.paths(),
-            "reward.function": (self.reward.function or "").rpartition(":")[0],
+            **{f"reward.function[{at}]": part.rpartition(":")[0] for at, part in enumerate(self.reward.parts)},
+            **{f"tools[{at}]": tool.rpartition(":")[0] for at, tool in enumerate(self.tools)},
         }
 
     def smoke_limits(self) -> dict[str, int]:
@@ -65,10 +65,14 @@ class ProblemsConfig(EnvConfig):
             yield "env=problems needs policy=causal_lm, in a recipe that builds on `text`."
             return
         yield from config.data.faults()
-        try:
-            config.reward.function and rewards.locate(config.reward.function)
-        except UserError as error:
-            yield str(error)
+        yield from config.reward.faults()
+        if bool(config.tools) != (config.rollout.turns > 1):
+            yield "tools need rollout.turns of 2 or more, and further turns need tools."
+        for tool in config.tools:
+            try:
+                functions.locate("tools", tool)
+            except UserError as error:
+                yield str(error)
 
     async def start(self, config: Config, allotment: Allotment) -> Env:
         from triga_reasoning.problems import Problems
@@ -81,7 +85,7 @@ class ProblemsConfig(EnvConfig):
 class CausalLMConfig(PolicyConfig):
     name: str = "causal_lm"
     path: str = MISSING
-    """A hub name or a folder."""
+    """A folder, a name on the Hugging Face hub, or `modelscope:OWNER/NAME`."""
     tokenizer: str | None = None
     """Unset, the model's own."""
     lora_rank: Natural = 0
@@ -89,6 +93,15 @@ class CausalLMConfig(PolicyConfig):
     lora_alpha: Annotated[float | None, above(0)] = None
     """Unset, the rank."""
     trust_remote_code: bool = False
+    """Run the checkpoint's own code, for a model or a tokenizer that transformers lacks."""
+    thinking: bool | None = None
+    """The chat template's `enable_thinking`, as in Qwen3. Unset, its default."""
+    image_options: dict[str, Any] = field(default_factory=dict)
+    """For a vision-language model's image processor, such as `max_pixels` or `do_image_splitting`."""
+
+    def idle(self, config: Config) -> Iterator[tuple[str, str]]:
+        if not self.lora_rank:
+            yield "policy.lora_alpha", "policy.lora_rank=0"
 
     def conflicts(self, config: Config) -> Iterator[str]:
         yield from pretrained.path_faults("policy.path", self.path)
@@ -114,6 +127,27 @@ class CausalLMConfig(PolicyConfig):
             critic=config.algorithm.critic,
             hollow=compute.device.type == "meta",
         )
+
+    def export(
+        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions
+    ) -> dict[str, Any]:
+        from triga_reasoning.export import write
+
+        assert isinstance(config, TextConfig)
+        write(self, config, trained, folder, options)
+        return {"name": self.name, "path": "."}
+
+    def reopen(self, folder: Path, typed: Collection[str]) -> None:
+        if (folder / "adapter_config.json").exists():
+            raise UserError(f"{folder} is only an adapter. Export the run without --adapter to serve it.")
+        self.path = str(folder)
+
+    def serve(self, config: Config, address: Address, load: Callable[[], Any]) -> None:
+        if isinstance(config, TextConfig):
+            raise UserError("a language model is served from an export. Make one with `triga export RUN --to DIR`.")
+        from triga_reasoning.server import serve
+
+        serve(self, config.trainer.precision, address)
 
 
 recipes.register_base("text", TextConfig)

@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from triga import UserError, pretrained
 from triga.config import Footprint
 from triga.overrides import first_line
-from triga_reasoning.config import CausalLMConfig, TextConfig
+from triga_reasoning.config import LOGITS, CausalLMConfig, TextConfig
 
 log = logging.getLogger("triga.footprint")
 
@@ -20,7 +21,7 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
         model = model.get("text_config", model)
         width, layers, vocabulary = model["hidden_size"], model["num_hidden_layers"], model["vocab_size"]
         heads, inner = model["num_attention_heads"], model["intermediate_size"]
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, UserError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         log.warning(f"policy.path={policy.path}: its config.json gives no size: {cause}.")
         return None
@@ -36,9 +37,9 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
     adapters = policy.lora_rank * layers * (4 * width + 2 * (queries + keys) + 3 * (width + inner) * (experts or 1))
     kept = 10 * width + 3 * (queries + keys) + 4 * inner * (model.get("num_experts_per_tok") or 1)
     kept = 2 * width * layers + kept if config.trainer.gradient_checkpointing else kept * layers
-    tokens = config.data.max_prompt_tokens + config.rollout.max_new_tokens
-    # Only a completion's tokens get logits: three copies in float32, and their gradient.
-    logits = 6 * vocabulary * config.rollout.max_new_tokens // tokens
+    tokens = (config.data.max_prompt_tokens + config.rollout.max_new_tokens) * config.rollout.turns
+    # Logits exist a chunk at a time: three copies in float32, and their gradient.
+    logits = 8 * min(vocabulary, LOGITS // max(tokens, config.trainer.microbatch_tokens))
     return Footprint(
         trainable=adapters or layers * layer + outer,
         frozen=layers * layer + outer if adapters else 0,
@@ -50,6 +51,8 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
 
 
 def _settings(path: str) -> dict[str, Any]:
+    if path.startswith(pretrained.MODELSCOPE):
+        path = str(pretrained.fetch("policy.path", path, ["config.json"]))
     if Path(path).expanduser().is_dir():
         return json.loads((Path(path).expanduser() / "config.json").read_text())
     from huggingface_hub import hf_hub_download

@@ -11,11 +11,29 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import cached_file
 
 from triga import UserError, pretrained
 from triga_reasoning.config import CausalLMConfig
+from triga_reasoning.images import SEEING
+
+
+def settings(config: CausalLMConfig) -> Any:
+    """The model's transformers config. An architecture that transformers has never uses the checkpoint's code."""
+    try:
+        found = pretrained.load(AutoConfig, "policy.path", config.path)
+    except UserError:
+        if not config.trust_remote_code:
+            raise
+        found = pretrained.load(AutoConfig, "policy.path", config.path, trust_remote_code=True)
+    if quantised := getattr(found, "quantization_config", None):
+        method = dict(quantised).get("quant_method", "an unknown method")
+        raise UserError(
+            f"policy.path={config.path} is quantised with {method}, and cannot be trained. Use its bfloat16 release. "
+            "For DeepSeek's FP8 weights, inference/fp8_cast_bf16.py in deepseek-ai/DeepSeek-V3 makes one."
+        )
+    return found
 
 
 def load(config: CausalLMConfig, dtype: torch.dtype, *, hollow: bool) -> Any:
@@ -23,18 +41,18 @@ def load(config: CausalLMConfig, dtype: torch.dtype, *, hollow: bool) -> Any:
 
     If `hollow`, the checkpoint's parameters stay on `meta`, for `stream` to give. That takes safetensors.
     """
-    options = {"dtype": dtype if config.lora_rank else torch.float32, "trust_remote_code": config.trust_remote_code}
+    found = settings(config)
+    kind = AutoModelForImageTextToText if found.model_type in SEEING else AutoModelForCausalLM
+    foreign = not type(found).__module__.startswith("transformers.")
+    options = {"dtype": dtype if config.lora_rank else torch.float32, "trust_remote_code": foreign}
     if hollow and _files(config.path):
         from accelerate import init_empty_weights
 
-        settings = pretrained.load(AutoConfig, "policy.path", config.path, trust_remote_code=config.trust_remote_code)
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(settings, **options)
+            model = kind.from_config(found, **options)
         model.tie_weights()
     else:
-        model, report = pretrained.load(
-            AutoModelForCausalLM, "policy.path", config.path, output_loading_info=True, **options
-        )
+        model, report = pretrained.load(kind, "policy.path", config.path, output_loading_info=True, **options)
         if missing := sorted(report["missing_keys"]):
             raise UserError(
                 f"policy.path={config.path} lacks {len(missing)} of the model's tensors: {', '.join(missing[:8])}."
@@ -44,17 +62,22 @@ def load(config: CausalLMConfig, dtype: torch.dtype, *, hollow: bool) -> Any:
     return model
 
 
-def _add_adapters(config: CausalLMConfig, model: Any) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
+def lora(config: CausalLMConfig, model: Any) -> Any:
+    """peft's settings. A vision tower gets no adapters, since engines apply none there."""
+    from peft import LoraConfig
 
     # A state-space mixer reads some of its layers' weights directly, which would bypass their adapters.
     mixers = [name for name, module in model.named_modules() if hasattr(module, "A_log")]
     bypassed = [f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")]
+    excluded = r"(?!.*\.(language|text)_model\.).*" if model.config.model_type in SEEING else bypassed or None
     alpha = config.lora_alpha or config.lora_rank
-    lora = LoraConfig(
-        r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear", exclude_modules=bypassed or None
-    )
-    inject_adapter_in_model(lora, model)
+    return LoraConfig(r=config.lora_rank, lora_alpha=alpha, target_modules="all-linear", exclude_modules=excluded)
+
+
+def _add_adapters(config: CausalLMConfig, model: Any) -> None:
+    from peft import inject_adapter_in_model
+
+    inject_adapter_in_model(lora(config, model), model)
     # peft gives adapters their base layer's type and device. Drawn again, they are the same however it was built.
     torch.manual_seed(torch.initial_seed())
     for layer in model.modules():
@@ -76,7 +99,7 @@ def stream(path: str, model: Any) -> Iterator[tuple[str, Tensor]]:
     with torch.device("meta"):
         twin = type(model)(model.config)
     names = {name.replace(".base_layer", ""): name for name in model.state_dict()}
-    settings = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(twin))
+    loading = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(twin))
     layers: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for file in _files(path):
         with safe_open(file, "pt") as opened:
@@ -86,14 +109,14 @@ def stream(path: str, model: Any) -> Iterator[tuple[str, Tensor]]:
         with ExitStack() as stack:
             files = {file: stack.enter_context(safe_open(file, "pt")) for file in set(layer.values())}
             stored = {key: files[file].get_slice(key) for key, file in layer.items()}
-            convert_and_load_state_dict_in_model(twin, stored, settings)
+            convert_and_load_state_dict_in_model(twin, stored, loading)
             yield from ((names[name], tensor) for name, tensor in twin.state_dict().items() if not tensor.is_meta)
             twin.to_empty(device="meta")
 
 
 def _files(path: str) -> list[str]:
     """The checkpoint's safetensors files, fetched if they are not cached. None if it has none."""
-    source = str(Path(path).expanduser())
+    source = pretrained.source("policy.path", path)
     for offline in (True, False):
         with suppress(OSError):
             return [cached_file(source, "model.safetensors", local_files_only=offline)]

@@ -3,139 +3,165 @@
 import asyncio
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jinja2 import TemplateError
 
-from triga_envs import End, Packed, Spec, Starts, Step, UserError
+from triga_envs import End, Packed, Spec, Starts, Step
 from triga_envs.protocol import Obs
 from triga_reasoning import grader
-from triga_reasoning.config import CausalLMConfig, TextConfig
+from triga_reasoning.config import TextConfig
 from triga_reasoning.data import Problem
-from triga_reasoning.rewards import RewardFunction
+from triga_reasoning.rewards import GRADER, Rewards
+
+if TYPE_CHECKING:
+    from triga_reasoning.prompts import Prompt
 
 log = logging.getLogger("triga.problems")
 
+_FAULTS = {"grader_timeouts": "timeout", "grader_errors": "error"}
+
+
+@dataclass
+class _Episode:
+    problem: Problem
+    prompt: "Prompt"
+    """The conversation so far."""
+    record: str | None
+    turns: int = 0
+    length: int = 0
+    """The tokens that the model wrote."""
+    text: str = ""
+    """All that came after the first prompt."""
+
 
 class Problems:
-    """An `Env` whose episodes have one decision. Text is tokenised once, and completions are only ever decoded."""
+    """An `Env` whose episodes have one decision, and one more after each turn that calls a tool.
+
+    A tool's reply joins the next prompt, and so is never an action, nor in any loss.
+    """
 
     restarts = 0
 
     def __init__(self, config: TextConfig, slots: int) -> None:
-        self._data, self._whole = config.data, config.reward.answer == "whole"
-        self._reward = RewardFunction(config.reward.function) if config.reward.function else None
-        rows = self._data.load(graded=not self._reward)
+        reward, self._turns = config.reward, config.rollout.turns if config.tools else 1
+        self._rewards, self._whole = Rewards(reward), reward.answer == "whole"
+        self._grader = grader.Grader(reward.grader_timeout_s, reward.grader_memory_mb)
+        rows = config.data.load(graded=GRADER in reward.parts)
         if "data.eval" not in rows and config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
 
-        from triga_reasoning.tokens import Vocabulary  # slow to import, and the mistakes above should show at once
+        # Slow to import, and the mistakes above should show at once.
+        from triga_reasoning.prompts import Prompts
+        from triga_reasoning.tools import Tools
 
-        assert isinstance(config.policy, CausalLMConfig)
-        self._vocabulary = Vocabulary.load(config.policy)
-        self._problems: list[Problem] = []
-        self._prompts: list[np.ndarray] = []
-        ranges = {key: self._add(key, problems, config.rollout.max_new_tokens) for key, problems in rows.items()}
-        held = ranges.get("data.eval", range(0))
-        names = [problem.name for problem in self._problems]
-        answered = all(problem.gold for problem in self._problems)
-        train = ranges["data.train"]
-        longest = {"prompt": max(len(self._prompts[task]) for task in train)}
+        self._tools = Tools(config.tools)
+        self._prompts = Prompts(config, self._tools.schemas)
+        self._tokenizer, self._stop_ids = self._prompts.vocabulary.tokenizer, self._prompts.vocabulary.stop_ids
+        kept = {key: self._prompts.encode(key, problems) for key, problems in rows.items()}
+        train, self._rows = kept["data.train"], [row for some in kept.values() for row in some]
+        problems, held = [problem for problem, _ in self._rows], range(len(train), len(self._rows))
+        self._check_golds([problem for problem in problems if problem.gold])
+        self._pictured = any(problem.images for problem in problems)
+        longest = self._prompts.longest if config.tools else max(len(prompt.ids) for _, prompt in train)
         self.spec = Spec(
-            names, train, held, len(held), {"prompt": ()}, expert=answered, longest=longest, max_decisions=1
+            [problem.name for problem in problems],
+            range(len(train)),
+            held,
+            len(held),
+            {"prompt": ()},
+            expert=all(problem.gold for problem in problems),
+            longest={"prompt": longest},
+            max_decisions=self._turns,
         )
-        self._tasks = np.zeros(slots, dtype=np.int64)
-        self._record: dict[int, str] = {}
+        self._episodes: dict[int, _Episode] = {}
 
-    def _add(self, key: str, problems: list[Problem], new_tokens: int) -> range:
-        limit, cause = self._data.max_prompt_tokens, f"data.max_prompt_tokens={self._data.max_prompt_tokens}"
-        context = self._vocabulary.context
-        if context and context - new_tokens < limit:
-            limit, cause = (
-                context - new_tokens,
-                f"the model's {context} tokens less rollout.max_new_tokens={new_tokens}",
-            )
-        tokenizer, start = self._vocabulary.tokenizer, len(self._problems)
-        # A chat template writes its own special tokens.
-        encoded = tokenizer(list(map(self._render, problems)), add_special_tokens=not self._data.chat, verbose=False)
-        for problem, ids in zip(problems, encoded["input_ids"], strict=True):
-            if max(ids, default=0) >= self._vocabulary.size:
-                raise UserError(f"{problem.name} has token {max(ids)}, which the model lacks. Check policy.tokenizer.")
-            if len(ids) <= limit:
-                self._problems.append(problem)
-                self._prompts.append(np.array(ids, dtype=np.int64))
-        kept = range(start, len(self._problems))
-        if not kept:
-            raise UserError(f"{key}: every prompt is longer than {cause}.")
-        if len(kept) < len(problems):
-            log.warning(f"{key}: dropped {len(problems) - len(kept)} of {len(problems)} prompts, longer than {cause}.")
-        return kept
-
-    def _render(self, problem: Problem) -> str:
-        messages = problem.prompt
-        if isinstance(messages, str):
-            question = f"{messages}\n\n{self._data.instruction}" if self._data.instruction else messages
-            messages = [{"role": "user", "content": question}]
-        if not self._data.chat:
-            return "\n\n".join(message["content"] for message in messages)
-        if not self._vocabulary.tokenizer.chat_template:
-            raise UserError("the tokenizer has no chat template. Set data.chat=false, or choose a policy.tokenizer.")
-        try:
-            return self._vocabulary.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except TemplateError as error:
-            raise UserError(f"{problem.name}: the chat template refuses these messages: {error}") from None
+    def _check_golds(self, problems: Sequence[Problem]) -> None:
+        if failing := [problems[row] for row in self._grader.unusable([problem.gold for problem in problems])]:
+            listed = "; ".join(f"{problem.name}: {problem.gold[:40]!r}" for problem in failing[:10])
+            log.warning(f"{len(failing)} answers would be marked wrong against themselves, such as {listed}.")
 
     async def reset(self, slots: np.ndarray, starts: Starts) -> Obs:
-        self._tasks[slots] = starts.task
-        self._record.update(starts.record)
-        return {"prompt": Packed.of([self._prompts[task] for task in starts.task])}
+        for slot, task in zip(slots.tolist(), starts.task.tolist(), strict=True):
+            self._episodes[slot] = _Episode(*self._rows[task], starts.record.get(slot))
+        return self._observe(slots)
 
     async def step(self, slots: np.ndarray, chunks: Packed) -> Step:
-        results = await asyncio.gather(*map(self._judge, slots.tolist(), chunks.rows()))
+        results = await asyncio.gather(*map(self._turn, slots.tolist(), chunks.rows()))
 
-        def column(name: str) -> np.ndarray:
-            return np.array([result[name] for result in results])
+        def column(name: str, kind: type = float) -> np.ndarray:
+            """An episode that goes on has zeros."""
+            return np.array([result.get(name, 0) for result in results], dtype=kind)
 
+        over, episodes = np.array(list(map(bool, results))), [self._episodes[slot] for slot in slots]
+        measures = {
+            "length": np.array([episode.length for episode in episodes]),
+            "cut_off": column("cut_off", bool),
+            "no_answer": np.array([not result.get("answer") for result in results]),
+            **{name: np.array([r.get("fault") == fault for r in results]) for name, fault in _FAULTS.items()},
+            **{name: column(name) for name in self._rewards.names},
+            **({"turns": np.array([episode.turns for episode in episodes])} if self._turns > 1 else {}),
+        }
         return Step(
-            obs={},
+            obs=self._observe(slots[~over]),
             rewards=column("reward")[:, None],
             executed=np.ones(len(slots), dtype=np.int64),
-            end=np.full(
-                len(slots), End.TERMINATED
-            ),  # also when cut off: the reward is final, with nothing to bootstrap
-            success=column("correct"),
-            measures={"length": chunks.lengths, "cut_off": column("cut_off")},
+            end=np.where(over, End.TERMINATED, End.OPEN),  # also when cut off: there is nothing to bootstrap
+            success=column("correct", bool),
+            measures=measures,
         )
-
-    async def _judge(self, slot: int, ids: np.ndarray) -> dict[str, Any]:
-        task, tokenizer = self._tasks[slot], self._vocabulary.tokenizer
-        problem, finished = self._problems[task], int(ids[-1]) in self._vocabulary.stop_ids
-        completion = tokenizer.decode(ids[:-1] if finished else ids, skip_special_tokens=True)
-        # Some chat templates open the <think> block themselves.
-        opened = "<think>" if tokenizer.decode(self._prompts[task][-8:]).rstrip().endswith("<think>") else ""
-        verdict = grader.grade(opened + completion, problem.gold, whole=self._whole)
-        reward = await self._reward(problem, completion) if self._reward else float(verdict.correct)
-        result = {"completion": completion, "gold": problem.gold, **verdict._asdict(), "reward": reward}
-        result["cut_off"] = not finished
-        if path := self._record.pop(slot, None):
-            _write_transcript(path, {"task": problem.name, "prompt": tokenizer.decode(self._prompts[task]), **result})
-        return result
 
     async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
         """The row's worked solution, or else its bare answer, and a stop token."""
         completions = []
-        for problem in (self._problems[task] for task in self._tasks[slots]):
+        for problem in (self._episodes[slot].problem for slot in slots):
             text = problem.gold if self._whole else problem.solution or f"\\boxed{{{problem.gold}}}"
-            ids = self._vocabulary.tokenizer.encode(text, add_special_tokens=False)
-            completions.append(np.array([*ids, *self._vocabulary.stop_ids[:1]], dtype=np.int64))
+            ids = self._tokenizer.encode(text, add_special_tokens=False)
+            completions.append(np.array([*ids, *self._stop_ids[:1]], dtype=np.int64))
         chunks = Packed.of(completions)
         return chunks, await self.step(slots, chunks)
 
     async def close(self) -> None:
-        pass
+        self._rewards.close()
+        await self._grader.close()
+
+    def _observe(self, slots: np.ndarray) -> Obs:
+        from triga_reasoning.images import pack
+
+        episodes = [self._episodes[slot] for slot in slots]
+        columns = {"prompt": [episode.prompt.ids for episode in episodes]}
+        if self._pictured:
+            columns["bare_prompt"] = [episode.prompt.bare for episode in episodes]
+            columns["images"] = [pack(episode.problem.images) for episode in episodes]
+        return {name: Packed.of(rows) for name, rows in columns.items() if rows}
+
+    async def _turn(self, slot: int, ids: np.ndarray) -> dict[str, Any]:
+        """The verdict and the reward; nothing if the episode goes on."""
+        episode, stop = self._episodes[slot], int(ids[-1])
+        finished, asked = stop in self._stop_ids, episode.prompt.ids
+        said = self._tokenizer.decode(ids[:-1] if finished else ids, skip_special_tokens=True)
+        # Some chat templates open the <think> block themselves.
+        opened = "<think>" if self._tokenizer.decode(asked[-8:]).rstrip().endswith("<think>") else ""
+        episode.turns, episode.length, episode.text = episode.turns + 1, episode.length + len(ids), episode.text + said
+        may_call = finished and episode.turns < self._turns and stop not in self._prompts.vocabulary.placeholders
+        if may_call and (replies := await self._tools.answer(opened + said)):
+            between = self._prompts.after_tools(replies, stop)
+            if finished := len(asked) + len(ids) + len(between) <= self._prompts.longest:
+                episode.prompt = episode.prompt.followed_by(ids, between)
+                episode.text += self._tokenizer.decode(between, skip_special_tokens=True)
+                return {}
+
+        # The grader reads only the last turn, so a tool cannot answer for the model.
+        verdict = await self._grader.grade(opened + said, episode.problem.gold, whole=self._whole)
+        result = {"completion": episode.text, "gold": episode.problem.gold, **verdict._asdict()}
+        result |= await self._rewards(episode.problem, episode.text, verdict.correct) | {"cut_off": not finished}
+        if episode.record:
+            prompt = self._tokenizer.decode(episode.prompt.bare)
+            _write_transcript(episode.record, {"task": episode.problem.name, "prompt": prompt, **result})
+        return result
 
 
 def _write_transcript(path: str, transcript: Mapping[str, Any]) -> None:

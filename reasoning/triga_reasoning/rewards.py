@@ -1,53 +1,118 @@
-"""A user's reward function."""
+"""A completion's reward: a weighted sum of the grader's verdict and of users' functions."""
 
+import asyncio
 import inspect
 import math
+import multiprocessing
+import os
 import traceback
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any
 
-from triga_envs.errors import RunError, UserError, suggest
-from triga_envs.plugins import run_file
+from triga.schema import Natural, Positive, one_of, within
+from triga_envs import machine
+from triga_envs.errors import RunError, UserError
+from triga_reasoning import functions
 from triga_reasoning.data import Problem
 
+GRADER = "grader"
 _KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
-def locate(setting: str) -> tuple[Path, str]:
-    """The file and the name in FILE.py:NAME."""
-    file, _, name = setting.rpartition(":")
-    if not file.endswith(".py") or not name:
-        raise UserError(f"reward.function={setting} must have the form FILE.py:NAME.")
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise UserError(f"reward.function={setting}: there is no file {file}.")
-    return path, name
+@dataclass
+class RewardConfig:
+    function: Any = None
+    """FILE.py:NAME, called with verl's keywords; `grader`; or a list of those. Unset, the grader's 1 or 0."""
+    weights: list[float] | None = None
+    """One for each function. Unset, all 1."""
+    processes: Natural = 2
+    """That run the functions which are not `async`. With 0 they run in the env worker, and hold it up."""
+    answer: Annotated[str, one_of("marked", "whole")] = "marked"
+    """Where the grader finds the answer: in the last box or #### line, or as the whole completion."""
+    grader_timeout_s: Positive = 5.0
+    grader_memory_mb: Annotated[int, within(256)] = 1024
+    """Limits on the algebra for one answer."""
+
+    @property
+    def parts(self) -> list[str]:
+        listed = self.function if isinstance(self.function, list) else [self.function] * (self.function is not None)
+        return list(map(str, listed)) or [GRADER]
+
+    def faults(self) -> Iterator[str]:
+        if self.weights is not None and (len(self.weights) != len(self.parts) or not math.isfinite(sum(self.weights))):
+            yield f"reward.weights={self.weights} must be {len(self.parts)} finite numbers, one for each function."
+        for part in (part for part in self.parts if part != GRADER):
+            try:
+                functions.locate("reward.function", part)
+            except UserError as error:
+                yield str(error)
 
 
-class RewardFunction:
+class Rewards:
+    """`names` are the measures under which several parts are logged."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        self._parts, self._weights = config.parts, config.weights or [1.0] * len(config.parts)
+        self._functions = {part: _Function(part) for part in self._parts if part != GRADER}
+        short = [part.rpartition(":")[2] for part in self._parts]
+        names = (f"reward/{name}" + f"_{at}" * (short.count(name) > 1) for at, name in enumerate(short))
+        self.names = list(names) if len(short) > 1 else []
+        # Each has a main thread, which the signals behind many graders' time limits need. They start when first used.
+        spawn, processes = multiprocessing.get_context("spawn"), config.processes
+        self._pool = ProcessPoolExecutor(processes, spawn, _prepare) if processes else None
+
+    async def __call__(self, problem: Problem, completion: str, correct: bool) -> dict[str, Any]:
+        """The `reward`, each part under `names`, and as `details` whatever else the functions returned."""
+        results = await asyncio.gather(*(self._part(part, problem, completion, correct) for part in self._parts))
+        scores = [score for score, _ in results]
+        details = {key: value for _, more in results for key, value in more.items()}
+        total = sum(weight * score for weight, score in zip(self._weights, scores, strict=True))
+        return {
+            "reward": total,
+            **dict(zip(self.names, scores, strict=False)),
+            **({"details": details} if details else {}),
+        }
+
+    def close(self) -> None:
+        """A shutdown alone would wait for a function that has hung."""
+        if self._pool:
+            processes = list(self._pool._processes.values())
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            for process in processes:
+                process.kill()
+
+    async def _part(self, part: str, problem: Problem, completion: str, correct: bool) -> tuple[float, dict[str, Any]]:
+        if part == GRADER:
+            return float(correct), {}
+        values = (problem.data_source, completion, problem.ground_truth, problem.extra_info)
+        if not self._pool or self._functions[part].is_async:
+            return await self._functions[part](problem.name, values)
+        try:
+            return await asyncio.wrap_future(self._pool.submit(_call_apart, part, problem.name, values))
+        except BrokenProcessPool:
+            raise RunError(f"a process that runs {part} died, on or near {problem.name}.") from None
+
+
+class _Function:
     """Called with those of verl's keywords that it takes. It returns a number, or a dict with a `score`."""
 
     def __init__(self, setting: str) -> None:
-        self._setting = setting
-        path, name = locate(setting)
-        try:
-            module = run_file(path, f"triga_reward_{path.stem}")
-        except Exception as error:
-            raise UserError(f"reward.function: importing {path} raised {type(error).__name__}: {error}") from None
-        functions = {key: value for key, value in vars(module).items() if callable(value)}
-        if name not in functions:
-            raise UserError(f"reward.function: {path} has no function {name}. {suggest(name, functions)}")
-        self._function = functions[name]
-        signature = inspect.signature(self._function)
+        self._setting, self._function = setting, functions.load("reward.function", setting)
+        self.is_async, signature = inspect.iscoroutinefunction(self._function), inspect.signature(self._function)
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         self._keywords = [keyword for keyword in _KEYWORDS if takes_all or keyword in signature.parameters]
         try:
             signature.bind(**dict.fromkeys(self._keywords))
         except TypeError as error:
-            raise UserError(f"reward.function: {name} is called with {', '.join(_KEYWORDS)}, but is {error}.") from None
+            raise UserError(
+                f"reward.function: {setting} is called with {', '.join(_KEYWORDS)}, but is {error}."
+            ) from None
 
-    async def __call__(self, problem: Problem, completion: str) -> float:
-        values = (problem.data_source, completion, problem.ground_truth, problem.extra_info)
+    async def __call__(self, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
         arguments = {key: value for key, value in zip(_KEYWORDS, values, strict=True) if key in self._keywords}
         try:
             result: Any = self._function(**arguments)
@@ -55,8 +120,27 @@ class RewardFunction:
                 result = await result
         except Exception as error:
             frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-            raise RunError(f"{self._setting} failed on {problem.name}:\n{''.join(frames).rstrip()}") from None
-        score: Any = result.get("score") if isinstance(result, dict) else result
-        if not hasattr(score, "__float__") or not math.isfinite(score):
-            raise UserError(f"{self._setting} returned {result!r} for {problem.name}, not a finite number or score.")
-        return float(score)
+            raise RunError(f"{self._setting} failed on {row}:\n{''.join(frames).rstrip()}") from None
+        details = dict(result) if isinstance(result, dict) else {"score": result}
+        if not hasattr(score := details.pop("score", None), "__float__") or not math.isfinite(score):
+            raise UserError(f"{self._setting} returned {result!r} for {row}, not a finite number or score.")
+        plain = (bool, int, float, str, type(None))
+        return float(score), {str(key): value if type(value) in plain else str(value) for key, value in details.items()}
+
+
+_loaded = cache(_Function)
+
+
+def _prepare() -> None:
+    machine.die_with_parent()
+    os.setsid()  # Ctrl-C and SIGTERM are for the run, which finishes its step
+
+
+def _call_apart(setting: str, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
+    """In a process of the pool, and with no event loop running, so that the function may start its own."""
+    call = _loaded(setting)(row, values)
+    try:
+        call.send(None)
+    except StopIteration as done:
+        return done.value
+    raise UserError(f"{setting} returned something to await. Declare it with `async def`.")

@@ -4,9 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from triga import UserError, pretrained
+from triga_reasoning import loading
 from triga_reasoning.config import CausalLMConfig
 
 
@@ -19,23 +20,28 @@ class Vocabulary:
     """The model's, which the tokenizer's need not equal."""
     context: int | None
     """The most tokens that the model takes, if it says."""
+    model: Any
+    """Its transformers config."""
+    placeholders: tuple[int, ...]
+    """The ids that stand for pixels. They also end a completion, which could not be read again with one inside it."""
 
     @classmethod
     def load(cls, config: CausalLMConfig) -> "Vocabulary":
-        trust = {"trust_remote_code": config.trust_remote_code}
-        model = pretrained.load(AutoConfig, "policy.path", config.path, **trust).get_text_config()
+        model = (whole := loading.settings(config)).get_text_config()
+        trust = {"trust_remote_code": config.trust_remote_code, **({} if config.tokenizer else {"config": whole})}
         key = "policy.tokenizer" if config.tokenizer else "policy.path"
         tokenizer = pretrained.load(AutoTokenizer, key, config.tokenizer or config.path, **trust)
         if not tokenizer.encode("1 + 1", add_special_tokens=False):
             raise UserError(f"{key}={config.tokenizer or config.path} has no tokenizer files. Set policy.tokenizer.")
         # Of a generation config, only its stop ids count: its top-k or penalties would bias the gradient.
-        sources = [tokenizer, model]
+        sources = [tokenizer, model, whole]
         with suppress(UserError):
             sources.append(pretrained.load(GenerationConfig, "policy.path", config.path))
         ids: list[int] = []
         for source in sources:
             stops = getattr(source, "eos_token_id", None)
             ids += [] if stops is None else [stops] if isinstance(stops, int) else stops
-        return cls(
-            tokenizer, tuple(dict.fromkeys(ids)), model.vocab_size, getattr(model, "max_position_embeddings", None)
-        )
+        marks = (getattr(whole, f"{kind}_token_id", None) for kind in ("image", "video"))
+        placeholders = tuple(mark for mark in marks if mark is not None and mark < model.vocab_size)
+        stop_ids, context = tuple(dict.fromkeys([*ids, *placeholders])), getattr(model, "max_position_embeddings", None)
+        return cls(tokenizer, stop_ids, model.vocab_size, context, whole, placeholders)

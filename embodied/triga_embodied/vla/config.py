@@ -12,7 +12,7 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from triga import exports, recipes
-from triga.config import Config, Footprint
+from triga.config import Config, ExportOptions, Footprint
 from triga.overrides import first_line
 from triga.schema import Count, Natural, OptionalCount, Positive, above, one_of, violations, within
 from triga_embodied.base import RobotPolicyConfig
@@ -137,15 +137,17 @@ class VLAConfig(RobotPolicyConfig):
         raise NotImplementedError
 
     def export(
-        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, dtype: str
+        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions
     ) -> dict[str, Any]:
         import torch
 
         from triga.device import Compute
         from triga_embodied.vla import export
 
+        if options.adapter:
+            raise UserError(f"policy={self.name} is exported with its adapters merged. Leave out --adapter.")
         policy = self.build(config, spec, Compute(torch.device("meta"), torch.float32))
-        export.write(policy, trained, folder, getattr(torch, dtype))
+        export.write(policy, trained, folder, getattr(torch, options.dtype))
         settings = replace(policy.settings, statistics="checkpoint", statistics_key=policy.robot.key)
         recorded = {key: getattr(settings, key) for key in ("name", "instruction", *self.travels)} | {"path": "."}
         return recorded | ({"horizon": policy.horizon} if "horizon" in recorded else {})
@@ -178,7 +180,7 @@ class VLAConfig(RobotPolicyConfig):
         overruled = [
             f"policy.{key}={value} (not {mine})"
             for key, value in recorded.items()
-            if (mine := getattr(self, key)) not in (value, getattr(type(self), key)) and f"{mine}_no_noops" != value
+            if (mine := getattr(self, key)) not in (value, None) and f"{mine}_no_noops" != value
         ]
         if overruled:
             log.warning(f"{self.path} brings its own {', '.join(overruled)}. policy.conventions=config ignores them.")
@@ -282,10 +284,10 @@ class Pi0Config(VLAConfig):
         return Pi0(self, config, spec, checkpoint, compute)
 
     def export(
-        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, dtype: str
+        self, config: Config, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions
     ) -> dict[str, Any]:
         sampling = {key: getattr(self, key) for key in ("denoise_steps", "noise", "noise_level")}
-        return super().export(config, spec, trained, folder, dtype) | sampling
+        return super().export(config, spec, trained, folder, options) | sampling
 
 
 @dataclass
