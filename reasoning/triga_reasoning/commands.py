@@ -1,5 +1,6 @@
 """`triga grade`."""
 
+import asyncio
 import json
 from typing import Any
 
@@ -25,5 +26,15 @@ def grade(file: str) -> None:
         cases.append((completion, grader.final_answer(gold) or gold))
     if not cases:
         raise UserError(f"{file} has no rows.")
-    for completion, gold in cases:
-        print(json.dumps(grader.grade(completion, gold)._asdict()))
+    asyncio.run(_print_verdicts(cases))
+
+
+async def _print_verdicts(cases: list[tuple[str, str]]) -> None:
+    from triga_reasoning.grader import Grader
+
+    grader = Grader()
+    try:
+        for verdict in [asyncio.create_task(grader.grade(*case)) for case in cases]:
+            print(json.dumps((await verdict)._asdict()))
+    finally:
+        await grader.close()
