@@ -157,7 +157,7 @@ def test_an_answer_is_never_compiled(monkeypatch):
     sys.addaudithook(lambda event, args: watching and event == "compile" and compiled.append(str(args[0])))
     monkeypatch.setattr("sympy.parsing.sympy_parser.eval_expr", lambda code, *_: compiled.append(f"parsed {code}"))
     forms = ["7351", "0.7351x", "x_{7351}", "\\sqrt[3]{7351}", "\\log_{7351}2", "\\sin(7351x)", "1e7351", "print(7351)"]
-    for form in [*forms, "\\variable{7351}", "\\operatorname{eye}(7351)", "__import__('math').sqrt(7351)"]:
+    for form in [*forms, "\\variable{7351}", "\\operatorname{zeros}(7351)", "__import__('math').sqrt(7351)"]:
         assert equal(f"2({form})", f"{form}+{form}", proves) == (form in forms[:6])
         assert not equal(f"y={form}+x", "y^2=x", proves)
     watching = False

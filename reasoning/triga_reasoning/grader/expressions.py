@@ -9,14 +9,15 @@ _COMMAND = (
 )
 _EXPRESSION = re.compile(rf"(?:\^\\circ|{_COMMAND}|{LETTER}|[0-9. +\-*/^!|(){{}}\[\]])++")
 _UNCLEAR = re.compile(
-    r"""(?<![\\a-zA-Z])[a-zA-Z]{4}                  # a word
-    | \d\ [\d.] | \.(?!\d) | \.\d+\.                # digits that are no number
-    | !\ ?! | \*\ ?\* | \^\{[^{}]*\}\ ?\^           # double factorials and powers
-    | (?:/|\\div)\ ?(?:[\d.]++|[a-zA-Z]|\\pi)\ ?(?:[a-zA-Z(]|\\(?!cdot|times|div|r))   # 1/2x
-    | (?<![\\a-zA-Z])(?:[fgh]\( | [A-Z]\(\w+\))     # a function's value
-    | (?<![\\a-zA-Z])[a-zA-Z]\d | \d[eE][-+]\d+$    # a label, or an exponent of ten
-    | ^[*/^!] | [-+*/^]$                            # an operator that lacks an operand
-    | (?:[({\[]\ ?){20}                             # nesting that would stall the parser""",
+    r"""(?<![\\a-zA-Z]) (?: [a-zA-Z]{4} | [a-zA-Z]\d         # a word, or a label
+                          | [fgh]\( | [A-Z]\(\w+\) | [a-z]{3}\ ?\( )  # an unknown function's value
+    | \d\ [\d.] | \.(?!\d) | \.\d+\. | \d[eE][-+]\d+$        # digits that are no number
+    | !\ ?! | \*\ ?\* | \^\{[^{}]*\}\ ?\^ | ^\+\ ?-          # doubled operators
+    | ^[*/^!] | [-+*/^]$                                     # an operator that lacks an operand
+    | (?:/|\\div)\ ?(?:[\d.]++|[a-zA-Z]|\\pi)\ ?(?:[a-zA-Z(]|\\(?!cdot|times|div|r))  # 1/2x
+    | \\(?:ln|log|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?)(?:[_^]\{[^{}]*\})*+\ ?+(?:[\w\ .]|\\pi|\\theta)++
+      (?:[/(]|\\div|(?:\*|\\cdot|\\times)\ ?+(?!\\(?:ln|log|sin|cos|tan|cot|sec|csc)))  # ln 2/2
+    | (?:[({\[]\ ?){20}                                      # nesting that would stall the parser""",
     re.VERBOSE,
 )
 VARIABLE = re.compile(rf"({LETTER})|\\[a-zA-Z]+")

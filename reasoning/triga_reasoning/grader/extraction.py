@@ -11,6 +11,7 @@ _HASH_LINE = re.compile(r"####(.*)")
 _FILLER = re.compile(r"(?:[\W_]|\\[a-z]+|\b(?:or|and|maybe|perhaps|possibly|else|it|is|could|be|\w)\b)*+", re.I)
 _HEDGE = re.compile(r"\b(?:or|alternatively|(?:could|might|may) (?:also )?be|also possible|possibly)\b", re.I)
 _CORRECTION = re.compile(r"\b(?:wait|actually|rather|no|wrong|mistake|error|(?:in)?correct\w*|so|final\w*)\b", re.I)
+_MAX_LINES = 1000
 _CLAUSE = 60
 """Characters. Two answers further apart than this are not offered together."""
 _AFTERTHOUGHT = re.compile(
@@ -28,7 +29,7 @@ def final_answer(completion: str) -> str | None:
     lines = [(match.start(), match.end(), match[1].strip()) for match in _HASH_LINE.finditer(text)]
     if boxes:  # then a line of words with text after it is a Markdown heading
         last = len(text.rstrip())
-        lines = [line for line in lines if line[1] >= last or _is_quantity(line[2])]
+        lines = [line for line in lines[-_MAX_LINES:] if line[1] >= last or _is_quantity(line[2])]
     marks = max(boxes, lines, key=lambda found: found[-1][0] if found else -1)
     if not marks:
         return None

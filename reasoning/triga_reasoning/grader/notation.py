@@ -10,6 +10,7 @@ _SPELLINGS = {
     "\N{EN DASH}": "-",
     "\N{MULTIPLICATION SIGN}": "\\times ",
     "\N{UNION}": "\\cup ",
+    **dict.fromkeys("£€¥", "$"),
     **{"·": "\\cdot ", "÷": "\\div ", "±": "\\pm ", "√": "\\sqrt ", "π": "\\pi ", "θ": "\\theta ", "∞": "\\infty "},
     **{"≤": "\\le ", "<=": "\\le ", "≥": "\\ge ", ">=": "\\ge ", "≠": "\\ne ", "∈": "\\in ", "∅": "\\emptyset "},
     **{"²": "^2", "³": "^3", "½": "\\frac12", "¼": "\\frac14", "¾": "\\frac34", "°": "^\\circ ", "\\%": "%"},
@@ -44,12 +45,14 @@ _SYNONYMS = _rules(
     (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset"),
     (r"\\mathbb ?\{R\}|\b[aA]ll real numbers", r"(-\\infty,\\infty)"),
     (r"\^ ?\{ ?\\circ ?\}|\^ \\circ|\\degree", r"^\\circ"),
+    (r"(?<=\d)(cm|km|kg|ft|mph)\b", r" \1"),
     (r"bmatrix", "pmatrix"),
     (r"[(\[] ?\\begin\{array\} ?\{[lcr ]*\}(.*?)\\end\{array\} ?[)\]]", r"\\begin{pmatrix}\1\\end{pmatrix}"),
     (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|ln|log)(?![a-zA-Z])", r"\\\1"),
     (r"(\\frac|\\binom|\\overline) ?(\w|\\pi)", r"\1{\2}"),
     (rf"(\\(?:frac|binom) ?{_ARGUMENT}) ?(\w|\\pi)", r"\1{\2}"),
     (r"\\sqrt ?(?:(\d+(?:\.\d+)?|[a-z]|\\pi)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
+    (r"(\\sqrt\[\w+\]) ?(\d+|[a-z])", r"\1{\2}"),
     (r"([_^]) ?(\d+(?:\.\d+)?|[a-zA-Z])", r"\1{\2}"),
     (r"(?<=[{(\[]) | (?=[})\]])|(?<=\}) (?=\{)|(?<=\\frac) ", ""),
     (r"(?<! [mgsLNJWV])(?<!\.)\. ?$", ""),
@@ -58,6 +61,8 @@ _SYNONYMS = _rules(
 
 def plain(text: str) -> str:
     """Without fonts, spacing and delimiters, and with every argument in braces."""
+    if text.isdecimal():
+        return text
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)
     for pattern, replacement in _SPACING:

@@ -23,7 +23,8 @@ _MEASURED = re.compile(
 )
 _NOT_UNITS = re.compile(
     r"(?:hundred|thousand|[a-z]+illion)(?:th)?|dozen|score|gross|lakh|crore|half|halve|third|quarter|twice|double|triple"
-    r"|(?:four|fif|six|seven|eigh|nin|ten|twelf)th|one|two|three|four|five|six|seven|eight|nine|ten|zero|infinity"
+    r"|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+teen|\w+tie)th|(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
+    r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w{3,}teen|infinity|either|possible"
     r"|squared|cubed|factorial|root|power|base|mod|plus|minus|negative|over|repeating|recurring"
     r"|and|not|but|nor|than|more|less|fewer|greater|least|most|max|maximum|minimum|above|below|under|unless|except"
     r"|maybe|perhaps|possibly|probably|about|approx|approximately|roughly|ish|guess|wrong|incorrect|false|etc"
@@ -59,7 +60,7 @@ _ABBREVIATIONS = {
     "percent": "%",
     "degree": "^\\circ deg",
     "radian": "rad",
-    "per": "/",
+    "per": "/ a an",
     "square": "sq ^{2}",
     "cubic": "cu ^{3}",
 }
@@ -87,8 +88,8 @@ def number(text: str) -> Fraction | None:
 def measured(text: str) -> tuple[str, str]:
     """A value, and its unit spelt out, which is empty if it has none."""
     if price := re.fullmatch(r"(-?) ?\\\$ ?([^$]*)", text):
-        value, unit = measured(price[1] + price[2])
-        return value, unit if "dollar" in unit else f"dollar {unit}".strip()
+        value, rest = measured(price[1] + price[2])
+        return value, rest if "dollar" in rest else f"dollar {rest}".strip()
     match = _MEASURED.fullmatch(text)
     if not match or re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):  # there, degrees belong to the argument
         return text, ""
