@@ -45,6 +45,12 @@ class _Parser(_Latex2Sympy):
             return -sympy.root(-base, degree) if base.is_negative and degree.is_odd else sympy.root(base, degree)
         return super().convert_func(func)
 
+    def convert_func_arg(self, arg: Any) -> sympy.Expr:
+        """Without brackets, the original takes all of 2/2 in ln 2/2. Nothing says where such an argument ends."""
+        if not hasattr(arg, "expr") and (arg.mp_nofunc().getChildCount() > 1 or re.search(r"[^{]\(", arg.getText())):
+            raise ValueError("ambiguous")
+        return super().convert_func_arg(arg)
+
 
 def proves(first: str, second: str, up_to_a_factor: bool) -> bool:
     ours, theirs = _parsed(first), _parsed(second)
@@ -78,6 +84,8 @@ def _differs_from_zero(expression: sympy.Expr) -> bool:
 def _parsed(text: str) -> sympy.Expr | None:
     text = _MIXED_NUMBER.sub(lambda match: f"({number(match[0])})" if number(match[0]) else "?", text)
     text = _DEGREES.sub(r"(\\frac{\1\\pi}{180})", text)
+    if not re.search(r"/|\\div", text):  # the parser ends an argument at the next function, but not at a dot
+        text = re.sub(r"(?:\*|\\cdot|\\times) ?(?=\\(?:ln|log|sin|cos|tan|cot|sec|csc))", " ", text)
     if "\\circ" in text:
         return None
     # In hexadecimal, no name means anything to the grammar, for which dx is a differential and ^T a transpose.

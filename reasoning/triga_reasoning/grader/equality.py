@@ -111,7 +111,7 @@ def _same_value(ours: str, theirs: str, algebra: Algebra) -> bool:
 
 
 def _spelling(text: str) -> str:
-    return squeezed(text.lower() if _is_words(text) else text.removeprefix("+"))
+    return squeezed(text.lower() if _is_words(text) else re.sub(r"^\+ ?(?=\\infty)", "", text))
 
 
 def _is_words(text: str) -> bool:

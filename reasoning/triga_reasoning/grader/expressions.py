@@ -15,8 +15,6 @@ _UNCLEAR = re.compile(
     | !\ ?! | \*\ ?\* | \^\{[^{}]*\}\ ?\^ | ^\+\ ?-          # doubled operators
     | ^[*/^!] | [-+*/^]$                                     # an operator that lacks an operand
     | (?:/|\\div)\ ?(?:[\d.]++|[a-zA-Z]|\\pi)\ ?(?:[a-zA-Z(]|\\(?!cdot|times|div|r))  # 1/2x
-    | \\(?:ln|log|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?)(?:[_^]\{[^{}]*\})*+\ ?+(?:[\w\ .]|\\pi|\\theta)++
-      (?:[/(]|\\div|(?:\*|\\cdot|\\times)\ ?+(?!\\(?:ln|log|sin|cos|tan|cot|sec|csc)))  # ln 2/2
     | (?:[({\[]\ ?){20}                                      # nesting that would stall the parser""",
     re.VERBOSE,
 )
