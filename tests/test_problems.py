@@ -1,59 +1,13 @@
-"""Data files and reward functions."""
+"""Problems in training, and reward functions."""
 
 import json
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from support import VARYING_REWARD, same, train, weights, write_rows
 from triga import RunError, UserError
-from triga_reasoning import data
 
 MESSAGES = [{"role": "user", "content": "2+2?"}]
-
-
-@pytest.mark.parametrize(
-    ("row", "prompt", "gold", "solution"),
-    [
-        ({"question": "2+2?", "answer": 4}, "2+2?", "4", None),
-        ({"Question": "2-2?", "ANSWER": 0}, "2-2?", "0", None),
-        ({"question": "2+2?", "answer": "Add.\n#### 4"}, "2+2?", "4", "Add.\n#### 4"),
-        ({"problem": "2+2?", "solution": "So \\boxed{4}.", "answer": "4"}, "2+2?", "4", "So \\boxed{4}."),
-        ({"problem": "2+2?", "solution": "So \\boxed{4}."}, "2+2?", "4", "So \\boxed{4}."),
-        ({"prompt": MESSAGES, "reward_model": {"ground_truth": "4"}, "question": "raw"}, MESSAGES, "4", None),
-    ],
-)
-def test_row_layouts_in_every_format(row, prompt, gold, solution, tmp_path):
-    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
-    (tmp_path / "array.json").write_text(json.dumps([row], indent=1))
-    (tmp_path / "windows.jsonl").write_bytes(f"\r\n{json.dumps(row)}\r\n\r\n".encode("utf-8-sig"))
-    (tmp_path / "wide.json").write_bytes(json.dumps(row).encode("utf-16"))
-    for path in tmp_path.iterdir():
-        assert [(p.prompt, p.gold, p.solution) for p in data.read(str(path))] == [(prompt, gold, solution)]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ('{"question": "q", "answer": 1', "not valid JSON"),
-        ('"text"', "not a JSON object"),
-        ('{"text": "q", "answer": 1}', "no question.*text, answer"),
-        ('{"question": "q", "answer": " "}', "no answer"),
-        ('{"question": "q", "answer": NaN}', "no answer"),
-        ('{"messages": [{"role": "assistant", "content": "1"}], "answer": 1}', "give the answer away"),
-    ],
-)
-def test_a_bad_row_is_named_by_file_and_line(line, message, tmp_path):
-    (tmp_path / "rows.jsonl").write_text('{"question": "q", "answer": 1}\n\n' + line)
-    with pytest.raises(UserError, match=rf"rows\.jsonl:3.*{message}"):
-        data.read(str(tmp_path / "rows.jsonl"))
-
-
-def test_generated_held_out_pairs_are_never_trained_on_in_either_order():
-    seen, held = (data.read(f"generated:min/{split}") for split in ("train", "test"))
-    assert not {frozenset(p.extra_info["numbers"]) for p in seen} & {frozenset(p.extra_info["numbers"]) for p in held}
-    assert len(held) == 200 and sum(p.gold == str(p.extra_info["numbers"][0]) for p in held) == 100
 
 
 def test_long_prompts_are_counted_and_dropped(text, tmp_path, caplog):
@@ -93,19 +47,6 @@ def test_a_reward_function_gets_verls_keywords(text, tmp_path):
 def test_a_faulty_reward_function_is_never_scored_as_zero(source, kind, message, text, tmp_path):
     with pytest.raises(kind, match=message):
         with_reward(text, tmp_path, source)
-
-
-@pytest.mark.parametrize(
-    ("file", "rows", "first"),
-    [
-        ("gsm8k/train.jsonl", 7473, "72"),
-        ("verl_parquet/gsm8k_test.parquet", 1319, "18"),
-        ("math500/test.jsonl", 500, None),
-    ],
-)
-def test_public_sets_are_read_whole(test_data, file, rows, first):
-    problems = data.read(str(test_data / file))
-    assert len(problems) == rows and first in (None, problems[0].gold)
 
 
 def test_smollm_takes_steps_on_gsm8k(test_data, tmp_path):

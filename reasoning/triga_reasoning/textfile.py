@@ -1,6 +1,5 @@
-"""Reading JSON rows from files as editors and exports leave them."""
+"""Reading text, and JSON rows, from files as editors and exports leave them."""
 
-import codecs
 import json
 import logging
 import re
@@ -13,37 +12,46 @@ from triga import UserError
 
 log = logging.getLogger("triga.textfile")
 
+_GAP = re.compile(r"[\s,\ufeff]*")
+"""What may lie between two rows. Files that were joined keep their byte-order marks."""
 
-def json_rows(source: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The objects of a JSON Lines file, by line number, or of a JSON array, by position. `-` is standard input."""
+
+def read_text(source: str) -> str:
+    """A Unicode file's text, with `\\n` for every line end. `-` is standard input."""
     try:
         raw = sys.stdin.buffer.read() if source == "-" else Path(source).expanduser().read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise UserError(f"{source} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise UserError(f"{source}:{line} is not UTF-8 text. Save the file as UTF-8.") from None
 
+
+def json_rows(source: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A file's objects, one after another or in an array, each with its first line. `-` is standard input."""
+    text, decoder = read_text(source), json.JSONDecoder()
     if swallowed := re.search(r"(?<!\\)\\(boxed|frac|text)\{", text):
         line = text.count("\n", 0, swallowed.start()) + 1
         log.warning(
             f"{source}:{line} has \\{swallowed[1]} with one backslash, which JSON reads as a control character."
         )
 
-    def parse(part: str, line: int) -> Any:
+    line, start, end, in_array = 1, 0, 0, False
+    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        if text[start] == ("]" if in_array else "["):
+            end, in_array = start + 1, not in_array
+            continue
         try:
-            return json.loads(part)
+            row, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise UserError(f"{source}:{line + error.lineno - 1} is not valid JSON: {error.msg}.") from None
-
-    rows: Iterator[tuple[int, Any]]
-    if text.lstrip().startswith("["):
-        rows = enumerate(parse(text, 1), 1)
-    else:
-        lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
-        rows = ((number, parse(line, number)) for number, line in lines if line.strip())
-    for number, row in rows:
+            fault = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            raise UserError(f"{source}:{line} is not valid JSON: {fault}.") from None
+        except (ValueError, RecursionError):
+            raise UserError(f"{source}:{line} has a number too long, or brackets too deep, to read.") from None
         if not isinstance(row, dict):
-            raise UserError(f"{source}:{number} is not a JSON object.")
-        yield number, row
+            raise UserError(f"{source}:{line} is not a JSON object.")
+        yield line, row
+    if in_array:
+        raise UserError(f"{source}:{line} is not valid JSON: the file ends before its array does.")

@@ -1,0 +1,112 @@
+"""A row's gold answer and worked solution."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from itertools import chain
+from typing import Any, NamedTuple
+
+from triga_reasoning.data.columns import (
+    ANSWERS,
+    SOLUTIONS,
+    VAGUE_ANSWERS,
+    VERL_ANSWER,
+    BadRow,
+    Reading,
+    Row,
+    ambiguous,
+    among,
+)
+from triga_reasoning.grader import equal, final_answer
+
+_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?!\S)")
+_LETTERED = re.compile(r"(?<!\S)\(?B[.):]\s*\S")
+
+
+class Answer(NamedTuple):
+    gold: str
+    ground_truth: Any
+    solution: str | None
+
+
+class _Candidate(NamedTuple):
+    column: str
+    text: str
+    short: str
+    """What is marked as the answer in the text, or else all of it."""
+
+    @property
+    def worked(self) -> bool:
+        return self.short != self.text
+
+    @property
+    def prose(self) -> bool:
+        """Whether it is sentences in which no answer is marked."""
+        return not self.worked and len(_WORD.findall(self.text)) > 3
+
+
+def answer_text(value: Any) -> str | None:
+    """A gold answer as text, whether a file holds it as text or as a number."""
+    if isinstance(value, str):
+        return value.strip() or None
+    if type(value) not in (int, float, Decimal) or not (number := Decimal(str(value))).is_finite():
+        return None
+    digits = f"{number:f}"
+    return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+
+
+def read(row: Row, reading: Reading, question: str, reply: str | None) -> Answer:
+    """`reply` is the assistant's last message, which is a worked solution like any other."""
+    solutions, last = row.find(*SOLUTIONS), {"the assistant's message": reply} if reply else {}
+    if reading.answer_key:
+        ranks = [row.chosen("answer_key", reading.answer_key)]
+    elif _candidates(verl := row.find(VERL_ANSWER)):
+        ranks = [verl]
+    elif named := row.find(*ANSWERS):
+        ranks = [named, solutions, last]
+    else:
+        ranks = [row.find(*VAGUE_ANSWERS) | solutions, last]
+
+    # Where the question does not list the choices, the model cannot know their letters.
+    choices = None if row.get(VERL_ANSWER) or _LETTERED.search(question) else row.get("choices", "options")
+    groups = [_candidates(columns, choices if isinstance(choices, list) else ()) for columns in ranks]
+    found = [candidate for group in groups for candidate in group]
+    best = next(filter(None, chain(map(_best, groups), found)), None)
+    if reading.graded and not best:
+        raise row.lacks("answer", chain(row.find(VERL_ANSWER), *ranks))
+    unmarked = best and not best.worked and best.column in solutions | last and best.column != reading.answer_key
+    if reading.graded and best and unmarked and (best.prose or len(best.text.split()) > 8):
+        raise BadRow("has only a solution, with no \\boxed{} or #### to mark its answer.")
+
+    gold = best.short if best else ""
+    worked = (candidate for candidate in found + _candidates(solutions | last) if candidate.worked)
+    solution = next((candidate.text for candidate in worked if _agree(candidate.short, gold)), None)
+    truth = row.get(VERL_ANSWER, "ground_truth")
+    overruled = any(candidate.short != gold for candidate in _candidates({"ground_truth": truth}))
+    return Answer(gold, gold if truth is None or overruled else truth, solution)
+
+
+def _candidates(columns: dict[str, Any], choices: Sequence[Any] = ()) -> list[_Candidate]:
+    """The columns that hold one answer. A letter stands for that one of the `choices`."""
+    lettered = {letter: choice for letter, choice in zip("ABCDEFGHIJ", choices, strict=False) if letter not in choices}
+    found = []
+    for column, value in columns.items():
+        text = answer_text(value[0] if isinstance(value, list) and len(value) == 1 else value)
+        if text := text and answer_text(lettered.get(text, text)):
+            found.append(_Candidate(column, text, final_answer(text) or text))
+    return found
+
+
+def _best(group: list[_Candidate]) -> _Candidate | None:
+    """A short answer, or else a marked one."""
+    usable = [candidate for candidate in group if not candidate.prose]
+    short = [candidate for candidate in usable if not candidate.worked]
+    # A `label` beside a solution may only say whether that is right, so it wins by agreeing or not at all.
+    rivals = usable if any(among(candidate.column, VAGUE_ANSWERS) for candidate in short) else short or usable
+    if not all(_agree(rival.short, rivals[0].short) for rival in rivals):
+        raise ambiguous("answer", [rival.column for rival in rivals])
+    return next(iter(short or usable), None)
+
+
+def _agree(one: str, other: str) -> bool:
+    return one == other or equal(one, other)

@@ -1,0 +1,90 @@
+"""What columns are called, and finding them in a row."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+QUESTIONS = (
+    *("question", "problem", "prompt", "messages", "query"),
+    *("questions", "problems", "question_text", "problem_text", "problem_statement", "问题", "题目"),
+)
+VAGUE_QUESTIONS = ("input", "instruction", "task", "q")
+"""Vague names count only in a row that has none of the others."""
+VERL_ANSWER = "reward_model.ground_truth"
+ANSWERS = (
+    *("answer", "ground_truth", "final_answer", "gold", "target"),
+    *("answers", "ans", "gt", "gt_answer", "gold_answer", "short_answer", "答案"),
+    *("correct_answer", "expected_answer", "reference_answer"),
+)
+VAGUE_ANSWERS = ("label", "result", "expected", "reference", "a")
+SOLUTIONS = ("solution", "solutions", "worked_solution", "response", "output", "completion")
+IMAGES = ("decoded_image", "images", "image", "image_path", "image_url")
+
+
+class BadRow(Exception):
+    """What is wrong with a row, in words that follow its file and line."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's choices, as in `DataConfig`."""
+
+    graded: bool
+    question_key: str | None
+    answer_key: str | None
+    image_key: str | None
+    decimal_comma: bool | None
+
+    def is_question(self, column: str) -> bool:
+        return among(column, [self.question_key] if self.question_key else QUESTIONS + VAGUE_QUESTIONS)
+
+    def is_answer(self, column: str) -> bool:
+        usual = (VERL_ANSWER, *ANSWERS, *VAGUE_ANSWERS, *SOLUTIONS)
+        return among(column, [self.answer_key] if self.answer_key else usual)
+
+
+class Row:
+    """A row's values by column name, in any letter case and spacing. `a.b` is the key `b` inside the column `a`."""
+
+    def __init__(self, columns: dict[str, Any]) -> None:
+        self.columns = columns
+        self._named: dict[str, dict[str, Any]] = {}
+        for name, value in columns.items():
+            inner = value.items() if isinstance(value, dict) else ()
+            for key, held in [(name, value), *((f"{name}.{key}", held) for key, held in inner)]:
+                self._named.setdefault(fold(key), {})[key] = held
+
+    def find(self, *names: str) -> dict[str, Any]:
+        """The columns with these names, in that order, as the row spells them."""
+        return {key: value for name in names for key, value in self._named.get(fold(name), {}).items()}
+
+    def get(self, *names: str) -> Any:
+        return next((value for value in self.find(*names).values() if value is not None), None)
+
+    def chosen(self, setting: str, name: str) -> dict[str, Any]:
+        """The column that a setting names. Its exact spelling tells `Answer` from `answer`."""
+        if not (found := self.find(name)):
+            raise BadRow(f"has no column for data.{setting}={name}. Its columns are: {', '.join(self.columns)}.")
+        return {name: found[name]} if name in found else found
+
+    def lacks(self, what: str, empty: Iterable[str]) -> BadRow:
+        if names := " or ".join(empty):
+            return BadRow(f"has no {what} under {names}.")
+        return BadRow(f"has no {what}. Its columns are: {', '.join(self.columns)}. Name one with data.{what}_key.")
+
+
+def ambiguous(what: str, columns: Collection[str]) -> BadRow:
+    settings = " or ".join(f"data.{what}_key={column}" for column in columns)
+    return BadRow(f"has different {what}s under {' and '.join(columns)}. Choose with {settings}.")
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """`Final Answer`, `finalAnswer` and `final_answer` are one name."""
+    return re.sub(r"[\W_]", "", name.casefold()) or name
+
+
+def among(column: str, names: Iterable[str]) -> bool:
+    return fold(column) in map(fold, names)

@@ -1,0 +1,49 @@
+"""A problem, whatever it was read from."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+IMAGE = "<image>"
+"""An image's place in a text."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    """Where it came from, as file:line."""
+    prompt: str | list[dict[str, Any]]
+    """A plain question, with `<image>` for each image, or chat messages.
+
+    With images, a message's content may be a list of `text` and `image` parts.
+    """
+    gold: str
+    """What the grader compares with. Empty if only a reward function can judge this problem."""
+    ground_truth: Any
+    """What a reward function gets: the column of that name as it is, or else `gold`."""
+    solution: str | None = None
+    """A worked solution that ends in the gold answer, to imitate."""
+    data_source: str = ""
+    extra_info: dict[str, Any] = field(default_factory=dict)
+    images: tuple[bytes, ...] = ()
+    """The contents of image files, in the order of the prompt's `image` parts."""
+
+    def messages(self, instruction: str) -> list[dict[str, Any]]:
+        """The prompt as chat messages. Only a plain question gets the instruction."""
+        if not isinstance(self.prompt, str):
+            return self.prompt
+        question = f"{self.prompt}\n\n{instruction}" if instruction else self.prompt
+        return [{"role": "user", "content": as_content(question) if self.images else question}]
+
+
+def as_content(text: str) -> str | list[dict[str, str]]:
+    """A message's content: parts if the text has places for images, or else the text."""
+    if IMAGE not in text:
+        return text
+    pieces = filter(None, re.split(f"({IMAGE})", text))
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+
+
+def as_text(content: str | list[dict[str, str]]) -> str:
+    """The inverse of `as_content`."""
+    return content if isinstance(content, str) else "".join(part.get("text", IMAGE) for part in content)

@@ -1,0 +1,46 @@
+"""From a file's rows to problems."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from triga import UserError
+from triga_reasoning.data import answers, files, prompts
+from triga_reasoning.data.columns import BadRow, Reading, Row
+from triga_reasoning.data.problem import Problem
+
+MAX_ROW_BYTES = 32 * 2**20
+"""Of the text and the images that a file holds for one row."""
+
+
+def problems(file: Path, name: str, reading: Reading) -> Iterator[Problem]:
+    """A problem for each row that is not empty, called `name`:line. A bad row is an error that names it."""
+    previous = None
+    for position, (line, columns) in enumerate(files.rows(file, reading), 1):
+        place, previous = f"{line} (row {position})" if line == previous else line, line
+        if all(value is None or (isinstance(value, str) and not value.strip()) for value in columns.values()):
+            continue
+        try:
+            yield _problem(f"{name}:{place}", Row(columns), reading, file.parent)
+        except BadRow as fault:
+            raise UserError(f"{file}:{place} {fault}") from None
+
+
+def _problem(name: str, row: Row, reading: Reading, folder: Path) -> Problem:
+    if (size := _size(row.columns)) > MAX_ROW_BYTES:
+        raise BadRow(f"holds {size / 2**20:.1f} MiB, and a row may hold {MAX_ROW_BYTES / 2**20:g} MiB.")
+    prompt = prompts.read(row, reading, folder)
+    answer = answers.read(row, reading, prompt.text, prompt.reply)
+    if not isinstance(extra_info := row.get("extra_info"), dict):
+        images = prompts.image_columns(row, reading)
+        extra_info = {key: value for key, value in row.columns.items() if key not in images}
+    return Problem(name, prompt.value, *answer, str(row.get("data_source") or ""), extra_info, prompt.images)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    try:
+        return len(value.encode()) if isinstance(value, str) else len(value) if isinstance(value, bytes) else 8
+    except UnicodeEncodeError as error:
+        raise BadRow(f"has {value[error.start]!a}, which is half of a character.") from None
