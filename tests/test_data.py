@@ -111,7 +111,7 @@ def test_row_layouts_in_every_format(row, prompt, gold, solution, tmp_path):
         ('{"question": "q", "answer": 1', "not valid JSON"),
         ('"text"', "not a JSON object"),
         ('{"text": "q", "answer": 1}', "no question.*text, answer.*data.question_key"),
-        ('{"question": "q", "answer": " ", "label": "easy"}', "no answer under answer"),
+        ('{"question": "q", "answer": " ", "label": "easy"}', "no answer in the column answer"),
         ('{"question": "q", "answer": NaN}', "no answer"),
         ('{"question": "q", "solution": "Add the two of them up to get 4."}', "only a solution"),
         ('{"question": "q", "problem": "p", "answer": 1}', "data.question_key=question or data.question_key=problem"),
@@ -136,6 +136,12 @@ def test_a_bad_row_is_named_by_file_and_line(line, message, tmp_path):
             read(write(tmp_path / name, content))
 
 
+def test_solutions_that_box_no_single_answer_are_counted_and_dropped(tmp_path, caplog):
+    solutions = ["It is $\\boxed 2$.", "It is $\\boxed{}$.", "$\\boxed{1}$ or $\\boxed{2}$"]
+    assert pairs(write(tmp_path / "a.jsonl", [{"problem": "q", "solution": one} for one in solutions])) == [("q", "2")]
+    assert "dropped 2 of 3 rows" in caplog.text and "a.jsonl:2" in caplog.text
+
+
 def test_keys_choose_columns(tmp_path):
     file = write(tmp_path / "a.jsonl", [{"problem": "p", "question": "q", "ground_truth": 1, "more": {"key": 2}}])
     (problem,) = read(file, question_key="Problem", answer_key="more.key")
@@ -158,7 +164,7 @@ def test_a_row_may_be_large_up_to_the_limit(tmp_path, monkeypatch):
 
 
 def test_numbers_are_written_out(tmp_path):
-    values = [100, 18.0, 1e-7, 1e21, Decimal("2.50"), True, float("inf")]
+    values = ["\uff11\uff10\uff10", 18.0, 1e-7, 1e21, Decimal("2.50"), True, float("inf")]
     assert list(map(answer_text, values)) == ["100", "18", "0.0000001", str(10**21), "2.5", None, None]
     pq.write_table(pa.table({"question": ["q"], "answer": pa.array([0.1], pa.float32())}), tmp_path / "a.parquet")
     assert pairs(tmp_path / "a.parquet") == [("q", "0.1")]
@@ -212,6 +218,13 @@ def test_decimal_commas_are_the_users_choice(tmp_path):
     file = write(tmp_path / "a.csv", "question;answer\na;1.234,5\nb;(1,2)\n")
     assert pairs(file, decimal_comma=True) == [("a", "1234.5"), ("b", "(1,2)")]
     assert pairs(file, decimal_comma=False) == [("a", "1.234,5"), ("b", "(1,2)")]
+    assert pairs(write(file, "question;answer\na;-2,1\nb;1.25\n")) == [("a", "-2,1"), ("b", "1.25")]
+
+
+@pytest.mark.parametrize(("separator", "answer"), [("\t", "2,5"), (";", "1,000")])
+def test_a_comma_that_is_less_likely_decimal_is_kept_with_a_warning(separator, answer, tmp_path, caplog):
+    assert pairs(write(tmp_path / "a.csv", f"question{separator}answer\nq{separator}{answer}")) == [("q", answer)]
+    assert f"a.csv:2 has the answer {answer}" in caplog.text
 
 
 def test_plain_tsv_keeps_its_quotes(tmp_path):
@@ -392,6 +405,7 @@ def test_a_recipe_takes_several_sources(tmp_path):
     names = {key: [problem.name for problem in problems] for key, problems in data.load(graded=True).items()}
     assert names == {"data.train": ["[0]train.jsonl:1", "[1]train.jsonl:1"], "data.eval": ["[0]test.jsonl:1"]}
     assert chosen(str(b), eval=[str(a), str(b)]) == ["train.jsonl", "test.jsonl train.jsonl"]
+    assert chosen(str(a), eval=[]) == ["train.jsonl"]
 
 
 def test_generated_held_out_pairs_are_never_trained_on_in_either_order():

@@ -1,6 +1,7 @@
 """A row's gold answer and worked solution."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 from itertools import chain
@@ -20,7 +21,14 @@ from triga_reasoning.data.columns import (
 from triga_reasoning.grader import equal, final_answer
 
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?!\S)")
+_WIDE_NUMBER = re.compile(r"[-.\uff0d\uff0e\uff10-\uff19]+")
+"""As Chinese and Japanese keyboards type one."""
+_BARE_BOX = re.compile(r"\\boxed +([^\s${}]+)(?=\$)")
 _LETTERED = re.compile(r"(?<!\S)\(?B[.):]\s*\S")
+
+
+class Undecided(Exception):
+    """A solution whose box is empty, or one of several. MATH has some, so they are dropped and not refused."""
 
 
 class Answer(NamedTuple):
@@ -48,7 +56,8 @@ class _Candidate(NamedTuple):
 def answer_text(value: Any) -> str | None:
     """A gold answer as text, whether a file holds it as text or as a number."""
     if isinstance(value, str):
-        return value.strip() or None
+        text = value.strip()
+        return unicodedata.normalize("NFKC", text) if _WIDE_NUMBER.fullmatch(text) else text or None
     if type(value) not in (int, float, Decimal) or not (number := Decimal(str(value))).is_finite():
         return None
     digits = f"{number:f}"
@@ -74,6 +83,8 @@ def read(row: Row, reading: Reading, question: str, reply: str | None) -> Answer
     best = next(filter(None, chain(map(_best, groups), found)), None)
     if reading.graded and not best:
         raise row.lacks("answer", chain(row.find(VERL_ANSWER), *ranks))
+    if reading.graded and best and not best.worked and "\\boxed{" in best.text:
+        raise Undecided
     unmarked = best and not best.worked and best.column in solutions | last and best.column != reading.answer_key
     if reading.graded and best and unmarked and (best.prose or len(best.text.split()) > 8):
         raise BadRow("has only a solution, with no \\boxed{} or #### to mark its answer.")
@@ -93,6 +104,7 @@ def _candidates(columns: dict[str, Any], choices: Sequence[Any] = ()) -> list[_C
     for column, value in columns.items():
         text = answer_text(value[0] if isinstance(value, list) and len(value) == 1 else value)
         if text := text and answer_text(lettered.get(text, text)):
+            text = _BARE_BOX.sub(r"\\boxed{\1}", text)  # TeX needs no braces in $\boxed 2$
             found.append(_Candidate(column, text, final_answer(text) or text))
     return found
 

@@ -71,7 +71,7 @@ class Row:
 
     def lacks(self, what: str, empty: Iterable[str]) -> BadRow:
         if names := " or ".join(empty):
-            return BadRow(f"has no {what} under {names}.")
+            return BadRow(f"has no {what} in the column {names}.")
         return BadRow(f"has no {what}. Its columns are: {', '.join(self.columns)}. Name one with data.{what}_key.")
 
 

@@ -29,7 +29,7 @@ class DataConfig:
     image_key: str | None = None
     """The same for images."""
     decimal_comma: bool | None = None
-    """Whether the answer 2,5 in a table is 2.5. Unset, it is kept as it is, but is an error between semicolons."""
+    """Whether the answer 2,5 in a table is 2.5. Unset, it is not, and a table that leaves it in doubt says so."""
     chat: bool = True
     """Apply the tokenizer's chat template. Otherwise the model continues the bare text."""
     instruction: str = "Reason step by step, and put your final answer in \\boxed{}."

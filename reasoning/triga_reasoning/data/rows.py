@@ -1,5 +1,6 @@
 """From a file's rows to problems."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,39 @@ from triga_reasoning.data import answers, files, prompts
 from triga_reasoning.data.columns import BadRow, Reading, Row
 from triga_reasoning.data.problem import Problem
 
+log = logging.getLogger("triga.data")
+
 MAX_ROW_BYTES = 32 * 2**20
 """Of the text and the images that a file holds for one row."""
 
 
-def problems(file: Path, name: str, reading: Reading) -> Iterator[Problem]:
-    """A problem for each row that is not empty, called `name`:line. A bad row is an error that names it."""
+def problems(folder: Path, names: list[str], reading: Reading) -> list[Problem]:
+    """The problems in these files of the folder. A bad row is an error that names it."""
+    found, dropped = [], []
+    for name in names:
+        file = folder / name
+        for place, row in _filled(file, reading):
+            try:
+                found.append(_problem(f"{name}:{place}", row, reading, file.parent))
+            except answers.Undecided:
+                dropped.append(f"{file}:{place}")
+            except BadRow as fault:
+                raise UserError(f"{file}:{place} {fault}") from None
+    if dropped:
+        total = len(found) + len(dropped)
+        log.warning(f"dropped {len(dropped)} of {total} rows, which box no single answer. The first is {dropped[0]}.")
+    if not found:
+        raise UserError(f"{folder / names[0]} has no rows.")
+    return found
+
+
+def _filled(file: Path, reading: Reading) -> Iterator[tuple[str, Row]]:
+    """The rows that are not empty, each with its line, and its position too if it shares that line."""
     previous = None
     for position, (line, columns) in enumerate(files.rows(file, reading), 1):
-        place, previous = f"{line} (row {position})" if line == previous else line, line
-        if all(value is None or (isinstance(value, str) and not value.strip()) for value in columns.values()):
-            continue
-        try:
-            yield _problem(f"{name}:{place}", Row(columns), reading, file.parent)
-        except BadRow as fault:
-            raise UserError(f"{file}:{place} {fault}") from None
+        if any(value.strip() if isinstance(value, str) else value is not None for value in columns.values()):
+            yield f"{line} (row {position})" if line == previous else str(line), Row(columns)
+        previous = line
 
 
 def _problem(name: str, row: Row, reading: Reading, folder: Path) -> Problem:

@@ -64,11 +64,11 @@ class Source:
             return generated.problems(self.text)
         if not self._is_dataset:
             file = Path(self.place).expanduser()
-            return self._problems(file.parent, [file.name], reading)
+            return rows.problems(file.parent, [file.name], reading)
         split, names = self._choose(splits)
         if splits == TRAIN and split not in (*TRAIN, *self._choice):
             log.warning(f"{self} has only a {split} split, so that is what is trained on.")
-        return self._problems(self._folder, names, reading)
+        return rows.problems(self._folder, names, reading)
 
     def held_out(self, reading: Reading) -> list[Problem]:
         """The test or validation split beside the one that is trained on, if there is one."""
@@ -76,12 +76,7 @@ class Source:
             return []
         splits, (trained, _) = self._splits(TRAIN), self._choose(TRAIN)
         split = next((split for split in HELD_OUT if split in splits and split != trained), None)
-        return self._problems(self._folder, splits[split], reading) if split else []
-
-    def _problems(self, folder: Path, names: list[str], reading: Reading) -> list[Problem]:
-        if problems := [problem for name in names for problem in rows.problems(folder / name, name, reading)]:
-            return problems
-        raise UserError(f"{folder / names[0]} has no rows.")
+        return rows.problems(self._folder, splits[split], reading) if split else []
 
     @cached_property
     def _is_dataset(self) -> bool:

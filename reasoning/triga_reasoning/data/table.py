@@ -4,6 +4,7 @@ import ast
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +17,8 @@ from triga_reasoning.data.answers import answer_text
 from triga_reasoning.data.columns import BadRow, Reading, among
 from triga_reasoning.textfile import read_text
 
+log = logging.getLogger("triga.data")
+
 _HEADER_WITHIN = 100
 """Lines."""
 _STRUCTURED = ("prompt", "messages", "reward_model", "extra_info", "images", "choices", "options")
@@ -23,6 +26,8 @@ _NO_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+)|n/a|nan"
 _FLOAT = re.compile(r"-?\d+\.0|-?\d(\.\d+)?(E[-+]?\d\d?|e[-+]\d\d)")
 """As programs write one. 2e-1 may be about Euler's number."""
 _DECIMAL_COMMA = re.compile(r"-?(\d+|[1-9]\d{0,2}([.\s]\d{3})+)(,\d+)?")
+_DECIMAL_POINT = re.compile(r"-?\d*\.(?!\d{3}$)\d+")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 def rows(file: Path, reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -36,6 +41,14 @@ def rows(file: Path, reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
     answers = set(filter(reading.is_answer, header))
     needed = answers | set(filter(reading.is_question, header))
     structured = answers | {name for name in header if among(name, _STRUCTURED)}
+    if reading.decimal_comma is None and separator != ",":
+        given = (
+            (line, cell)
+            for line, cells in records
+            for name, cell in zip(header, cells, strict=False)
+            if name in answers
+        )
+        _doubt_commas(file, list(given), separator)
     # Some exports end every row but the header with a separator.
     width = max([len(header), *(len(cells) for _, cells in records[:1])])
     for line, cells in records:
@@ -48,7 +61,7 @@ def rows(file: Path, reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
             for name, cell in zip(header, cells + [""] * len(header), strict=False):
                 if name and row.setdefault(name, cell) != cell and name in needed:
                     raise BadRow(f"has different values in two columns called {name}. Rename one.")
-            row |= {name: _answer(row[name], separator, reading.decimal_comma) for name in answers}
+            row |= {name: _answer(row[name], reading.decimal_comma) for name in answers}
         except BadRow as fault:
             raise UserError(f"{file}:{line} {fault}") from None
         yield line, row | {name: _structure(row[name]) for name in structured}
@@ -93,12 +106,25 @@ def _records(
     return records
 
 
-def _answer(cell: str, separator: str, decimal_comma: bool | None) -> str | None:
-    if _DECIMAL_COMMA.fullmatch(cell):
-        if decimal_comma:
-            return re.sub(r"[.\s]", "", cell).replace(",", ".")
-        if decimal_comma is None and separator == ";" and "," in cell:
-            raise BadRow(f"has the answer {cell}. Is that a decimal comma? Set data.decimal_comma=true or false.")
+def _doubt_commas(file: Path, answers: list[tuple[int, str]], separator: str) -> None:
+    """2,5 may be a number or a pair. Spreadsheets separate by semicolons where it is a number, so there it stops."""
+    if any(_DECIMAL_POINT.fullmatch(cell) for _, cell in answers):
+        return
+    doubts = [
+        (f"{file}:{line} has the answer {cell}. Is that a decimal comma? Set data.decimal_comma=true or false.", cell)
+        for line, cell in answers
+        if "," in cell and _DECIMAL_COMMA.fullmatch(cell)
+    ]
+    for doubt, cell in doubts:
+        if separator == ";" and not _THOUSANDS.fullmatch(cell):
+            raise UserError(doubt)
+    if doubts:
+        log.warning(f"{doubts[0][0]} Until then it is not.")
+
+
+def _answer(cell: str, decimal_comma: bool | None) -> str | None:
+    if decimal_comma and _DECIMAL_COMMA.fullmatch(cell):
+        return re.sub(r"[.\s]", "", cell).replace(",", ".")
     if _FLOAT.fullmatch(number := cell.replace(",", ".") if decimal_comma else cell):
         return answer_text(Decimal(number))
     return None if _NO_VALUE.fullmatch(cell) else cell
