@@ -14,6 +14,7 @@ from triga.schema import Count, Fraction, Natural, NonNegative, OptionalCount, P
 from triga_envs.errors import UserError, suggest
 
 if TYPE_CHECKING:
+    from contextlib import AbstractAsyncContextManager
     from pathlib import Path
 
     from torch import Tensor
@@ -286,12 +287,28 @@ class PolicyConfig(Component):
 
 
 @dataclass
-class HFEngineConfig(Component):
-    name: str = "hf"
+class EngineConfig(Component):
     batch_decisions: Count = 256
-    """The most decisions that the policy takes at once."""
+    """The most decisions that the engine works on at once."""
     tensor_parallel: Count = 1
     """GPUs for each engine, all in one node."""
+
+    standalone: ClassVar[bool] = False
+    """Whether it loads the model by itself, under a Ray worker of its own. It then has `start` in place of `build`."""
+
+    def require(self) -> None:
+        """Raise a `UserError` if something that it needs is not installed."""
+
+    def build(self, policy: Policy, compute: Compute) -> Engine:
+        raise UserError(f"engine={self.name} cannot be used here. Set engine=hf.")
+
+    def start(self, config: Config, compute: Compute, *, sleeps: bool) -> AbstractAsyncContextManager[Engine]:
+        raise NotImplementedError
+
+
+@dataclass
+class HFEngineConfig(EngineConfig):
+    name: str = "hf"
 
     def conflicts(self, config: Config) -> Iterator[str]:
         if self.tensor_parallel > 1:
@@ -333,7 +350,7 @@ class Config:
     policy: PolicyConfig = MISSING
     env: EnvConfig = MISSING
     algorithm: AlgorithmConfig = MISSING
-    engine: HFEngineConfig = MISSING
+    engine: EngineConfig = MISSING
     trainer: TorchTrainerConfig = MISSING
     placement: PlacementConfig = MISSING
     cluster: ClusterConfig = field(default_factory=ClusterConfig)

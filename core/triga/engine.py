@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from triga.config import HFEngineConfig
+from triga.config import EngineConfig
 from triga.device import Compute, Parking
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, concat, move, take
@@ -41,7 +41,7 @@ class Engine(Protocol):
 class HFEngine:
     """Serves calls one at a time, in a thread. Calls are never merged, so no result depends on timing."""
 
-    def __init__(self, config: HFEngineConfig, policy: Policy, compute: Compute) -> None:
+    def __init__(self, config: EngineConfig, policy: Policy, compute: Compute) -> None:
         self._config, self._policy, self._compute = config, policy, compute
         self._version, self._parking = 0, Parking(compute)
         self._thread = ThreadPoolExecutor(1, "engine")

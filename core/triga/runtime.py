@@ -32,7 +32,7 @@ class Runtime:
     transfer: Callable[[int], Awaitable[None]]
     monitor: Monitor
     sleepers: Collection[str] = ()
-    _asleep: set[str] = field(default_factory=set)
+    asleep: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._queues = [asyncio.Lock() for _ in self.collectors]
@@ -60,9 +60,9 @@ class Runtime:
 
     async def _turn_to(self, *awake: str) -> None:
         """Where roles take turns, the others leave the device before these come back to it."""
-        before, self._asleep = self._asleep, set(self.sleepers) - set(awake)
+        before, self.asleep = self.asleep, set(self.sleepers) - set(awake)
         workers: dict[str, Sequence[Worker[Any]]] = {"engine": self.engines, "trainer": self.trainers}
-        for method, roles in (("sleep", self._asleep - before), ("wake", before - self._asleep)):
+        for method, roles in (("sleep", self.asleep - before), ("wake", before - self.asleep)):
             await asyncio.gather(*(worker.call(methodcaller(method)) for role in roles for worker in workers[role]))
 
 

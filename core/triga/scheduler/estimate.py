@@ -34,9 +34,11 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
         return Memory(on_gpu * _CUDA_CONTEXT, _PROCESS + config.env.host_bytes(slots, _CORES_A_WORKER))
     if role == "engine":
         shared = plan.in_process and not config.run.max_lag
+        if config.engine.standalone:
+            weights = number * (size.trainable + size.frozen)
         held = 0.0 if shared else weights / config.engine.tensor_parallel
         deciding = min(config.engine.batch_decisions, max(len(shard.slots) for shard in plan.shards))
-        narrowed = number * size.trainable * (number < 4)  # autocast's copy
+        narrowed = number * size.trainable * (number < 4 and not config.engine.standalone)  # autocast's copy
         working = {"collect": number * size.deciding * deciding + narrowed, "train": 0, "sync": bucket * (not shared)}[
             phase
         ]

@@ -122,7 +122,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
         and (trainer.gpus == engine.gpus == (0,) or not (trainer.gpus or engine.gpus))
         and env.gpus in ((), trainer.gpus)
         and (bool(trainer.gpus) or (config.placement.name in ("single", "collocated") and not any(given.values())))
-        and not (config.placement.take_turns or config.trainer.cpu_offload)
+        and not (config.placement.take_turns or config.trainer.cpu_offload or config.engine.standalone)
     )
     shards = _shards(config, len(seats["env"]), len(seats["engine"]))
     return Plan(cluster, seats, shards, _routes(seats["trainer"], seats["engine"]), sleepers, in_process)

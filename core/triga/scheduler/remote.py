@@ -38,7 +38,8 @@ async def launch(
         try:
             async with monitor.watching():
                 yield await _start(plan, config, workers, monitor)
-                await asyncio.gather(*(workers[seat].call(tenants.close_envs) for seat in plan.seats["env"]))
+                closing = (*plan.seats["env"], *plan.seats["engine"])
+                await asyncio.gather(*(workers[seat].call(tenants.close) for seat in closing))
         except Fault as fault:
             raise fault if isinstance(fault, Died) else await _first_death(list(workers.values())) or fault from None
 
@@ -81,9 +82,22 @@ async def _start(plan: Plan, config: Config, workers: dict[Seat, Remote], monito
         *(workers[seat].call(partial(tenants.host_env, config, plan, seat, engines)) for seat in plan.seats["env"])
     )
     meeting = tenants.Meeting(config, plan, await trainers[0].call(tenants.open_store))
+    hosting = asyncio.gather(
+        *(workers[s].call(partial(tenants.host_engine, meeting, spec, s)) for s in plan.seats["engine"])
+    )
+    # A standalone engine sizes its cache by the memory that it finds free, so it has a shared GPU to itself at first.
+    asleep = {"engine"} & set(plan.sleepers) if config.engine.standalone else set()
+    if asleep:
+        await hosting
+        await asyncio.gather(*(engine.at("engine").call(methodcaller("sleep")) for engine in engines))
+
+    async def join_routes() -> None:
+        await hosting
+        await asyncio.gather(*(workers[s].call(partial(tenants.join_route, meeting, s)) for s in plan.seats["engine"]))
+
     await asyncio.gather(
         *(workers[s].call(partial(tenants.host_trainer, meeting, spec, s, engines)) for s in plan.seats["trainer"]),
-        *(workers[s].call(partial(tenants.host_engine, meeting, spec, s)) for s in plan.seats["engine"]),
+        join_routes(),
     )
 
     async def transfer(version: int) -> None:
@@ -101,6 +115,7 @@ async def _start(plan: Plan, config: Config, workers: dict[Seat, Remote], monito
         transfer=transfer,
         monitor=monitor,
         sleepers=plan.sleepers,
+        asleep=asleep,
     )
 
 

@@ -38,7 +38,7 @@ class Receiver:
 
     engine: Engine
     compute: Compute
-    broadcast: Broadcast | None
+    broadcast: Broadcast | None = None
     _inbox: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
 
     async def load(self, version: int) -> None:

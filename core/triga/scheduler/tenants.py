@@ -92,7 +92,7 @@ async def host_env(config: Config, plan: Plan, seat: Seat, engines: Sequence[Rem
     return envs[0].spec
 
 
-async def close_envs(site: Site) -> None:
+async def close(site: Site) -> None:
     await site.stack.aclose()
 
 
@@ -140,13 +140,25 @@ class Meeting:
         return Broadcast(side_group(device, store, rank, 1 + len(route.engines), self.timeout), device)
 
 
-def host_engine(meeting: Meeting, spec: Spec, seat: Seat, site: Site) -> None:
+async def host_engine(meeting: Meeting, spec: Spec, seat: Seat, site: Site) -> None:
     with site.tracer.span("start"):
         config, compute = meeting.config, meeting.compute(seat)
-        engine = site.tracer.watch(config.engine.build(roles.build_policy(config, spec, compute), compute))
-        route = next(route for route in meeting.plan.routes if seat.rank in route.engines)
-        broadcast = None if route.shared else meeting.broadcast(route, compute, 1 + route.engines.index(seat.rank))
-    site.objects.update(engine=Local(engine), receiver=Local(Receiver(engine, compute, broadcast)))
+        if config.engine.standalone:
+            starting = config.engine.start(config, compute, sleeps="engine" in meeting.plan.sleepers)
+            engine = await site.stack.enter_async_context(starting)
+        else:
+            engine = config.engine.build(roles.build_policy(config, spec, compute), compute)
+    engine = site.tracer.watch(engine)
+    site.objects.update(engine=Local(engine), receiver=Local(Receiver(engine, compute)))
+
+
+def join_route(meeting: Meeting, seat: Seat, site: Site) -> None:
+    """In an engine's worker. It waits for the trainer's end of the route."""
+    route = next(route for route in meeting.plan.routes if seat.rank in route.engines)
+    if not route.shared:
+        with site.tracer.span("start"):
+            receiver = site.objects["receiver"].target
+            receiver.broadcast = meeting.broadcast(route, receiver.compute, 1 + route.engines.index(seat.rank))
 
 
 def host_trainer(meeting: Meeting, spec: Spec, seat: Seat, engines: Sequence[Remote], site: Site) -> None:
