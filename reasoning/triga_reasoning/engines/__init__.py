@@ -1,0 +1,1 @@
+"""vLLM and SGLang as engines for language models."""

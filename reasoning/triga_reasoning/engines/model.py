@@ -1,0 +1,69 @@
+"""The policy as a standalone engine sees it: a checkpoint, its limits, and its tensors under their stored names."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
+
+from triga import UserError
+from triga.config import Config
+from triga.device import Compute
+from triga.weights import Bucket
+from triga_reasoning import loading
+from triga_reasoning.config import CausalLMConfig, TextConfig
+from triga_reasoning.tokens import Vocabulary
+
+
+class Model:
+    def __init__(self, config: Config, compute: Compute) -> None:
+        assert isinstance(config, TextConfig) and isinstance(config.policy, CausalLMConfig)
+        self.policy, self.compute, self._engine = config.policy, compute, config.engine.name
+        # It holds no weights. It knows the trainer's names, and making it fetches the checkpoint.
+        self._outline = loading.load(replace(self.policy, lora_rank=0), compute.dtype, hollow=True).to("meta")
+        self.folder, self.tokenizer = _folder(self.policy.path), self.policy.tokenizer or _folder(self.policy.path)
+        self.dtype = str(compute.dtype).removeprefix("torch.")
+        self.sees_images = hasattr(self._outline.config, "vision_config")
+        vocabulary = Vocabulary.load(self.policy)
+        self.stop_ids, self.max_new_tokens = list(vocabulary.stop_ids), config.rollout.max_new_tokens
+        longest = (config.data.max_prompt_tokens + self.max_new_tokens) * getattr(config.rollout, "turns", 1)
+        self.max_tokens = min(longest, vocabulary.context or longest)
+
+    def as_stored(self, bucket: Bucket) -> Bucket:
+        """Copies in the engine's precision, named and split as in a checkpoint: a mixture's experts come apart."""
+        stored = revert_weight_conversion(self._outline, dict(bucket))
+        return {name: tensor.to(self.compute.dtype, copy=True).contiguous() for name, tensor in stored.items()}
+
+    def write_adapter(self, tensors: Bucket, folder: Path) -> None:
+        """The trainer's LoRA matrices, as peft would save them."""
+        stored, targets = {}, set()
+        for name, tensor in tensors.items():
+            layer, _, matrix = name.removesuffix(".default.weight").rpartition(".")
+            layer = self._stored_layer(layer)
+            stored[f"base_model.model.{layer}.{matrix}.weight"] = tensor
+            targets.add(layer.rpartition(".")[2])
+        rank = self.policy.lora_rank
+        settings = {"r": rank, "lora_alpha": self.policy.lora_alpha or rank, "target_modules": sorted(targets)}
+        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **settings}))
+        save_file(stored, folder / "adapter_model.safetensors")
+
+    def _stored_layer(self, layer: str) -> str:
+        """An engine adapts only the language model's linear layers, and only those that a checkpoint stores whole."""
+        module, stored = self._outline.get_submodule(layer.replace(".base_layer", "")), {}
+        if isinstance(module, nn.Linear | Conv1D) and module in self._outline.get_decoder().modules():
+            stored = revert_weight_conversion(self._outline, {f"{layer}.weight": module.weight})
+        if len(stored) != 1:
+            raise UserError(
+                f"policy.lora_rank={self.policy.lora_rank} gives {layer} an adapter, which engine={self._engine} "
+                "cannot take. Set policy.lora_rank=0, or engine=hf."
+            )
+        return next(iter(stored)).removesuffix(".weight")
+
+
+def _folder(path: str) -> str:
+    """Given a hub name, an engine would ask the hub about files that are already here."""
+    return str(Path(cached_file(str(Path(path).expanduser()), "config.json", local_files_only=True)).parent)

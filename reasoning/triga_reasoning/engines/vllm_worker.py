@@ -1,0 +1,59 @@
+"""What Triga adds inside vLLM's worker processes, which import this module for its `Extension`."""
+
+import os
+import pickle
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from triga.weights import unpack
+
+BACKEND = "triga"
+
+
+class Extension:
+    def end_with(self, owner: int) -> None:
+        """vLLM's processes outlive an owner that is killed, and keep its GPU. They all end when one worker does."""
+
+        def watch(process: psutil.Process) -> None:
+            process.wait()
+            os._exit(1)
+
+        threading.Thread(target=watch, args=[psutil.Process(owner)], daemon=True).start()
+
+
+@dataclass
+class Update(WeightTransferUpdateInfo):
+    loan: bytes
+    """A bucket's layout, and a function that borrows its bytes: see `triga.device.lend`."""
+
+
+class Transfer(WeightTransferEngine):
+    """vLLM's own back ends take CUDA tensors only. This one is the same on any device."""
+
+    init_info_cls, update_info_cls = WeightTransferInitInfo, Update
+
+    def init_transfer_engine(self, init_info: Any) -> None:
+        """There is nothing to connect."""
+
+    def start_weight_update(self) -> None:
+        initialize_layerwise_reload(self.model)
+
+    def receive_weights(self, update_info: Update) -> None:
+        layout, borrow = pickle.loads(update_info.loan)
+        # A copy, for vLLM holds on to a layer's tensors until the last has come, perhaps in a later bucket.
+        self.model.load_weights(unpack(layout, borrow().to(self.device, copy=True)).items())
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+
+    def shutdown(self) -> None:
+        """Nor anything to close."""
+
+
+WeightTransferEngineFactory.register_engine(BACKEND, Transfer)
