@@ -13,6 +13,7 @@ from triga.config import Allotment, Config, EnvConfig, Footprint, PolicyConfig, 
 from triga.schema import Count, Natural, above, one_of
 from triga_reasoning import rewards
 from triga_reasoning.data import DataConfig
+from triga_reasoning.engines.config import SGLangConfig, VLLMConfig
 
 if TYPE_CHECKING:
     from triga.device import Compute
@@ -119,3 +120,5 @@ class CausalLMConfig(PolicyConfig):
 recipes.register_base("text", TextConfig)
 recipes.register("env", ProblemsConfig)
 recipes.register("policy", CausalLMConfig)
+recipes.register("engine", VLLMConfig)
+recipes.register("engine", SGLangConfig)
