@@ -14,6 +14,7 @@ from triga.config import Address, Allotment, Config, EnvConfig, ExportOptions, F
 from triga.schema import Count, Natural, above
 from triga_reasoning import functions
 from triga_reasoning.data import DataConfig
+from triga_reasoning.engines.config import SGLangConfig, VLLMConfig
 from triga_reasoning.rewards import RewardConfig
 
 if TYPE_CHECKING:
@@ -153,3 +154,5 @@ class CausalLMConfig(PolicyConfig):
 recipes.register_base("text", TextConfig)
 recipes.register("env", ProblemsConfig)
 recipes.register("policy", CausalLMConfig)
+recipes.register("engine", VLLMConfig)
+recipes.register("engine", SGLangConfig)
