@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from triga import exports, progress, recipes
-from triga.config import Address, Config, ExportOptions, HFEngineConfig
+from triga.config import Address, Config, ExportOptions
 from triga.folder import RunFolder
 from triga.overrides import parse
 from triga_envs import Spec, UserError
@@ -45,7 +45,7 @@ def serve(target: str, overrides: Sequence[str], host: str, port: int, api_key: 
         if trained:
             stored = store.load(trained, "policy")
             store.fill({name: p for name, p in policy.named_parameters() if name in stored} | policy.tensors(), stored)
-        return spec, policy, HFEngine(HFEngineConfig(), policy, compute)
+        return spec, policy, HFEngine(config.engine, policy, compute)
 
     config.policy.serve(config, Address(host, port, api_key), load)
 

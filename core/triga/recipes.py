@@ -1,6 +1,7 @@
 """From a recipe and its overrides to a checked `Config`, with Hydra."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -16,7 +17,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from triga.algorithms.config import PRESETS
-from triga.config import PLACEMENTS, ROLES, Config, EnvConfig, HFEngineConfig, PlacementConfig, TorchTrainerConfig
+from triga.config import (
+    PLACEMENTS,
+    ROLES,
+    Config,
+    EngineConfig,
+    EnvConfig,
+    HFEngineConfig,
+    PlacementConfig,
+    TorchTrainerConfig,
+)
 from triga.overrides import GROUPS, assign, first_line, flatten, parse
 from triga.schema import violations
 from triga_envs.errors import UserError, suggest
@@ -106,7 +116,7 @@ def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
     shipped()
     values = {override.key_or_group: override for override in map(parse, overrides)}
     choices = {"policy": str(card["policy"].get("name")), "algorithm": "grpo", "placement": "single"}
-    choices["engine"] = str(values.pop("engine").value()) if "engine" in values else "hf"
+    choices["engine"] = str(values.pop("engine").value()) if "engine" in values else _installed_engine()
     ConfigStore.instance().store("export", {"defaults": ["base", {"policy": "???"}, {"algorithm": "???"}]})
     tree = _compose("the export", "export", choices)
     OmegaConf.set_struct(tree, None)  # the sections' types still refuse unknown keys, and dictionaries take any
@@ -119,6 +129,19 @@ def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
     config = _instantiate(tree)
     _raise(list(violations(config)))
     return config
+
+
+def _installed_engine() -> str:
+    """A standalone one if there is any."""
+    store = ConfigStore.instance()
+    for engine in (
+        cast(EngineConfig, _instantiate(store.load(f"engine/{name}").node)) for name in store.list("engine")
+    ):
+        with suppress(UserError):
+            engine.require()
+            if engine.standalone:
+                return engine.name
+    return "hf"
 
 
 def confine(config: Config, pinned: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from triga.config import Address, Allotment, Config, EnvConfig, ExportOptions, F
 from triga.schema import Count, Natural, above
 from triga_reasoning import functions
 from triga_reasoning.data import DataConfig
-from triga_reasoning.engines.config import SGLangConfig, VLLMConfig
+from triga_reasoning.engines.config import SGLangConfig, StandaloneConfig, VLLMConfig
 from triga_reasoning.rewards import RewardConfig
 
 if TYPE_CHECKING:
@@ -146,6 +147,10 @@ class CausalLMConfig(PolicyConfig):
     def serve(self, config: Config, address: Address, load: Callable[[], Any]) -> None:
         if isinstance(config, TextConfig):
             raise UserError("a language model is served from an export. Make one with `triga export RUN --to DIR`.")
+        if isinstance(config.engine, StandaloneConfig):
+            config.engine.require()
+            argv, variables = config.engine.serve_command(Path(self.path), address.host, address.port, address.api_key)
+            os.execve(argv[0], argv, os.environ | variables)
         from triga_reasoning.server import serve
 
         serve(self, config.trainer.precision, address)

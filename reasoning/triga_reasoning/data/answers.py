@@ -18,7 +18,8 @@ from triga_reasoning.data.columns import (
     ambiguous,
     among,
 )
-from triga_reasoning.grader import equal, final_answer
+from triga_reasoning.grader import final_answer
+from triga_reasoning.grader.equality import equal
 
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?!\S)")
 _WIDE_NUMBER = re.compile(r"[-.\uff0d\uff0e\uff10-\uff19]+")

@@ -10,7 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
-from triga import UserError
+from triga import UserError, pretrained
 from triga.config import Config
 from triga.device import Compute
 from triga.weights import Bucket
@@ -30,7 +30,7 @@ class Model:
         self.sees_images = hasattr(self._outline.config, "vision_config")
         vocabulary = Vocabulary.load(self.policy)
         self.stop_ids, self.max_new_tokens = list(vocabulary.stop_ids), config.rollout.max_new_tokens
-        longest = (config.data.max_prompt_tokens + self.max_new_tokens) * getattr(config.rollout, "turns", 1)
+        longest = (config.data.max_prompt_tokens + self.max_new_tokens) * config.rollout.turns
         self.max_tokens = min(longest, vocabulary.context or longest)
 
     def as_stored(self, bucket: Bucket) -> Bucket:
@@ -66,4 +66,4 @@ class Model:
 
 def _folder(path: str) -> str:
     """Given a hub name, an engine would ask the hub about files that are already here."""
-    return str(Path(cached_file(str(Path(path).expanduser()), "config.json", local_files_only=True)).parent)
+    return str(Path(cached_file(pretrained.source("policy.path", path), "config.json", local_files_only=True)).parent)

@@ -27,12 +27,13 @@ class Grader:
         self._pool = Pool(timeout_s, memory_mb, processes)
 
     async def grade(self, completion: str, gold: str, *, whole: bool = False) -> Verdict:
-        """With `whole`, the completion is the answer, and needs no box."""
+        """With `whole`, the completion is the answer, and needs no box. It gets no algebra, which would pay for
+        repeating a sum."""
         if len(completion) > _LONG:
             verdict, is_open = await asyncio.to_thread(_quickly, completion, gold, whole)
         else:
             verdict, is_open = _quickly(completion, gold, whole)
-        if not (is_open and verdict.answer):
+        if whole or not (is_open and verdict.answer):
             return verdict
         try:
             return Verdict(await self._pool.equal(verdict.answer, gold), verdict.answer)
