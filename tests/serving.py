@@ -23,7 +23,8 @@ def served(*arguments, **options):
             yield int(found[1])
         finally:
             server.terminate()
-        assert "Traceback" not in (said := server.stderr.read()) and server.wait() == 0, said
+        said = server.stderr.read()
+        assert "Traceback" not in said and server.wait() == 0, said
 
 
 def client(port, key=None, **options):

@@ -121,7 +121,7 @@ class CausalLM(Policy):
         """Logits and values for each distinct prefix, and for each completion token, the prefix that predicts it."""
         packing = pack(prompts, completions, share=self.shares_prompts, device=self.model.device)
         cells, predictor = (index.to(self.model.device) for index in packing.predictors.unique(return_inverse=True))
-        options = {"attention_mask": packing.mask, "position_ids": packing.positions}
+        options: dict[str, Any] = {"attention_mask": packing.mask, "position_ids": packing.positions}
         if seen:  # then each row is one sequence.
             lengths = torch.tensor([len(p) + len(c) - 1 for p, c in zip(prompts, completions, strict=True)])
             mask = (torch.arange(packing.ids.shape[1]) < lengths[:, None]).to(packing.ids)

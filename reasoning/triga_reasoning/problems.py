@@ -86,7 +86,8 @@ class Problems:
 
     async def reset(self, slots: np.ndarray, starts: Starts) -> Obs:
         for slot, task in zip(slots.tolist(), starts.task.tolist(), strict=True):
-            self._episodes[slot] = _Episode(*self._rows[task], starts.record.get(slot))
+            problem, prompt = self._rows[task]
+            self._episodes[slot] = _Episode(problem, prompt, starts.record.get(slot))
         return self._observe(slots)
 
     async def step(self, slots: np.ndarray, chunks: Packed) -> Step:

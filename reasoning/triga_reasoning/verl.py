@@ -55,7 +55,7 @@ _HARMLESS = {
     "trainer.experiment_name|trainer.project_name|trainer.resume_mode": "run.dir names and resumes a run",
     "data.val_batch_size|data.return_raw_chat": "it is not needed",
 }
-_AS_HERE = {
+_AS_HERE: dict[str, Any] = {
     _ROLLOUT + "top_p": 1,
     _ROLLOUT + "top_k": -1,
     _ROLLOUT + "val_kwargs.top_p": 1,
