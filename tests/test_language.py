@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import json
+import shutil
+from pathlib import Path
 
 import modelscope_hub.compat
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from transformers.utils import cached_file
 
 from support import ARCHITECTURES, same, train, weights, write_model
 from triga import UserError, recipes, seeds
@@ -21,6 +24,7 @@ from triga_reasoning.causal_lm import SHARES_PROMPTS, CausalLM
 from triga_reasoning.config import CausalLMConfig
 from triga_reasoning.packing import pack
 from triga_reasoning.problems import Problems
+from triga_reasoning.tokens import Vocabulary
 
 PROMPTS = [(5, 6, 7)] * 3 + [tuple(range(10, 22))] * 3 + [(9,)]
 STOPS = list(range(1, 16))
@@ -104,6 +108,14 @@ def test_an_fp8_checkpoint_is_refused_and_a_known_architectures_own_code_is_neve
     file.write_text(json.dumps(settings | {"quantization_config": {"quant_method": "fp8"}}))
     with pytest.raises(UserError, match="quantised with fp8"):
         load(tmp_path)
+
+
+def test_a_tokenizer_whose_class_does_not_fit_its_file_keeps_its_spaces(tmp_path):
+    source = Path(cached_file("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json", local_files_only=True))
+    shutil.copyfile(source, write_model(tmp_path) / source.name)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    tokenizer = Vocabulary.load(CausalLMConfig(path=str(tmp_path))).tokenizer
+    assert tokenizer.decode(tokenizer.encode("1 + 1\nis 2", add_special_tokens=False)) == "1 + 1\nis 2"
 
 
 def test_a_model_comes_from_modelscope_or_from_its_cache(tiny_model, monkeypatch):

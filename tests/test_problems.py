@@ -9,6 +9,7 @@ import pytest
 from support import VARYING_REWARD, same, train, weights, write_rows
 from triga import RunError, UserError
 from triga_reasoning import grader
+from triga_reasoning.data import DataConfig
 
 MESSAGES = [{"role": "user", "content": "2+2?"}]
 
@@ -98,3 +99,11 @@ def test_avg_and_pass_at_k(text, tmp_path, monkeypatch):
     assert line["eval/pass@8"] == 2 / 5 > line["eval/avg@8"] == sum(episode["success"] for episode in episodes) / 40
     with pytest.raises(UserError, match="needs attempts that differ"):
         train(tmp_path, text, "eval.samples=2")
+
+
+def test_rows_with_no_answer_are_dropped_only_if_asked(tmp_path, caplog):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"problem": "1+1", "answer": answer} for answer in ("2", "")])
+    with pytest.raises(UserError, match=r"rows.jsonl:2 has no answer"):
+        DataConfig(str(rows)).load(graded=True)
+    assert len(DataConfig(str(rows), drop_unanswered=True).load(graded=True)["data.train"]) == 1
+    assert "dropped 1 of 2 rows" in caplog.text

@@ -18,7 +18,7 @@ from triga_reasoning.problems import Problems
 
 CALCULATOR = f"{ROOT / 'examples/reasoning/calculator.py'}:calculate"
 TEMPLATE = (
-    "{% for tool in tools %}{{ tool.function.name }};{% endfor %}"
+    "{# <tool_call> #}{% for tool in tools %}{{ tool.function.name }};{% endfor %}"
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>/{% endfor %}a:"
 )
 

@@ -62,7 +62,7 @@ def test_a_script_is_read_not_run_and_its_recipe_trains(text, tiny_model, tmp_pa
     assert [note for note in notes if "MAY CHANGE" in note] == [
         "actor_rollout_ref.rollout.top_p=0.9: MAY CHANGE THE RESULT."
     ]
-    assert len(notes) == 3
+    assert len(notes) == 2
     # Five problems fill two steps of two, twice.
     assert [line["step"] for line in train(tmp_path / "run", "recipe.yaml", "rollout.max_new_tokens=2")] == [1, 2, 3, 4]
 
@@ -92,6 +92,7 @@ def test_other_estimators_compose_with_no_idle_key(estimator, text, tmp_path):
     [
         ("absent.sh", "there is no script"),
         ("algorithm.adv_estimator=remax", "no counterpart. These have: grpo"),
+        ("data.shuffle=False data.seed=1", "holds several settings"),
         ("data.train_batch_size=many", "must be a number"),
         ("actor_rollout_ref.model.path=${NOBODY}", "nothing says what that stands for"),
     ],

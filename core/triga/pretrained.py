@@ -78,7 +78,7 @@ def load(loader: Any, key: str, path: str, **options: Any) -> Any:
             return loader.from_pretrained(place, local_files_only=True, **options)
         except Exception:  # a partial cache fails in many ways
             return loader.from_pretrained(place, **options)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "policy.trust_remote_code=true")
         where = "that folder" if Path(place).is_dir() else "the hub, and is not a folder. Check its spelling"
         raise UserError(f"{key}={path} could not be loaded from {where}.\ntransformers says: {reason}") from None

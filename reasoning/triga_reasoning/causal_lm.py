@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from triga import seeds
+from triga.device import full_precision
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged, move
 from triga_reasoning import images, loading
@@ -155,7 +156,8 @@ class CausalLM(Policy):
         options = {name: value for name, value in options.items() if name in self._accepts}
         with self.model.get_output_embeddings().register_forward_pre_hook(choose):
             output = self.model(input_ids=ids, use_cache=use_cache, **options)
-        values = self.value_head(states[0].float())[:, 0].float() if self.value_head else None
+        with full_precision():
+            values = self.value_head(states[0].float())[:, 0] if self.value_head else None
         return states[0] if hidden else output.logits[0].float(), values, output.get("past_key_values")
 
 

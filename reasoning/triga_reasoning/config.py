@@ -111,6 +111,8 @@ class CausalLMConfig(PolicyConfig):
             yield from pretrained.path_faults("policy.tokenizer", self.tokenizer)
         if not isinstance(config.env, ProblemsConfig):
             yield "policy=causal_lm needs env=problems."
+        if self.image_options and config.engine.standalone:
+            yield f"engine={config.engine.name} prepares images its own way. Unset policy.image_options, or set engine=hf."
 
     def footprint(self, config: Config) -> Footprint | None:
         from triga_reasoning.footprint import estimate
@@ -149,6 +151,7 @@ class CausalLMConfig(PolicyConfig):
             raise UserError("a language model is served from an export. Make one with `triga export RUN --to DIR`.")
         if isinstance(config.engine, StandaloneConfig):
             config.engine.require()
+            config.engine.kwargs |= {"trust_remote_code": True} if self.trust_remote_code else {}
             argv, variables = config.engine.serve_command(Path(self.path), address.host, address.port, address.api_key)
             os.execve(argv[0], argv, os.environ | variables)
         from triga_reasoning.server import serve

@@ -45,6 +45,8 @@ def write(
         # Servers take their defaults from here, and the source's top-k and penalties were not trained with.
         stops = [id for id in vocabulary.stop_ids if id not in vocabulary.placeholders]
         model.generation_config = type(model.generation_config)(eos_token_id=stops)
+    if type(model.config).__module__.startswith("transformers."):
+        vars(model.config).pop("auto_map", None)  # that code was not used, and is not copied
     model.to(dtype).save_pretrained(folder, max_shard_size="5GB")
     _write_tokenizer(policy, config, vocabulary, folder)
 
@@ -54,7 +56,7 @@ def _write_tokenizer(policy: CausalLMConfig, config: TextConfig, vocabulary: Voc
     tokenizer: Any = vocabulary.tokenizer
     if vocabulary.model.model_type in images.SEEING:
         eyes = images.Eyes(policy, vocabulary.model)
-        tokenizer.chat_template = tokenizer.chat_template or eyes.template
+        tokenizer.chat_template = eyes.template or tokenizer.chat_template
         eyes.save(folder)
     if not config.data.chat:
         start = re.sub(r"x.*", "", tokenizer.decode(tokenizer.encode("x")), flags=re.DOTALL).strip()

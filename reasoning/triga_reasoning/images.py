@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -45,7 +46,9 @@ class Eyes:
             key for key in config.image_options if key not in self.image_processor.valid_kwargs.__annotations__
         ]:
             raise UserError(f"policy.image_options.{unknown[0]} is not an option of this model's image processor.")
-        self.template = _processor_template(config.path)
+        # Some keep their chat template apart from the tokenizer's.
+        self._path, template = config.path, _file(config.path, "chat_template.json")
+        self.template: str | None = json.loads(template.read_bytes())["chat_template"] if template else None
         if model.model_type not in BY_GRID:
             self._processor = pretrained.load(AutoProcessor, "policy.path", config.path)
             self._processor.image_processor = self.image_processor
@@ -67,12 +70,13 @@ class Eyes:
 
     def save(self, folder: Path) -> None:
         (self._processor or self.image_processor).save_pretrained(folder)
+        if video := _file(self._path, "video_preprocessor_config.json"):
+            shutil.copyfile(video, folder / video.name)
 
 
-def _processor_template(path: str) -> str | None:
-    """Some keep their chat template apart from the tokenizer's."""
+def _file(path: str, name: str) -> Path | None:
     for offline in (True, False):
         with suppress(OSError):
-            file = cached_file(pretrained.source("policy.path", path), "chat_template.json", local_files_only=offline)
-            return json.loads(Path(file).read_bytes())["chat_template"]
+            if file := cached_file(pretrained.source("policy.path", path), name, local_files_only=offline):
+                return Path(file)
     return None

@@ -34,15 +34,21 @@ class Prompts:
         self._data, self.vocabulary = config.data, Vocabulary.load(config.policy)
         self._tokenizer, model = self.vocabulary.tokenizer, self.vocabulary.model
         self._eyes = images.Eyes(config.policy, model) if model.model_type in images.SEEING else None
-        self._template = self._tokenizer.chat_template or (self._eyes and self._eyes.template)
+        own = self._eyes and self._eyes.template
+        self._template = own or self._tokenizer.chat_template
         if self._data.chat and not self._template:
             raise UserError("the tokenizer has no chat template. Set data.chat=false, or choose a policy.tokenizer.")
-        self._options: dict[str, Any] = {"chat_template": None if self._tokenizer.chat_template else self._template}
+        self._options: dict[str, Any] = {"chat_template": own}
         thinking = config.policy.thinking
         for key, name, value in (("policy.thinking", "enable_thinking", thinking), ("tools", "tools", tools or None)):
             if value is not None and not (self._data.chat and name in str(self._template)):
                 raise UserError(f"{key} needs a chat template that reads `{name}`, and data.chat=true.")
             self._options |= {} if value is None else {name: value}
+
+        if tools and "<tool_call>" not in str(self._template):
+            raise UserError(
+                "tools need a model that calls them with <tool_call>, and this chat template never says so."
+            )
 
         new, context = config.rollout.max_new_tokens, self.vocabulary.context or np.inf
         self._limit, self._cause = (

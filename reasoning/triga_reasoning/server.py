@@ -42,7 +42,10 @@ class _Model:
     def __init__(self, policy: CausalLMConfig, precision: str) -> None:
         compute = Compute.detect(precision, gpu=True)
         self.name, self._vocabulary, self._turn = policy.path, Vocabulary.load(policy), threading.Lock()
-        self._model = loading.load(policy, compute.dtype, hollow=False).to(compute.device, compute.dtype).eval()
+        self._model = loading.load(policy, compute.dtype, hollow=False).eval()
+        for parameter in self._model.parameters():  # and not the buffers: rotary frequencies must stay wide
+            parameter.data = parameter.data.to(compute.dtype)
+        self._model.to(compute.device)
 
     def answer(self, request: Any) -> dict[str, Any]:
         options, tokenizer = _checked(request), self._vocabulary.tokenizer

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from triga import UserError, pretrained
 from triga_reasoning import loading
@@ -33,6 +33,9 @@ class Vocabulary:
         tokenizer = pretrained.load(AutoTokenizer, key, config.tokenizer or config.path, **trust)
         if not tokenizer.encode("1 + 1", add_special_tokens=False):
             raise UserError(f"{key}={config.tokenizer or config.path} has no tokenizer files. Set policy.tokenizer.")
+        if tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False)).strip() != "a b":
+            # Its config names a class that does not fit its file, as in the R1 distillations of Llama.
+            tokenizer = pretrained.load(PreTrainedTokenizerFast, key, config.tokenizer or config.path)
         # Of a generation config, only its stop ids count: its top-k or penalties would bias the gradient.
         sources = [tokenizer, model, whole]
         with suppress(UserError):

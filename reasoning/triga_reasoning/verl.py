@@ -35,24 +35,26 @@ _SAME = {
     _ACTOR + "ppo_max_token_len_per_gpu": ("trainer.microbatch_tokens", None),
     _ROLLOUT + "n": ("rollout.group_size", 1),
     _ROLLOUT + "temperature": ("rollout.temperature", 1.0),
-    _ROLLOUT + "val_kwargs.n": ("eval.samples", None),
     "trainer.nnodes": ("cluster.nodes", None),
     "trainer.n_gpus_per_node": ("cluster.gpus_per_node", None),
-    "trainer.default_local_dir": ("run.dir", None),
-    "trainer.max_actor_ckpt_to_keep": ("run.keep_checkpoints", None),
+    "trainer.max_actor_ckpt_to_keep": ("run.keep_checkpoints", 1_000_000),
 }
 """verl's key, with ours and verl's default, where that is not ours."""
+_RENAMED = {
+    _ACTOR + "optim.clip_grad": _ACTOR + "grad_clip",
+    **{f"{_MODEL}lora.{key}": f"{_MODEL}lora_{key}" for key in ("rank", "alpha")},
+    **{f"reward.custom_reward_function.{key}": f"custom_reward_function.{key}" for key in ("path", "name")},
+}
 _ESTIMATORS = {"grpo": "grpo", "gae": "ppo", "rloo": "rloo", "reinforce_plus_plus": "reinforce_pp"}
 _AGGREGATIONS = {"token-mean": "mean", "seq-mean-token-mean": "episode_mean", "seq-mean-token-sum-norm": "constant"}
 _DIVERGENCES = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _HARMLESS = {
-    "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*": "trainer.microbatch_tokens sets the memory",
+    "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*": "trainer.microbatch_tokens sets the memory, and a mean is over the mini-batch",
     "*offload*|*fsdp_size|*strategy|*sequence_parallel*": "see trainer.cpu_offload and trainer.shard_size",
     "*use_remove_padding": "sequences are packed where the model allows",
     "*load_format|*layered_summon|*free_cache_engine|*chunked_prefill|*max_num_batched_tokens|*use_shm": "the engine's",
-    "*filter_overlong_prompts*|data.truncation": "long prompts are counted and dropped",
+    "*filter_overlong_prompts*": "long prompts are counted and dropped",
     "trainer.val_before_train": "step 0 is evaluated whenever others are",
-    "trainer.experiment_name|trainer.project_name|trainer.resume_mode": "run.dir names and resumes a run",
     "data.val_batch_size|data.return_raw_chat": "it is not needed",
 }
 _AS_HERE: dict[str, Any] = {
@@ -61,7 +63,8 @@ _AS_HERE: dict[str, Any] = {
     _ROLLOUT + "val_kwargs.top_p": 1,
     _ROLLOUT + "val_kwargs.top_k": -1,
 }
-_AS_HERE |= {_MODEL + "target_modules": "all-linear", "trainer.critic_warmup": 0}
+_AS_HERE |= {_MODEL + "target_modules": "all-linear", "trainer.critic_warmup": 0, _ACTOR + "clip_ratio": 0.2}
+_AS_HERE |= {"data.truncation": "error", "trainer.resume_mode": "auto", _ACTOR + "optim.lr_warmup_steps_ratio": 0}
 
 
 class _Settings:
@@ -76,7 +79,7 @@ class _Settings:
             found = isinstance(value, str) and "${" in value
             return re.sub(r"\$\{([\w.]+)\}", lambda at: str(given.get(at[1], at[0])), value) if found else value
 
-        self.left = {key: resolved(value) for key, value in given.items()}
+        self.left = {_RENAMED.get(key, key): resolved(value) for key, value in given.items()}
 
     def take(self, key: str, default: Any = None, among: dict[str, str] | None = None) -> Any:
         value = self.left.pop(key, None)
@@ -99,6 +102,8 @@ def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
     settings = [word for word in words if re.match(r"\+*\w+(\.\w+)+=", word)] + list(arguments[script.is_file() :])
     if not settings:
         raise UserError(f"{script} has none of verl's key=value settings.")
+    if several := [word for word in arguments if re.search(r"\s\+*\w+(\.\w+)+=", word)]:
+        raise UserError(f"{several[0][:60]!r} holds several settings. Give them without the quotes around them all.")
     verl = _Settings(settings)
     ours = {mine: verl.take(key, default) for key, (mine, default) in _SAME.items()}
     algorithm = verl.take("algorithm.adv_estimator", "gae", _ESTIMATORS)
@@ -108,6 +113,10 @@ def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
     notes = [
         f"{word}: MAY CHANGE THE RESULT. Its file was not read." for word in words if word.startswith("--config-name")
     ]
+    if {"if", "case", "for", "while"} & set(words):
+        notes.append("the script's branches and loops: MAY CHANGE THE RESULT. The last value of each name was taken.")
+    if "$" in str(ours["trainer.microbatch_tokens"]):
+        verl.left[_ACTOR + "ppo_max_token_len_per_gpu"] = ours.pop("trainer.microbatch_tokens")
     for key, value in verl.left.items():
         why = next((why for globs, why in _HARMLESS.items() if any(fnmatch(key, g) for g in globs.split("|"))), None)
         if _AS_HERE.get(key, ...) != value:
@@ -135,11 +144,11 @@ def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def _objective(verl: _Settings, algorithm: str) -> dict[str, Any]:
-    clip = verl.take(_ACTOR + "clip_ratio", 0.2)
+    """verl's own `clip_ratio` does nothing unless the two below are unset by hand."""
     ours = {
         "algorithm.ratio": "token",
-        "algorithm.clip_low": verl.take(_ACTOR + "clip_ratio_low", clip),
-        "algorithm.clip_high": verl.take(_ACTOR + "clip_ratio_high", clip),
+        "algorithm.clip_low": verl.take(_ACTOR + "clip_ratio_low", 0.2),
+        "algorithm.clip_high": verl.take(_ACTOR + "clip_ratio_high", 0.2),
         "algorithm.aggregation": verl.take(_ACTOR + "loss_agg_mode", "token-mean", _AGGREGATIONS),
     }
     in_loss, in_reward = verl.take(_ACTOR + "use_kl_loss", False), verl.take("algorithm.use_kl_in_reward", False)
@@ -180,18 +189,18 @@ def _objective(verl: _Settings, algorithm: str) -> dict[str, Any]:
 
 
 def _schedule(verl: _Settings, group_size: int) -> dict[str, Any]:
-    steps, epochs = verl.take("trainer.total_training_steps"), verl.take("trainer.total_epochs", 30)
+    steps = verl.take("trainer.total_training_steps")
     warmup = verl.take(_ACTOR + "optim.lr_warmup_steps", 0)
     sampled = verl.take(_ROLLOUT + "val_kwargs.do_sample", False)
-    temperature = verl.take(_ROLLOUT + "val_kwargs.temperature", 0.0)
+    temperature, samples = verl.take(_ROLLOUT + "val_kwargs.temperature", 0.0), verl.take(_ROLLOUT + "val_kwargs.n")
     return {
         "run.steps": steps,
-        "run.epochs": None if steps else epochs,
+        "run.epochs": None if steps else verl.take("trainer.total_epochs", 30),
         "run.save_every": max(0, verl.take("trainer.save_freq", 0)),
         "run.eval_every": max(0, verl.take("trainer.test_freq", 0)),
         "optim.minibatch_decisions": verl.take(_ACTOR + "ppo_mini_batch_size", 256) * group_size,
         "optim.warmup_steps": warmup if warmup > 0 else None,
-        "eval.temperature": temperature if sampled else None,
+        **({"eval.temperature": temperature, "eval.samples": samples} if sampled and temperature else {}),
     }
 
 
@@ -200,7 +209,9 @@ def _machinery(verl: _Settings, engine: str) -> dict[str, Any]:
     loggers = str(verl.take("trainer.logger", "wandb"))
     ours = {"policy.lora_rank": rank, "policy.lora_alpha": alpha} if rank else {}
     ours |= {f"log.{name}": True for name in ("wandb", "tensorboard") if name in loggers}
-    ours |= {"log.project": verl.take("trainer.project_name")} if "wandb" in loggers else {}
+    project, name = verl.take("trainer.project_name", "verl_examples"), verl.take("trainer.experiment_name", "gsm8k")
+    ours["run.dir"] = verl.take("trainer.default_local_dir", f"checkpoints/{project}/{name}")
+    ours |= {"log.project": project} if "wandb" in loggers else {}
     if engine != "hf":
         ours["engine.tensor_parallel"] = verl.take(_ROLLOUT + "tensor_model_parallel_size", 2)
         ours["engine.memory_fraction"] = verl.take(_ROLLOUT + "gpu_memory_utilization", 0.5)

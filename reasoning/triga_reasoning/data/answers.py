@@ -83,7 +83,7 @@ def read(row: Row, reading: Reading, question: str, reply: str | None) -> Answer
     found = [candidate for group in groups for candidate in group]
     best = next(filter(None, chain(map(_best, groups), found)), None)
     if reading.graded and not best:
-        raise row.lacks("answer", chain(row.find(VERL_ANSWER), *ranks))
+        raise Undecided if reading.drop_unanswered else row.lacks("answer", chain(row.find(VERL_ANSWER), *ranks))
     if reading.graded and best and not best.worked and "\\boxed{" in best.text:
         raise Undecided
     unmarked = best and not best.worked and best.column in solutions | last and best.column != reading.answer_key

@@ -36,6 +36,7 @@ class Reading:
     answer_key: str | None
     image_key: str | None
     decimal_comma: bool | None
+    drop_unanswered: bool = False
 
     def is_question(self, column: str) -> bool:
         return among(column, [self.question_key] if self.question_key else QUESTIONS + VAGUE_QUESTIONS)

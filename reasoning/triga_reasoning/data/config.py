@@ -30,6 +30,8 @@ class DataConfig:
     """The same for images."""
     decimal_comma: bool | None = None
     """Whether the answer 2,5 in a table is 2.5. Unset, it is not, and a table that leaves it in doubt says so."""
+    drop_unanswered: bool = False
+    """Count and drop the rows that have no answer, which are otherwise an error."""
     chat: bool = True
     """Apply the tokenizer's chat template. Otherwise the model continues the bare text."""
     instruction: str = "Reason step by step, and put your final answer in \\boxed{}."
@@ -53,7 +55,8 @@ class DataConfig:
 
     def load(self, *, graded: bool) -> dict[str, list[Problem]]:
         """The problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer."""
-        reading = Reading(graded, self.question_key, self.answer_key, self.image_key, self.decimal_comma)
+        keys = (self.question_key, self.answer_key, self.image_key)
+        reading = Reading(graded, *keys, self.decimal_comma, self.drop_unanswered)
         train = self._sources("train")
         loaded = {"data.train": _joined([source.read(TRAIN, reading) for source in train])}
         if self.eval is None:

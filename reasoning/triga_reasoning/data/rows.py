@@ -30,7 +30,7 @@ def problems(folder: Path, names: list[str], reading: Reading) -> list[Problem]:
                 raise UserError(f"{file}:{place} {fault}") from None
     if dropped:
         total = len(found) + len(dropped)
-        log.warning(f"dropped {len(dropped)} of {total} rows, which box no single answer. The first is {dropped[0]}.")
+        log.warning(f"dropped {len(dropped)} of {total} rows, which have no single answer. The first is {dropped[0]}.")
     if not found:
         raise UserError(f"{folder / names[0]} has no rows.")
     return found
