@@ -111,8 +111,6 @@ class CausalLMConfig(PolicyConfig):
             yield from pretrained.path_faults("policy.tokenizer", self.tokenizer)
         if not isinstance(config.env, ProblemsConfig):
             yield "policy=causal_lm needs env=problems."
-        if self.image_options and config.engine.standalone:
-            yield f"engine={config.engine.name} prepares images its own way. Unset policy.image_options, or set engine=hf."
 
     def footprint(self, config: Config) -> Footprint | None:
         from triga_reasoning.footprint import estimate

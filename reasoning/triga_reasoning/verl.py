@@ -49,7 +49,7 @@ _ESTIMATORS = {"grpo": "grpo", "gae": "ppo", "rloo": "rloo", "reinforce_plus_plu
 _AGGREGATIONS = {"token-mean": "mean", "seq-mean-token-mean": "episode_mean", "seq-mean-token-sum-norm": "constant"}
 _DIVERGENCES = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _HARMLESS = {
-    "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*": "trainer.microbatch_tokens sets the memory, and a mean is over the mini-batch",
+    "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*": "here a mean is over the whole mini-batch",
     "*offload*|*fsdp_size|*strategy|*sequence_parallel*": "see trainer.cpu_offload and trainer.shard_size",
     "*use_remove_padding": "sequences are packed where the model allows",
     "*load_format|*layered_summon|*free_cache_engine|*chunked_prefill|*max_num_batched_tokens|*use_shm": "the engine's",
