@@ -34,6 +34,7 @@ class SGLang:
             "model_path": model.folder,
             "tokenizer_path": model.tokenizer,
             "skip_tokenizer_init": not model.sees_images,
+            "mm_process_config": {"image": model.image_options} if model.image_options else None,
             "trust_remote_code": model.policy.trust_remote_code,
             "device": model.compute.device.type,
             "dtype": model.dtype,

@@ -33,6 +33,7 @@ class VLLM:
             "model": model.folder,
             "tokenizer": model.tokenizer,
             "skip_tokenizer_init": not model.sees_images,
+            "mm_processor_kwargs": model.image_options or None,
             "trust_remote_code": model.policy.trust_remote_code,
             "dtype": model.dtype,
             "max_model_len": model.max_tokens,
