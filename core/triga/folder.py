@@ -51,6 +51,8 @@ _FREE_ON_RESUME = (
     "trainer.bucket_mb",
     "trainer.frozen_cache_gb",
     "engine.tensor_parallel",
+    "engine.memory_fraction",
+    "engine.eager",
 )
 """Keys that say where, how long, how fast or how loudly, and not what is learned."""
 

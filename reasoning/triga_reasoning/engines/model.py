@@ -27,7 +27,7 @@ class Model:
         self._outline = loading.load(replace(self.policy, lora_rank=0), compute.dtype, hollow=True).to("meta")
         self.folder, self.tokenizer = _folder(self.policy.path), self.policy.tokenizer or _folder(self.policy.path)
         self.dtype = str(compute.dtype).removeprefix("torch.")
-        self.image_options = dict(getattr(self.policy, "image_options", {}))
+        self.image_options = dict(self.policy.image_options)
         self.sees_images = hasattr(self._outline.config, "vision_config")
         vocabulary = Vocabulary.load(self.policy)
         self.stop_ids, self.max_new_tokens = list(vocabulary.stop_ids), config.rollout.max_new_tokens
