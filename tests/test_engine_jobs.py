@@ -39,7 +39,9 @@ def test_verls_command_line_trains_on_a_cluster_that_is_running(test_data, tmp_p
     parquet, model = test_data / "verl_parquet/gsm8k_test.parquet", write_wide_model(tmp_path / "model")
     given = [f"{section}.{setting}" for section, line in VERL.items() for setting in line.split()]
     given += [f"data.train_files={parquet}", f"data.val_files={parquet}", f"actor_rollout_ref.model.path={model}"]
-    assert cli.main(["from-verl", *given]) == 0 and "MAY CHANGE" not in (recipe := capsys.readouterr().out)
+    assert cli.main(["from-verl", *given]) == 0
+    recipe = capsys.readouterr().out
+    assert "MAY CHANGE" not in recipe
     (tmp_path / "recipe.yaml").write_text(recipe)
     overrides = [*settings("vllm"), "smoke=true", VARYING_REWARD, "run.save_every=1"]
     with ray_cluster(nodes=1, gpus=0) as (env, _):
@@ -58,7 +60,8 @@ def test_vllm_serves_an_export_to_the_openai_client(text, tmp_path):
         [json.loads(f.read_text()) for f in sorted(tmp_path.glob(f"run/episodes/step_{n}/*"))] for n in (0, 2)
     )
     assert [row["completion"] for row in before] != [row["completion"] for row in after]
-    assert cli.main(["export", str(tmp_path / "run"), "--to", folder := str(tmp_path / "export")]) == 0
+    folder = str(tmp_path / "export")
+    assert cli.main(["export", str(tmp_path / "run"), "--to", folder]) == 0
 
     port, own = free_port(), [*settings("vllm")[1:], "engine.kwargs.dtype=float32", "engine.kwargs.max_model_len=256"]
     command = [sys.executable, "-m", "triga", "serve", folder, "--port", str(port), "--api-key", "secret", *own]
