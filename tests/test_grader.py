@@ -199,10 +199,11 @@ from triga_reasoning.grader import Grader
 async def main():
     grader = Grader(timeout_s=600, processes=1)
     for answer in ("0.75", "3/5", "x", "7 or 8", "no idea"):
-        await grader.grade(answer, "\\frac34", whole=True)
+        await grader.grade(f"#### {answer}", "\\frac34")
+    assert not (await grader.grade("1+1", "2", whole=True)).correct
     print("sympy" in sys.modules, len(psutil.Process().children()), flush=True)
-    await grader.grade("1+1", "2", whole=True)
-    tower = asyncio.create_task(grader.grade("9^{9^{9^9}}", "2", whole=True))
+    await grader.grade("#### 1+1", "2")
+    tower = asyncio.create_task(grader.grade("#### 9^{9^{9^9}}", "2"))
     await asyncio.sleep(0.5)
     print("sympy" in sys.modules, tower.done(), flush=True)
     await tower

@@ -128,6 +128,7 @@ def test_the_deadline_is_for_each_step_and_not_for_the_call():
         assert driver.env.restarts == 0
 
 
+@pytest.mark.simulators
 def test_a_run_survives_signals_to_a_real_simulator(tmp_path):
     settings = ["metaworld_ppo_mlp", "env.num_envs=4", "rollout.horizon=35", "run.steps=8", "run.eval_every=0"]
     with Job(tmp_path / "harmed", *settings, "env.processes=2", "env.timeout_s=4") as job:

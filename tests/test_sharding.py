@@ -189,6 +189,7 @@ def refused(config, spec):
     return str(error.value)
 
 
+@pytest.mark.cluster
 def test_four_ranks_shard_two_by_two_and_none_holds_the_whole_model(cases, text, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32}
     large = write_model(tmp_path / "large", sizes=sizes, dtype=torch.bfloat16, shard="40MB")

@@ -103,6 +103,7 @@ def test_a_step_changes_the_weights_and_the_export_keeps_them(seeing, rank, tmp_
     assert again["entropy"] == pytest.approx(third["entropy"], abs=1e-4) and again["reward"] == third["reward"]
 
 
+@pytest.mark.cluster
 def test_ranks_with_and_without_images_give_one_processs_gradient(seeing, tmp_path):
     config = recipes.load(seeing[0], [*seeing[1:], *EXACT, "trainer.microbatch_tokens=1"])
     work = partial(update, config, *collect(config))
