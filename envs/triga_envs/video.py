@@ -2,6 +2,7 @@
 
 import logging
 import math
+import subprocess
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,10 +45,12 @@ class Film:
         size = (width + width % 2, top + height + height % 2 + bottom)  # H.264 needs even sides
 
         Path(self.path).parent.mkdir(parents=True, exist_ok=True)
-        writer = imageio_ffmpeg.write_frames(
-            f"{self.path}.mp4", size, fps=self.fps, macro_block_size=2, ffmpeg_log_level="error"
-        )
-        writer.send(None)
+        source = f"-f rawvideo -pix_fmt rgb24 -s {size[0]}x{size[1]} -r {self.fps:.02f} -i -"
+        options = f"-y -v error {source} -vcodec libx264 -pix_fmt yuv420p -crf 25".split()
+        # imageio's own writer runs Python between fork and exec, where freeing a library's threads hangs for ever.
+        command = [imageio_ffmpeg.get_ffmpeg_exe(), *options, f"file:{self.path}.mp4"]
+        writer = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        assert writer.stdin
         for number, (frame, step, success) in enumerate(self.shots, 1):
             last = number == len(self.shots)
             outcome, colour = ("SUCCESS", _GREEN) if success else ("FAILURE", _RED) if last else ("", _GREY)
@@ -59,5 +62,7 @@ class Film:
                 pen.text((_MARGIN, _MARGIN + row * _LINE), line, font=font)
             pen.text((_MARGIN, top + height + _MARGIN), f"step {step}   {outcome}", font=font)
             for _ in range(math.ceil(self.fps) if last else 1):
-                writer.send(page.tobytes())
-        writer.close()
+                writer.stdin.write(page.tobytes())
+        writer.communicate()
+        if writer.returncode:
+            raise OSError(f"ffmpeg could not write {self.path}.mp4, and ended with status {writer.returncode}.")
