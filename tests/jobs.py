@@ -15,7 +15,7 @@ from unittest.mock import patch
 import psutil
 import pytest
 
-from support import ROOT
+from support import ROOT, metrics
 from triga.folder import RunFolder
 from triga.scheduler import node
 
@@ -87,6 +87,17 @@ class Job:
 def run(folder, *arguments, status=0, **options):
     with Job(folder, *arguments, **options) as job:
         return job.ends(status)
+
+
+def learns_arithmetic(folder, *settings):
+    """The whole recipe, on Ray. Guessing one of the two numbers would be right half of the time."""
+    with Job(folder, "arithmetic_grpo_smollm", *settings) as job:
+        job.until(lambda: job.process.poll() is not None, seconds=7200)
+        assert "On Ray" in job.ends()
+    first, *steps = metrics(folder)
+    gap = max(line["logprob_gap"] for line in steps)
+    print(f"held out: {first['eval/success']:.1%} to {steps[-1]['eval/success']:.1%}; largest gap: {gap:.1e}")
+    assert first["eval/success"] < 0.3 and steps[-1]["eval/success"] > 0.8 and gap < 1e-3
 
 
 def close(lines, tolerance=1e-4):

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from jobs import Job
+from jobs import Job, learns_arithmetic
 from standalone import ENGINES, settings, write_wide_model
 from support import metrics, same, trace, weights
 from test_ray import EAVESDROPPED
@@ -38,12 +38,4 @@ def test_a_run_calls_nobody_and_resumes_after_its_engine_is_killed(engine, text,
 
 
 def test_the_arithmetic_recipe_learns(engine, tmp_path):
-    """The first steps teach it to answer with one of the two numbers. The recipe's other steps teach it which."""
-    short = ["run.steps=8", "optim.lr=1e-5", "eval.episodes=128", "data.max_prompt_tokens=32"]
-    with Job(tmp_path, "arithmetic_grpo_smollm", *settings(engine), *short) as job:
-        job.until(lambda: job.process.poll() is not None, seconds=1800)
-        job.ends()
-    first, *steps = metrics(tmp_path)
-    print(first["eval/success"], steps[-1]["eval/success"], [(line["success"], line["logprob_gap"]) for line in steps])
-    assert steps[-1]["eval/success"] > first["eval/success"] + 0.2  # four standard errors
-    assert max(line["logprob_gap"] for line in steps) < 1e-3
+    learns_arithmetic(tmp_path, *settings(engine), "data.max_prompt_tokens=32")

@@ -24,3 +24,5 @@ link all.o
 ldd -r "$site/vllm/_C_AVX2.abi3.so" | awk '/^undefined symbol: _Z/ { print "void " $3 "(void) { __builtin_abort(); }" }' > absent.c
 gcc -c -fPIC absent.c
 link all.o absent.o
+# The names that vLLM looks for on a processor with AVX-512.
+for name in _C _C_AVX512; do ln -sf _C_AVX2.abi3.so "$site/vllm/$name.abi3.so"; done
