@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# usage: bash tests/install_engine.sh vllm|sglang
+# usage: bash tests/install_engine.sh vllm|sglang|megatron
 #
-# Makes .venv-ENGINE, with Triga, the engine and the test runner. It is safe to run again.
+# Makes .venv-ENGINE, with Triga, the engine and the test runner. Megatron's also holds SGLang. It is safe to run again.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 engine=$1 venv=.venv-$1
@@ -16,7 +16,7 @@ command -v uv > /dev/null || python3 -m pip install --quiet --upgrade --target "
 uv venv --quiet --allow-existing --python 3.11 "$venv"
 if nvidia-smi -L > /dev/null 2>&1; then
   # Without the constraints, for each engine names the torch that its CUDA kernels were built for.
-  uv pip install --python "$venv/bin/python" --editable ".[agentic-$engine]" hypothesis pytest
+  uv pip install --python "$venv/bin/python" --editable ".[agentic-${engine/megatron/sglang,megatron}]" hypothesis pytest
 else
   bash tests/cpu/install.sh "$engine" "$PWD/$venv/bin/python"
 fi

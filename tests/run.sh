@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: bash tests/run.sh [learn|simulators|vla|cluster|vllm|sglang|gpu] [pytest options]
+# usage: bash tests/run.sh [learn|simulators|vla|cluster|vllm|sglang|megatron|gpu] [pytest options]
 #
 # Installs what is missing, then lints, type-checks and tests.
 #   learn        instead trains the small recipes in full, and checks what they reach
@@ -7,20 +7,21 @@
 #   vla          instead has each published VLA's tiny checkpoint learn, run its recipes and serve openpi's client
 #   cluster      instead tries every way to start and to fail on Ray
 #   vllm, sglang instead installs that engine in a venv of its own, and checks its log-probs, its runs and its learning
+#   megatron     instead installs megatron-core and SGLang in one venv, and checks each layout against the torch trainer
 #   gpu          instead checks every CUDA path on the GPUs that are present, and fails if there are none
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 suite=default
 if [[ $# -gt 0 && $1 != -* ]]; then suite=$1; shift; fi
-[[ $suite =~ ^(default|learn|simulators|vla|cluster|vllm|sglang|gpu)$ ]] ||
-  { echo "error: there is no suite $suite. Choose from: default, learn, simulators, vla, cluster, vllm, sglang, gpu." >&2; exit 2; }
+[[ $suite =~ ^(default|learn|simulators|vla|cluster|vllm|sglang|megatron|gpu)$ ]] ||
+  { echo "error: there is no suite $suite. Choose from: default, learn, simulators, vla, cluster, vllm, sglang, megatron, gpu." >&2; exit 2; }
 
-if [[ $suite =~ ^(vllm|sglang)$ ]]; then
+if [[ $suite =~ ^(vllm|sglang|megatron)$ ]]; then
   bash tests/install_engine.sh "$suite"
   unset PYTHONDONTWRITEBYTECODE # each of an engine's processes would compile thousands of modules again
   ".venv-$suite/bin/python" tests/fetch_models.py
-  exec ".venv-$suite/bin/pytest" -m "$suite" tests/test_engine*.py "$@"
+  exec ".venv-$suite/bin/pytest" -m "$suite" tests/test_engine*.py tests/test_megatron.py "$@"
 fi
 
 bash requirements/install.sh embodied --dev

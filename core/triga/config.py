@@ -246,6 +246,18 @@ class Footprint:
     """Of a step's inputs, if they are large."""
     digest: int = 0
     """The trunk's outputs for a step's decisions."""
+    experts: int = 0
+    """The parameters that lie in a mixture's experts."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """Estimated bytes of one trainer rank: what it always holds, and what an update adds."""
+
+    device: float
+    device_update: float
+    host: float
+    host_update: float
 
 
 @dataclass(frozen=True)
@@ -327,8 +339,7 @@ class HFEngineConfig(EngineConfig):
 
 
 @dataclass
-class TorchTrainerConfig(Component):
-    name: str = "fsdp"
+class TrainerConfig(Component):
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
     """Of the arithmetic, in trainer and engine. `auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
     microbatch_tokens: Count = 4096
@@ -336,14 +347,71 @@ class TorchTrainerConfig(Component):
     gradient_checkpointing: bool = False
     max_logprob_gap: Positive = 0.1
     """A larger `logprob_gap`, on a batch from the current weights, stops the run."""
+    bucket_mb: Positive = 256.0
+    """The most that weight sync adds to a worker's memory, unless one tensor is over half of it."""
+
+    spreading: ClassVar[tuple[str, ...]] = ()
+    """The keys that spread the model over ranks."""
+
+    @property
+    def standalone(self) -> bool:
+        """Whether even one rank needs a Ray worker of its own, and cannot share its policy with an engine."""
+        return False
+
+    def require(self) -> None:
+        """Raise a `UserError` if something that it needs is not installed."""
+
+    def misfits(self, ranks: int) -> Iterator[str]:
+        """Why it cannot run on this many ranks."""
+        yield from ()
+
+    def layout(self, ranks: int) -> str:
+        """How the model lies on them, in words."""
+        raise NotImplementedError
+
+    def share(self, config: Config, size: Footprint, ranks: int, number: int) -> Share:
+        """`number` is the bytes in one, at the precision of the arithmetic."""
+        raise NotImplementedError
+
+    def build(self, config: Config, policy: Policy, compute: Compute) -> Trainer:
+        raise NotImplementedError
+
+
+@dataclass
+class TorchTrainerConfig(TrainerConfig):
+    name: str = "fsdp"
     shard_size: OptionalCount = None
     """Ranks that share one copy of the model. Unset, all. A node's worth is hybrid sharding; 1 is replicas."""
     cpu_offload: bool = False
     """Keep weights, gradients and the optimiser in host memory, and each layer on the GPU only while it runs."""
     frozen_cache_gb: NonNegative = 8.0
     """Host memory in which each rank keeps its frozen layers' outputs, when a step passes over its batch again."""
-    bucket_mb: Positive = 256.0
-    """The most that weight sync adds to a worker's memory, unless one tensor is over half of it."""
+
+    spreading = ("shard_size",)
+
+    @property
+    def standalone(self) -> bool:
+        return self.cpu_offload
+
+    def misfits(self, ranks: int) -> Iterator[str]:
+        if self.shard_size and ranks % self.shard_size:
+            yield f"trainer.shard_size={self.shard_size} does not divide the trainer's {ranks} ranks."
+
+    def layout(self, ranks: int) -> str:
+        shards = self.shard_size or ranks
+        return f"{shards} shard{'s' * (shards > 1)} x {ranks // shards} replica{'s' * (ranks > shards)}"
+
+    def share(self, config: Config, size: Footprint, ranks: int, number: int) -> Share:
+        shards, sharded = self.shard_size or ranks, 4 * size.trainable + number * (size.frozen - size.trunk)
+        copies = 1 + (bool(config.algorithm.kl_coef) and not getattr(config.policy, "lora_rank", 0))
+        state = (copies * sharded + 8 * size.trainable) / shards + number * size.trunk  # with Adam's two moments
+        gradients = 4 * size.trainable / shards
+        working = number * size.training_token * max(self.microbatch_tokens, size.tokens)
+        working += 8 * size.largest_block * (ranks > 1 or self.cpu_offload)
+        kept = min(self.frozen_cache_gb * 1e9, number * size.digest / ranks)
+        if self.cpu_offload:
+            return Share(0, working, state, gradients + kept)
+        return Share(state, gradients + working, 0, kept)
 
     def build(self, config: Config, policy: Policy, compute: Compute) -> Trainer:
         from triga.training.torch_trainer import TorchTrainer
@@ -357,7 +425,7 @@ class Config:
     env: EnvConfig = MISSING
     algorithm: AlgorithmConfig = MISSING
     engine: EngineConfig = MISSING
-    trainer: TorchTrainerConfig = MISSING
+    trainer: TrainerConfig = MISSING
     placement: PlacementConfig = MISSING
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     run: RunConfig = field(default_factory=RunConfig)

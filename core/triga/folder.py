@@ -43,13 +43,7 @@ _FREE_ON_RESUME = (
     "env.device",
     "env.timeout_s",
     "engine.batch_decisions",
-    "trainer.microbatch_tokens",
-    "trainer.gradient_checkpointing",
-    "trainer.max_logprob_gap",
-    "trainer.shard_size",
-    "trainer.cpu_offload",
-    "trainer.bucket_mb",
-    "trainer.frozen_cache_gb",
+    "trainer.",
     "engine.tensor_parallel",
     "engine.memory_fraction",
     "engine.eager",
@@ -152,7 +146,7 @@ class RunFolder:
         changed = [
             f"  {key}: {before.get(key)} then, {now.get(key)} now"
             for key in sorted(before.keys() | now.keys())
-            if before.get(key) != now.get(key) and not key.startswith(_FREE_ON_RESUME)
+            if before.get(key) != now.get(key) and (key == "trainer.precision" or not key.startswith(_FREE_ON_RESUME))
         ]
         if changed:
             shown = "\n".join(changed[:8])

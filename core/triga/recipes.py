@@ -148,9 +148,10 @@ def confine(config: Config, pinned: Collection[str]) -> None:
     """Bring the placement down to one device of this machine, but for the `pinned` keys."""
     if not {"placement", "placement.name"} & set(pinned):
         config.placement.name = "single"
-    sized = [*(f"placement.{role}" for role in ROLES), "cluster.nodes", "cluster.gpus_per_node", "trainer.shard_size"]
+    sized = [*(f"placement.{role}" for role in ROLES), "cluster.nodes", "cluster.gpus_per_node"]
+    sized += [f"trainer.{key}" for key in config.trainer.spreading]
     for section, name in (key.split(".") for key in sized if key not in pinned):
-        setattr(getattr(config, section), name, None)
+        setattr(getattr(config, section), name, getattr(type(getattr(config, section)), name))
 
 
 def dump(config: Config) -> str:

@@ -1,6 +1,6 @@
 """Named tensors on their way from a trainer to an engine or a file, and back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,11 +11,11 @@ Bucket = dict[str, Tensor]
 Layout = list[tuple[str, torch.dtype, torch.Size]]
 
 
-def buckets(tensors: Mapping[str, Tensor], limit_bytes: int) -> Iterator[Bucket]:
+def buckets(tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], limit_bytes: int) -> Iterator[Bucket]:
     """The tensors in order, at most `limit_bytes` at a time. A larger tensor goes alone."""
     bucket: Bucket = {}
     used = 0
-    for name, tensor in tensors.items():
+    for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
         if bucket and used + tensor.nbytes > limit_bytes:
             yield bucket
             bucket, used = {}, 0

@@ -16,6 +16,7 @@ from triga.schema import Count, Natural, above
 from triga_reasoning import functions
 from triga_reasoning.data import DataConfig
 from triga_reasoning.engines.config import SGLangConfig, StandaloneConfig, VLLMConfig
+from triga_reasoning.megatron.config import MegatronConfig
 from triga_reasoning.rewards import RewardConfig
 
 if TYPE_CHECKING:
@@ -162,3 +163,4 @@ recipes.register("env", ProblemsConfig)
 recipes.register("policy", CausalLMConfig)
 recipes.register("engine", VLLMConfig)
 recipes.register("engine", SGLangConfig)
+recipes.register("trainer", MegatronConfig)

@@ -1,15 +1,13 @@
 """A transformer's size from its config.json alone, without importing torch or transformers."""
 
-import json
 import logging
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
-from triga import UserError, pretrained
+from triga import UserError
 from triga.config import Footprint
 from triga.overrides import first_line
+from triga_reasoning import shapes
 from triga_reasoning.config import LOGITS, CausalLMConfig, TextConfig
+from triga_reasoning.megatron.config import MegatronConfig
 
 log = logging.getLogger("triga.footprint")
 
@@ -17,19 +15,19 @@ log = logging.getLogger("triga.footprint")
 def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
     """For Llama's layout, dense or with experts. None if the file is out of reach, or of another layout."""
     try:
-        model = _settings(policy.path)
+        model = shapes.read(policy.path)
         model = model.get("text_config", model)
         width, layers, vocabulary = model["hidden_size"], model["num_hidden_layers"], model["vocab_size"]
         heads, inner = model["num_attention_heads"], model["intermediate_size"]
-    except (OSError, ValueError, KeyError, UserError) as error:
+    except shapes.UNREADABLE as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         log.warning(f"policy.path={policy.path}: its config.json gives no size: {cause}.")
         return None
+    if isinstance(config.trainer, MegatronConfig) and (faults := list(config.trainer.model_faults(model))):
+        raise UserError("\n".join(faults))
     head = model.get("head_dim") or width // heads
     queries, keys = heads * head, (model.get("num_key_value_heads") or heads) * head
-    experts = next(
-        (model[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if model.get(key)), 0
-    )
+    experts = shapes.experts(model)
     inner = model.get("moe_intermediate_size", inner) if experts else inner
 
     layer = 2 * width * (queries + keys) + 3 * width * inner * (experts or 1)
@@ -47,16 +45,5 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
         tokens=tokens,
         training_token=kept + logits,
         deciding=2 * keys * layers * tokens + 8 * vocabulary,
+        experts=layers * 3 * width * inner * experts,
     )
-
-
-def _settings(path: str) -> dict[str, Any]:
-    if path.startswith(pretrained.MODELSCOPE):
-        path = str(pretrained.fetch("policy.path", path, ["config.json"]))
-    if Path(path).expanduser().is_dir():
-        return json.loads((Path(path).expanduser() / "config.json").read_text())
-    from huggingface_hub import hf_hub_download
-
-    with suppress(OSError):
-        return json.loads(Path(hf_hub_download(path, "config.json", local_files_only=True)).read_text())
-    return json.loads(Path(hf_hub_download(path, "config.json")).read_text())

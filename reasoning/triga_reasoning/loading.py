@@ -45,7 +45,7 @@ def load(config: CausalLMConfig, dtype: torch.dtype, *, hollow: bool) -> Any:
     kind = AutoModelForImageTextToText if found.model_type in SEEING else AutoModelForCausalLM
     foreign = not type(found).__module__.startswith("transformers.")
     options = {"dtype": dtype if config.lora_rank else torch.float32, "trust_remote_code": foreign}
-    if hollow and _files(config.path):
+    if hollow and files(config.path):
         from accelerate import init_empty_weights
 
         with init_empty_weights(include_buffers=False):
@@ -101,20 +101,20 @@ def stream(path: str, model: Any) -> Iterator[tuple[str, Tensor]]:
     names = {name.replace(".base_layer", ""): name for name in model.state_dict()}
     loading = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(twin))
     layers: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
-    for file in _files(path):
+    for file in files(path):
         with safe_open(file, "pt") as opened:
             for key in opened.keys():  # noqa: SIM118
                 layers[tuple(re.findall(r"^.*?\.\d+\.", key) or [key])][key] = file
     for layer in layers.values():
         with ExitStack() as stack:
-            files = {file: stack.enter_context(safe_open(file, "pt")) for file in set(layer.values())}
-            stored = {key: files[file].get_slice(key) for key, file in layer.items()}
+            handles = {file: stack.enter_context(safe_open(file, "pt")) for file in set(layer.values())}
+            stored = {key: handles[file].get_slice(key) for key, file in layer.items()}
             convert_and_load_state_dict_in_model(twin, stored, loading)
             yield from ((names[name], tensor) for name, tensor in twin.state_dict().items() if not tensor.is_meta)
             twin.to_empty(device="meta")
 
 
-def _files(path: str) -> list[str]:
+def files(path: str) -> list[str]:
     """The checkpoint's safetensors files, fetched if they are not cached. None if it has none."""
     source = pretrained.source("policy.path", path)
     for offline in (True, False):

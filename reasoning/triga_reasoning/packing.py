@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 Ids = tuple[int, ...]
@@ -48,8 +49,13 @@ class _Row:
         return [root + len(prompt) - 1, *range(branch, branch + len(fed))]
 
 
-def pack(prompts: Sequence[Ids], completions: Sequence[Ids], *, share: bool, device: torch.device) -> Packing:
-    """With `share`, a row holds several sequences, and a prompt or a completion that repeats stands in it once."""
+def pack(
+    prompts: Sequence[Ids], completions: Sequence[Ids], *, share: bool, device: torch.device, multiple: int = 1
+) -> Packing:
+    """With `share`, a row holds several sequences, and a prompt or a completion that repeats stands in it once.
+
+    The width is padded to a `multiple`.
+    """
     pairs = [(prompt, completion[:-1]) for prompt, completion in zip(prompts, completions, strict=True)]
     limit = max(_MIN_WIDTH, *(2 * len(prompt) + len(fed) for prompt, fed in pairs)) if share else 0
     rows: list[_Row] = []
@@ -59,7 +65,8 @@ def pack(prompts: Sequence[Ids], completions: Sequence[Ids], *, share: bool, dev
             rows.append(_Row())
         places.append((len(rows) - 1, rows[-1].add(prompt, fed)))
 
-    cells = pad_sequence([torch.tensor(row.cells) for row in rows], batch_first=True).to(device)
+    cells = pad_sequence([torch.tensor(row.cells) for row in rows], batch_first=True)
+    cells = pad(cells, (0, 0, 0, -cells.shape[1] % multiple)).to(device)
     ids, positions, root, branch = cells.unbind(2)
     width = ids.shape[1]
     predictors = torch.tensor([row * width + cell for row, found in places for cell in found])

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# usage: bash tests/cpu/install.sh vllm|sglang PYTHON
+# usage: bash tests/cpu/install.sh vllm|sglang|megatron PYTHON
 #
-# Installs an engine so that it runs without a GPU, for the tests. Both are published for CUDA alone.
+# Installs a back end so that it runs without a GPU, for the tests. All three are published for CUDA alone.
 set -euo pipefail
 engine=$1 python=$2
 install=(uv pip install --quiet --python "$python" --constraints requirements/constraints.txt)
@@ -30,5 +30,9 @@ else
   needs=tests/cpu/sglang.txt
 fi
 "${install[@]}" --requirements "$needs" --requirements pyproject.toml --editable . hypothesis pytest
+if [[ $engine == megatron ]]; then
+  "${install[@]}" megatron-core
+  printf 'import megatron_shim\n' >> "$site/sglang_shim.pth"
+fi
 # xgrammar brings Triton, which vLLM would then use in any worker whose CUDA_VISIBLE_DEVICES is empty.
 [[ $engine != vllm ]] || uv pip uninstall --quiet --python "$python" triton

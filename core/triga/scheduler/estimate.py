@@ -28,7 +28,7 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
     trainer, on_gpu = config.trainer, bool(plan.seats[role][0].gpus)
     number = 2 if trainer.precision == "bfloat16" or (trainer.precision == "auto" and on_gpu) else 4
     weights = 4 * size.trainable + number * size.frozen
-    bucket, batch = min(trainer.bucket_mb * 2**20, 8 * size.trainable), 0.0
+    bucket, host = min(trainer.bucket_mb * 2**20, 8 * size.trainable), 0.0
     if role == "env":
         slots = math.ceil(config.slots / len(plan.seats[role]))
         return Memory(on_gpu * _CUDA_CONTEXT, _PROCESS + config.env.host_bytes(slots, _CORES_A_WORKER))
@@ -37,28 +37,23 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
         if config.engine.standalone:
             weights = number * (size.trainable + size.frozen)
         held = 0.0 if shared else weights / config.engine.tensor_parallel
-        deciding = min(config.engine.batch_decisions, max(len(shard.slots) for shard in plan.shards))
+        deciding: float = min(config.engine.batch_decisions, max(len(shard.slots) for shard in plan.shards))
+        if config.engine.standalone:  # the least that it needs, since it pages its cache
+            deciding = 1 / config.engine.tensor_parallel
         narrowed = number * size.trainable * (number < 4 and not config.engine.standalone)  # autocast's copy
         working = {"collect": number * size.deciding * deciding + narrowed, "train": 0, "sync": bucket * (not shared)}[
             phase
         ]
         away = phase == "train" and role in plan.sleepers
     else:
-        shards = trainer.shard_size or len(plan.seats[role])
-        copied = weights - number * size.trunk
-        copied *= bool(config.algorithm.kl_coef) and not getattr(config.policy, "lora_rank", 0)
-        held = (weights + copied + (12 if phase == "train" else 8) * size.trainable) / shards  # gradients, 2 moments
-        held += number * size.trunk * (1 - 1 / shards)
-        kept = min(trainer.frozen_cache_gb * 1e9, number * size.digest / len(plan.seats[role]))
-        batch = (size.batch_bytes + kept) * (phase == "train")
-        gathered = 8 * size.largest_block * (len(plan.seats[role]) > 1 or trainer.cpu_offload)
-        activations = number * size.training_token * max(trainer.microbatch_tokens, size.tokens)
-        working = {"collect": 0, "train": gathered + activations, "sync": bucket * (not plan.in_process)}[phase]
-        away = trainer.cpu_offload or (phase == "collect" and role in plan.sleepers and not plan.in_process)
+        share, training = trainer.share(config, size, len(plan.seats[role]), number), phase == "train"
+        held, host = share.device, share.host + (share.host_update + size.batch_bytes) * training
+        working = {"collect": 0, "train": share.device_update, "sync": bucket * (not plan.in_process)}[phase]
+        away = phase == "collect" and role in plan.sleepers and not plan.in_process
     own = role == "trainer" or not plan.in_process
     if not on_gpu:
-        return Memory(0, own * _PROCESS + held + working + batch)
-    return Memory(own * _CUDA_CONTEXT + held * (not away) + working, own * _PROCESS + held * away + batch)
+        return Memory(0, own * _PROCESS + held + working + host)
+    return Memory(own * _CUDA_CONTEXT + held * (not away) + working, own * _PROCESS + held * away + host)
 
 
 def describe(config: Config, plan: Plan) -> str:
@@ -72,9 +67,9 @@ def describe(config: Config, plan: Plan) -> str:
     else:
         counted = f"{size.trainable / 1e6:,.2f} M trainable and {size.frozen / 1e6:,.0f} M frozen parameters"
         sections.append([f"Estimated GB a worker, for about {counted}:", *_table(_memories(config, plan, size))])
-        sections.append(
-            ["To need less: more ranks, trainer.cpu_offload, trainer.microbatch_tokens, engine.batch_decisions."]
-        )
+        if config.engine.standalone:
+            sections[-1].append("The engine's is the least. It fills engine.memory_fraction of a GPU with its cache.")
+        sections.append(["To need less: more ranks, offloading, trainer.microbatch_tokens, engine.batch_decisions."])
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
@@ -126,10 +121,9 @@ def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
         )
     slots = spans(sorted({len(shard.slots) for shard in plan.shards}))
     yield "a collector", f"{slots} of the {config.slots} environments; {_count(len(plan.shards), 'collector')} in all"
-    update = f"at most {limit} decisions, about {math.ceil(limit / ranks)} a rank" if limit else "the whole step"
+    update = f"at most {limit} decisions" if limit else "the whole step"
     yield "an update", f"{update}; {_count(config.optim.epochs, 'epoch')}"
-    shards = config.trainer.shard_size or ranks
-    model = f"; the model in {_count(shards, 'shard')} x {_count(ranks // shards, 'replica')}" * (ranks > 1)
+    model = f"; the model in {config.trainer.layout(ranks)}" * (ranks > 1)
     yield "a micro-batch", f"at most {config.trainer.microbatch_tokens} tokens a rank{model}"
 
 

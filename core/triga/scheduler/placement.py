@@ -111,8 +111,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
             f"run.max_lag={config.run.max_lag} overlaps collection and training, but they take turns: {cause}. "
             f"Set run.max_lag=0{part}."
         )
-    if (size := config.trainer.shard_size) and len(seats["trainer"]) % size:
-        faults.append(f"trainer.shard_size={size} does not divide the trainer's {len(seats['trainer'])} ranks.")
+    faults += config.trainer.misfits(len(seats["trainer"])) if seats["trainer"] else ()
     if faults:
         raise UserError("\n".join(dict.fromkeys(faults)))
 
@@ -122,7 +121,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
         and (trainer.gpus == engine.gpus == (0,) or not (trainer.gpus or engine.gpus))
         and env.gpus in ((), trainer.gpus)
         and (bool(trainer.gpus) or (config.placement.name in ("single", "collocated") and not any(given.values())))
-        and not (config.placement.take_turns or config.trainer.cpu_offload or config.engine.standalone)
+        and not (config.placement.take_turns or config.trainer.standalone or config.engine.standalone)
     )
     shards = _shards(config, len(seats["env"]), len(seats["engine"]))
     return Plan(cluster, seats, shards, _routes(seats["trainer"], seats["engine"]), sleepers, in_process)

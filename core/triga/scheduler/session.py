@@ -38,6 +38,7 @@ class Session:
         """For `config.cluster`, filled in from the real cluster. An `imagined` one may be larger than that."""
         if not imagined:
             config.engine.require()
+            config.trainer.require()
         asked = config.cluster
         if imagined and asked.nodes and asked.gpus_per_node is not None:
             found = Cluster(asked.nodes, asked.gpus_per_node)

@@ -8,14 +8,15 @@ from triga.batch import Batch
 from triga.device import Compute
 from triga.policy import Policy
 from triga.ragged import Columns, concat, move, take
-from triga.training import ranks, split
+from triga.training import split
+from triga.training.ranks import Replica
 
 
 class Feed:
     """Keeps up to `room` bytes of `Policy.digest` in host memory, for later passes over the batch."""
 
-    def __init__(self, batch: Batch, policy: Policy, compute: Compute, room: float) -> None:
-        self._inputs, self._policy, self._compute = batch.inputs, policy, compute
+    def __init__(self, batch: Batch, policy: Policy, compute: Compute, replica: Replica, room: float = 0) -> None:
+        self._inputs, self._policy, self._compute, self._replica = batch.inputs, policy, compute, replica
         self.offsets = batch.offsets("decision").cpu()
         self.lengths = self.offsets.diff()
         self._costs = torch.as_tensor(policy.cost(batch.inputs)).cpu().expand(len(self.lengths))
@@ -24,8 +25,14 @@ class Feed:
 
     def microbatches(self, decisions: Tensor, budget: int) -> list[Tensor]:
         """This rank's runs of indices into `decisions`. While digests are kept, a decision stays with one rank."""
-        rank_of = decisions % ranks.count() if self._keeping else None
-        return split.microbatches(self._costs[decisions], budget, ranks.count(), rank_of)[ranks.rank()]
+        index, count = self._replica.index, self._replica.count
+        rank_of = decisions % count if self._keeping else None
+        return split.microbatches(self._costs[decisions], budget, count, rank_of)[index]
+
+    def ran(self, decisions: Tensor, scores: Columns) -> Columns:
+        """The decisions' scores as [tokens] columns, without the tokens of actions that never ran."""
+        lengths = self.lengths[decisions].to(self._compute.device)
+        return {name: column.head(lengths).values for name, column in scores.items()}
 
     def take(self, decisions: Tensor, key: Tensor) -> Columns:
         """What `Policy.score` needs, on the device."""

@@ -25,6 +25,12 @@ def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
     return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
 
 
+def finite(norm: float) -> float:
+    if not math.isfinite(norm):
+        raise RunError("the gradient is not finite, so it was not applied. Try a lower optim.lr.")
+    return norm
+
+
 class Optimizer:
     def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor]) -> None:
         self._config = config
@@ -46,9 +52,7 @@ class Optimizer:
             for parameter in self._actor:
                 parameter.grad = None
         total = nn.utils.clip_grad_norm_(self._parameters.values(), config.max_grad_norm)
-        norm = float(sharding.whole(total, total.device))
-        if not math.isfinite(norm):
-            raise RunError("the gradient is not finite, so it was not applied. Try a lower optim.lr.")
+        norm = finite(float(sharding.whole(total, total.device)))
         value_lr = config.lr if config.value_lr is None else config.value_lr
         for group, lr in zip(self._adam.param_groups, (config.lr, value_lr), strict=True):
             group["lr"] = lr * scale

@@ -1,7 +1,21 @@
 """The trainer's view of torch.distributed. Without a process group there is one rank."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Replica:
+    """The ranks that score the same micro-batches."""
+
+    index: int
+    count: int
+    speaks: bool = True
+    """Whether this rank is the one whose scores count."""
 
 
 def rank() -> int:
@@ -17,3 +31,12 @@ def add_up(tensor: Tensor) -> Tensor:
     if count() > 1:
         dist.all_reduce(tensor)
     return tensor
+
+
+def add_up_named(terms: Mapping[str, Tensor]) -> dict[str, float]:
+    """Sums over ranks, of which some may lack a name."""
+    mine = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True)) if terms else {}
+    every = [mine] * count()
+    if count() > 1:
+        dist.all_gather_object(every, mine)
+    return {name: sum(theirs.get(name, 0.0) for theirs in every) for name in max(every, key=len)}

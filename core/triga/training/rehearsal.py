@@ -7,11 +7,10 @@ import torch
 from triga.config import Config
 from triga.policy import Policy
 from triga.ragged import Column, Columns, Ragged, move
-from triga.training import ranks
 from triga_envs import Spec
 
 
-def largest_inputs(config: Config, spec: Spec, policy: Policy, device: torch.device) -> Columns:
+def largest_inputs(config: Config, spec: Spec, policy: Policy, device: torch.device, replicas: int = 1) -> Columns:
     """The longest decisions, all different, and as many as the budget or the batch allows."""
     generator = torch.Generator().manual_seed(0)
 
@@ -28,7 +27,7 @@ def largest_inputs(config: Config, spec: Spec, policy: Policy, device: torch.dev
 
     limits = [config.trainer.microbatch_tokens // int(torch.as_tensor(policy.cost(inputs(1))).max())]
     if config.optim.minibatch_decisions:
-        limits.append(math.ceil(config.optim.minibatch_decisions / ranks.count()))
+        limits.append(math.ceil(config.optim.minibatch_decisions / replicas))
     if spec.max_decisions and not config.rollout.horizon:
-        limits.append(math.ceil(config.rollout.groups * config.rollout.group_size * spec.max_decisions / ranks.count()))
+        limits.append(math.ceil(config.rollout.groups * config.rollout.group_size * spec.max_decisions / replicas))
     return inputs(max(1, min(limits)))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
-from triga.config import TorchTrainerConfig
+from triga.config import TorchTrainerConfig, TrainerConfig
 from triga.device import Compute
 from triga.policy import Policy
 from triga.training import ranks
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def wanted(config: TorchTrainerConfig) -> bool:
-    return ranks.count() > 1 or config.cpu_offload
+def wanted(config: TrainerConfig) -> bool:
+    """Whether the trainer lays the policy out itself, and so takes a hollow one."""
+    return ranks.count() > 1 or config.standalone
 
 
 def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> None:

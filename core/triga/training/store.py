@@ -54,6 +54,11 @@ def save(folder: Path, name: str, tensors: Mapping[str, Tensor], shards: int) ->
         write(_files(folder, name, shards)[rank], mine)
 
 
+def save_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> None:
+    """Every rank gives other tensors, or further rows of those that earlier ranks gave."""
+    write(_files(folder, name, ranks.count())[ranks.rank()], tensors)
+
+
 def load(folder: Path, name: str) -> dict[str, list[Tensor]]:
     """Each tensor's runs of rows, in order. They are mapped, and so not read until they are used."""
     part = next(folder.glob(f"{name}.*-of-*.safetensors"), None)
@@ -86,9 +91,12 @@ class Whole(Mapping[str, Tensor]):
         return len(self._pieces)
 
 
+def shapes(pieces: Mapping[str, list[Tensor]]) -> dict[str, tuple[int, ...]]:
+    return {key: (sum(map(len, p)), *p[0].shape[1:]) if p[0].dim() else () for key, p in pieces.items()}
+
+
 def fill(targets: Mapping[str, Tensor], pieces: Mapping[str, list[Tensor]]) -> None:
-    shapes = {key: (sum(map(len, p)), *p[0].shape[1:]) if p[0].dim() else torch.Size() for key, p in pieces.items()}
-    check_fit(targets, shapes, complete=True)
+    check_fit(targets, shapes(pieces), complete=True)
     for key, target in targets.items():
         start = 0
         for piece in pieces[key]:

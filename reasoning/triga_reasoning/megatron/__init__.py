@@ -1,0 +1,1 @@
+"""`trainer=megatron`: megatron-core, with Hugging Face weights in and out."""
