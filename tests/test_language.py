@@ -56,7 +56,7 @@ def plain_logprobs(model, decisions, temperature):
 def test_sampling_scoring_and_gradients_match_transformers(architecture, tmp_path, monkeypatch):
     monkeypatch.setattr(causal_lm, "LOGITS", 5 * 99)
     policy = load(write_model(tmp_path, architecture, eos_token_id=STOPS))
-    assert policy.shares_prompts == (architecture in SHARES_PROMPTS) and set(SHARES_PROMPTS) <= ARCHITECTURES.keys()
+    assert policy.shares_groups == (architecture in SHARES_PROMPTS) and set(SHARES_PROMPTS) <= ARCHITECTURES.keys()
     decisions = act(policy, temperature=0.8)
     assert len(decisions.lengths.unique()) > 2  # sequences leave the batch at different times
     logprobs, entropy = plain_logprobs(policy.model, decisions, 0.8)

@@ -81,6 +81,14 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A copy that the host does not wait for. A plain one would wait for all the device's queued work."""
+    kind = torch.device(device).type
+    if tensor.device.type != "cpu" or kind == "cpu":
+        return tensor.to(device)
+    return (tensor.pin_memory() if kind == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def side_group(device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     """A group for collectives on `device`, whose members need not share a default process group."""
     if device.type != "cuda":

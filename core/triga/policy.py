@@ -41,6 +41,10 @@ class Policy(nn.Module, ABC):
     rows_alone: int | None = None
     """Kernels round differently for different batch sizes. If this is set, an evaluation decides in batches of exactly
     this many rows on a GPU, and of one on a CPU, so that its records do not depend on `env.num_envs`."""
+    shares_groups = False
+    """Whether a group's decisions cost less together. Micro-batches then keep groups whole where they can."""
+    scores_from_host = False
+    """Whether `score` takes its inputs on the host, to lay them out there before it moves them."""
 
     @abstractmethod
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:

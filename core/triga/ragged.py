@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triga.device import upload
+
 
 def offsets_of(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -78,7 +80,7 @@ class Ragged:
         return zeroed[torch.where(valid, self.offsets[:-1, None] + places, -1)], valid
 
     def to(self, device: torch.device | str) -> "Ragged":
-        return Ragged(self.values.to(device), self.offsets.to(device))
+        return Ragged(upload(self.values, device), upload(self.offsets, device))
 
     def tuples(self) -> list[tuple[int, ...]]:
         """The rows on the host, hashable, so that equal ones can be found."""
@@ -95,7 +97,7 @@ def take(table: Mapping[str, Any], rows: Tensor) -> Columns:
 
 
 def move(table: Mapping[str, Any], device: torch.device | str) -> Columns:
-    return {name: column.to(device) for name, column in table.items()}
+    return {name: upload(c, device) if isinstance(c, Tensor) else c.to(device) for name, c in table.items()}
 
 
 def size(table: Mapping[str, Column]) -> int:

@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from triga import seeds
-from triga.device import full_precision
+from triga.device import full_precision, upload
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged, move
-from triga_reasoning import images, loading
+from triga_reasoning import attention, images, loading
 from triga_reasoning.config import LOGITS, CausalLMConfig
 from triga_reasoning.decoding import CachedDecoder, Decoder
 from triga_reasoning.packing import Ids, pack
@@ -26,6 +26,8 @@ PLAIN_LOGITS = (*SHARES_PROMPTS, "mistral", "qwen2_5_vl", "qwen3_vl")
 
 
 class CausalLM(Policy):
+    scores_from_host = True
+
     def __init__(
         self, config: CausalLMConfig, max_new_tokens: int, dtype: torch.dtype, *, critic: bool, hollow: bool = False
     ) -> None:
@@ -37,13 +39,15 @@ class CausalLM(Policy):
         for parameter in self.value_head.parameters() if self.value_head else ():
             nn.init.zeros_(parameter)
         settings = self.model.config
-        self.shares_prompts = (
+        self.shares_groups = (
             settings.model_type in SHARES_PROMPTS
             and settings._attn_implementation == "sdpa"
             and not getattr(settings, "sliding_window", None)
         )
+        if self.shares_groups:
+            settings._attn_implementation = attention.NAME
         self._eyes = images.Eyes(config, settings) if settings.model_type in images.SEEING else None
-        self._accepts = set(inspect.signature(self.model.forward).parameters)
+        self._accepts = set(inspect.signature(self.model.forward).parameters) | {"triga_cache"}
 
     def tensors(self) -> dict[str, Tensor]:
         return {name.removeprefix("model."): tensor for name, tensor in super().tensors().items()}
@@ -73,21 +77,20 @@ class CausalLM(Policy):
             spread = [-(logprobs.exp() * logprobs).sum(1)[row]] if entropy else []
             return torch.stack([logprobs[row, ids], *spread])
 
-        size = max(1, LOGITS // self.model.get_output_embeddings().weight.shape[0])
+        size, order = max(1, LOGITS // self.model.get_output_embeddings().weight.shape[0]), row.argsort(stable=True)
+        counts, ids = (row // size).bincount().tolist(), upload(completions.values, rows.device)
+        row, order, back = upload(torch.stack([row, order, order.argsort()]), rows.device)
         if len(rows) <= size:
-            rated = rate(rows, row, completions.values)
+            rated = rate(rows, row, ids)
         else:  # each chunk's logits are dropped, and computed again in the backward pass
-            order = row.argsort(stable=True)
-            chunks = zip(rows.split(size), order.split((row // size).bincount().tolist()), strict=True)
-            parts = [
-                checkpoint(rate, part, row[at] % size, completions.values[at], use_reentrant=False)
-                for part, at in chunks
-            ]
-            rated = torch.cat(parts, 1)[:, order.argsort()]
+            chunks = zip(rows.split(size), order.split(counts), strict=True)
+            parts = [checkpoint(rate, part, row[at] % size, ids[at], use_reentrant=False) for part, at in chunks]
+            rated = torch.cat(parts, 1)[:, back]
         columns = dict(zip(("logprob", "entropy"), rated, strict=False)) | (
             {} if values is None else {"value": values[row]}
         )
-        return {name: Ragged(column, completions.offsets) for name, column in columns.items()}
+        offsets = upload(completions.offsets, rows.device)
+        return {name: Ragged(column, offsets) for name, column in columns.items()}
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         """Each distinct prompt is read once, and a finished sequence leaves the batch."""
@@ -119,15 +122,19 @@ class CausalLM(Policy):
     def predict(
         self, prompts: Sequence[Ids], completions: Sequence[Ids], seen: Sequence[Tensor] = (), *, hidden: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Logits and values for each distinct prefix, and for each completion token, the prefix that predicts it."""
-        packing = pack(prompts, completions, share=self.shares_prompts, device=self.model.device)
-        cells, predictor = (index.to(self.model.device) for index in packing.predictors.unique(return_inverse=True))
+        """Logits and values for each distinct prefix, and for each completion token, the prefix that predicts it.
+
+        The last is on the host.
+        """
+        device, hidden_size = self.model.device, self.model.get_output_embeddings().weight.shape[1]
+        packing = pack(prompts, completions, share=self.shares_groups, device=device, hidden_size=hidden_size)
+        cells, predictor = packing.predictors.unique(return_inverse=True)
         options: dict[str, Any] = {"attention_mask": packing.mask, "position_ids": packing.positions}
         if seen:  # then each row is one sequence.
             lengths = torch.tensor([len(p) + len(c) - 1 for p, c in zip(prompts, completions, strict=True)])
             mask = (torch.arange(packing.ids.shape[1]) < lengths[:, None]).to(packing.ids)
             options |= self.sight(packing.ids, mask, seen) | {"attention_mask": mask}
-        logits, values, _ = self.run(cells, packing.ids, hidden=hidden, **options)
+        logits, values, _ = self.run(upload(cells, device), packing.ids, hidden=hidden, **options)
         return logits, values, predictor
 
     def sight(self, ids: Tensor, mask: Tensor, seen: Sequence[Tensor]) -> dict[str, Any]:

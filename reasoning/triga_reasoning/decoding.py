@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
 
+from triga.device import upload
+from triga_reasoning import attention
 from triga_reasoning.packing import Ids
 
 if TYPE_CHECKING:
@@ -33,35 +34,39 @@ class Decoder:
         ]
 
 
-class _NarrowCache(DynamicCache):
-    """Under autocast, rotary embeddings widen the keys to float32, and the stock cache widens the values to match."""
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return super().update(keys.to(values.dtype), values, *args, **kwargs)
-
-
 class CachedDecoder:
+    """Reads each distinct prompt once, and then a token at a time."""
+
     def __init__(self, policy: CausalLM, prompts: Sequence[Ids], images: Sequence[Tensor]) -> None:
         self._policy, device = policy, policy.model.device
         pictures = [row.cpu().numpy().tobytes() for row in images] or [b""] * len(prompts)
         asked = list(zip(prompts, pictures, strict=True))
         distinct = {question: row for row, question in enumerate(dict.fromkeys(asked))}
-        rows = [torch.tensor(prompt, device=device) for prompt, _ in distinct]
-        self._ids = pad_sequence(rows, batch_first=True, padding_side="left")
-        self._mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
-        self._cache: Any = _NarrowCache() if policy.shares_prompts else None
+        rows = [torch.tensor([(token, 1) for token in prompt]) for prompt, _ in distinct]
+        self._ids, self._mask = upload(pad_sequence(rows, batch_first=True, padding_side="left"), device).unbind(2)
+        self._cache: Any = attention.Cache() if policy.shares_groups else None
         seen = [images[asked.index(question)] for question in distinct] if images else []
         self._options = policy.sight(self._ids, self._mask, seen)
         self._options.setdefault("position_ids", (self._mask.cumsum(1) - 1).clamp(min=0))
         # For each live sequence, its row in the cache. Until the first token, a group shares one.
-        self._row = torch.tensor([distinct[question] for question in asked], device=device)
+        self._row = upload(torch.tensor([distinct[question] for question in asked]), device)
 
     def predict(self) -> tuple[Tensor, Tensor | None]:
         count, width = self._ids.shape
         last = torch.arange(1, count + 1, device=self._ids.device) * width - 1
-        logits, values, self._cache = self._policy.run(
-            last, self._ids, True, attention_mask=self._mask, past_key_values=self._cache, **self._options
-        )
+        if isinstance(self._cache, attention.Cache):
+            mask = self._mask.bool()[:, None, None]
+            if width > 1:  # padding sees itself, so that its softmax is defined
+                own = torch.eye(width, dtype=torch.bool, device=mask.device)
+                mask = (mask | own).tril()
+            options = {"attention_mask": mask, "triga_cache": self._cache}
+            logits, values, _ = self._policy.run(last, self._ids, **options, **self._options)
+            self._cache.length += width
+        else:
+            options = {"attention_mask": self._mask, "past_key_values": self._cache}
+            logits, values, self._cache = self._policy.run(last, self._ids, True, **options, **self._options)
+        if len(self._row) == count:
+            return logits, values
         return logits[self._row], None if values is None else values[self._row]
 
     def extend(self, rows: Tensor, tokens: Tensor) -> None:

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from triga import seeds
 from triga.batch import Batch
-from triga.device import Compute
+from triga.device import Compute, upload
 from triga.policy import Policy
-from triga.ragged import Columns, concat, move, take
+from triga.ragged import Columns, concat, move, offsets_of, owners, take
 from triga.training import split
 from triga.training.ranks import Replica
 
@@ -17,7 +17,9 @@ class Feed:
 
     def __init__(self, batch: Batch, policy: Policy, compute: Compute, replica: Replica, room: float = 0) -> None:
         self._inputs, self._policy, self._compute, self._replica = batch.inputs, policy, compute, replica
-        self.offsets = batch.offsets("decision").cpu()
+        self._home, batch = batch.actions["size"].device, batch.to(torch.device("cpu"))
+        self.offsets = batch.offsets("decision")
+        self._groups = batch.episodes["group"].repeat_interleave(batch.episodes["size"])
         self.lengths = self.offsets.diff()
         self._costs = torch.as_tensor(policy.cost(batch.inputs)).cpu().expand(len(self.lengths))
         self._keeping, self._room = bool(room and policy.trunk()), room
@@ -27,19 +29,24 @@ class Feed:
         """This rank's runs of indices into `decisions`. While digests are kept, a decision stays with one rank."""
         index, count = self._replica.index, self._replica.count
         rank_of = decisions % count if self._keeping else None
-        return split.microbatches(self._costs[decisions], budget, count, rank_of)[index]
+        groups = self._groups[decisions] if self._policy.shares_groups else None
+        return split.microbatches(self._costs[decisions], budget, count, rank_of, groups)[index]
 
     def ran(self, decisions: Tensor, scores: Columns) -> Columns:
         """The decisions' scores as [tokens] columns, without the tokens of actions that never ran."""
-        lengths = self.lengths[decisions].to(self._compute.device)
-        return {name: column.head(lengths).values for name, column in scores.items()}
+        logprobs, lengths = scores["logprob"], self.lengths[decisions]
+        if len(logprobs.values) == lengths.sum():
+            return {name: column.values for name, column in scores.items()}
+        row = owners(starts := offsets_of(lengths))
+        row, place = upload(torch.stack([row, torch.arange(len(row)) - starts[row]]), self._compute.device)
+        return {name: column.values[logprobs.offsets[row] + place] for name, column in scores.items()}
 
     def take(self, decisions: Tensor, key: Tensor) -> Columns:
-        """What `Policy.score` needs, on the device."""
-        device = self._compute.device
-        inputs = move(take(self._inputs, decisions), device)
+        """What `Policy.score` needs."""
+        device = torch.device("cpu") if self._policy.scores_from_host else self._compute.device
+        inputs = move(take(self._inputs, upload(decisions, self._home)), device)
         if "key" in inputs:
-            inputs["key"] = seeds.key(key, decisions).to(device)
+            inputs["key"] = upload(seeds.key(key, decisions), device)
         if not self._keeping:
             return inputs
         numbers = decisions.tolist()

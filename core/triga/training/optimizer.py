@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from triga.config import OptimConfig
 from triga.training import sharding
-from triga_envs import RunError
 
 
 def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
@@ -23,12 +22,6 @@ def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
     )
     left = 1 - progress if config.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
-
-
-def finite(norm: float) -> float:
-    if not math.isfinite(norm):
-        raise RunError("the gradient is not finite, so it was not applied. Try a lower optim.lr.")
-    return norm
 
 
 class Optimizer:
@@ -45,20 +38,19 @@ class Optimizer:
             fused=True,
         )
 
-    def step(self, scale: float, *, critic_only: bool = False) -> float:
+    def step(self, scale: float, *, critic_only: bool = False) -> Tensor:
         """Clip the gradients, apply them and clear them. Returns their norm before the clip."""
         config = self._config
         if critic_only:
             for parameter in self._actor:
                 parameter.grad = None
         total = nn.utils.clip_grad_norm_(self._parameters.values(), config.max_grad_norm)
-        norm = finite(float(sharding.whole(total, total.device)))
         value_lr = config.lr if config.value_lr is None else config.value_lr
         for group, lr in zip(self._adam.param_groups, (config.lr, value_lr), strict=True):
             group["lr"] = lr * scale
         self._adam.step()
         self._adam.zero_grad()
-        return norm
+        return sharding.whole(total, total.device)
 
     def state(self) -> dict[str, Tensor]:
         """Moments and step counts, as `parameter name/field`."""

@@ -23,7 +23,8 @@ def largest_inputs(config: Config, spec: Spec, policy: Policy, device: torch.dev
     def inputs(rows: int) -> Columns:
         obs = {name: column(rows, shape, spec.longest.get(name, 1)) for name, shape in spec.shapes.items()}
         chunks = column(rows, spec.action_shape and (spec.chunk, *spec.action_shape), policy.max_tokens)
-        return policy.encode(move(obs, device), chunks.to(device)).inputs
+        made = policy.encode(move(obs, device), chunks.to(device)).inputs
+        return move(made, "cpu") if policy.scores_from_host else made
 
     limits = [config.trainer.microbatch_tokens // int(torch.as_tensor(policy.cost(inputs(1))).max())]
     if config.optim.minibatch_decisions:

@@ -55,18 +55,18 @@ class TorchTrainer(Updates):
         config, imitation = self._config.warmup, PRESETS["sft"]
         self._policy.adapt(demonstrations.inputs)
         feed = self._feed(demonstrations, config.epochs)
-        table = objective.targets(imitation, demonstrations.to(self._compute.device), None, None)
+        table = objective.targets(imitation, demonstrations.to(torch.device("cpu")), None, None)
         optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
         optimizer = Optimizer(optim, self._policy.tensors())
         plan = list(self._minibatches(feed, config.epochs, config.minibatch_decisions, step=0))
-        losses = []
+        tallies, norms = [], []
         for update, decisions in enumerate(plan, 1):
-            losses.append(self._backward(imitation, feed, table, decisions, self._key(0, update))["loss/policy"])
-            optimizer.step(lr_scale(optim, update, len(plan)))
+            tallies.append(self._backward(imitation, feed, table, decisions, self._key(0, update)))
+            norms.append(optimizer.step(lr_scale(optim, update, len(plan))))
         if self._reference and self._reference.tensors():
             assign(self._reference.tensors(), self._policy.tensors(), complete=True)
-        last_epoch = losses[-len(plan) // config.epochs :]
-        return {"warmup/loss": sum(last_epoch) / len(last_epoch)}
+        last_epoch = slice(-len(plan) // config.epochs, None)
+        return {"warmup/loss": self._means(tallies[last_epoch], norms[last_epoch])["loss/policy"]}
 
     def weights(self) -> Iterator[Bucket]:
         # Half of the allowance, since a bucket is held twice while it is packed.
@@ -118,5 +118,5 @@ class TorchTrainer(Updates):
             if not torch.is_grad_enabled():
                 sharding.reshard(policy)
 
-    def _apply(self, scale: float, *, critic_only: bool) -> float:
+    def _apply(self, scale: float, *, critic_only: bool) -> Tensor:
         return self._optimizer.step(scale, critic_only=critic_only)

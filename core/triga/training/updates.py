@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ from triga.algorithms import objective
 from triga.algorithms.config import AlgorithmConfig
 from triga.batch import Batch
 from triga.config import Config
-from triga.device import Compute, out_of_memory
+from triga.device import Compute, out_of_memory, upload
 from triga.policy import Policy
-from triga.ragged import Columns, members, offsets_of, segment_sum, size, take
+from triga.ragged import Columns, members, move, offsets_of, segment_sum, size, take
 from triga.training import ranks, split
 from triga.training.feed import Feed
 from triga.training.optimizer import lr_scale
@@ -63,7 +62,7 @@ class Updates(ABC):
         """Score each micro-batch. If gradients are enabled, add those of its loss."""
 
     @abstractmethod
-    def _apply(self, scale: float, *, critic_only: bool) -> float:
+    def _apply(self, scale: float, *, critic_only: bool) -> Tensor:
         """Sum the gradients over ranks, clip them, apply them and clear them. Returns their norm before the clip."""
 
     def _feed(self, batch: Batch, passes: int) -> Feed:
@@ -84,27 +83,41 @@ class Updates(ABC):
         current = int(batch.decisions["version"].min()) == step - 1
         feed, table = self._targets(batch, step, current)
         scale = lr_scale(optim, step, self._config.run.steps)
-        updates: list[dict[str, float]] = []
-        metrics = {"lr": optim.lr * scale}
+        critic_only, metrics = algorithm.critic and step <= optim.critic_only_steps, {"lr": optim.lr * scale}
+        tallies: list[Columns] = []
+        norms = []
         for decisions in self._minibatches(feed, optim.epochs, optim.minibatch_decisions, step):
-            terms = self._backward(algorithm, feed, table, decisions, self._key(step, len(updates)))
-            gap = terms.pop("logprob_gap", None)
-            if gap is not None and not updates:
+            tallies.append(
+                self._backward(algorithm, feed, table, decisions, self._key(step, len(tallies)), first=not tallies)
+            )
+            if len(tallies) == 1 and "sampled" in table:
+                gap = ranks.add_up(tallies[0].pop("logprob_gap", torch.zeros((), device=self._compute.device))).item()
                 metrics["logprob_gap"] = self._checked(gap) if current else gap
-            critic_only = algorithm.critic and step <= optim.critic_only_steps
-            updates.append(terms | {"grad_norm": self._apply(scale, critic_only=critic_only)})
+            norms.append(self._apply(scale, critic_only=critic_only))
         self._policy.adapt(batch.inputs)
         if "penalty" in table:
             metrics["kl"] = float(table["penalty"].mean())
         if "sampled" in table:
             metrics["entropy"] = -float(table["sampled"].mean())
-        return {name: sum(update[name] for update in updates) / len(updates) for name in updates[0]} | metrics
+        return self._means(tallies, norms) | metrics
+
+    def _means(self, tallies: Sequence[Columns], norms: Sequence[Tensor]) -> dict[str, float]:
+        """Over updates. They are read only now, so that the host has not waited for the device in between."""
+        names = dict.fromkeys(name for tally in tallies for name in tally)
+        sums = ranks.add_up_named({name: sum(tally.get(name, 0) for tally in tallies) for name in names})
+        sums["grad_norm"] = torch.stack(list(norms)).sum().item()
+        if not math.isfinite(sums["grad_norm"]):
+            raise RunError("the gradient is not finite, so this step is not kept. Try a lower optim.lr.")
+        return {name: total / len(tallies) for name, total in sums.items()}
 
     def _key(self, step: int, update: int) -> Tensor:
         return seeds.key(self._config.run.seed, seeds.Stream.SCORE, step, update)
 
     def _targets(self, batch: Batch, step: int, current: bool) -> tuple[Feed, Columns]:
-        """`current`: whether these very weights sampled the whole batch."""
+        """`current`: whether these very weights sampled the whole batch.
+
+        The table stays on the host, where finding a micro-batch's rows never waits for the device.
+        """
         algorithm, optim = self._config.algorithm, self._config.optim
         # In mixed precision the sampler rounds differently, by more than a narrow clip or a long product allows.
         # The trainer's log-probs can stand in for the sampler's, but not for those of older weights.
@@ -114,7 +127,7 @@ class Updates(ABC):
         feed, key = self._feed(batch, optim.epochs + rescore + bool(algorithm.kl_coef)), self._key(step, 0)
         old = self._logprobs(feed, key, reference=False) if rescore else None
         reference = self._logprobs(feed, key, reference=True) if algorithm.kl_coef else None
-        table = objective.targets(algorithm, batch.to(self._compute.device), old, reference)
+        table = objective.targets(algorithm, batch.to(torch.device("cpu")), old, reference)
         if mixed and one_update:
             table.pop("old", None)  # the update's own forward pass stands in, for nothing
         return feed, table
@@ -129,51 +142,59 @@ class Updates(ABC):
 
     @torch.no_grad()
     def _logprobs(self, feed: Feed, key: Tensor, *, reference: bool) -> Tensor:
-        """[tokens], for the whole batch, on every rank."""
+        """[tokens], for the whole batch, on every rank's host."""
         result = torch.zeros(int(feed.offsets[-1]), device=self._compute.device)
         runs = feed.microbatches(torch.arange(len(feed.lengths)), self._config.trainer.microbatch_tokens)
         rows = _filled(runs)
 
         def keep(index: int, scores: Columns) -> Tensor:
             if len(runs[index]) and self._replica.speaks:
-                result[members(feed.offsets, rows[index])] = feed.ran(rows[index], scores)["logprob"]
+                at = upload(members(feed.offsets, rows[index]), result.device)
+                result[at] = feed.ran(rows[index], scores)["logprob"]
             return result.new_zeros(())
 
         temperature = self._temperature(self._config.algorithm)
         self._run(Pass(len(runs), lambda index: feed.take(rows[index], key), keep, temperature), reference=reference)
-        return ranks.add_up(result)
+        return ranks.add_up(result).cpu()
 
     def _backward(
-        self, algorithm: AlgorithmConfig, feed: Feed, table: Columns, decisions: Tensor, key: Tensor
-    ) -> dict[str, float]:
-        """Accumulate this rank's share of a mini-batch's gradient. Returns the whole mini-batch's loss terms."""
+        self,
+        algorithm: AlgorithmConfig,
+        feed: Feed,
+        table: Columns,
+        decisions: Tensor,
+        key: Tensor,
+        first: bool = False,
+    ) -> Columns:
+        """Accumulate this rank's share of a mini-batch's gradient. Returns its share of each loss term, and for a
+        step's `first` update, of the log-prob gap."""
         table = take(table, members(feed.offsets, decisions))
         table = objective.weigh(algorithm, table, capacity=len(decisions) * self._policy.max_tokens)
         offsets = offsets_of(feed.lengths[decisions])
-        useful = segment_sum(objective.teaches(algorithm, table).long().cpu(), offsets).nonzero().flatten()
+        useful = segment_sum(objective.teaches(algorithm, table).long(), offsets).nonzero().flatten()
         if not len(useful):
             useful = torch.arange(1)  # still measure the gap, and give Adam its zero gradient
-
         runs = feed.microbatches(decisions[useful], self._config.trainer.microbatch_tokens)
-        rows = [useful[run] for run in _filled(runs)]
-        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._compute.device))
+        rows, scored = [useful[run] for run in _filled(runs)], int(offsets.diff()[useful].sum())
+        tally: Columns = {}
 
         def lose(index: int, scores: Columns) -> Tensor:
-            scores, targets = feed.ran(decisions[rows[index]], scores), take(table, members(offsets, rows[index]))
+            mine = table if len(rows[index]) == len(decisions) else take(table, members(offsets, rows[index]))
+            scores, targets = feed.ran(decisions[rows[index]], scores), move(mine, self._compute.device)
             loss, terms = objective.loss(algorithm, scores, targets)
-            if "sampled" in targets:
-                terms["logprob_gap"] = (scores["logprob"].detach() - targets["sampled"]).abs().sum()
-            for name, term in terms.items() if len(runs[index]) and self._replica.speaks else ():
-                sums[name] = sums[name] + term
-            return loss * bool(len(runs[index]))
+            if not len(runs[index]):
+                return loss * 0
+            if "clipped" in terms:
+                terms["clip_fraction"] = terms.pop("clipped") / size(table)
+            if first and "sampled" in targets:
+                terms["logprob_gap"] = (scores["logprob"].detach() - targets["sampled"]).abs().sum() / scored
+            for name, term in terms.items() if self._replica.speaks else ():
+                tally[name] = tally[name] + term if name in tally else term
+            return loss
 
         options = self._temperature(algorithm), bool(algorithm.entropy_coef)
         self._run(Pass(len(runs), lambda index: feed.take(decisions[rows[index]], key), lose, *options))
-        totals = ranks.add_up_named(sums)
-        if "clipped" in totals:
-            totals["clip_fraction"] = totals.pop("clipped") / size(table)
-            totals["logprob_gap"] /= int(feed.lengths[decisions[useful]].sum())
-        return totals
+        return tally
 
     def _checked(self, gap: float) -> float:
         limit = self._config.trainer.max_logprob_gap

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from triga.config import OptimConfig
-from triga.training.optimizer import finite
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 """torch's names, as checkpoints have them."""
@@ -62,14 +61,14 @@ class Optimizer:
                 span = part._get_model_param_range_map(parameter)["param"]
                 self._ranges[parameter] = slice(span.start, span.end), {"value": shard, **part.optimizer.state[shard]}
 
-    def step(self, scale: float) -> float:
+    def step(self, scale: float) -> Tensor:
         finalize_model_grads([self._buffers])
         for part in self._parts:
             part.optimizer.lr, part.optimizer.steps = self._lr * scale, self.steps
         _, norm, _ = self._chain.step()
         self.steps += 1
         self.clear()
-        return finite(norm)
+        return torch.tensor(norm)
 
     def clear(self) -> None:
         self._buffers.zero_grad_buffer()

@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from triga.device import upload
 from triga.ragged import Columns, Ragged
 from triga.training.updates import Pass
 from triga_reasoning.config import LOGITS
@@ -34,7 +35,8 @@ class Scorer:
             # Each rank's part of a row must be equally long, and Megatron halves the parts under context parallelism.
             multiple = self._tensor.size() * self._context.size() * min(2, self._context.size())
             sequences = inputs["prompt"].tuples(), inputs["completion"].tuples()
-            packing = pack(*sequences, share=True, device=self._device, multiple=multiple)
+            sizes = {"hidden_size": model.config.hidden_size, "multiple": multiple}
+            packing = pack(*sequences, share=True, device=self._device, **sizes)
 
             def lose(hidden: Tensor) -> tuple[Tensor, int, None]:
                 return work.use(index, self._scores(model, hidden, packing, inputs["completion"], work)), 0, None
@@ -67,7 +69,8 @@ class Scorer:
         cells, width = packing.predictors, packing.ids.shape[1]
         row, column = cells // width, cells % width - self._context.rank() * len(hidden)
         here = ((column >= 0) & (column < len(hidden))).nonzero()[:, 0]
-        row, column, here = (index.to(self._device) for index in (row[here], column[here], here))
+        completions = completions.to(self._device)
+        row, column, here = upload(torch.stack([row[here], column[here], here]), self._device)
         tied = model.share_embeddings_and_output_weights
         weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
         rate, size = partial(self._rate, weight, work.temperature, work.entropy), max(1, LOGITS // len(weight))

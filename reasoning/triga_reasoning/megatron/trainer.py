@@ -127,7 +127,7 @@ class MegatronTrainer(Updates):
         self._optimizer.hold_gradients()
         self._scorer.run(self._reference if reference else self._model, work)
 
-    def _apply(self, scale: float, *, critic_only: bool) -> float:
+    def _apply(self, scale: float, *, critic_only: bool) -> Tensor:
         return self._optimizer.step(scale)
 
     def _models(self) -> list[Any]:
