@@ -1,57 +1,88 @@
 #!/usr/bin/env bash
-# usage: bash requirements/install.sh embodied|reason [--dev]
+# usage: bash requirements/install.sh TARGET [OPTION ...]
 #
-# Makes .venv in this checkout. It needs no root, and is safe to run again.
-#   embodied   everything: language models, the simulators and a software Vulkan driver
-#   reason     language models only
-#   --dev      also the linters and the test runner
+# Makes a venv, with no root and no compiler, and then runs `triga doctor`. It is safe to run again.
+#   embodied          every robot policy, the simulators, and language models on the hf engine
+#   reason, agentic   language models; for CUDA also an engine and Megatron
+#   docs              builds the manual into site/
+#
+#   --model openvla|openvla-oft|openpi    one venv holds all three, so this only names it for switch_env
+#   --env maniskill_libero|maniskill|libero|metaworld|behavior    also fetch that simulator's assets
+#   --engine vllm|sglang                  default: vllm
+#   --device cpu|cuda                     default: cuda if nvidia-smi lists a GPU
+#   --venv DIR                            default: .venv, or .venv-docs
+#   --use-mirror                          download from mirrors in mainland China
+#   --dev                                 also the linters and the test runner
+#   --no-doctor, --dry-run, --help
 set -euo pipefail
 
-usage() { sed -n '2,7s/^# \{0,1\}//p' "${BASH_SOURCE[0]}"; }
-fail() { echo "error: $*" >&2; exit 2; }
+script=${BASH_SOURCE[0]}
+usage() { sed -n '2,16s/^# \{0,1\}//p' "$script"; }
+wrong() { echo "error: $*"$'\n\n'"$(usage)" >&2; exit 2; }
+one_of() { [[ $2 =~ ^($3)$ ]] || wrong "$1 takes ${3//|/, }, and not '$2'."; echo "$2"; }
 
-target="" extras=()
-for argument in "$@"; do
-  case $argument in
-    embodied | reason) target=$argument ;;
-    --dev) extras+=(--extra dev) ;;
+target="" model="" env="" engine="" venv="" mirror="" dry_run="" doctor=1 extras=()
+while (($#)); do
+  [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
+  case $1 in
+    embodied | reason | agentic | docs) [[ ! $target ]] || wrong "name one target."; target=$1 ;;
+    --model) model=$(one_of "$1" "${2:-}" 'openvla|openvla-oft|openpi'); shift ;;
+    --env) env=$(one_of "$1" "${2:-}" 'maniskill_libero|maniskill|libero|metaworld|behavior'); shift ;;
+    --engine) engine=$(one_of "$1" "${2:-}" 'vllm|sglang'); shift ;;
+    --device) device=$(one_of "$1" "${2:-}" 'cpu|cuda'); shift ;;
+    --venv) [[ ${2:-} && $2 != -* ]] || wrong "--venv takes a folder."; venv=$2; [[ $venv == /* ]] || venv=$PWD/$venv; shift ;;
+    --use-mirror) mirror=1 ;;
+    --dev) extras+=(dev) ;;
+    --no-doctor) doctor="" ;;
+    --dry-run) dry_run=1 ;;
     -h | --help) usage; exit ;;
-    *) fail "$argument is not an option."$'\n'"$(usage)" ;;
+    *) wrong "$1 is not a target or an option." ;;
   esac
+  shift
 done
-[[ $target ]] || fail "name a target."$'\n'"$(usage)"
-[[ $target == reason ]] || extras+=(--extra embodied)
+[[ $target ]] || wrong "name a target."
+[[ $target == embodied || ! $model$env ]] || wrong "--model and --env are for the target embodied."
+[[ $target =~ reason|agentic || ! $engine ]] || wrong "--engine is for the targets reason and agentic."
 
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
-python=.venv/bin/python
-tools=${XDG_CACHE_HOME:-$HOME/.cache}/triga/uv
-PATH=$PATH:$tools/bin
+cd "$(dirname "$script")/.."
+source requirements/venv.sh
+if [[ $mirror ]]; then
+  mirrors=({UV_DEFAULT_INDEX,PIP_INDEX_URL}=https://pypi.tuna.tsinghua.edu.cn/simple HF_ENDPOINT=https://hf-mirror.com
+    TRIGA_CONDA_CHANNEL=https://mirrors.tuna.tsinghua.edu.cn/anaconda/cloud/conda-forge)
+  run export "${mirrors[@]}"
+fi
+[[ $venv ]] || { [[ $target == docs ]] && venv=$PWD/.venv-docs; } || venv=$PWD/.venv
+[[ ! -e $venv || -f $venv/pyvenv.cfg || ! $(ls -A "$venv") =~ [^[:space:]] || -f $venv/CACHEDIR.TAG ]] ||
+  fail "$venv holds files, and is not a venv. Choose another with --venv."
 
-# The stamp is written last, so an install that was interrupted is finished by the next.
-stamp=.venv/installed-$target-${#extras[@]}
-recipe=$(cat pyproject.toml requirements/constraints.txt requirements/install.sh <(pwd) | cksum)
-
-if [[ ! -x $python || $(cat "$stamp" 2> /dev/null) != "$recipe" ]]; then
-  if ! command -v uv > /dev/null; then
-    echo "Fetching uv into $tools" >&2
-    python3 -m pip install --quiet --upgrade --target "$tools" uv 2> /dev/null ||
-      curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=$tools/bin sh ||
-      fail "uv could not be fetched. Install it from https://docs.astral.sh/uv/, then run this again."
-  fi
-  [[ -x $python ]] || uv venv --quiet --allow-existing --python 3.11 .venv
-  install=(uv pip install --python "$python" --compile-bytecode --constraints requirements/constraints.txt)
-
-  # PyPI's torch for Linux is a CUDA build of several GB, so it is the last resort.
-  if nvidia-smi -L > /dev/null 2>&1; then
-    "${install[@]}" --torch-backend auto torch || echo "PyTorch's index is out of reach. Using PyPI." >&2
-  elif [[ ${PIP_FIND_LINKS:-} ]] && "${install[@]}" --no-deps --no-index --find-links "$PIP_FIND_LINKS" torch; then
-    : # a local wheel, which pip would have found and uv does not look for
-  else
-    "${install[@]}" --torch-backend cpu torch || echo "PyTorch's index is out of reach. Using PyPI." >&2
-  fi
-  "${install[@]}" --quiet --requirements pyproject.toml ${extras[@]+"${extras[@]}"} --editable .
-  echo "$recipe" > "$stamp"
-  echo "Installed. Run .venv/bin/triga, or activate the venv with: source .venv/bin/activate" >&2
+if [[ $target == docs ]]; then
+  make_venv "$venv" mkdocs-material
+  run "$venv/bin/mkdocs" build --quiet --strict
+  [[ $dry_run ]] || echo "The manual is at $PWD/site/index.html" >&2
+  exit
 fi
 
-[[ $target == reason || $(uname) != Linux ]] || "$python" -m triga_envs.vulkan
+names=(reason agentic)
+if [[ $target == embodied ]]; then
+  extras+=(embodied) names=(embodied openvla openvla-oft openpi)
+elif [[ $device == cuda ]]; then
+  extras+=("agentic-${engine:-vllm}" megatron) names+=("${engine:-vllm}")
+else
+  echo "With no GPU, ${engine:-vllm} and Megatron are left out, and runs use engine=hf. --device cuda installs them." >&2
+fi
+make_venv "$venv" --editable ".${extras[*]+[$(IFS=,; echo "${extras[*]}")]}"
+run mkdir -p .venvs
+for name in "${names[@]}"; do run ln -sfn "$venv" ".venvs/$name"; done
+
+status=0
+if [[ $target == embodied && $(uname) == Linux ]]; then
+  run "$venv/bin/python" -m triga_envs.vulkan
+  for simulator in ${env//_/ }; do
+    [[ $simulator != libero && $simulator != maniskill ]] || run "$venv/bin/link_assets" --fetch "$simulator" || status=1
+  done
+  [[ $env != behavior ]] || echo "BEHAVIOR installs Isaac Sim and its assets itself, under their licences: see below." >&2
+fi
+# shellcheck disable=SC2086  # each simulator is a word
+[[ ! $doctor ]] || run "$venv/bin/triga" doctor ${env//_/ } || echo "Triga is installed. Whatever is not BROKEN above works." >&2
+[[ $dry_run || ! $doctor ]] || echo "Activate it with: source switch_env ${model:-$target}" >&2
+exit $status

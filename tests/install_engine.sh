@@ -5,16 +5,15 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 engine=$1 venv=.venv-$1
-tools=${XDG_CACHE_HOME:-$HOME/.cache}/triga/uv
-PATH=$PATH:$tools/bin
+source requirements/venv.sh
 
 # The stamp is written last, so an install that was interrupted is finished by the next.
 recipe=$(cat pyproject.toml requirements/constraints.txt tests/install_engine.sh tests/cpu/*.{sh,txt} <(pwd) | cksum)
 [[ $(cat "$venv/installed" 2> /dev/null) != "$recipe" ]] || exit 0
 
-command -v uv > /dev/null || python3 -m pip install --quiet --upgrade --target "$tools" uv
+need_uv
 uv venv --quiet --allow-existing --python 3.11 "$venv"
-if nvidia-smi -L > /dev/null 2>&1; then
+if [[ $device == cuda ]]; then
   # Without the constraints, for each engine names the torch that its CUDA kernels were built for.
   uv pip install --python "$venv/bin/python" --editable ".[agentic-${engine/megatron/sglang,megatron}]" hypothesis pytest
 else

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: bash tests/run.sh [learn|simulators|vla|cluster|vllm|sglang|megatron|gpu] [pytest options]
+# usage: bash tests/run.sh [learn|simulators|vla|cluster|vllm|sglang|megatron|release|gpu] [pytest options]
 #
 # Installs what is missing, then lints, type-checks and tests.
 #   learn        instead trains the small recipes in full, and checks what they reach
@@ -8,14 +8,15 @@
 #   cluster      instead tries every way to start and to fail on Ray
 #   vllm, sglang instead installs that engine in a venv of its own, and checks its log-probs, its runs and its learning
 #   megatron     instead installs megatron-core and SGLang in one venv, and checks each layout against the torch trainer
+#   release      instead installs in every way, builds the manual, and opens the report in Chromium
 #   gpu          instead checks every CUDA path on the GPUs that are present, and fails if there are none
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 suite=default
 if [[ $# -gt 0 && $1 != -* ]]; then suite=$1; shift; fi
-[[ $suite =~ ^(default|learn|simulators|vla|cluster|vllm|sglang|megatron|gpu)$ ]] ||
-  { echo "error: there is no suite $suite. Choose from: default, learn, simulators, vla, cluster, vllm, sglang, megatron, gpu." >&2; exit 2; }
+[[ $suite =~ ^(default|learn|simulators|vla|cluster|vllm|sglang|megatron|release|gpu)$ ]] ||
+  { echo "error: there is no suite $suite. Choose from: default, learn, simulators, vla, cluster, vllm, sglang, megatron, release, gpu." >&2; exit 2; }
 
 if [[ $suite =~ ^(vllm|sglang|megatron)$ ]]; then
   bash tests/install_engine.sh "$suite"
@@ -24,14 +25,16 @@ if [[ $suite =~ ^(vllm|sglang|megatron)$ ]]; then
   exec ".venv-$suite/bin/pytest" -m "$suite" tests/test_engine*.py tests/test_megatron.py "$@"
 fi
 
-bash requirements/install.sh embodied --dev
+bash requirements/install.sh embodied --dev --no-doctor
 PATH=$PWD/.venv/bin:$PATH
 python tests/fetch_models.py
 python tests/fetch_assets.py
 
+[[ $suite != gpu ]] || { source requirements/venv.sh; make_venv .venv --editable '.[megatron]'; }
 if [[ $suite != default ]]; then exec pytest -m "$suite" "$@"; fi
 ruff check .
 ruff format --check .
+shellcheck --external-sources .ci/run switch_env {benchmarks,examples,examples/cluster,requirements,tests,tests/cpu}/*.sh
 mypy
 lint-imports
 pytest "$@"

@@ -56,6 +56,12 @@ def test_micro_batches_cover_every_decision_once_within_the_budget(costs, budget
     assert all(len(run) * max(costs[index] for index in run) <= budget for run in runs if len(run) > 1)
 
 
+def test_a_micro_batch_ends_between_groups_unless_one_is_too_large():
+    groups = torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2])
+    (runs,) = split.microbatches(torch.ones_like(groups), 5, 1, groups=groups)
+    assert [groups[run].tolist() for run in runs] == [[0] * 3, [1] * 3, [2] * 5, [2] * 2]
+
+
 @given(st.integers(1, 50), st.integers(1, 60))
 def test_mini_batches_are_a_near_equal_partition(count, size):
     parts = split.minibatches(count, size, seeds.key(1))

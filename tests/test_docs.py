@@ -1,7 +1,9 @@
 """The README's commands run, the manual's compose, and links lead somewhere."""
 
+import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -10,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, metrics
-from triga import recipes
+from test_megatron_settings import MIXTURE
+from triga import cli, recipes
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def commands(*pages):
@@ -25,6 +28,8 @@ def test_the_readmes_commands(command, tmp_path):
     trains = bool(re.search(r"train|quickstart", " ".join(command)))
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     settings = ["smoke=true", f"run.dir={tmp_path}"] if trains else []
+    settings += ["--no-doctor"] * ("requirements/install.sh" in command)  # it has tests of its own
+    command = ["bash", "-c", shlex.join(command)] if command[0] == "source" else command
     result = subprocess.run([*command, *settings], cwd=ROOT, env=os.environ | path, capture_output=True, text=True)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     if trains:
@@ -43,5 +48,28 @@ def test_the_manuals_commands_compose(command, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert not [target for target in targets if not (page.parent / target).exists()]
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert target.exists() and anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles),
+        ]
+
+
+def test_the_reference_is_current_and_explains_every_key():
+    page = runpy.run_path(ROOT / "docs/reference.py")["page"]()
+    assert page == (ROOT / "docs/config.md").read_text(), "run: python docs/reference.py"
+    assert "|  |" not in page
+
+
+@pytest.mark.parametrize("name", recipes.shipped())
+def test_every_recipe_is_planned_on_the_hardware_that_it_names(name, tmp_path, capsys):
+    recipe, (*_, gpus) = recipes.shipped()[name], [0, *map(int, re.findall(r"(\d+) x", recipes.shipped()[name].needs))]
+    settings = [f"cluster.nodes={max(1, gpus // 8)}", f"cluster.gpus_per_node={min(8, gpus)}"]
+    settings += ["policy.path=owner/model"] * ("policy.path" in recipe.summary)
+    settings += ["data.train=generated:min/train"] * (name == "math_grpo")
+    if recipes.load(name, settings).env.name == "problems":  # its own config.json would be a download
+        (tmp_path / "config.json").write_text(json.dumps(MIXTURE))
+        settings += [f"policy.path={tmp_path}"]
+    assert cli.main(["plan", name, *settings]) == 0 and "the fullest node" in capsys.readouterr().out

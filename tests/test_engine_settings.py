@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from support import same, train, write_model
 from triga import UserError, recipes
+from triga.config import ExportOptions
 from triga.device import Compute
 from triga.scheduler import roles
 from triga.scheduler.placement import Cluster, place
@@ -60,6 +61,19 @@ def test_the_trainers_tensors_become_the_checkpoints_a_bucket_at_a_time(architec
     model, policy = model_and_policy(text, write_model(tmp_path, architecture))
     stored = {name: t for bucket in buckets(policy.tensors(), 1) for name, t in model.as_stored(bucket).items()}
     assert same(stored, load_file(tmp_path / "model.safetensors"))
+
+
+def test_a_routers_bias_is_never_rounded(text, tmp_path):
+    folder = write_model(tmp_path / "model", "deepseek_v3")
+    config = recipes.load(str(text), [f"policy.path={folder}", "engine=vllm"])
+    name, bias = "model.layers.1.mlp.gate.e_score_correction_bias", torch.tensor([4.91, 4.92, 4.90, 4.93])
+    narrow = Model(config, Compute(torch.device("cpu"), torch.bfloat16))
+    config.policy.export(config, None, {name: bias}, tmp_path / "out", ExportOptions("bfloat16"))
+    for stored in (
+        narrow.as_stored({name: bias, "lm_head.weight": bias}),
+        load_file(tmp_path / "out/model.safetensors"),
+    ):
+        assert torch.equal(stored[name], bias) and stored["lm_head.weight"].dtype == torch.bfloat16
 
 
 def test_peft_reads_the_adapter_as_the_trainer_has_it(text, tiny_model, tmp_path):

@@ -12,7 +12,7 @@ from support import same, train, weights
 from triga import commands, recipes, seeds
 from triga.config import HFEngineConfig
 from triga.device import Compute
-from triga.evaluation import wilson
+from triga.intervals import wilson
 from triga.schedule import evaluation_episodes
 from triga_embodied.config import MLPConfig
 from triga_embodied.mlp import MLP

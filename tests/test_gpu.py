@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 import torch
 
+import test_megatron
 import vlas
 from driving import driving, hosted, same
 from jobs import Job, close
 from ranks import build, collect, on_ranks
 from support import metrics, train, write_model
+from test_megatron import LAYOUTS, MIXTURES, MODELS, THRIFTY, Bench
 from test_sharding import EXACT, SEVEN, check, update
 from test_vla_training import TEXTS, VARIANTS
 from triga import recipes, seeds
@@ -187,3 +189,60 @@ def test_a_published_vla_acts_and_trains_as_on_the_cpu(name, vla, gpus, tmp_path
     narrow = ["trainer.precision=bfloat16", "trainer.max_logprob_gap=0.5", "placement=single"]
     (line,) = train(tmp_path / "narrow", vla(family), *settings, *narrow)
     assert line["grad_norm"] > 0 and line["clip_fraction"] == 0
+
+
+def test_megatron_gives_the_cpus_gradient(text, gpus, tmp_path):
+    """With Transformer Engine if it is installed. With one GPU, nothing is parallel."""
+    bench, layouts = Bench(text, tmp_path, "trainer.precision=float32"), LAYOUTS if gpus > 1 else {"one": []}
+    cases = [(model, at) for model in MODELS for at in layouts if at != "EP=2" or model in MIXTURES]
+    work = {case: bench.work(*case, "trainer=megatron", *layouts[case[1]], gpu=True) for case in cases}
+    narrow = ["trainer=megatron", "trainer.precision=bfloat16", "trainer.max_logprob_gap=1", *THRIFTY]
+    work |= {(model, None): bench.work(model, "narrow", *narrow, gpu=True) for model in MODELS}
+    for (model, at), result in on_ranks(min(2, gpus), work, tmp_path / "ranks", gpu=True)[0].items():
+        expected = bench.expected(model)
+        assert (result["logprobs"] - expected["logprobs"]).abs().mean() < (1e-4 if at else 0.1)
+        if at:
+            test_megatron.check(result, expected, 1e-3)
+        else:
+            assert result["metrics"]["grad_norm"] == pytest.approx(expected["metrics"]["grad_norm"], rel=0.3)
+
+
+@pytest.mark.parametrize("places", [[], ["placement.engine=cpu"]])
+def test_megatron_on_ray_feeds_an_engine(text, gpus, places, tmp_path):
+    with Job(tmp_path, text, "trainer=megatron", f"placement.trainer=0-{gpus - 1}", *places, "run.steps=3") as job:
+        job.ends()
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 0.05 for line in metrics(tmp_path)[1:])
+
+
+def test_an_update_waits_for_the_gpu_twice(recipe):
+    config = recipes.load(str(recipe), ["trainer.microbatch_tokens=40", "optim.minibatch_decisions=4", *EXACTLY])
+    spec, batch = collect(config)
+    trainer = build(config, spec, gpu=True)
+    trainer.update(batch, 3)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            trainer.update(batch, 4)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 2, [f"{wait.filename}:{wait.lineno}" for wait in waits]
+
+
+@pytest.mark.parametrize("family", ["openvla", "pi0"])
+def test_cuda_graphs_decode_alike_after_new_weights_and_a_sleep(family, vla):
+    compute, obs = Compute.detect("float32", gpu=True), vlas.observations(TEXTS)
+    config = recipes.load(str(vla(family)))
+    policies = [vlas.build(vla(family), f"policy.compile={on}").cuda() for on in (True, False)]
+    engines = [HFEngine(config.engine, policy, compute) for policy in policies]
+    for version in range(4):
+        ours, plain = (asyncio.run(engine.act(obs, torch.arange(3) + version, 1.0)) for engine in engines)
+        torch.testing.assert_close(ours.tokens, plain.tokens, atol=2e-3, rtol=0)
+        weights = {
+            name: 1.05 * tensor.detach() for name, tensor in policies[1].named_parameters() if tensor.requires_grad
+        }
+        for engine in engines:
+            asyncio.run(engine.load([weights], version))
+            if version == 2:
+                asyncio.run(engine.sleep())
+                asyncio.run(engine.wake())

@@ -149,6 +149,14 @@ def test_each_packed_token_sees_exactly_its_own_past(pairs, share, stretch):
         assert packing.mask is None or packing.positions[row, seen].tolist() == list(range(len(past)))
 
 
+def test_rows_are_as_wide_as_costs_least():
+    prompts = [(group,) * 100 for group in range(4) for _ in range(8)]
+    short, long = ([(member,) * length for member in range(8)] * 4 for length in (65, 4001))
+    assert pack(prompts, short, share=True, device="cpu").ids.shape == (4, 100 + 8 * 64)
+    alone = pack(prompts, long, share=True, device="cpu")
+    assert alone.ids.shape == (32, 4100) and alone.mask is None
+
+
 def test_a_prompt_and_a_repeated_completion_are_packed_once():
     packing = pack([(5, 6, 7)] * 3, [(1, 2), (1, 3), (4, 2)], share=True, device="cpu")
     assert packing.ids.tolist() == [[5, 6, 7, 1, 4]]

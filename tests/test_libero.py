@@ -74,7 +74,7 @@ def test_a_mistyped_selection(selection, hint):
 def test_missing_assets_are_named_and_initial_states_run_no_code(tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "root", lambda: tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    with pytest.raises(UserError, match="hf download lerobot/libero-assets"):
+    with pytest.raises(UserError, match="link_assets --fetch libero"):
         tasks.require_assets()
     with pytest.raises(UserError, match="not an array"):
         tasks._ArrayReader(io.BytesIO(pickle.dumps(print))).load()

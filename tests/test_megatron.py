@@ -190,6 +190,19 @@ def test_bfloat16_keeps_float32_weights_in_its_checkpoints(bench, tmp_path):
     assert (result["logprobs"] - expected["logprobs"]).abs().mean() < 0.1
 
 
+def kept_after_backward(config, spec):
+    trainer = build(config, spec)
+    trainer.rehearse(spec)
+    held = [value for layer in trainer._model.decoder.layers for value in vars(layer.mlp.token_dispatcher).values()]
+    return sum(torch.is_tensor(value) and value.grad_fn is not None for value in held)
+
+
+def test_a_recomputed_mixture_holds_on_to_no_graph(bench, tmp_path):
+    spec, _ = bench.data("qwen3_moe")
+    work = partial(kept_after_backward, bench.config("qwen3_moe", "trainer=megatron", *THRIFTY), spec)
+    assert on_ranks(1, {"": work}, tmp_path) == [{"": 0}]
+
+
 def refused(config, spec):
     with pytest.raises(UserError) as caught:
         build(config, spec)

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from triga import UserError, cli, recipes
+from triga_reasoning import verl
 
 QWEN = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 QWEN |= {"model_type": "qwen3", "num_hidden_layers": 36, "head_dim": 128, "vocab_size": 151936}
@@ -69,3 +70,17 @@ def test_a_robot_is_refused_and_smoke_undoes_the_parallel_sizes(robot):
     with pytest.raises(UserError, match=r"policy=mlp. Use trainer=fsdp"):
         recipes.load(str(robot), ["trainer=megatron"])
     assert recipes.load("math_grpo_qwen3_moe", ["smoke=true"]).trainer.replica_ranks == 1
+
+
+def test_a_forgotten_choice_is_named_and_verls_sizes_are_carried_over(tmp_path):
+    with pytest.raises(UserError, match=r"It belongs to trainer=megatron"):
+        recipes.load("math_grpo_qwen3", ["trainer.tensor_parallel=2"])
+    actor = ["strategy=megatron", "megatron.tensor_model_parallel_size=2", "megatron.expert_model_parallel_size=4"]
+    others = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4", "actor_rollout_ref.model.path=a/b"]
+    recipe, notes = verl.convert(
+        [*others, "data.train_files=a/b", *(f"actor_rollout_ref.actor.{key}" for key in actor)]
+    )
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    assert (
+        recipes.load(str(tmp_path / "recipe.yaml")).trainer.layout(8).startswith("2 tensor x 1 pipeline") and not notes
+    )

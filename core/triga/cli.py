@@ -75,6 +75,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_overrides(plan)
     plan.set_defaults(run=_lazy("show_plan"))
     _add_deployment(commands)
+    report = commands.add_parser("report", help="write a run's report.html again, or compare several runs")
+    report.add_argument("targets", nargs="+", metavar="RUN")
+    report.add_argument("--to", metavar="FILE", help="default: the run's own, or comparison.html for several")
+    report.set_defaults(run=_lazy("command", "report.page"))
     commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_lazy("list_recipes"))
     for plugin in entry_points(group="triga.commands"):
         plugin.load()(commands)

@@ -33,12 +33,15 @@ class RunConfig:
     dir: str | None = None
     """The run's folder. The same command with the same folder resumes. Unset, a new folder under runs/."""
     steps: Natural = 100
+    """Each collects a batch, and trains on it. It can be raised on resume."""
     epochs: OptionalCount = None
     """Passes over the training tasks, in place of `steps`. Each drops the tasks that would not fill its last step."""
     seed: Annotated[int, within(0, 2**63 - 1)] = 0
+    """Of every draw: tasks, starts, actions, shuffles and new weights."""
     save_every: Natural = 10
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: Count = 2
+    """The newest are kept."""
     eval_every: Natural = 10
     """Steps between evaluations, besides those at step 0 and the last step. 0 turns them all off."""
     max_lag: Natural = 0
@@ -58,8 +61,11 @@ class PlacementConfig:
 
     name: str = MISSING
     trainer: str | None = None
+    """As in `0-3` or `cpu:2`. Unset, the preset's."""
     engine: str | None = None
+    """As in `0-3`, `0-3:8` or `cpu:2`. Unset, the preset's."""
     env: str | None = None
+    """As for the engine."""
     take_turns: bool = False
     """Have trainer and engine sleep in turn even where they share no GPU."""
 
@@ -86,6 +92,7 @@ class RolloutConfig:
     horizon: OptionalCount = None
     """Environment steps that each slot gives a batch, in place of whole episodes."""
     temperature: Positive = 1.0
+    """Of sampling, in training."""
     shuffle: bool = True
     """Take the training tasks in a new order on each pass, and not as they are listed."""
 
@@ -95,8 +102,11 @@ class WarmupConfig:
     """Imitation of the environment's expert, once, before step 0."""
 
     episodes: Natural = 0
+    """Demonstrations to collect. 0 is no warm-up."""
     epochs: Count = 1
+    """Passes over them."""
     minibatch_decisions: OptionalCount = 32
+    """The most decisions in one update."""
     lr: NonNegative = 1e-4
     """It decays to 0 along a cosine."""
 
@@ -104,6 +114,7 @@ class WarmupConfig:
 @dataclass
 class OptimConfig:
     lr: NonNegative = 1e-6
+    """AdamW's learning rate."""
     value_lr: Annotated[float | None, within(0)] = None
     """The critic's own parameters'. Unset, `lr`."""
     epochs: Count = 1
@@ -111,17 +122,25 @@ class OptimConfig:
     minibatch_decisions: OptionalCount = None
     """The most decisions in one update. Unset, the whole batch."""
     warmup_steps: Natural = 0
+    """Steps over which the learning rate rises."""
     decay: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
+    """`constant`, `linear` or `cosine`, after the rise."""
     decay_steps: OptionalCount = None
     """The step after which the decay is over. Unset, `run.steps`."""
     final_lr_fraction: Fraction = 0.1
+    """Where the decay ends."""
     critic_only_steps: Natural = 0
     """Steps at the start in which the policy is held still."""
     beta1: Annotated[float, within(0, 0.99999)] = 0.9
+    """AdamW's."""
     beta2: Annotated[float, within(0, 0.99999)] = 0.999
+    """AdamW's."""
     eps: Positive = 1e-8
+    """AdamW's."""
     weight_decay: NonNegative = 0.0
+    """AdamW's, on every trainable tensor."""
     max_grad_norm: Positive = 1.0
+    """A longer gradient is scaled down to this."""
 
 
 @dataclass
@@ -141,7 +160,9 @@ class EvalConfig:
 @dataclass
 class LogConfig:
     tensorboard: bool = False
+    """Copy the metrics to TensorBoard."""
     wandb: bool = False
+    """Copy the metrics to Weights & Biases."""
     project: str = "triga"
     """The wandb project."""
 
@@ -248,6 +269,8 @@ class Footprint:
     """The trunk's outputs for a step's decisions."""
     experts: int = 0
     """The parameters that lie in a mixture's experts."""
+    largest_tensor: int = 0
+    """Of those that train."""
 
 
 @dataclass(frozen=True)
@@ -345,6 +368,7 @@ class TrainerConfig(Component):
     microbatch_tokens: Count = 4096
     """The most tokens in one forward pass. It sets the memory used, and does not change the gradient."""
     gradient_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to keep less."""
     max_logprob_gap: Positive = 0.1
     """A larger `logprob_gap`, on a batch from the current weights, stops the run."""
     bucket_mb: Positive = 256.0
@@ -458,7 +482,8 @@ class Config:
 
     def paths(self) -> dict[str, str | None]:
         """The keys that may name a file or a folder, which every node must then see."""
-        return self.policy.paths() | self.env.paths()
+        own = {"algorithm.loss": self.algorithm.loss.rpartition(":")[0]} if self.algorithm.loss else {}
+        return self.policy.paths() | self.env.paths() | own
 
     def smoke_limits(self) -> dict[str, int]:
         """The most that `smoke=true` leaves of each size."""

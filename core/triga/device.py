@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
+from torch.utils._pytree import tree_map_only
 
 from triga_envs import UserError
 from triga_envs.machine import gpu_count
@@ -87,6 +88,17 @@ def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
     if tensor.device.type != "cpu" or kind == "cpu":
         return tensor.to(device)
     return (tensor.pin_memory() if kind == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled, for calls without gradients. On a GPU each set of shapes becomes a CUDA graph, which is one launch."""
+    compiled = torch.compile(function, mode="reduce-overhead")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map_only(Tensor, Tensor.clone, compiled(*args, **kwargs))  # the next replay overwrites its outputs
+
+    return call
 
 
 def side_group(device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

@@ -1,24 +1,16 @@
 """An evaluation: a fixed list of held-out episodes, each run once."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from triga.config import Config, EvalProtocol
+from triga.folder import EVALUATION_FORMAT
+from triga.intervals import wilson
 from triga.rollout import run_episodes
 from triga.runtime import Runtime
 from triga.schedule import evaluation_episodes
 from triga_envs import Spec
-
-FORMAT = 1
-
-
-def wilson(successes: float, count: int, z: float = 1.959964) -> tuple[float, float]:
-    """A 95% interval for a success rate."""
-    centre = (successes + z**2 / 2) / (count + z**2)
-    half = z * math.sqrt(successes * (count - successes) / count + z**2 / 4) / (count + z**2)
-    return max(0.0, centre - half), min(1.0, centre + half)
 
 
 async def evaluate(config: Config, runtime: Runtime, step: int, recordings: Path) -> dict[str, Any]:
@@ -42,7 +34,7 @@ async def evaluate(config: Config, runtime: Runtime, step: int, recordings: Path
         solved = outcomes["success"].view(count, samples).any(1)
         means |= {f"avg@{samples}": means["success"], f"pass@{samples}": int(solved.sum()) / count}
     return {
-        "format": FORMAT,
+        "format": EVALUATION_FORMAT,
         "step": step,
         **_score(columns["success"], samples),
         "samples": samples,

@@ -20,6 +20,7 @@ from triga.overrides import flatten
 from triga_envs import UserError
 
 FORMAT = 1
+EVALUATION_FORMAT = 1
 
 _FREE_ON_RESUME = (
     "run.dir",
@@ -47,6 +48,7 @@ _FREE_ON_RESUME = (
     "engine.tensor_parallel",
     "engine.memory_fraction",
     "engine.eager",
+    "policy.compile",
 )
 """Keys that say where, how long, how fast or how loudly, and not what is learned."""
 
@@ -72,7 +74,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text)
+    partial.write_text(text, encoding="utf-8")
     _sync(partial)
     partial.replace(path)
 
@@ -96,6 +98,7 @@ class RunFolder:
         self.path = path.expanduser()
         self.config_file = self.path / "config.yaml"
         self.trace_file = self.path / "trace.json"
+        self.report_file = self.path / "report.html"
         self.logs = self.path / "logs"
         self._metrics = self.path / "metrics.jsonl"
         self._identity = self.path / "run.json"
@@ -132,7 +135,7 @@ class RunFolder:
     def check(self, config: Config) -> None:
         """Refuse to go on with another run's files, or to overwrite files that are not a run's."""
         if not self.is_run():
-            names = ("config.yaml", "metrics.jsonl", "checkpoints", "eval", "episodes", "trace.json")
+            names = ("config.yaml", "metrics.jsonl", "checkpoints", "eval", "episodes", "trace.json", "report.html")
             if taken := [name for name in names if (self.path / name).exists()]:
                 raise UserError(f"{self.path} is not a Triga run, but holds {taken[0]}. Choose another run.dir.")
             return
@@ -190,6 +193,10 @@ class RunFolder:
         path = self.path / "eval" / f"{name}.json"
         write_atomically(path, json.dumps(report, indent=1) + "\n")
         return path
+
+    def evaluations(self) -> list[Path]:
+        """Those made in training, in order."""
+        return list(_by_step(self.path / "eval").values())
 
     def recordings(self, name: str) -> Path:
         return self.path / "episodes" / name

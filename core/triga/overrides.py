@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
@@ -80,9 +81,16 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
             else:
                 same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
                 hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, settable)
-                yield f"{key} is not a key. {hint}"
+                yield f"{key} is not a key. {_other_choices(key) or hint}"
         except (OmegaConfBaseException, ValueError) as error:
             yield f"{key}={value}: {first_line(error)}."
+
+
+def _other_choices(key: str) -> str:
+    store, (group, _, name) = ConfigStore.instance(), key.partition(".")
+    having = [c for c in store.list(group) if name in list(store.load(f"{group}/{c}").node)] if group in GROUPS else []
+    choices = " or ".join(f"{group}={choice.removesuffix('.yaml')}" for choice in having[:3])
+    return choices and f"It belongs to {choices}."
 
 
 def _is_free_form(tree: DictConfig, key: str) -> bool:

@@ -22,6 +22,7 @@ from triga.config import Config
 from triga.evaluation import evaluate
 from triga.folder import RunFolder
 from triga.pipeline import Pipeline
+from triga.report.page import Refresher
 from triga.runtime import Launcher, Parcel, Runtime
 from triga.schedule import training_episodes
 from triga.seeds import Stream
@@ -60,18 +61,26 @@ async def _attempt(config: Config, folder: RunFolder, launch: Launcher, signals:
             folder.begin(config)
             progress.say(f"Training in run.dir={folder.path}{'' if latest is None else f', from step {latest}'}")
             with trackers(config, folder) as track:
+                refresh = Refresher(folder)
                 try:
-                    await _Runner(config, folder, runtime, display, track).run(signals)
+                    await _Runner(config, folder, runtime, display, track, refresh).run(signals)
                 finally:
+                    refresh(now=True)
                     runtime.monitor.write_trace(folder.trace_file)
 
 
 class _Runner:
     def __init__(
-        self, config: Config, folder: RunFolder, runtime: Runtime, display: progress.Display, track: Tracker
+        self,
+        config: Config,
+        folder: RunFolder,
+        runtime: Runtime,
+        display: progress.Display,
+        track: Tracker,
+        refresh: Refresher,
     ) -> None:
         self._config, self._folder, self._runtime, self._display, self._track = config, folder, runtime, display, track
-        self._issued = 0
+        self._refresh, self._issued = refresh, 0
         self._states: Sequence[Parcel[State]] = ()
         self._warned_flat = False
 
@@ -157,6 +166,7 @@ class _Runner:
             line = {"step": step, **metrics}
             for write in (self._folder.log, self._track, self._display.show):
                 write(line)
+            self._refresh(now="eval/success" in line)
 
     @contextmanager
     def _timed(self, metrics: dict[str, Any], phase: str) -> Iterator[None]:

@@ -21,6 +21,9 @@ def buckets(tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], limit_
             bucket, used = {}, 0
         bucket[name] = tensor.detach()
         used += tensor.nbytes
+        if used >= limit_bytes:  # before the next is made
+            yield bucket
+            bucket, used = {}, 0
     if bucket:
         yield bucket
 

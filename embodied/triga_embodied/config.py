@@ -30,9 +30,11 @@ if TYPE_CHECKING:
 @dataclass
 class GaussianConfig(RobotPolicyConfig):
     width: Count = 128
+    """Of the hidden layers."""
     log_std: Annotated[float, within(-10, 3)] = -0.5
     """Of the exploration noise, at the start."""
     learn_std: bool = True
+    """Whether the noise trains."""
 
     def conflicts(self, config: Config) -> Iterator[str]:
         if config.trainer.gradient_checkpointing:
@@ -75,6 +77,7 @@ class SmallVLAConfig(GaussianConfig):
     path: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The frozen sentence encoder that reads instructions."""
     keypoints: Count = 4
+    """Places in the image that it learns to find."""
 
     def conflicts(self, config: Config) -> Iterator[str]:
         yield from super().conflicts(config)
@@ -94,6 +97,7 @@ class OwnConfig(GaussianConfig):
     id: str = MISSING
     """`FILE.py:NAME` or `module:NAME`. `NAME(config, spec, critic=..., **kwargs)` makes a `Policy`."""
     kwargs: dict[str, Any] = field(default_factory=dict)
+    """For its constructor."""
 
     def conflicts(self, config: Config) -> Iterator[str]:
         source, _, name = self.id.rpartition(":")

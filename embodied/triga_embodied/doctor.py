@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import distributions
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from triga_envs import (
 )
 from triga_envs.channel import Channel, unnamed_file
 from triga_envs.child import Launch, interpreter
-from triga_envs.errors import pip_install, suggest
+from triga_envs.errors import MissingAssets, pip_install, suggest
 from triga_envs.host import ProcessEnv
 from triga_envs.rules import Rules
 
@@ -61,12 +62,13 @@ def doctor(names: list[str], python: str | None) -> None:
     if unknown := [name for name in names if name not in simulators]:
         raise UserError(f"there is no simulator {unknown[0]}. {suggest(unknown[0], simulators)}")
     checks: dict[str, Callable[[], str]] = {"driver": _driver, "shared memory": _shared_memory, "videos": _videos}
+    checks |= {} if names else {"back ends": _back_ends}
     checks |= {name: partial(_simulator, *simulators[name], python, gpu) for name in names or simulators}
     broken = []
     for name, check in checks.items():
         try:
             verdict, text = "ok", check()
-        except _Absent as absent:
+        except (_Absent, MissingAssets) as absent:
             verdict, text = "absent", str(absent)
         except (UserError, RunError) as error:
             verdict, text = "BROKEN", str(error)
@@ -118,6 +120,13 @@ def _shared_memory() -> str:
             "Start the container with `--shm-size=16g`, or run `sudo mount -o remount,size=16G /dev/shm`."
         )
     return f"{free / 2**30:.1f} GB free in /dev/shm"
+
+
+def _back_ends() -> str:
+    installed = {name: next(distributions(name=name), None) for name in ("vllm", "sglang", "megatron-core")}
+    if not any(installed.values()):
+        raise _Absent("Language models run on engine=hf. For vLLM and Megatron: `bash requirements/install.sh reason`.")
+    return ", ".join(f"{name} {found.version}" for name, found in installed.items() if found)
 
 
 def _videos() -> str:

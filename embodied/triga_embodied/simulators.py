@@ -33,6 +33,7 @@ SettleSteps = Annotated[int | None, within(0)]
 @dataclass
 class SimulatorConfig(EnvConfig):
     id: str = MISSING
+    """The task, or several."""
     num_envs: OptionalCount = 8
     processes: OptionalCount = None
     """Simulator processes in each env worker. Unset, one for each of its cores."""
@@ -43,6 +44,7 @@ class SimulatorConfig(EnvConfig):
     timeout_s: Positive = 60.0
     """A simulator that spends this long on one reset, step or frame is restarted. It has ten times that to start."""
     pixels: bool = False
+    """Observe cameras and the robot's own state, in place of the objects' state."""
     chunk: Count = 1
     """Actions a decision. The cameras render once a chunk."""
     max_steps: OptionalCount = None
@@ -155,7 +157,9 @@ class LiberoConfig(SimulatorConfig):
     """Suites, or their tasks by number or name, joined with +: `libero_goal`, `spatial+10/3`, `libero_130`."""
     pixels: bool = True
     image_size: ImageSize = 256
+    """A frame's side, in pixels."""
     wrist_camera: bool = True
+    """Turn it off for a policy that does not look at it."""
     settle_steps: SettleSteps = None
     """Idle steps before an episode, while the objects fall into place. Unset, the protocol's."""
     reach_reward: NonNegative = 0.0
@@ -198,7 +202,9 @@ class MetaWorldConfig(SimulatorConfig):
     one_hot: bool | None = None
     """End `state` with which of the 50 tasks this is. Unset, if there are several."""
     image_size: ImageSize = 128
+    """A frame's side, in pixels."""
     camera: str = "corner4"
+    """The one that gives `image`."""
     effects: bool = False
     """Shadows, reflections and multisampling, as MetaWorld renders. In software they cost ten times the rest."""
     settle_steps: SettleSteps = None
@@ -228,6 +234,7 @@ class BehaviorConfig(SimulatorConfig):
     timeout_s: Positive = 300.0
     pixels: bool = True
     image_size: ImageSize = 224
+    """A frame's side, in pixels."""
     instruction: str | None = None
     """Unset, the task's name."""
 

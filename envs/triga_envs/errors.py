@@ -12,6 +12,10 @@ class UserError(Exception):
     """A mistake in what was asked for. The command exits with status 2."""
 
 
+class MissingAssets(UserError):
+    """A simulator is installed, but its files have not been downloaded."""
+
+
 class RunError(Exception):
     """A run that cannot honestly go on. The command exits with status 1."""
 

@@ -44,7 +44,11 @@ def remedy(gpu: bool) -> str:
 async def fetch() -> None:
     from rattler import VirtualPackage, install, solve
 
-    records = await solve(["conda-forge"], ["mesa-lavapipe>=25"], virtual_packages=VirtualPackage.detect())
+    records = await solve(
+        [os.environ.get("TRIGA_CONDA_CHANNEL", "conda-forge")],
+        ["mesa-lavapipe>=25"],
+        virtual_packages=VirtualPackage.detect(),
+    )
     await install(records, _prefix(), show_progress=False)
     (_prefix() / "ready").touch()
 

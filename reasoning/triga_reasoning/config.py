@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from omegaconf import MISSING
 
-from triga import UserError, pretrained, recipes
+from triga import UserError, functions, pretrained, recipes
 from triga.config import Address, Allotment, Config, EnvConfig, ExportOptions, Footprint, PolicyConfig, RolloutConfig
 from triga.schema import Count, Natural, above
-from triga_reasoning import functions
 from triga_reasoning.data import DataConfig
 from triga_reasoning.engines.config import SGLangConfig, StandaloneConfig, VLLMConfig
 from triga_reasoning.megatron.config import MegatronConfig
@@ -72,10 +71,7 @@ class ProblemsConfig(EnvConfig):
         if bool(config.tools) != (config.rollout.turns > 1):
             yield "tools need rollout.turns of 2 or more, and further turns need tools."
         for tool in config.tools:
-            try:
-                functions.locate("tools", tool)
-            except UserError as error:
-                yield str(error)
+            yield from functions.faults("tools", tool)
 
     async def start(self, config: Config, allotment: Allotment) -> Env:
         from triga_reasoning.problems import Problems

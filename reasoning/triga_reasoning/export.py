@@ -47,7 +47,9 @@ def write(
         model.generation_config = type(model.generation_config)(eos_token_id=stops)
     if type(model.config).__module__.startswith("transformers."):
         vars(model.config).pop("auto_map", None)  # that code was not used, and is not copied
-    model.to(dtype).save_pretrained(folder, max_shard_size="5GB")
+    for parameter in model.parameters():  # a buffer, such as a router's bias, stays exact
+        parameter.data = parameter.data.to(dtype)
+    model.save_pretrained(folder, max_shard_size="5GB")
     _write_tokenizer(policy, config, vocabulary, folder)
 
 

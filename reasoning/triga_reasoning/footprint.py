@@ -23,6 +23,10 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         log.warning(f"policy.path={policy.path}: its config.json gives no size: {cause}.")
         return None
+    if heads % config.engine.tensor_parallel:
+        raise UserError(
+            f"engine.tensor_parallel={config.engine.tensor_parallel} does not divide the model's {heads} heads."
+        )
     if isinstance(config.trainer, MegatronConfig) and (faults := list(config.trainer.model_faults(model))):
         raise UserError("\n".join(faults))
     head = model.get("head_dim") or width // heads
@@ -45,5 +49,6 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
         tokens=tokens,
         training_token=kept + logits,
         deciding=2 * keys * layers * tokens + 8 * vocabulary,
+        largest_tensor=0 if adapters else max(width * vocabulary, 2 * width * inner * experts),
         experts=layers * 3 * width * inner * experts,
     )

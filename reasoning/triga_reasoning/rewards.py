@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any
 
+from triga import functions
 from triga.schema import Natural, Positive, one_of, within
 from triga_envs import machine
 from triga_envs.errors import RunError, UserError
-from triga_reasoning import functions
 from triga_reasoning.data import Problem
 
 GRADER = "grader"
@@ -34,6 +34,7 @@ class RewardConfig:
     answer: Annotated[str, one_of("marked", "whole")] = "marked"
     """Where the grader finds the answer: in the last box or #### line, or as the whole completion."""
     grader_timeout_s: Positive = 5.0
+    """For the algebra on one answer, which is wrong if it takes longer."""
     grader_memory_mb: Annotated[int, within(256)] = 1024
     """Limits on the algebra for one answer."""
 
@@ -46,10 +47,7 @@ class RewardConfig:
         if self.weights is not None and (len(self.weights) != len(self.parts) or not math.isfinite(sum(self.weights))):
             yield f"reward.weights={self.weights} must be {len(self.parts)} finite numbers, one for each function."
         for part in (part for part in self.parts if part != GRADER):
-            try:
-                functions.locate("reward.function", part)
-            except UserError as error:
-                yield str(error)
+            yield from functions.faults("reward.function", part)
 
 
 class Rewards:

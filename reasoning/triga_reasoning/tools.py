@@ -9,8 +9,7 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from triga import UserError
-from triga_reasoning import functions
+from triga import UserError, functions
 
 _CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 _MOST_CALLS, _MOST_CHARACTERS = 8, 2000

@@ -48,9 +48,11 @@ _RENAMED = {
 _ESTIMATORS = {"grpo": "grpo", "gae": "ppo", "rloo": "rloo", "reinforce_plus_plus": "reinforce_pp"}
 _AGGREGATIONS = {"token-mean": "mean", "seq-mean-token-mean": "episode_mean", "seq-mean-token-sum-norm": "constant"}
 _DIVERGENCES = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
+_SPREAD = {"tensor_model": "tensor", "pipeline_model": "pipeline", "context": "context", "expert_model": "expert"}
 _HARMLESS = {
+    "*.ref.megatron.*": "the reference lies as the policy does",
     "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*": "here a mean is over the whole mini-batch",
-    "*offload*|*fsdp_size|*strategy|*sequence_parallel*": "see trainer.cpu_offload and trainer.shard_size",
+    "*offload*|*fsdp_size|*strategy|*sequence_parallel*": "see the keys under trainer",
     "*use_remove_padding": "sequences are packed where the model allows",
     "*load_format|*layered_summon|*free_cache_engine|*chunked_prefill|*max_num_batched_tokens|*use_shm": "the engine's",
     "*filter_overlong_prompts*": "long prompts are counted and dropped",
@@ -110,6 +112,14 @@ def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
     engine = verl.take(_ROLLOUT + "name", "vllm", {name: name for name in ("vllm", "sglang", "hf")})
     ours |= _objective(verl, algorithm) | _schedule(verl, ours["rollout.group_size"]) | _machinery(verl, engine)
 
+    megatron = verl.left.get(_ACTOR + "strategy") == "megatron" or any("ppo_megatron_trainer" in word for word in words)
+    if megatron:
+        verl.take(_ACTOR + "strategy")
+        ours |= {
+            f"trainer.{mine}_parallel": verl.take(f"{_ACTOR}megatron.{key}_parallel_size")
+            for key, mine in _SPREAD.items()
+        }
+
     notes = [
         f"{word}: MAY CHANGE THE RESULT. Its file was not read." for word in words if word.startswith("--config-name")
     ]
@@ -130,6 +140,7 @@ def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
         if value is not None:
             tree.setdefault(key.partition(".")[0], {})[key.partition(".")[2]] = value
     choices = f"text, policy: causal_lm, env: problems, algorithm: {algorithm}, _self_, override engine: {engine}"
+    choices += ", override trainer: megatron" * megatron
     reward = (
         [] if ours["reward.function"] else ["The reward is Triga's grader. verl's may mark some answers otherwise."]
     )

@@ -7,8 +7,8 @@ engine=$1 python=$2
 install=(uv pip install --quiet --python "$python" --constraints requirements/constraints.txt)
 site=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 
-{ [[ ${PIP_FIND_LINKS:-} ]] && "${install[@]}" --no-deps --no-index --find-links "$PIP_FIND_LINKS" torch; } ||
-  "${install[@]}" --no-deps --torch-backend cpu torch
+{ [[ ${PIP_FIND_LINKS:-} ]] && "${install[@]}" --no-deps --no-index --find-links "$PIP_FIND_LINKS" torch==2.13.0; } ||
+  "${install[@]}" --no-deps --torch-backend cpu torch==2.13.0
 
 if [[ $engine == vllm ]]; then
   source=$(mktemp -d)

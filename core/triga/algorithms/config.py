@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated
 
+from triga import functions
 from triga.schema import Fraction, Natural, NonNegative, Positive, above, one_of
 
 _FINE_TO_COARSE = ("token", "action", "decision")
@@ -18,7 +19,9 @@ class AlgorithmConfig:
     credit: Level = "action"
     """For `gae` and `return`: the unit that gets an advantage, and that is discounted once."""
     gamma: Fraction = 0.99
+    """The discount for each unit of `credit`."""
     gae_lambda: Fraction = 0.95
+    """GAE's trade of bias for variance."""
     group_std: bool = True
     """For `group`: divide by the group's standard deviation."""
     normalize: bool = False
@@ -31,7 +34,9 @@ class AlgorithmConfig:
     ratio_per_token: bool = False
     """Take the geometric mean of a unit's token ratios, not their product."""
     clip_low: Fraction = 0.2
+    """The ratio is clipped at 1 less this."""
     clip_high: NonNegative = 0.2
+    """And at 1 more this."""
     dual_clip: Annotated[float | None, above(1)] = None
     """With a negative advantage, ratios beyond this give no gradient."""
     importance_cap: Annotated[float | None, above(0)] = None
@@ -39,13 +44,23 @@ class AlgorithmConfig:
     aggregation: Annotated[str, one_of("mean", "episode_mean", "constant")] = "mean"
     """Average over ratio units; or within each episode first; or divide by the most tokens there could be."""
 
+    loss: str | None = None
+    """`FILE.py:NAME` of a function that replaces the clipped surrogate: see examples/own_loss.py."""
+
     kl_coef: NonNegative = 0.0
+    """Of a penalty for leaving the reference. 0 keeps no reference."""
     kl_in: Annotated[str, one_of("loss", "reward")] = "loss"
+    """`loss` or `reward`."""
     kl_estimator: Annotated[str, one_of("k1", "k2", "k3")] = "k3"
+    """`k1`, `k2` or `k3`."""
     entropy_coef: NonNegative = 0.0
+    """Of a bonus for each token's entropy."""
     value_coef: NonNegative = 1.0
+    """Of the critic's loss."""
     value_clip: Annotated[float | None, above(0)] = 0.2
+    """A value that moves further than this from the sampler's earns nothing more."""
     huber_delta: Positive = 10.0
+    """Beyond this, the critic's error counts linearly."""
 
     @property
     def critic(self) -> bool:
@@ -71,6 +86,10 @@ class AlgorithmConfig:
                 f"algorithm.ratio={self.ratio} needs one advantage for each {self.ratio}, but algorithm.credit="
                 f"{self.credit} gives several. Set algorithm.credit={self.ratio}."
             )
+        if self.loss and self.imitates:
+            yield f"algorithm.loss needs ratios and advantages, which algorithm={self.name} lacks."
+        elif self.loss:
+            yield from functions.faults("algorithm.loss", self.loss)
         if self.imitates and self.kl_coef and self.kl_in == "reward":
             yield f"algorithm={self.name} uses no reward to put a KL penalty in. Set algorithm.kl_in=loss."
 
@@ -88,6 +107,8 @@ class AlgorithmConfig:
             yield from ("kl_in", "kl_estimator")
         if self.imitates:
             yield from ("normalize", "ratio", "clip_low", "clip_high", "dual_clip", "importance_cap")
+        elif self.loss:
+            yield from ("clip_low", "clip_high", "dual_clip")
         if self.imitates or self.ratio == "token":
             yield "ratio_per_token"
 

@@ -4,9 +4,13 @@
 that the loss is a plain sum over tokens, so any split into micro-batches and ranks gives the same gradient.
 """
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
+from triga import UserError, functions
 from triga.algorithms import advantages, losses
 from triga.algorithms.config import AlgorithmConfig
 from triga.batch import Batch
@@ -91,9 +95,28 @@ def weigh(config: AlgorithmConfig, table: Columns, capacity: int) -> Columns:
 
 def teaches(config: AlgorithmConfig, table: Columns) -> Tensor:
     """[tokens]: false where the gradient is exactly zero, whatever the policy."""
-    if config.imitates or config.critic or config.entropy_coef or (config.kl_coef and config.kl_in == "loss"):
+    penalised = config.entropy_coef or (config.kl_coef and config.kl_in == "loss")
+    if config.imitates or config.critic or config.loss or penalised:
         return torch.ones_like(table["share"], dtype=torch.bool)
     return table["advantage"] != 0
+
+
+@cache
+def own_loss(setting: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    function = functions.load("algorithm.loss", setting)
+
+    def checked(ratio: Tensor, advantage: Tensor, logprob: Tensor) -> Tensor:
+        try:
+            result = function(ratio=ratio, advantage=advantage, logprob=logprob)
+        except TypeError as error:
+            raise UserError(f"algorithm.loss={setting} is called with ratio, advantage and logprob: {error}") from None
+        if not isinstance(result, Tensor) or result.shape != logprob.shape or not result.requires_grad:
+            raise UserError(
+                f"algorithm.loss={setting} must give a tensor with a gradient, and an entry for each token."
+            )
+        return result
+
+    return checked
 
 
 def loss(config: AlgorithmConfig, scores: Columns, table: Columns) -> tuple[Tensor, dict[str, Tensor]]:
@@ -107,10 +130,13 @@ def loss(config: AlgorithmConfig, scores: Columns, table: Columns) -> tuple[Tens
         surrogate = -logprob
     else:
         ratios = losses.ratio(_over_unit(config, logprob - table.get("old", logprob.detach()), table["opens_unit"]))
-        surrogate, clipped = losses.clipped_surrogate(
-            ratios, table["advantage"], config.clip_low, config.clip_high, config.dual_clip
-        )
-        terms["clipped"] = clipped.sum()
+        if config.loss:
+            surrogate = own_loss(config.loss)(ratios, table["advantage"], logprob)
+        else:
+            surrogate, clipped = losses.clipped_surrogate(
+                ratios, table["advantage"], config.clip_low, config.clip_high, config.dual_clip
+            )
+            terms["clipped"] = clipped.sum()
     total = terms["loss/policy"] = (table["share"] * surrogate).sum()
     if config.critic:
         errors = losses.value_loss(

@@ -28,7 +28,8 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
     trainer, on_gpu = config.trainer, bool(plan.seats[role][0].gpus)
     number = 2 if trainer.precision == "bfloat16" or (trainer.precision == "auto" and on_gpu) else 4
     weights = 4 * size.trainable + number * size.frozen
-    bucket, host = min(trainer.bucket_mb * 2**20, 8 * size.trainable), 0.0
+    bucket, host = max(min(trainer.bucket_mb * 2**20, 8 * size.trainable), 4 * size.largest_tensor), 0.0
+    bucket *= 2 if role == "engine" else 1  # it also converts what it gets
     if role == "env":
         slots = math.ceil(config.slots / len(plan.seats[role]))
         return Memory(on_gpu * _CUDA_CONTEXT, _PROCESS + config.env.host_bytes(slots, _CORES_A_WORKER))
@@ -124,7 +125,7 @@ def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
     update = f"at most {limit} decisions" if limit else "the whole step"
     yield "an update", f"{update}; {_count(config.optim.epochs, 'epoch')}"
     model = f"; the model in {config.trainer.layout(ranks)}" * (ranks > 1)
-    yield "a micro-batch", f"at most {config.trainer.microbatch_tokens} tokens a rank{model}"
+    yield "a micro-batch", f"at most {config.trainer.microbatch_tokens} tokens{model}"
 
 
 def _memories(config: Config, plan: Plan, size: Footprint) -> Iterator[Sequence[str]]:

@@ -34,7 +34,8 @@ def minding_memory() -> Iterator[None]:
             raise
         raise OutOfMemory(
             f"the trainer ran out of memory: {str(error).partition(chr(10))[0][:200]}\nIt needs less with a lower "
-            "trainer.microbatch_tokens, trainer.gradient_checkpointing=true, trainer.cpu_offload=true or more ranks."
+            "trainer.microbatch_tokens, trainer.gradient_checkpointing=true, more ranks, or trainer.cpu_offload=true "
+            "(under Megatron, trainer.offload_optimizer=true)."
         ) from None
 
 
@@ -56,6 +57,8 @@ class Updates(ABC):
 
     def __init__(self, config: Config, policy: Policy, compute: Compute, replica: ranks.Replica) -> None:
         self._config, self._policy, self._compute, self._replica = config, policy, compute, replica
+        if config.algorithm.loss:
+            objective.own_loss(config.algorithm.loss)  # so that a mistake shows before anything is collected
 
     @abstractmethod
     def _run(self, work: Pass, *, reference: bool = False) -> None:
@@ -104,8 +107,9 @@ class Updates(ABC):
     def _means(self, tallies: Sequence[Columns], norms: Sequence[Tensor]) -> dict[str, float]:
         """Over updates. They are read only now, so that the host has not waited for the device in between."""
         names = dict.fromkeys(name for tally in tallies for name in tally)
-        sums = ranks.add_up_named({name: sum(tally.get(name, 0) for tally in tallies) for name in names})
-        sums["grad_norm"] = torch.stack(list(norms)).sum().item()
+        mine = {name: sum(tally.get(name, 0) for tally in tallies) for name in names}
+        norm = upload(torch.stack(list(norms)).sum(), self._compute.device)
+        sums = ranks.add_up_named(mine | {"grad_norm": norm * (ranks.rank() == 0)})
         if not math.isfinite(sums["grad_norm"]):
             raise RunError("the gradient is not finite, so this step is not kept. Try a lower optim.lr.")
         return {name: total / len(tallies) for name, total in sums.items()}

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from triga import UserError
 from triga.config import Config
-from triga.device import Compute
+from triga.device import Compute, replayed
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged
 from triga.weights import check_fit
@@ -24,6 +25,7 @@ from triga_envs import Spec
 
 RL_HEADS = ("value_head", "noise_head", "log_std")
 """What RL adds to a network. They are trained whole, and the authors' loaders never see them."""
+_replayed = cache(replayed)
 
 
 class VLA(Policy):
@@ -91,6 +93,10 @@ class VLA(Policy):
 
     def pretrained(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.checkpoint[name]) for name in self._stored)
+
+    def stepping(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, as `decide` should call it over and over."""
+        return _replayed(function) if self.settings.compile else function
 
     def critic(self, widths: Sequence[int], activation: Callable[[], nn.Module], last_bias: bool) -> ValueHead:
         """A value head of these widths, or of those of the checkpoint's own."""

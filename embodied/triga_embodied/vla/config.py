@@ -46,6 +46,8 @@ class VLAConfig(RobotPolicyConfig):
     """Unset, the rank."""
     freeze: Freeze = "nothing"
     """`vision` is the towers. `backbone` is all but OpenVLA's heads, or all but π0's expert."""
+    compile: bool = False
+    """Compile the steps of decoding, and on a GPU replay them as CUDA graphs. Each new shape takes a while at first."""
     instruction: str | None = None
     """In place of the environment's."""
     conventions: Annotated[str, one_of("checkpoint", "config")] = "checkpoint"
@@ -64,6 +66,7 @@ class VLAConfig(RobotPolicyConfig):
     statistics_key: str | None = None
     """OpenVLA's data set name or openpi's asset id. Unset, the only one there is."""
     normalize: Normalize = "quantiles"
+    """By `quantiles`, `extremes` or `std`."""
     delta_dims: Natural = 0
     """The first dimensions of an action, to which the state is added."""
     action_dims: list[int] | None = None
@@ -208,6 +211,7 @@ class OFTConfig(VLAConfig):
     horizon: OptionalCount = None
     """Actions predicted, of which `env.chunk` run. Unset, as many."""
     head: Annotated[str, one_of("discrete", "l1")] = "discrete"
+    """`discrete` or `l1`."""
     proprio: bool = False
     """A token for the robot's state."""
     stop_token: bool = True
@@ -223,6 +227,7 @@ class OFTConfig(VLAConfig):
 
     def idle(self, config: Config) -> Iterator[tuple[str, str]]:
         yield from super().idle(config)
+        yield "policy.compile", "policy=openvla_oft, which decides in one pass"
         if self.head != "l1" and not self._recorded():
             yield "policy.log_std", f"policy.head={self.head}"
 
@@ -244,10 +249,13 @@ class Pi0Config(VLAConfig):
     horizon: Count = 50
     """Actions predicted, of which `env.chunk` run."""
     denoise_steps: Count = 10
+    """From noise to a chunk."""
     noise: Annotated[str, one_of("flow_sde", "flow_noise")] = "flow_sde"
     """Noise of a fixed level in one step, or learned noise in every step. `rollout.temperature` scales either."""
     noise_level: Positive = 0.5
+    """Of `flow_sde`."""
     min_std: Positive = 0.08
+    """The least noise of `flow_noise`."""
     max_std: Positive = 0.16
     """The bounds of the learned noise, unless the checkpoint has its own."""
     value_from: ValueFrom = "expert"
@@ -294,6 +302,7 @@ class Pi0Config(VLAConfig):
 class Pi05Config(Pi0Config):
     name: str = "pi05"
     normalize: Normalize = "quantiles"
+    """By `quantiles`, `extremes` or `std`."""
     value_from: ValueFrom = "prefix"
     state_in_prompt: bool = True
     """Without it, the network does not see the state."""

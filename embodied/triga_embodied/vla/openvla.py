@@ -91,7 +91,8 @@ class OpenVLA(VLA):
         x, valid = self.embed(inputs)
         draws, past, states, chosen = seeds.uniform(keys, self.max_tokens), None, [], []
         for draw in draws.split(1, 1):
-            hidden, past = self.language_model.model(x, valid, _causal(x), past, keep=True)
+            advance = Decoder.forward if past is None else self.stepping(Decoder.forward)
+            hidden, past = advance(self.language_model.model, x, valid, _causal(x), past, keep=True)
             states.append(hidden[:, -1:])
             chosen.append(self.choose(states[-1], draw, temperature))
             x, valid = self.words(chosen[-1] + self.action_ids.start), valid[:, -1:]

@@ -106,9 +106,10 @@ class Pi0(VLA):
         steps, (context, summary) = self.settings.denoise_steps, self._context(inputs)
         noise, uniform = self.draw(keys, 1 + steps if temperature else 1)
         first = (uniform * steps).long() * (self.noise_head is None)
-        chain, taken = [noise[:, 0]], []
+        chain, taken, advance = [noise[:, 0]], [], self.stepping(Pi0._step)
+        state = {"state": inputs["state"]} if "state" in inputs else {}
         for step in range(steps):
-            plain, *rest = self._step(inputs, context, chain[-1], torch.full_like(first, step), temperature or 1.0)
+            plain, *rest = advance(self, state, context, chain[-1], torch.full_like(first, step), temperature or 1.0)
             taken.append(rest)
             noisy = ((first == step) | (self.noise_head is not None))[:, None, None]
             chain.append(torch.where(noisy, rest[0] + rest[1] * noise[:, 1 + step], plain) if temperature else plain)

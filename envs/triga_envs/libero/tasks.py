@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from triga_envs.errors import UserError, suggest
+from triga_envs.errors import MissingAssets, UserError, suggest
 
 TIME_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 """As OpenVLA and openpi evaluate. LIBERO sets none."""
@@ -78,9 +78,10 @@ def require_assets() -> None:
     own = root() / "assets"
     folder = own if own.exists() else Path.home() / ".cache/libero/assets"
     if not all((folder / name).is_dir() for name in _ASSETS):
-        beside = Path(sys.executable).with_name("hf")
-        command = f"{beside if beside.exists() else 'hf'} download lerobot/libero-assets --repo-type dataset"
-        raise UserError(f"LIBERO needs its assets. Fetch them with `{command} --local-dir {folder}`.")
+        beside = Path(sys.executable).with_name("link_assets")
+        command = f"hf download lerobot/libero-assets --repo-type dataset --local-dir {folder}"
+        fix = f"{beside} --fetch libero" if beside.exists() else command
+        raise MissingAssets(f"LIBERO needs its assets. Fetch them with `{fix}`.")
 
 
 def departures(mujoco_version: str) -> list[str]:

@@ -94,6 +94,7 @@ class BatchingEngine:
                     await self._backend.load_adapter(Path(folder))
             else:
                 await self._backend.load_weights(self._as_stored(buckets))
+                self._model.compute.release()  # the engine's own processes cannot free this one's cache
             await self._backend.clear_cache()
             self._version = version
 

@@ -53,8 +53,8 @@ class StandaloneConfig(EngineConfig):
     def require(self) -> None:
         if not find_spec(self.name):
             raise UserError(
-                f"engine={self.name} is not installed. In Triga's folder, run: "
-                f"uv pip install --python {sys.executable} --editable '.[agentic-{self.name}]'"
+                f"engine={self.name} is not installed. In Triga's folder, run `bash requirements/install.sh reason "
+                f"--engine {self.name}`. Or install the extra triga[agentic-{self.name}] in {sys.prefix}."
             )
 
     @asynccontextmanager

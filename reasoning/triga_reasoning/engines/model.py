@@ -35,9 +35,15 @@ class Model:
         self.max_tokens = min(longest, vocabulary.context or longest)
 
     def as_stored(self, bucket: Bucket) -> Bucket:
-        """Copies in the engine's precision, named and split as in a checkpoint: a mixture's experts come apart."""
-        stored = revert_weight_conversion(self._outline, dict(bucket))
-        return {name: tensor.to(self.compute.dtype, copy=True).contiguous() for name, tensor in stored.items()}
+        """Copies in the engine's precision, named and split as in a checkpoint: a mixture's experts come apart.
+
+        A buffer keeps its type. Rounded, DeepSeek's router bias would choose other experts than the trainer's does.
+        """
+        stored, buffers = revert_weight_conversion(self._outline, dict(bucket)), dict(self._outline.named_buffers())
+        return {
+            name: tensor.to(tensor.dtype if name in buffers else self.compute.dtype, copy=True).contiguous()
+            for name, tensor in stored.items()
+        }
 
     def write_adapter(self, tensors: Bucket, folder: Path) -> None:
         """The trainer's LoRA matrices, as peft would save them."""

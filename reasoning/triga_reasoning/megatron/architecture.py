@@ -44,6 +44,8 @@ def build(outline: Any, config: MegatronConfig, stage: int, dtype: torch.dtype) 
     )
     for layer, source in zip(built.decoder.layers, sources, strict=True):
         layer.self_attention.core_attention.scale = source.self_attn.scaling
+        if hasattr(source.mlp, "experts"):
+            layer.mlp.register_forward_hook(_forget_routing)
         if settings.multi_latent_attention:
             _fit_latent(layer.self_attention, source.self_attn, settings)
     return built
@@ -93,6 +95,7 @@ def _settings(model: Any, config: MegatronConfig, runs: list[range], dtype: torc
             "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
             "moe_grouped_gemm": fast,
+            "moe_permute_fusion": fast,
         }
     if model.model_type != "deepseek_v3":
         return TransformerConfig(**settings)
@@ -136,6 +139,11 @@ def _layer(source: Any, settings: Any, fast: bool) -> Any:
         elif name.endswith("_layernorm") and settings.qk_layernorm:
             setattr(attention, name, Norm)
     return spec
+
+
+def _forget_routing(mixture: Any, *_: Any) -> None:
+    """The dispatcher keeps its last routing, which would hold on to all of a recomputed layer's activations."""
+    mixture.token_dispatcher.probs = None
 
 
 def _fit_latent(attention: Any, source: Any, settings: Any) -> None:

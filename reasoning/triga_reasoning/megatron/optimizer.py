@@ -25,20 +25,20 @@ class _AdamW(torch.optim.Optimizer):
         super().__init__([{"params": shards}], {})
         self._config, self.lr, self.steps = config, config.lr, 0
         for shard in shards:
-            place: dict[str, Any] = {"pin_memory": shard.is_cuda} if offload else {"device": shard.device}
-            self.state[shard] = {field: torch.zeros(shard.shape, **place) for field in MOMENTS}
+            # Not pinned, which would round each one's memory up to a power of two.
+            self.state[shard] = {field: torch.zeros_like(shard, device="cpu" if offload else None) for field in MOMENTS}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         config = self._config
         for shard, state in self.state.items():
-            first, second = (state[field].to(shard.device, non_blocking=True) for field in MOMENTS)
+            first, second = (state[field].to(shard.device) for field in MOMENTS)
             steps = [torch.full((), float(self.steps), device=shard.device)]
             rates = {"lr": self.lr, "beta1": config.beta1, "beta2": config.beta2, "weight_decay": config.weight_decay}
             flags = {"fused": True, "amsgrad": False, "maximize": False, "eps": config.eps}
             adamw([shard], [shard.grad], [first], [second], [], steps, **rates, **flags)  # type: ignore[arg-type, list-item]
             for field, value in zip(MOMENTS, (first, second), strict=True):
-                state[field].copy_(value, non_blocking=True)
+                state[field].copy_(value)
 
 
 class Optimizer:

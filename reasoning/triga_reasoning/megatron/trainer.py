@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ class MegatronTrainer(Updates):
 
     @minding_memory()
     def rehearse(self, spec: Spec) -> None:
-        self._run(self._largest(spec))
+        self._run(replace(self._largest(spec), count=self._pipeline.size()))  # as many as the first stage holds
         self._optimizer.clear()
 
     def warm_up(self, demonstrations: Batch) -> dict[str, float]:
@@ -103,7 +104,6 @@ class MegatronTrainer(Updates):
 
     def save(self, folder: Path) -> None:
         """In the torch trainer's format. Each rank writes whole tensors, or its own experts' rows."""
-        self._compute.synchronize()  # offloaded moments may be on their way
         store.save_part(folder, "policy", self._share("value"))
         state = {f"{name}/{field}": value for field in MOMENTS for name, value in self._share(field).items()}
         for name, tensor in self._outline.items():
@@ -168,19 +168,21 @@ class MegatronTrainer(Updates):
                 yield name, tensor
 
     def _share(self, field: str) -> dict[str, Tensor]:
-        """What this rank writes. The ranks that end up with the same tensors take them in turn."""
+        """What this rank writes. The ranks that end up with the same tensors share them by size."""
         share: dict[str, Tensor] = {}
-        for turn, link in enumerate(link for link in self._mine if not link.copy):
+        dense = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+        groups = {False: dense, True: replicas(expert=True)}
+        loads = {experts: [0] * group.size() for experts, group in groups.items()}
+        for link in (link for link in self._mine if not link.copy):
             values = link.held(self._model)
             if self._trains(link):
                 values = [self._optimizer.get(parameter, field) for parameter in values]
             elif field != "value":
                 continue
             tensors = link.join(values, all_experts=False)
-            if link.split == "experts":
-                twins = replicas(expert=True)
-            else:
-                twins = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
-            if turn % twins.size() == twins.rank():
+            load = loads[link.split == "experts"]
+            writer = load.index(min(load))
+            load[writer] += sum(tensor.nbytes for tensor in tensors.values())
+            if writer == groups[link.split == "experts"].rank():
                 share |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         return share

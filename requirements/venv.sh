@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# What the scripts that make a venv share. Source it from the root of the checkout.
+
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/triga/uv
+PATH=$PATH:$tools/bin
+dry_run=${dry_run:-} device=${device:-$(nvidia-smi -L > /dev/null 2>&1 && echo cuda || echo cpu)}
+
+fail() { echo "error: $*" >&2; exit 2; }
+run() { if [[ $dry_run ]]; then echo "$*"; else "$@"; fi; }
+
+need_uv() {
+  command -v uv > /dev/null || [[ $dry_run ]] && return
+  echo "Fetching uv into $tools" >&2
+  python3 -m pip install --quiet --upgrade --target "$tools" uv 2> /dev/null ||
+    curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=$tools/bin sh ||
+    fail "uv could not be fetched. That takes pip or curl: \`sudo apt install python3-pip\`."
+}
+
+# make_venv DIR ARGUMENT...: a venv with torch for $device, and whatever these arguments of `uv pip install` name.
+make_venv() {
+  local venv=$1 pins=requirements/constraints.txt
+  shift
+  # The stamp is written last, so an install that was interrupted is finished by the next.
+  local stamp
+  stamp=$venv/installed-$({ cat pyproject.toml $pins requirements/venv.sh; echo "$PWD $device $*"; } | cksum | cut -d' ' -f1)
+  [[ -x $venv/bin/python && -f $stamp && ! $dry_run ]] && return
+  need_uv
+  [[ -x $venv/bin/python && -f $venv/bin/activate ]] || run uv venv --quiet --allow-existing --python 3.11 "$venv"
+  local install=(run uv pip install --python "$venv/bin/python" --compile-bytecode --constraints "$pins")
+  local torch=torch==2.13.0
+
+  # An engine names its own torch, and its kernels are built for PyPI's. Otherwise that is the last resort: it has several GB.
+  if [[ $* != *agentic-* && $1 != mkdocs* ]]; then
+    if [[ $device == cuda ]]; then
+      ! nvidia-smi -L > /dev/null 2>&1 || "${install[@]}" --torch-backend auto $torch
+    else # pip would find a local wheel by itself, and uv does not look
+      { [[ ${PIP_FIND_LINKS:-} ]] && "${install[@]}" --no-deps --no-index --find-links "$PIP_FIND_LINKS" $torch; } ||
+        "${install[@]}" --torch-backend cpu $torch
+    fi || echo "PyTorch's index is out of reach. Using PyPI." >&2
+    set -- "$@" $torch
+  fi
+  "${install[@]}" --quiet "$@"
+  [[ $dry_run ]] || touch "$stamp"
+}
