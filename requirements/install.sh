@@ -47,9 +47,8 @@ done
 cd "$(dirname "$script")/.."
 source requirements/venv.sh
 if [[ $mirror ]]; then
-  mirrors=({UV_DEFAULT_INDEX,PIP_INDEX_URL}=https://pypi.tuna.tsinghua.edu.cn/simple HF_ENDPOINT=https://hf-mirror.com
-    TRIGA_CONDA_CHANNEL=https://mirrors.tuna.tsinghua.edu.cn/anaconda/cloud/conda-forge)
-  run export "${mirrors[@]}"
+  run export {UV_DEFAULT_INDEX,PIP_INDEX_URL}"=https://pypi.tuna.tsinghua.edu.cn/simple" HF_ENDPOINT=https://hf-mirror.com \
+    TRIGA_CONDA_CHANNEL=https://mirrors.tuna.tsinghua.edu.cn/anaconda/cloud/conda-forge
 fi
 [[ $venv ]] || { [[ $target == docs ]] && venv=$PWD/.venv-docs; } || venv=$PWD/.venv
 [[ ! -e $venv || -f $venv/pyvenv.cfg || ! $(ls -A "$venv") =~ [^[:space:]] || -f $venv/CACHEDIR.TAG ]] ||

@@ -123,7 +123,7 @@ def _shared_memory() -> str:
 
 
 def _back_ends() -> str:
-    installed = {name: next(distributions(name=name), None) for name in ("vllm", "sglang", "megatron-core")}
+    installed = {name: next(iter(distributions(name=name)), None) for name in ("vllm", "sglang", "megatron-core")}
     if not any(installed.values()):
         raise _Absent("Language models run on engine=hf. For vLLM and Megatron: `bash requirements/install.sh reason`.")
     return ", ".join(f"{name} {found.version}" for name, found in installed.items() if found)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from triga.device import upload
+
 
 def perceptron(inputs: int, width: int, outputs: int, activation: type[nn.Module], gain: float) -> nn.Sequential:
     """Two hidden layers, initialised orthogonally. `gain` scales the last layer."""
@@ -30,7 +32,7 @@ class Standardize(nn.Module):
         return ((rows - self.mean) * (self.variance + 1e-6).rsqrt()).clamp(-10, 10)
 
     def update(self, rows: Tensor) -> None:
-        variance, mean = torch.var_mean(rows.to(self.mean), dim=0, correction=0)
+        variance, mean = torch.var_mean(upload(rows, self.mean.device).float(), dim=0, correction=0)
         self.count += len(rows)
         new, shift = len(rows) / self.count, mean - self.mean
         self.variance.copy_((1 - new) * self.variance + new * variance + new * (1 - new) * shift.square())

@@ -59,7 +59,7 @@ class CachedDecoder:
             if width > 1:  # padding sees itself, so that its softmax is defined
                 own = torch.eye(width, dtype=torch.bool, device=mask.device)
                 mask = (mask | own).tril()
-            options = {"attention_mask": mask, "triga_cache": self._cache}
+            options: dict[str, Any] = {"attention_mask": mask, "triga_cache": self._cache}
             logits, values, _ = self._policy.run(last, self._ids, **options, **self._options)
             self._cache.length += width
         else:

@@ -52,8 +52,12 @@ def pack(
     The width is the one that costs a model of `hidden_size` least, padded to a `multiple`.
     """
     numbers: dict[Ids, int] = {}
+
+    def number(ids: Ids) -> int:
+        return numbers.setdefault(ids, len(numbers))
+
     sequences = [
-        _Sequence(*(numbers.setdefault(ids, len(numbers)) for ids in (prompt, fed)), len(prompt), len(fed))
+        _Sequence(number(prompt), number(fed), len(prompt), len(fed))
         for prompt, fed in zip(prompts, (completion[:-1] for completion in completions), strict=True)
     ]
     places, widths = _cheapest(sequences, hidden_size) if share else _arrange(sequences, 0)
@@ -61,9 +65,9 @@ def pack(
     cells = torch.zeros(4, len(widths), width, dtype=torch.int64)
     for sequence, (row, root, branch) in set(zip(sequences, places, strict=True)):
         parts = (sequence.prompt, root, 0, -1), (sequence.fed, branch, sequence.prompt_length, branch)
-        for number, start, position, path in parts:
-            span = cells[:, row, start : start + len(tokens[number])]
-            span[0], span[1], span[2], span[3] = tokens[number], torch.arange(span.shape[1]) + position, root, path
+        for part, start, position, path in parts:
+            span = cells[:, row, start : start + len(tokens[part])]
+            span[0], span[1], span[2], span[3] = tokens[part], torch.arange(span.shape[1]) + position, root, path
     predictors = []
     for sequence, (row, root, branch) in zip(sequences, places, strict=True):
         first = row * width + branch

@@ -107,7 +107,7 @@ class Updates(ABC):
     def _means(self, tallies: Sequence[Columns], norms: Sequence[Tensor]) -> dict[str, float]:
         """Over updates. They are read only now, so that the host has not waited for the device in between."""
         names = dict.fromkeys(name for tally in tallies for name in tally)
-        mine = {name: sum(tally.get(name, 0) for tally in tallies) for name in names}
+        mine: Columns = {name: sum(tally.get(name, 0) for tally in tallies) for name in names}
         norm = upload(torch.stack(list(norms)).sum(), self._compute.device)
         sums = ranks.add_up_named(mine | {"grad_norm": norm * (ranks.rank() == 0)})
         if not math.isfinite(sums["grad_norm"]):
