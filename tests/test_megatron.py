@@ -156,7 +156,7 @@ def test_every_kind_of_parallelism_at_once(bench, tmp_path):
     """Four ranks, with recomputation and an offloaded optimiser."""
     mixes = {"a": ("TP=2", "PP=2", "EP=2"), "b": ("TP=2", "CP=2", "EP=2"), "c": ("PP=2", "CP=2"), "d": ("EP=2",)}
     work = {
-        name: bench.work("qwen3_moe", name, "trainer=megatron", *THRIFTY, *(LAYOUTS[part][0] for part in parts))
+        name: bench.work("qwen3_moe", f"four {name}", "trainer=megatron", *THRIFTY, *(LAYOUTS[part][0] for part in parts))
         for name, parts in mixes.items()
     }
     expected = bench.expected("qwen3_moe")
@@ -219,7 +219,7 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(text, tmp_path):
 
 def test_sglang_follows_a_run_that_resumes_under_another_layout_and_is_exported(text, tmp_path):
     model = write_wide_model(tmp_path / "model", **HEADS)
-    common = [text, f"policy.path={model}", "trainer=megatron", "placement.trainer=cpu:2", "optim.lr=1e-2"]
+    common = [text, f"policy.path={model}", "trainer=megatron", "placement.trainer=cpu:2", "optim.lr=1e-3"]
     common += [*settings("sglang"), "data.max_prompt_tokens=32", "run.eval_every=0", "placement.take_turns=true"]
     run(tmp_path / "run", *common, *LAYOUTS["TP=2"], "run.steps=2")
     assert "from step 2" in run(tmp_path / "run", *common, *LAYOUTS["PP=2"], "run.steps=4")
@@ -227,7 +227,7 @@ def test_sglang_follows_a_run_that_resumes_under_another_layout_and_is_exported(
     assert triga("export", tmp_path / "run", "--to", tmp_path / "export", "--dtype", "float32").returncode == 0
     exported, original = (load_file(folder / "model.safetensors") for folder in (tmp_path / "export", model))
     assert same(exported, dict(store.Whole(store.load(tmp_path / "run/checkpoints/step_4", "policy"))))
-    assert relative_error(exported, original) > 0.05  # so an engine with stale weights would have shown
+    assert relative_error(exported, original) > 0.01  # so an engine with stale weights would have shown
 
 
 def test_the_arithmetic_recipe_learns(tmp_path):

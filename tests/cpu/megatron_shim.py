@@ -21,6 +21,9 @@ class Stream:
 def answer_to_cuda():
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     import torch
+    from torch.utils._device import _device_constructors
+
+    _device_constructors()  # cached now, so that `with torch.device(...)` goes on knowing the real functions
 
     def on_cpu(make):
         def made(*args, pin_memory=False, **options):
