@@ -59,6 +59,7 @@ def measure(side: str, device: str, seed: int, data: Path) -> tuple[float, float
     """Its figure, and in GB the most host memory that its processes held at once."""
     file, name = side.split(":")
     variables = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    variables |= {"THP_MEM_ALLOC_ENABLE": "1"}  # or page faults are a fifth of a large tensor's cost
     variables |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     command, peak = [PYTHONS[file], HERE / f"{file}.py", name, device, str(seed), data], 0
     with tempfile.TemporaryFile("w+") as output:

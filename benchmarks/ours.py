@@ -114,7 +114,7 @@ def push_cube(trial: Trial) -> float:
 
 def collection(trial: Trial) -> float:
     sizes = [f"env.num_envs={work.COLLECTING_ENVS}", f"rollout.horizon={work.EPISODE}", "optim.epochs=1", "optim.lr=0"]
-    _, *lines = train(trial, "maniskill_ppo_mlp", *PUSHING, *sizes, "run.steps=5").metrics()
+    _, *lines = train(trial, "maniskill_ppo_mlp", *PUSHING, *sizes, "run.steps=4").metrics()
     return sum(line["env_steps"] for line in lines) / sum(line["time/collect"] for line in lines)
 
 

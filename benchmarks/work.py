@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUPS, GROUP_SIZE, NEW_TOKENS, GRPO_STEPS = 4, 8, 64, 3
+GROUPS, GROUP_SIZE, NEW_TOKENS, GRPO_STEPS = 4, 8, 64, 2
 """The first step warms up, and is not counted."""
 ARITHMETIC_TARGET, ARITHMETIC_EVERY = 0.85, 5
 
 TASK, CONTROL, EPISODE = "PushCube-v1", "pd_joint_delta_pos", 50
 ENVS, HORIZON, MINIBATCH, EPOCHS, WIDTH, PPO_STEPS = 8, 250, 250, 10, 64, 5
-COLLECTING_ENVS = 32
+COLLECTING_ENVS = 128
 PUSH_TARGET, PUSH_EVERY, PUSH_EPISODES = 0.9, 10_000, 50
 """Environment steps between evaluations, and the episodes in each."""
 

@@ -74,6 +74,23 @@ def test_a_chunk_equals_stock_steps_and_renders_once(task, monkeypatch):
     assert first.obs["image"].std() > 10 and (first.obs["image"] != last.obs["image"]).any()
 
 
+@pytest.mark.parametrize("control", ["pd_joint_delta_pos", "pd_ee_delta_pose"])
+def test_the_shortcuts_change_no_state_or_reward(control, monkeypatch):
+    simulator = maniskill.make("PickCube-v1", kwargs={"control_mode": control})
+    from triga_envs.maniskill import shortcuts
+
+    def episode():
+        simulator.reset(0, 3)
+        actions = np.random.default_rng(0).uniform(-1, 1, (20, *simulator.action_shape))
+        return [[simulator.step(action).reward, *simulator.observe()["state"]] for action in actions]
+
+    assert shortcuts.Pose.create is shortcuts.pose
+    short = episode()
+    monkeypatch.setattr(shortcuts.Pose, "create", shortcuts.stock_pose)
+    monkeypatch.setattr(shortcuts.Articulation, "set_joint_drive_targets", shortcuts.stock_targets)
+    assert short == episode() and short[0] != short[-1]
+
+
 def test_the_named_cube_decides_success_and_no_position_leaks():
     simulator = maniskill.make("ReachNamedCube-v1", pixels=True, kwargs={"expert_gain": 6, "expert_noise": 0})
     liar = maniskill.make("ReachNamedCube-v1", pixels=True, kwargs={"wrong_instruction": True})

@@ -156,7 +156,9 @@ def test_every_kind_of_parallelism_at_once(bench, tmp_path):
     """Four ranks, with recomputation and an offloaded optimiser."""
     mixes = {"a": ("TP=2", "PP=2", "EP=2"), "b": ("TP=2", "CP=2", "EP=2"), "c": ("PP=2", "CP=2"), "d": ("EP=2",)}
     work = {
-        name: bench.work("qwen3_moe", f"four {name}", "trainer=megatron", *THRIFTY, *(LAYOUTS[part][0] for part in parts))
+        name: bench.work(
+            "qwen3_moe", f"four {name}", "trainer=megatron", *THRIFTY, *(LAYOUTS[part][0] for part in parts)
+        )
         for name, parts in mixes.items()
     }
     expected = bench.expected("qwen3_moe")

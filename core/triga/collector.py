@@ -91,13 +91,13 @@ class Collector:
             await self._replay(schedule)
         log = _Log(trail=[self._trail])
         while log.count < turns * len(self._slots):
-            slots = self._free_slots()
-            if len(slots):
+            if size(self._live) < len(self._slots) and len(slots := self._free_slots()):
                 await self._start(slots, schedule(self._numbers[slots]), {})
             ran = self._live["slot"]
             lost = await self._turn(temperature, log, train=True)
-            over = ran[~torch.isin(self._numbers[ran], torch.cat([self._live["number"], lost]))]
-            self._numbers[over] += self._total_slots
+            if size(self._live) < len(ran):
+                over = ran[~torch.isin(self._numbers[ran], torch.cat([self._live["number"], lost]))]
+                self._numbers[over] += self._total_slots
         if size(self._live):
             log.episodes.append(self._live | {"bootstrap": await self._value(self._obs, log, temperature)})
         self._trail = self._still_open(concat(log.trail))
@@ -162,6 +162,8 @@ class Collector:
         self._log_decisions(log, number, decisions, rewards, train)
         if log.trail:
             log.trail.append({"number": number, "turn": turn, "chunk": decisions.chunks})
+        if not ended:
+            return number[:0]
         lost = ended["number"][ended["end"] == End.LOST]
         if len(lost):
             log.forget(lost)
@@ -188,6 +190,9 @@ class Collector:
             "success": self._import(step.success),
             **self._import(step.measures),
         }
+        if not end.any():  # all are still open, as on most turns
+            self._live, self._obs = live, take(obs, end == End.OPEN)  # a copy, for the arrays may be reused
+            return Ragged.from_padded(padded, executed), {}, {}
         observed = end[(end == End.OPEN) | (end == End.TRUNCATED)]
         self._live, self._obs = take(live, end == End.OPEN), take(obs, observed == End.OPEN)
         return Ragged.from_padded(padded, executed), take(live, end != End.OPEN), take(obs, observed == End.TRUNCATED)

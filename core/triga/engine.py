@@ -81,12 +81,12 @@ class HFEngine:
         here = self._compute.device
         home = (given if isinstance(given, Tensor) else given.values).device
         count, fillers = len(given), -len(given) % (exactly or 1)
-        every = torch.arange(count + fillers, device=home).clamp(max=count - 1)
+        limit = exactly or self._config.batch_decisions
         with self._compute.autocast():
-            parts = [
-                decide(move(take(obs, rows), here), given[rows].to(here))
-                for rows in every.split(exactly or self._config.batch_decisions)
-            ]
+            if count <= limit and not fillers:
+                return decide(move(obs, here), given.to(here))._replace(version=self._version).to(home)
+            every = torch.arange(count + fillers, device=home).clamp(max=count - 1)
+            parts = [decide(move(take(obs, rows), here), given[rows].to(here)) for rows in every.split(limit)]
         rows = concat({"chunks": part.chunks, "lengths": part.lengths} for part in parts)
         inputs, tokens = concat(part.inputs for part in parts), concat(part.tokens for part in parts)
         if fillers:

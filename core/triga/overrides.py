@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from triga_envs.errors import UserError, suggest
+from triga_envs.errors import UserError, first_line, suggest
 
 GROUPS = ("policy", "env", "algorithm", "engine", "trainer", "placement")
 """The sections that are chosen by name."""
@@ -98,7 +98,3 @@ def _is_free_form(tree: DictConfig, key: str) -> bool:
     parents = itertools.accumulate(key.split(".")[:-1], "{}.{}".format)
     nodes = (OmegaConf.select(tree, parent) for parent in parents)
     return any(isinstance(node, DictConfig) and OmegaConf.get_type(node) is dict for node in nodes)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().splitlines()[0].removesuffix(".")

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from triga_envs.errors import UserError, pip_install
+from triga_envs.errors import UserError, first_line, pip_install
 
 MODELSCOPE = "modelscope:"
 _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py")
@@ -37,7 +37,7 @@ def fetch(key: str, path: str, patterns: Sequence[str] | None = None, *, kind: s
     try:
         return Path(snapshot_download(path, **options))
     except Exception as error:  # and so does a network
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise UserError(f"{key}={path} is not a folder, and could not be fetched from the hub: {reason}") from None
 
 
@@ -56,8 +56,7 @@ def _from_modelscope(key: str, path: str, patterns: tuple[str, ...], kind: str) 
     except Exception as error:
         with suppress(Exception):
             return Path(snapshot_download(name, local_files_only=True, **options))
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{key}={path} could not be fetched from ModelScope: {reason}") from None
+        raise UserError(f"{key}={path} could not be fetched from ModelScope: {first_line(error)}") from None
 
 
 def source(key: str, path: str) -> str:
@@ -79,6 +78,6 @@ def load(loader: Any, key: str, path: str, **options: Any) -> Any:
         except Exception:  # a partial cache fails in many ways
             return loader.from_pretrained(place, **options)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        reason = str(error).strip().splitlines()[0].replace("trust_remote_code=True", "policy.trust_remote_code=true")
+        reason = first_line(error).replace("trust_remote_code=True", "policy.trust_remote_code=true")
         where = "that folder" if Path(place).is_dir() else "the hub, and is not a folder. Check its spelling"
         raise UserError(f"{key}={path} could not be loaded from {where}.\ntransformers says: {reason}") from None

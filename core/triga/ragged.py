@@ -67,6 +67,8 @@ class Ragged:
 
     def head(self, lengths: Tensor) -> "Ragged":
         """The first lengths[i] entries of each row."""
+        if torch.equal(lengths, self.lengths):
+            return self
         rows = torch.arange(len(self), device=lengths.device)
         return Ragged.of(self.values[members(self.offsets, rows, lengths)], lengths)
 

@@ -27,9 +27,9 @@ from triga.config import (
     PlacementConfig,
     TorchTrainerConfig,
 )
-from triga.overrides import GROUPS, assign, first_line, flatten, parse
+from triga.overrides import GROUPS, assign, flatten, parse
 from triga.schema import violations
-from triga_envs.errors import UserError, suggest
+from triga_envs.errors import UserError, first_line, suggest
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from triga_envs import machine
+from triga_envs.errors import first_line
 
 PLACES = {"libero": ".cache/libero/assets", "maniskill": ".maniskill", "sapien": ".sapien"}
 """Each part of the folder, and where its simulator looks for it under the home folder."""
@@ -61,7 +62,7 @@ def main() -> int:
         try:
             fetch(simulator, options.folder)
         except Exception as error:  # a network fails in many ways
-            reason, status = str(error).strip().partition("\n")[0], 1
+            reason, status = first_line(error), 1
             print(f"error: the assets of {simulator} could not be fetched: {reason}", file=sys.stderr)
     if done := list(link(options.folder)):
         print("\n".join(done))

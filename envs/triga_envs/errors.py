@@ -59,3 +59,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := transposed or difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.55):
         return f"Did you mean {names[nearest[0]]}?"
     return f"Choose from: {', '.join(list(names.values())[:16])}{', ...' if len(names) > 16 else '.'}"
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, to go inside a sentence."""
+    return str(error).strip().partition("\n")[0].removesuffix(".")

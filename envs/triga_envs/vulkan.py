@@ -7,6 +7,7 @@ import asyncio
 import importlib.util
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 from triga_envs import machine
@@ -28,6 +29,8 @@ def choose_driver() -> None:
     driver = software_driver()
     if driver and not _CHOSEN_BY & os.environ.keys() and machine.gpu_uuid() is None:
         os.environ["VK_ICD_FILENAMES"] = str(driver)
+        # Otherwise Mesa makes a folder of its own, and crashes if another process is making it too.
+        os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
 
 
 def remedy(gpu: bool) -> str:

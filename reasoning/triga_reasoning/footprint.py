@@ -4,7 +4,7 @@ import logging
 
 from triga import UserError
 from triga.config import Footprint
-from triga.overrides import first_line
+from triga_envs.errors import first_line
 from triga_reasoning import shapes
 from triga_reasoning.config import LOGITS, CausalLMConfig, TextConfig
 from triga_reasoning.megatron.config import MegatronConfig

@@ -47,7 +47,7 @@ class Problems:
     restarts = 0
 
     def __init__(self, config: TextConfig, slots: int) -> None:
-        reward, self._turns = config.reward, config.rollout.turns if config.tools else 1
+        reward, self._turns = config.reward, config.rollout.turns
         self._rewards, self._whole = Rewards(reward), reward.answer == "whole"
         self._grader = grader.Grader(reward.grader_timeout_s, reward.grader_memory_mb)
         rows = config.data.load(graded=GRADER in reward.parts)

@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 
 _FAREWELL_S = 20
 """How long a node that has failed waits for the others to connect, so as to tell them."""
-_VISIBLE_S = 15
-"""How long a new file may take to show on another node."""
 
 
 @dataclass(frozen=True)
@@ -263,7 +261,7 @@ def _connect(gang: Gang, wait_s: float) -> _Link:
 
 
 def _read(secret: Path, link: _Link) -> str:
-    deadline = time.monotonic() + _VISIBLE_S
+    deadline = time.monotonic() + node.VISIBLE_S
     while time.monotonic() < deadline:
         with suppress(OSError):
             return secret.read_text()

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+import torch
+
 from triga.collector import Collector
 from triga.config import ROLES, Config
 from triga.device import Compute
@@ -15,6 +17,9 @@ from triga.scheduler.placement import Plan
 from triga.trace import Pulse, Tracer
 from triga.worker import Local
 from triga_envs.machine import cpu_count
+
+_SMALL = 100_000
+"""Parameters. More threads gain such a policy nothing, and they spin on the simulators' cores between its calls."""
 
 
 @asynccontextmanager
@@ -32,6 +37,9 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
         with tracers["trainer"].span("start"):
             policy = roles.build_policy(config, spec, compute)
             trainer = tracers["trainer"].watch(config.trainer.build(config, policy, compute))
+        if "image" not in spec.shapes and sum(parameter.numel() for parameter in policy.parameters()) < _SMALL:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         with tracers["engine"].span("start"):
             sampler = roles.build_policy(config, spec, compute) if overlap else policy
             engine = tracers["engine"].watch(config.engine.build(sampler, compute))

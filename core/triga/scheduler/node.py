@@ -20,6 +20,8 @@ from triga_envs.errors import RunError
 from triga_envs.machine import adopting_orphans, cpu_count, die_with_parent
 
 LOOPBACK = "127.0.0.1"
+VISIBLE_S = 15
+"""How long a new file may take to show on another node."""
 RANK_LABEL = "triga.node"
 
 START_S = 180

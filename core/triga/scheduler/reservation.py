@@ -16,13 +16,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from triga.config import Config
 from triga.progress import say
-from triga.scheduler.node import RANK_LABEL
+from triga.scheduler.node import RANK_LABEL, VISIBLE_S
 from triga.scheduler.placement import Cluster, Plan
 from triga_envs.errors import RunError, UserError
 from triga_envs.machine import cpu_count
-
-_VISIBLE_S = 15
-"""How long a new file may take to show on another node."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +138,7 @@ def _describe(cwd: Path, marker: Path, paths: Mapping[str, str]) -> Machine:
     with suppress(OSError):
         os.chdir(cwd)
     os.environ["HOME"] = os.environ.get("TRIGA_HOME", str(Path.home()))
-    deadline = time.monotonic() + _VISIBLE_S
+    deadline = time.monotonic() + VISIBLE_S
     while not marker.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
     seen = {setting: _look(path) for setting, path in paths.items()}

@@ -22,7 +22,7 @@ from triga.training.feed import Feed
 from triga.training.optimizer import lr_scale
 from triga.training.rehearsal import largest_inputs
 from triga_envs import RunError, Spec
-from triga_envs.errors import OutOfMemory
+from triga_envs.errors import OutOfMemory, first_line
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def minding_memory() -> Iterator[None]:
         if not out_of_memory(error):
             raise
         raise OutOfMemory(
-            f"the trainer ran out of memory: {str(error).partition(chr(10))[0][:200]}\nIt needs less with a lower "
+            f"the trainer ran out of memory: {first_line(error)[:200]}\nIt needs less with a lower "
             "trainer.microbatch_tokens, trainer.gradient_checkpointing=true, more ranks, or trainer.cpu_offload=true "
             "(under Megatron, trainer.offload_optimizer=true)."
         ) from None

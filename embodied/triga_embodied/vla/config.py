@@ -13,11 +13,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from triga import exports, recipes
 from triga.config import Config, ExportOptions, Footprint
-from triga.overrides import first_line
 from triga.schema import Count, Natural, OptionalCount, Positive, above, one_of, violations, within
 from triga_embodied.base import RobotPolicyConfig
 from triga_embodied.vla import files
 from triga_envs import UserError
+from triga_envs.errors import first_line
 
 if TYPE_CHECKING:
     from torch import Tensor

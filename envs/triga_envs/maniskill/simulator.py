@@ -6,6 +6,7 @@ import numpy as np
 import sapien
 import torch
 
+from triga_envs.maniskill import shortcuts
 from triga_envs.maniskill.task import Task
 from triga_envs.protocol import End
 from triga_envs.simulator import Outcome, Simulator
@@ -16,6 +17,7 @@ class ManiSkill(Simulator):
 
     @torch.inference_mode()
     def __init__(self, name: str, *, pixels: bool = False, **options: Any) -> None:
+        shortcuts.install()
         task = self._task = Task(name, pixels=pixels, **options)
         self._env, self._pixels = task.env, pixels
         self.tasks, self.action_shape, self.about = [name], task.action_shape, task.about
