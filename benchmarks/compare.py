@@ -37,6 +37,7 @@ COMPARISONS = {
     "generation": Comparison("tokens/s", "ours:generation", "peers:generation"),
     "ppo_rate": Comparison("steps/s", "ours:ppo_rate", "peers:ppo_rate"),
     "push_cube": Comparison("s", "peers:push_cube", "ours:push_cube"),
+    "push_cube_alike": Comparison("s", "peers:push_cube_alike", "ours:push_cube"),
     "vla_step": Comparison("s", "ours:vla_recomputed", "ours:vla_kept"),
     "collection": Comparison("steps/s", "ours:collection", "peers:simulator_rate"),
     **{
@@ -56,7 +57,7 @@ COMPARISONS = {
 
 
 def measure(side: str, device: str, seed: int, data: Path) -> tuple[float, float]:
-    """Its figure, and in GB the most host memory that its processes held at once."""
+    """Its figure, and in GB the largest sum of its processes' resident memory."""
     file, name = side.split(":")
     variables = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "HF_HUB_DISABLE_TELEMETRY": "1"}
     variables |= {"THP_MEM_ALLOC_ENABLE": "1"}  # or page faults are a fifth of a large tensor's cost

@@ -47,7 +47,7 @@ def _trl(trial: Trial, rows: list, reward: Callable, done: Callable, **settings:
         optim="adamw_torch_fused",
         lr_scheduler_type="constant",
         num_generations=work.GROUP_SIZE,
-        pad_to_multiple_of=None,
+        loss_type="grpo",
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
@@ -120,11 +120,15 @@ def generation(trial: Trial) -> float:
 
 
 class _Push(gymnasium.Env):
-    """The stock task, without ManiSkill's wrappers and in inference mode, which is its fastest. It never ends early."""
+    """The stock task, without ManiSkill's wrappers and in inference mode, which is its fastest.
 
-    def __init__(self) -> None:
+    With `short`, it has the episodes of Triga's recipe: 20 steps, or until success. Otherwise it never ends early.
+    """
+
+    def __init__(self, short: bool = False) -> None:
         import mani_skill.envs  # noqa: F401
 
+        self._short = short
         torch.set_num_threads(1)
         with torch.inference_mode():
             options = {"obs_mode": "state", "control_mode": work.CONTROL, "render_backend": "cpu"}
@@ -140,19 +144,21 @@ class _Push(gymnasium.Env):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         state, reward, _, _, info = self._env.step(torch.from_numpy(action[None]))
         self._steps += 1
-        return state[0].numpy(), float(reward), False, self._steps == work.EPISODE, {"success": bool(info["success"])}
+        success = bool(info["success"])
+        over = (success or self._steps == 20) if self._short else self._steps == work.EPISODE
+        return state[0].numpy(), float(reward), False, over, {"success": success}
 
 
-def _ppo(trial: Trial, **settings: Any) -> Any:
+def _ppo(trial: Trial, short: bool = False, width: int = work.WIDTH, **settings: Any) -> Any:
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
     torch.set_num_threads(1)
-    envs = VecNormalize(SubprocVecEnv([_Push] * work.ENVS), gamma=0.8)
-    network = {"log_std_init": -0.5, "net_arch": [work.WIDTH] * 2, "optimizer_kwargs": {"fused": True, "eps": 1e-5}}
+    envs = VecNormalize(SubprocVecEnv([partial(_Push, short)] * work.ENVS), gamma=0.8)
+    network = {"log_std_init": -0.5, "net_arch": [width] * 2, "optimizer_kwargs": {"fused": True, "eps": 1e-5}}
     sizes = {"n_steps": work.HORIZON, "batch_size": work.MINIBATCH, "n_epochs": work.EPOCHS, "policy_kwargs": network}
     rates = {"learning_rate": 1e-3, "gamma": 0.8, "gae_lambda": 0.9}
-    return PPO("MlpPolicy", envs, device=trial.device, seed=trial.seed, **sizes, **rates, **settings)
+    return PPO("MlpPolicy", envs, device=trial.device, seed=trial.seed, **sizes | rates | settings)
 
 
 def _learn(model: Any, steps: int) -> float:
@@ -168,7 +174,16 @@ def ppo_rate(trial: Trial) -> float:
 
 
 def push_cube(trial: Trial) -> float:
-    model, env, seconds = _ppo(trial, target_kl=0.1), _Push(), 0.0
+    return _seconds_to_push(_ppo(trial, target_kl=0.1))
+
+
+def push_cube_alike(trial: Trial) -> float:
+    """With the episodes, batch, network and epochs of Triga's recipe."""
+    return _seconds_to_push(_ppo(trial, short=True, width=128, n_steps=1000 // work.ENVS, n_epochs=8))
+
+
+def _seconds_to_push(model: Any) -> float:
+    env, seconds = _Push(), 0.0
 
     def succeeds(seed: int) -> bool:
         state, _ = env.reset(seed=seed)
@@ -206,4 +221,9 @@ def simulator_rate(trial: Trial) -> float:
 
 
 if __name__ == "__main__":
-    work.answer({f.__name__: f for f in (grpo_step, arithmetic, generation, ppo_rate, push_cube, simulator_rate)})
+    work.answer(
+        {
+            f.__name__: f
+            for f in (grpo_step, arithmetic, generation, ppo_rate, push_cube, push_cube_alike, simulator_rate)
+        }
+    )

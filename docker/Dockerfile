@@ -12,7 +12,6 @@ RUN ln -s /opt/triga/switch_env /usr/local/bin/switch_env
 CMD ["bash"]
 
 FROM base AS embodied
-# hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends \
       libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0 libopengl0 libvulkan1 libx11-6 libxext6 \
     && rm -rf /var/lib/apt/lists/*
@@ -27,7 +26,6 @@ ENV VIRTUAL_ENV=/opt/venv/openvla PATH=/opt/venv/openvla/bin:$PATH
 
 FROM base AS maths
 # The engines' Triton kernels are compiled as they first run.
-# hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ libnuma1 && rm -rf /var/lib/apt/lists/*
 ARG ENGINE=vllm
 RUN bash requirements/install.sh reason --device cuda --engine "$ENGINE" --venv /opt/venv/reason

@@ -84,7 +84,7 @@ def test_the_shortcuts_change_no_state_or_reward(control, monkeypatch):
         actions = np.random.default_rng(0).uniform(-1, 1, (20, *simulator.action_shape))
         return [[simulator.step(action).reward, *simulator.observe()["state"]] for action in actions]
 
-    assert shortcuts.Pose.create is shortcuts.pose
+    assert shortcuts.Pose.create is shortcuts.create_pose
     short = episode()
     monkeypatch.setattr(shortcuts.Pose, "create", shortcuts.stock_pose)
     monkeypatch.setattr(shortcuts.Articulation, "set_joint_drive_targets", shortcuts.stock_targets)

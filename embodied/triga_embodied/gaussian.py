@@ -48,7 +48,7 @@ class GaussianPolicy(Policy):
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         inputs = self.prepare(obs)
-        outputs, values = self.predict(inputs)
+        outputs, values = self._predicted(inputs)
         chunks = self._means(outputs).clone()
         if temperature:
             chunks += temperature * self.log_std.exp() * seeds.normal(keys, self.max_tokens).view_as(chunks)
@@ -66,15 +66,25 @@ class GaussianPolicy(Policy):
         return Decisions(chunks, self.prepare(obs) | {"chunk": chunks}, self._lengths(chunks), {})
 
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        tokens = self._tokens(*self.predict(inputs), inputs["chunk"], temperature, entropy)
+        tokens = self._tokens(*self._predicted(inputs), inputs["chunk"], temperature, entropy)
         return {name: Ragged.of(column, self._lengths(inputs["chunk"])) for name, column in tokens.items()}
 
     def _lengths(self, chunks: Tensor) -> Tensor:
         return torch.full((len(chunks),), self.max_tokens, device=chunks.device)
 
-    def _means(self, outputs: Tensor) -> Tensor:
+    def _predicted(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
+        if not isinstance(pair := self.predict(inputs), tuple) or len(pair) != 2:
+            raise UserError("`predict` must give a pair: the outputs, and the values or None.")
+        outputs, values = pair
         if outputs.shape[1:] != (self.outputs,):
             raise UserError(f"`predict` gave {list(outputs.shape)}, but must give self.outputs={self.outputs} a row.")
+        if values is not None and values.shape != (len(outputs), self.shape[0]):
+            raise UserError(
+                f"`predict` gave values of {list(values.shape)}, but must give spec.chunk={self.shape[0]} a row."
+            )
+        return outputs, values
+
+    def _means(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.max_tokens].float().unflatten(1, self.shape)
 
     def _logits(self, outputs: Tensor) -> Tensor:

@@ -55,7 +55,13 @@ def link(folder: Path) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser("link_assets", description="Link assets to where the simulators look.")
     usual = os.environ.get("TRIGA_ASSETS") or machine.cache_folder() / "assets"
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(usual), help=f"default: {usual}")
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path(usual),
+        help=f"with libero/, maniskill/ or sapien/. Default: $TRIGA_ASSETS, now {usual}",
+    )
     parser.add_argument("--fetch", action="append", default=[], choices=("libero", "maniskill"), help="download first")
     options, status = parser.parse_args(), 0
     for simulator in options.fetch:

@@ -111,8 +111,10 @@ def own_loss(setting: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         except TypeError as error:
             raise UserError(f"algorithm.loss={setting} is called with ratio, advantage and logprob: {error}") from None
         if not isinstance(result, Tensor) or result.shape != logprob.shape or not result.requires_grad:
+            gave = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise UserError(
-                f"algorithm.loss={setting} must give a tensor with a gradient, and an entry for each token."
+                f"algorithm.loss={setting} must give a tensor with a gradient, and an entry for each token. "
+                f"For {len(logprob)} tokens it gave {gave}."
             )
         return result
 

@@ -21,7 +21,7 @@ from triga.training import ranks, split
 from triga.training.feed import Feed
 from triga.training.optimizer import lr_scale
 from triga.training.rehearsal import largest_inputs
-from triga_envs import RunError, Spec
+from triga_envs import RunError, Spec, UserError
 from triga_envs.errors import OutOfMemory, first_line
 
 
@@ -58,7 +58,8 @@ class Updates(ABC):
     def __init__(self, config: Config, policy: Policy, compute: Compute, replica: ranks.Replica) -> None:
         self._config, self._policy, self._compute, self._replica = config, policy, compute, replica
         if config.algorithm.loss:
-            objective.own_loss(config.algorithm.loss)  # so that a mistake shows before anything is collected
+            ones = torch.ones(2, requires_grad=True)  # so that a mistake shows before anything is collected
+            objective.own_loss(config.algorithm.loss)(ones, ones.detach(), -ones)
 
     @abstractmethod
     def _run(self, work: Pass, *, reference: bool = False) -> None:
@@ -76,6 +77,8 @@ class Updates(ABC):
             inputs = largest_inputs(self._config, spec, self._policy, self._compute.device, self._replica.count)
 
         def total(index: int, scores: Columns) -> Tensor:
+            if self._config.algorithm.critic and "value" not in scores:
+                raise UserError(f"algorithm={self._config.algorithm.name} needs values, and the policy gives none.")
             return torch.stack([column.values.sum() for column in scores.values()]).sum()
 
         return Pass(1, lambda index: inputs, total, entropy=bool(self._config.algorithm.entropy_coef))

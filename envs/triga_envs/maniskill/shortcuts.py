@@ -10,14 +10,14 @@ from mani_skill.utils.structs import Articulation, Pose
 stock_pose, stock_targets = Pose.create, Articulation.set_joint_drive_targets
 
 
-def pose(given: Any, device: Any = None) -> Pose:
-    if isinstance(given, list) and len(given) == 1 and isinstance(given[0], sapien.Pose):
-        return Pose(torch.from_numpy(np.concatenate([given[0].p, given[0].q])[None]).to(device))
-    return stock_pose(given, device)
+def create_pose(pose: Any, device: Any = None) -> Pose:
+    if isinstance(pose, list) and len(pose) == 1 and isinstance(pose[0], sapien.Pose):
+        return Pose(torch.from_numpy(np.concatenate([pose[0].p, pose[0].q])[None]).to(device))
+    return stock_pose(pose, device)
 
 
 def set_targets(robot: Articulation, targets: Any, joints: Any = None, joint_indices: Any = None) -> None:
-    if robot.scene.gpu_sim_enabled or not isinstance(targets, torch.Tensor) or targets.ndim != 2:
+    if robot.scene.gpu_sim_enabled or not isinstance(targets, torch.Tensor) or targets.shape != (1, len(joints)):
         stock_targets(robot, targets, joints, joint_indices)
         return
     row = targets.numpy()[0]
@@ -26,4 +26,4 @@ def set_targets(robot: Articulation, targets: Any, joints: Any = None, joint_ind
 
 
 def install() -> None:
-    Pose.create, Articulation.set_joint_drive_targets = staticmethod(pose), set_targets
+    Pose.create, Articulation.set_joint_drive_targets = staticmethod(create_pose), set_targets
