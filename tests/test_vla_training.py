@@ -99,6 +99,17 @@ def test_frozen_layers_run_once_a_frame_and_the_gradient_is_the_same(name, vla):
     assert all(relative_error(moved, results[0]) < 2e-3 for moved in results.values())
 
 
+@pytest.mark.vla
+@pytest.mark.parametrize("family", ["openvla", "pi0"])
+@torch.no_grad()
+def test_compiled_decoding_decides_alike(family, vla):
+    torch._dynamo.utils.counters.clear()
+    obs, keys = observations(TEXTS), torch.arange(len(TEXTS))
+    ours, plain = (build(vla(family), f"policy.compile={on}").act(obs, keys, 1.0) for on in (True, False))
+    torch.testing.assert_close((ours.chunks, ours.tokens), (plain.chunks, plain.tokens), atol=1e-3, rtol=0)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
 def test_with_lora_the_reference_keeps_the_noise_that_rl_started_with(vla):
     policy = build(vla("openvla_oft"), *L1, "policy.lora_rank=2")
     reference = Reference(policy)
