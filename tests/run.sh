@@ -37,4 +37,4 @@ ruff format --check .
 shellcheck --external-sources .ci/run switch_env {benchmarks,examples,examples/cluster,requirements,tests,tests/cpu}/*.sh
 mypy
 lint-imports
-pytest "$@"
+OMP_WAIT_POLICY=passive pytest --numprocesses 2 --dist loadfile "$@"

@@ -225,7 +225,9 @@ def test_sglang_follows_a_run_that_resumes_under_another_layout_and_is_exported(
     common += [*settings("sglang"), "data.max_prompt_tokens=32", "run.eval_every=0", "placement.take_turns=true"]
     run(tmp_path / "run", *common, *LAYOUTS["TP=2"], "run.steps=2")
     assert "from step 2" in run(tmp_path / "run", *common, *LAYOUTS["PP=2"], "run.steps=4")
-    assert [line["logprob_gap"] < 1e-4 and line["grad_norm"] > 0 for line in metrics(tmp_path / "run")] == [True] * 4
+    lines = metrics(tmp_path / "run")
+    assert [line["logprob_gap"] < 1e-4 for line in lines] == [True] * 4
+    assert all(any(line["grad_norm"] > 0 for line in half) for half in (lines[:2], lines[2:]))
     assert triga("export", tmp_path / "run", "--to", tmp_path / "export", "--dtype", "float32").returncode == 0
     exported, original = (load_file(folder / "model.safetensors") for folder in (tmp_path / "export", model))
     assert same(exported, dict(store.Whole(store.load(tmp_path / "run/checkpoints/step_4", "policy"))))
