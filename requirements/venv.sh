@@ -26,6 +26,9 @@ make_venv() {
   [[ -x $venv/bin/python && -f $stamp && ! $dry_run ]] && return
   need_uv
   [[ -x $venv/bin/python && -f $venv/bin/activate ]] || run uv venv --quiet --allow-existing --python 3.11 "$venv"
+  # uv takes a package that it was stopped in the middle of for a whole one. It writes INSTALLER after the other files.
+  local record
+  for record in "$venv"/lib/*/site-packages/*.dist-info; do [[ ! -d $record || -f $record/INSTALLER ]] || run rm -r "$record"; done
   local install=(run uv pip install --python "$venv/bin/python" --compile-bytecode --constraints "$pins")
   local torch=torch==2.13.0
 

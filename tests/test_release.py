@@ -16,6 +16,9 @@ from triga_envs import machine
 
 pytestmark = pytest.mark.release
 
+UV = shutil.which(machine.uv() or "uv")
+PURE = ["antlr4-python3-runtime"]
+
 
 def shell(script, cwd, **variables):
     env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "VIRTUAL_ENV")} | variables
@@ -47,7 +50,7 @@ def test_a_fresh_clone_with_an_empty_home_trains_even_after_an_interrupted_insta
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_both_default_recipes_train_outside_the_checkout(source, clone, tmp_path):
-    shell(f"{machine.uv()} build --quiet --wheel", clone)
+    shell(f"{UV} build --quiet --wheel", clone)
     url = next(clone.glob("dist/*.whl")).as_uri() if source == "wheel" else f"git+{clone.as_uri()}"
     shell(f"source requirements/venv.sh; make_venv {tmp_path}/venv 'triga[embodied] @ {url}'", clone)
     shutil.rmtree(clone)
@@ -71,12 +74,9 @@ def test_each_target_resolves_for_linux_with_cuda_and_needs_no_compiler(extras):
     flags = [f"--extra {extra}" for extra in extras] + [f"--no-binary {name}" for name in PURE]
     platform = "--python-platform x86_64-manylinux_2_36 --python-version 3.11 --only-binary :all:"
     resolved = shell(
-        f"{machine.uv()} pip compile pyproject.toml -c requirements/constraints.txt {platform} {' '.join(flags)}", ROOT
+        f"{UV} pip compile pyproject.toml -c requirements/constraints.txt {platform} {' '.join(flags)}", ROOT
     )
     assert "nvidia-cublas" in resolved
-
-
-PURE = ["antlr4-python3-runtime"]
 
 
 def test_in_a_browser_the_report_draws_plays_and_shows_model_text_as_text(text, tmp_path):
