@@ -120,7 +120,7 @@ def collection(trial: Trial) -> float:
 
 def vla_step(cache_gb: float, trial: Trial) -> float:
     policy = ["policy=pi0", f"policy.path={synthetic.write_pi0(trial.data / 'pi0')}", "policy.statistics=unit"]
-    sizes = ["env.image_size=224", "env.steps=4", "rollout.groups=4", "optim.epochs=4", "optim.minibatch_decisions=8"]
+    sizes = ["env.image_size=224", "env.steps=4", "rollout.groups=2", "optim.epochs=4", "optim.minibatch_decisions=4"]
     return step_seconds(train(trial, SYNTHETIC, *policy, *sizes, f"trainer.frozen_cache_gb={cache_gb}", "run.steps=3"))
 
 
