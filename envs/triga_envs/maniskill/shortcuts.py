@@ -1,4 +1,4 @@
-"""Cheaper forms of the two conversions that take a fifth of a ManiSkill step on a CPU. Their results are the same."""
+"""Cheaper forms of the two conversions that cost a ManiSkill step most on a CPU. Their results are the same."""
 
 from typing import Any
 
