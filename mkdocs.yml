@@ -7,11 +7,20 @@ validation: {anchors: warn}
 markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true, toc_depth: 3}}]
 nav:
   - Start: index.md
-  - Concepts: concepts.md
+  - Tutorials:
+      - A VLA: tutorials/vla.md
+      - Your own ManiSkill task: tutorials/maniskill.md
+      - GRPO on your own data: tutorials/grpo.md
+  - Stopping and resuming: resuming.md
+  - Algorithms: algorithms.md
   - Robots: robots.md
   - Maths: maths.md
+  - Speed on a GPU: gpu.md
   - Clusters: clusters.md
   - Extending: extending.md
   - Settings: config.md
   - Coming from elsewhere: migrating.md
+  - Glossary: glossary.md
+  - Concepts: concepts.md
+  - A tour of the code: tour.md
   - Results: results.md

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 import work
 
-from triga_envs import vulkan
+from triga_envs.render import vulkan
 from triga_reasoning.data import generated
 
 HERE = Path(__file__).parent.resolve()

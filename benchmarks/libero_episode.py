@@ -18,11 +18,12 @@ from functools import partial
 
 import numpy as np
 
-from triga_envs import Starts, libero, machine
-from triga_envs.child import Launch
-from triga_envs.host import ProcessEnv
-from triga_envs.libero import tasks
-from triga_envs.rules import Rules
+from triga_envs import Starts, machine
+from triga_envs.adapters import libero
+from triga_envs.adapters.libero import tasks
+from triga_envs.host.child import Launch
+from triga_envs.host.process_env import ProcessEnv
+from triga_envs.host.rules import Rules
 
 TASK, STEPS, CHUNK = "libero_spatial/0", 220, 8
 Episode = tuple[float, float, np.ndarray]

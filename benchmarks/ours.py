@@ -16,7 +16,8 @@ import synthetic
 import work
 from work import Trial
 
-from triga.folder import RunFolder
+from triga import builders
+from triga.run.folder import RunFolder
 
 HERE = Path(__file__).parent
 SYNTHETIC = str(HERE / "synthetic.yaml")
@@ -165,7 +166,7 @@ def larger_batch(times: int, trial: Trial) -> float:
 
 def larger_data(times: int, trial: Trial) -> float:
     """Reading, checking and tokenising it, as a run does at its start."""
-    from triga import recipes
+    from triga.config import recipes
 
     rows, file = trial.rows("gsm8k"), trial.data / "large.jsonl"
     with file.open("w") as opened:
@@ -176,7 +177,7 @@ def larger_data(times: int, trial: Trial) -> float:
     for data in (trial.data / "gsm8k.jsonl", file):  # the first only imports
         config = recipes.load("math_grpo", [f"policy.path={work.MODEL}", f"data.train={data}", "run.eval_every=0"])
         started = time.perf_counter()
-        config.env.peek(config)
+        builders.env(config).read_spec()
         peeks.append(time.perf_counter() - started)
     return peeks[-1]
 

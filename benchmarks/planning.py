@@ -3,10 +3,9 @@
 import timeit
 from functools import partial
 
-from triga import recipes
-from triga.config import Config
-from triga.scheduler.estimate import describe
-from triga.scheduler.placement import Cluster, place
+from triga.cluster.estimate import describe
+from triga.cluster.placement import Cluster, place
+from triga.config import Config, recipes
 
 
 def plan(config: Config, nodes: int) -> str:

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from triga import recipes
-from triga.config import Allotment, Config, EnvConfig
+from triga.builders import EnvBuilder, EnvResources
+from triga.config import EnvConfig, recipes
+from triga_embodied.builders import MLPBuilder
 from triga_embodied.config import MLPConfig
 from triga_envs import End, Packed, Spec, Starts, Step
 
@@ -30,8 +31,12 @@ class SyntheticConfig(EnvConfig):
     """A step of task 0 takes this long, of task 1 twice, and of task 2 three times."""
     image_size: int = 0
 
-    async def start(self, config: Config, allotment: Allotment) -> Any:
-        return Synthetic(self, allotment.slots)
+    builder = "synthetic:SyntheticBuilder"
+
+
+class SyntheticBuilder(EnvBuilder):
+    async def start(self, resources: EnvResources) -> Any:
+        return Synthetic(self.settings, resources.slots)
 
 
 class Synthetic:
@@ -70,10 +75,14 @@ class SleeperConfig(MLPConfig):
     act_s: float = 0.0
     score_s: float = 0.0
 
-    def build(self, config: Config, spec: Spec, compute: Any) -> Any:
+    builder = "synthetic:SleeperBuilder"
+
+
+class SleeperBuilder(MLPBuilder):
+    def build(self, spec: Spec, compute: Any) -> Any:
         import torch
 
-        from triga_embodied.mlp import MLP
+        from triga_embodied.policies.mlp import MLP
 
         class Sleeper(MLP):
             def prepare(_, obs: dict) -> dict:
@@ -81,10 +90,10 @@ class SleeperConfig(MLPConfig):
                 return {name: column for name, column in obs.items() if name != "instruction"}
 
             def predict(_, inputs: dict) -> Any:
-                time.sleep(self.score_s if torch.is_grad_enabled() else self.act_s)
+                time.sleep(self.settings.score_s if torch.is_grad_enabled() else self.settings.act_s)
                 return super().predict(inputs)
 
-        return Sleeper(self, spec, critic=config.algorithm.critic)
+        return Sleeper(self.settings, spec, critic=self.config.algorithm.critic)
 
 
 def write_pi0(folder: Path) -> Path:
@@ -93,7 +102,7 @@ def write_pi0(folder: Path) -> Path:
     import torch
     from safetensors.torch import save_file
 
-    from triga_embodied.vla.pi0 import Pi0
+    from triga_embodied.vla.pi0.model import Pi0
 
     gemma = {"depth": 6, "num_heads": 8, "num_kv_heads": 1, "head_dim": 32}
     vision = {"hidden_size": 144, "num_hidden_layers": 9, "num_attention_heads": 4, "intermediate_size": 538}

@@ -6,25 +6,27 @@ import inspect
 import itertools
 import json
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from triga import recipes
-from triga.algorithms.config import PRESETS
-from triga.config import Config
-from triga.overrides import GROUPS
-from triga_reasoning.config import TextConfig
+from triga.config import Config, PlacementConfig, recipes
+from triga.config.algorithm import PRESETS
+from triga.config.overrides import GROUPS
+from triga_reasoning.config.text import TextConfig
 
 HEAD = """# Settings
 
-Every key, with its default. A recipe may set others: a run's `config.yaml` has those in force.
-`python docs/reference.py` generates this page from the dataclasses.
-The defaults under `algorithm` are those of `ppo`; see the
-[presets](concepts.md#algorithms).
+Every key, with the values that it takes and its default. A recipe may set others, and a run's `config.yaml` has those
+in force. `policy`, `env`, `algorithm`, `engine`, `trainer` and `placement` are chosen by name, as in `engine=vllm`, and
+each choice's table is complete.
+`python docs/reference.py` generates this page.
 """
+KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list", dict: "a map"}
 
 
 def notes(kind: type) -> dict[str, str]:
@@ -38,49 +40,59 @@ def notes(kind: type) -> dict[str, str]:
     return found
 
 
-def rows(prefix: str, section: object) -> Iterator[str]:
-    described = notes(type(section))
+def values(hint: Any) -> str:
+    """Describe what a field's type and rule allow."""
+    if rules := getattr(hint, "__metadata__", ()):
+        return rules[0].allowed
+    kind = get_args(hint)[0] if isinstance(hint, UnionType) else hint
+    return KINDS.get(get_origin(kind) or kind, "text or a list")
+
+
+def shown(value: Any) -> str:
+    if value is None:
+        return "unset"
+    return "required" if value == "???" else f"`{value if isinstance(value, str) and value else json.dumps(value)}`"
+
+
+def defaults(name: str, variants: Mapping[str, object]) -> str:
+    """Give the commonest default, and then any variants that have another."""
+    having: dict[str, list[str]] = {}
+    for label, section in variants.items():
+        having.setdefault(shown(getattr(section, name)), []).append(label)
+    usual, *others = sorted(having, key=lambda default: -len(having[default]))
+    return "; ".join([usual, *(f"{default} for {', '.join(having[default])}" for default in others)])
+
+
+def table(title: str, prefix: str, variants: Mapping[str, object]) -> str:
+    """List a section's keys. Its `variants` have the same keys, and may differ in their defaults."""
+    section = next(iter(variants.values()))
+    described, hints = notes(type(section)), get_type_hints(type(section), include_extras=True)
+    lines = [f"\n{title}\n", "| Key | Values | Default | Meaning |", "|---|---|---|---|"]
     for name, value in vars(section).items():
         if name != "name" and not dataclasses.is_dataclass(value) and (prefix or name not in GROUPS):
-            default = (
-                "required"
-                if value == "???"
-                else f"`{value if isinstance(value, str) and value else json.dumps(value)}`"
-            )
-            yield (
-                "| "
-                + " | ".join(
-                    cell.replace("|", "\\|") for cell in (f"`{prefix}{name}`", default, described.get(name, ""))
-                )
-                + " |"
-            )
-
-
-def table(title: str, lines: list[str]) -> str:
-    return "\n".join([f"\n{title}\n", "| Key | Default | Meaning |\n|---|---|---|", *lines, ""]) if lines else ""
+            cells = (f"`{prefix}{name}`", values(hints[name]), defaults(name, variants), described.get(name, ""))
+            lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    return "\n".join([*lines, ""])
 
 
 def page() -> str:
     recipes.shipped()
     store, text = ConfigStore.instance(), TextConfig()
-    parts = [HEAD, table("## General", list(rows("", text)))]
+    parts = [HEAD, table("## General", "", {"": text})]
     for name, section in vars(text).items():
-        if dataclasses.is_dataclass(section):
+        if name == "rollout":
+            parts.append(table("## rollout", "rollout.", {"": Config().rollout}))
+            parts.append(table("### rollout, for language models", "rollout.", {"": section}))
+        elif dataclasses.is_dataclass(section):
             only = "" if hasattr(Config(), name) else ", for language models"
-            parts.append(table(f"## {name}{only}", list(rows(f"{name}.", section))))
-    parts.append(table("## algorithm", list(rows("algorithm.", PRESETS["ppo"]))))
-    for group in ("placement", "trainer", "engine", "policy", "env"):
-        choices = [OmegaConf.get_type(store.load(f"{group}/{name}").node) for name in store.list(group)]
-        shipped = {kind: kind() for kind in choices if kind.__module__.startswith("triga")}
-        listed = {choice.name: list(rows(f"{group}.", choice)) for choice in shipped.values()}
-        users: dict[str, list[str]] = {}
-        for name, lines in listed.items():
-            for line in lines:
-                users.setdefault(line, []).append(name)
+            parts.append(table(f"## {name}{only}", f"{name}.", {"": section}))
+    parts.append(table("## algorithm", "algorithm.", PRESETS))
+    parts.append(table("## placement", "placement.", {"": PlacementConfig()}))
+    for group in ("trainer", "engine", "policy", "env"):
         parts.append(f"\n## {group}\n")
-        for names in sorted(dict.fromkeys(map(tuple, users.values())), key=len, reverse=True):
-            title = "Every choice" if len(names) == len(listed) else ", ".join(f"`{group}={name}`" for name in names)
-            parts.append(table(f"### {title}", [line for line, having in users.items() if tuple(having) == names]))
+        for kind in (OmegaConf.get_type(store.load(f"{group}/{name}").node) for name in store.list(group)):
+            if kind.__module__.startswith("triga"):
+                parts.append(table(f"### `{group}={kind.name}`", f"{group}.", {"": kind()}))
     return "".join(parts)
 
 

@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # usage: bash requirements/install.sh TARGET [OPTION ...]
 #
-# Makes a venv, with no root and no compiler, and then runs `triga doctor`. It is safe to run again.
+# Makes a venv with builds that fit the GPU's driver, and then runs `triga doctor`. It is safe to run again.
 #   embodied          every robot policy, the simulators, and language models on the hf engine
 #   reason, agentic   language models; for CUDA also an engine and Megatron
 #   docs              builds the manual into site/
 #
 #   --model openvla|openvla-oft|openpi    one venv holds all three, so this only names it for switch_env
 #   --env maniskill_libero|maniskill|libero|metaworld|behavior    also fetch that simulator's assets
-#   --engine vllm|sglang                  default: vllm
+#   --engine vllm|sglang|hf               default: vllm. vLLM and SGLang need driver 580, and hf needs 525
 #   --device cpu|cuda                     default: cuda if nvidia-smi lists a GPU
+#   --driver VERSION                      the NVIDIA driver to install for. Default: this machine's, or else 580
 #   --venv DIR                            default: .venv, or .venv-docs
 #   --use-mirror                          download from mirrors in mainland China
 #   --dev                                 also the linters and the test runner
@@ -17,7 +18,7 @@
 set -euo pipefail
 
 script=${BASH_SOURCE[0]}
-usage() { sed -n '2,16s/^# \{0,1\}//p' "$script"; }
+usage() { sed -n '2,17s/^# \{0,1\}//p' "$script"; }
 wrong() { echo "error: $*"$'\n\n'"$(usage)" >&2; exit 2; }
 one_of() { [[ $2 =~ ^($3)$ ]] || wrong "$1 takes ${3//|/, }, and not '$2'."; echo "$2"; }
 
@@ -28,8 +29,9 @@ while (($#)); do
     embodied | reason | agentic | docs) [[ ! $target ]] || wrong "name one target."; target=$1 ;;
     --model) model=$(one_of "$1" "${2:-}" 'openvla|openvla-oft|openpi'); shift ;;
     --env) env=$(one_of "$1" "${2:-}" 'maniskill_libero|maniskill|libero|metaworld|behavior'); shift ;;
-    --engine) engine=$(one_of "$1" "${2:-}" 'vllm|sglang'); shift ;;
+    --engine) engine=$(one_of "$1" "${2:-}" 'vllm|sglang|hf'); shift ;;
     --device) device=$(one_of "$1" "${2:-}" 'cpu|cuda'); shift ;;
+    --driver) [[ ${2:-} =~ ^[0-9]+(\.[0-9]+)*$ ]] || wrong "--driver takes a version, such as 535."; driver=$2; shift ;;
     --venv) [[ ${2:-} && $2 != -* ]] || wrong "--venv takes a folder."; venv=$2; [[ $venv == /* ]] || venv=$PWD/$venv; shift ;;
     --use-mirror) mirror=1 ;;
     --dev) extras+=(dev) ;;
@@ -55,7 +57,7 @@ fi
   fail "$venv holds files, and is not a venv. Choose another with --venv."
 
 if [[ $target == docs ]]; then
-  make_venv "$venv" mkdocs-material
+  device=cpu make_venv "$venv" mkdocs-material
   run "$venv/bin/mkdocs" build --quiet --strict
   [[ $dry_run ]] || echo "The manual is at $PWD/site/index.html" >&2
   exit
@@ -64,9 +66,11 @@ fi
 names=(reason agentic)
 if [[ $target == embodied ]]; then
   extras+=(embodied) names=(embodied openvla openvla-oft openpi)
+elif [[ $device == cuda && $engine == hf ]]; then
+  extras+=(megatron)
 elif [[ $device == cuda ]]; then
   extras+=("agentic-${engine:-vllm}" megatron) names+=("${engine:-vllm}")
-else
+elif [[ $engine != hf ]]; then
   echo "With no GPU, ${engine:-vllm} and Megatron are left out, and runs use engine=hf. --device cuda installs them." >&2
 fi
 make_venv "$venv" --editable ".${extras[*]+[$(IFS=,; echo "${extras[*]}")]}"
@@ -78,6 +82,8 @@ if [[ $target == embodied && $(uname) == Linux ]]; then
   run "$venv/bin/python" -m triga_envs.vulkan
   for simulator in ${env//_/ }; do
     [[ $simulator != libero && $simulator != maniskill ]] || run "$venv/bin/link_assets" --fetch "$simulator" || status=1
+    # Without PhysX's GPU library ManiSkill still runs, and the first run tries to fetch it again.
+    [[ $simulator != maniskill || $device != cuda ]] || run "$venv/bin/link_assets" --fetch sapien || true
   done
   [[ $env != behavior ]] || echo "BEHAVIOR installs Isaac Sim and its assets itself, under their licences: see below." >&2
 fi

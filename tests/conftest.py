@@ -1,10 +1,12 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
-from support import ROOT, VARYING_REWARD, write_model, write_rows
+from common import ROOT, VARYING_REWARD, write_model, write_rows
 from vlas import FAMILIES, tiny
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -77,6 +79,19 @@ def vla(tmp_path_factory, test_data):
             run: {{steps: 1, eval_every: 0}}
         """)
     return lambda family: folder / f"{family}.yaml"
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The tuned path with its graphs traced and run as they are. Generating their kernels takes minutes."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    torch._dynamo.reset()
+
+
+@pytest.fixture
+def untraced(monkeypatch):
+    """The tuned path's layouts and caches, with nothing compiled, so that each operation can be watched."""
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
 
 
 @pytest.fixture(params=["robot", "text"])

@@ -2,7 +2,8 @@
 
 from transformers import AutoModel, AutoTokenizer, GenerationConfig
 
-from triga import pretrained, recipes
+from triga import pretrained
+from triga.config import recipes
 
 for recipe, loaders in {
     "arithmetic_grpo_smollm": (AutoTokenizer, AutoModel, GenerationConfig),

@@ -11,6 +11,7 @@ source requirements/venv.sh
 recipe=$(cat pyproject.toml requirements/constraints.txt tests/install_engine.sh tests/cpu/*.{sh,txt} <(pwd) | cksum)
 [[ $(cat "$venv/installed" 2> /dev/null) != "$recipe" ]] || exit 0
 
+check_driver "${engine/megatron/sglang}"
 need_uv
 uv venv --quiet --allow-existing --python 3.11 "$venv"
 if [[ $device == cuda ]]; then

@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        suite: [default, vllm, sglang, megatron]
+        suite: [default, slow, vllm, sglang, megatron]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

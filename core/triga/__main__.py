@@ -1,3 +1,3 @@
-from triga.cli import main
+from triga.cli import command
 
-raise SystemExit(main())
+raise SystemExit(command())

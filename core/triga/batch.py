@@ -1,62 +1,123 @@
 """The one batch type: episodes, which hold decisions, which hold actions, which hold tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from triga.ragged import Columns, concat, members, move, offsets_of, size, take
+from triga.ragged import Columns, concat, offsets_of, segment_elements, take
+from triga.table import Table
 
 LEVELS = ("episode", "decision", "action", "token")
 
 
 @dataclass(frozen=True)
+class EpisodeTable(Table):
+    """Every column is [episodes]. A row is only a part of an episode if `rollout.horizon` has cut it."""
+
+    num_decisions: Tensor
+    number: Tensor
+    """Its place in the run's schedule, which identifies it."""
+    group: Tensor
+    task: Tensor
+    """An index into `Spec.tasks`."""
+    seed: Tensor
+    end: Tensor
+    """A `triga_envs.End`."""
+    bootstrap: Tensor
+    """The critic's value after its last action, or 0 if it terminated there."""
+    flaw: Tensor
+    """A `triga.bad_values.Flaw`."""
+    length: Tensor
+    """Its environment steps, or for text its tokens. This and the rest count from its start, in whichever batch."""
+    total_reward: Tensor
+    success: Tensor
+    measures: dict[str, Tensor] = field(default_factory=dict)
+    """Whatever else the environment reports for the metrics, such as `cut_off`."""
+
+
+@dataclass(frozen=True)
+class DecisionTable(Table):
+    """Every column is [decisions]."""
+
+    num_actions: Tensor
+    """The actions of its chunk that ran."""
+    version: Tensor
+    """The version of the weights that decided."""
+
+
+@dataclass(frozen=True)
+class ActionTable(Table):
+    """Every column is [actions]."""
+
+    num_tokens: Tensor
+    reward: Tensor
+
+
+@dataclass(frozen=True)
+class TokenTable(Table):
+    """What the sampler gave for each token. Every column is [tokens]."""
+
+    logprob: Tensor
+    value: Tensor | None = None
+    """The critic's value just before the token. It is None without a critic."""
+
+
+@dataclass(frozen=True)
 class Batch:
-    """A table for each level, with no padding. `size` is how many rows of the next level a row holds.
+    """A table for each level, with no padding."""
 
-    episodes:  size, number, group, task, seed, end, bootstrap, and what is logged: success, return, length
-               and the environment's measures. The last four count from the episode's start, in whichever batch.
-    decisions: size, version (of the weights that decided).
-    actions:   size, reward. Only actions that ran.
-    tokens:    logprob (the sampler's; absent from demonstrations), value (with a critic).
-    inputs:    a row for each decision, holding whatever the policy needs to score it again.
-    """
-
-    episodes: Columns
-    decisions: Columns
-    actions: Columns
-    tokens: Columns
+    episodes: EpisodeTable
+    decisions: DecisionTable
+    actions: ActionTable
+    tokens: TokenTable | None
+    """The sampler's outputs. They are None for demonstrations, which no sampler drew, and for an evaluation."""
     inputs: Columns
+    """A row for each decision, with whatever its policy needs to score it again. Only that policy reads it."""
 
     def offsets(self, outer: str, inner: str = "token") -> Tensor:
-        """Where each `outer` row begins among the `inner` rows. A sum to any level is a segment sum over these."""
-        tables = (self.episodes, self.decisions, self.actions)
-        count = int(self.actions["size"].sum()) if outer == "token" else size(tables[LEVELS.index(outer)])
-        offsets = torch.arange(count + 1, device=self.actions["size"].device)
-        for table in tables[LEVELS.index(outer) : LEVELS.index(inner)]:
-            offsets = offsets_of(table["size"])[offsets]
+        """Return where each `outer` row begins among the `inner` rows. A sum to any level is a segment sum over these.
+
+        For episodes of 2 and 1 decisions, and decisions of 4, 4 and 3 actions:
+            offsets("episode", "decision") == [0, 2, 3]
+            offsets("episode", "action") == [0, 8, 11]
+        """
+        sizes = (self.episodes.num_decisions, self.decisions.num_actions, self.actions.num_tokens)
+        count = int(self.actions.num_tokens.sum()) if outer == "token" else len(sizes[LEVELS.index(outer)])
+        offsets = torch.arange(count + 1, device=self.actions.num_tokens.device)
+        for size in sizes[LEVELS.index(outer) : LEVELS.index(inner)]:
+            offsets = offsets_of(size)[offsets]
         return offsets
 
     def select(self, episodes: Tensor) -> "Batch":
-        """Whole episodes, by index or by mask."""
-        episodes = torch.arange(size(self.episodes), device=episodes.device)[episodes]
-        decisions, actions, tokens = (members(self.offsets("episode", level), episodes) for level in LEVELS[1:])
+        """Select whole episodes, by index or by mask."""
+        episodes = torch.arange(len(self.episodes), device=episodes.device)[episodes]
+        decisions, actions, tokens = (
+            segment_elements(self.offsets("episode", level), episodes) for level in LEVELS[1:]
+        )
         return Batch(
-            take(self.episodes, episodes),
-            take(self.decisions, decisions),
-            take(self.actions, actions),
-            take(self.tokens, tokens),
+            self.episodes[episodes],
+            self.decisions[decisions],
+            self.actions[actions],
+            None if self.tokens is None else self.tokens[tokens],
             take(self.inputs, decisions),
         )
 
     def to(self, device: torch.device) -> "Batch":
-        """Moves all but `inputs`, which are large, and follow a micro-batch at a time."""
-        tables = (move(table, device) for table in (self.episodes, self.decisions, self.actions, self.tokens))
-        return Batch(*tables, inputs=self.inputs)  # type: ignore[misc]
+        """Move all but `inputs`, which are large, and follow a micro-batch at a time."""
+        tokens = None if self.tokens is None else self.tokens.to(device)
+        return Batch(self.episodes.to(device), self.decisions.to(device), self.actions.to(device), tokens, self.inputs)
 
     @staticmethod
     def concat(batches: Sequence["Batch"]) -> "Batch":
         if len(batches) == 1:
             return batches[0]
-        return Batch(**{name: concat(vars(batch)[name] for batch in batches) for name in vars(batches[0])})
+        sampled = [batch.tokens for batch in batches if batch.tokens is not None]
+        return Batch(
+            EpisodeTable.concat([batch.episodes for batch in batches]),
+            DecisionTable.concat([batch.decisions for batch in batches]),
+            ActionTable.concat([batch.actions for batch in batches]),
+            TokenTable.concat(sampled) if sampled else None,
+            concat(batch.inputs for batch in batches),
+        )

@@ -2,23 +2,24 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
-from torch.utils._pytree import tree_map_only
 
 from triga_envs import UserError
-from triga_envs.machine import gpu_count
+from triga_envs.machine import gpu_count, without_expandable_segments
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,32 @@ class Compute:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def allow_lending(self) -> None:
-        """Before any allocation. Sharing an expandable segment takes a system call that containers usually forbid."""
-        settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-        if self.device.type == "cuda" and "expandable_segments:True" in settings:
-            log.warning("expandable_segments is turned off in the trainer, which shares its memory by CUDA IPC.")
+    def free_bytes(self) -> int | None:
+        """Return the GPU memory that this process can still allocate, or None on a CPU."""
+        if self.device.type != "cuda":
+            return None
+        self.release()
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = int(torch.cuda.get_per_process_memory_fraction(self.device) * total)
+        return min(free, allowed - torch.cuda.memory_reserved(self.device))
+
+    def peak_growth(self, work: Callable[[], object]) -> int:
+        """Run `work`, and return how far it raised the GPU memory that tensors take, at most."""
+        self.release()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_allocated(self.device)
+        work()
+        return torch.cuda.max_memory_allocated(self.device) - before
+
+    def allow_ipc(self) -> None:
+        """Make this process's GPU memory shareable by CUDA IPC. Call it before anything is allocated.
+
+        Sharing an expandable segment takes a system call that containers usually forbid.
+        """
+        changed = without_expandable_segments()
+        os.environ.update(changed)  # for the processes that an engine starts
+        if changed and self.device.type == "cuda":
+            log.warning("expandable_segments is turned off in the workers that share their memory by CUDA IPC.")
             torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
     def join_ranks(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
@@ -77,7 +99,7 @@ class Compute:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Inside `Compute.autocast`, for arithmetic that must not be narrowed."""
+    """Turn mixed precision off, for arithmetic inside `Compute.autocast` that must stay in float32."""
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         yield
 
@@ -90,15 +112,20 @@ def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
     return (tensor.pin_memory() if kind == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled, for calls without gradients. On a GPU each set of shapes becomes a CUDA graph, which is one launch."""
-    compiled = torch.compile(function, mode="reduce-overhead")
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()
-        return tree_map_only(Tensor, Tensor.clone, compiled(*args, **kwargs))  # the next replay overwrites its outputs
 
-    return call
+def capture_graph(function: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Record a function's kernels without running them. Each replay fills the outputs that are returned here."""
+    graph = torch.cuda.CUDAGraph()
+    # The outer context restores the stream, which a failed capture does not. Other threads may use the GPU meanwhile.
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),
+        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+    ):
+        outputs = function()
+    return graph, outputs
 
 
 def side_group(device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
@@ -110,7 +137,7 @@ def side_group(device: torch.device, store: dist.Store, rank: int, size: int, ti
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-def lend(tensor: Tensor) -> Callable[[], Tensor]:
+def ipc_handle(tensor: Tensor) -> Callable[[], Tensor]:
     """A function to pickle and call once in another process on the same device. A GPU's memory is not copied."""
     if not tensor.is_cuda:
         return lambda: tensor
@@ -129,30 +156,3 @@ def unmap(tensor: Tensor) -> None:
     """
     if not tensor.untyped_storage().resizable():
         tensor.data = tensor.detach().clone()
-
-
-class Parking:
-    """Moves tensors' bytes to host memory and back, beneath the tensors, so that every view and tie survives.
-
-    A CPU's tensors are parked like a GPU's, and are as unusable meanwhile.
-    """
-
-    def __init__(self, compute: Compute) -> None:
-        self._compute = compute
-        self._parked: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
-
-    def park(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            if tensor.device != self._compute.device:
-                continue
-            unmap(tensor)
-            if size := (storage := tensor.untyped_storage()).nbytes():
-                self._parked.append((storage, torch.UntypedStorage(size).copy_(storage)))
-                storage.resize_(0)
-        self._compute.release()
-
-    def unpark(self) -> None:
-        while self._parked:
-            storage, copy = self._parked.pop()
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)

@@ -1,13 +1,15 @@
 """What the engine and the trainer ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from triga.ragged import Column, Columns, move
+from triga.tuning.blocks import compile_blocks
+from triga.tuning.compiler import Compiler
 
 
 class Decisions(NamedTuple):
@@ -29,6 +31,24 @@ class Decisions(NamedTuple):
         return Decisions(chunks, move(self.inputs, device), lengths, move(self.tokens, device), self.version)
 
 
+class SharedPrefixes(NamedTuple):
+    """The beginnings that decisions share, each of which a micro-batch holds only once. Both are [decisions]."""
+
+    ids: Tensor
+    """A number for each decision's prefix, which is equal for decisions that begin alike."""
+    lengths: Tensor
+    """In tokens, which are part of each decision's `Policy.cost`."""
+
+
+class ModelFlops(NamedTuple):
+    """The operations that each decision needs, without padding or recomputation. Both are [decisions]."""
+
+    update: Tensor
+    """The operations in each forward and backward pass."""
+    frozen: Tensor
+    """In the frozen layers, which need to run only once a step."""
+
+
 class Policy(nn.Module, ABC):
     """A model that decides, and scores its decisions again. Plain synchronous code, always in eval mode.
 
@@ -39,12 +59,27 @@ class Policy(nn.Module, ABC):
     max_tokens: int
     """The most tokens that a decision can have."""
     rows_alone: int | None = None
-    """Kernels round differently for different batch sizes. If this is set, an evaluation decides in batches of exactly
-    this many rows on a GPU, and of one on a CPU, so that its records do not depend on `env.num_envs`."""
+    """Another name for `eval_batch_size`."""
     shares_groups = False
     """Whether a group's decisions cost less together. Micro-batches then keep groups whole where they can."""
     scores_from_host = False
     """Whether `score` takes its inputs on the host, to lay them out there before it moves them."""
+    host_columns: tuple[str, ...] = ()
+    """The observations and inputs that `act` and `score` take on the host, where reading them does not wait."""
+    compiler = Compiler(enabled=False)
+    """It is enabled while the policy is on the tuned path."""
+
+    @property
+    def eval_batch_size(self) -> int | None:
+        """If this is set, an evaluation decides in batches of exactly this many rows on a GPU, and of one on a CPU.
+
+        Kernels round differently for different batch sizes, so its records would otherwise depend on `env.num_envs`.
+        """
+        return self.rows_alone
+
+    @eval_batch_size.setter
+    def eval_batch_size(self, rows: int | None) -> None:
+        self.rows_alone = rows
 
     @abstractmethod
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
@@ -69,16 +104,54 @@ class Policy(nn.Module, ABC):
         """The tokens that scoring each decision takes, against `trainer.microbatch_tokens`."""
         return self.max_tokens
 
+    def shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
+        """A policy that packs a micro-batch without padding gives these, so that it is filled by its packed cost."""
+        return None
+
+    def model_flops(self, inputs: Columns) -> ModelFlops | None:
+        """Count the arithmetic of scoring these decisions, for `perf/mfu`."""
+        return None
+
+    def to_device(self, columns: Columns, device: torch.device) -> Columns:
+        """Move observations or inputs to where the policy takes them."""
+        on_host = {name: column for name, column in columns.items() if name in self.host_columns}
+        others = {name: column for name, column in columns.items() if name not in on_host}
+        return move(others, device) | move(on_host, "cpu")
+
+    def use_compiler(self, compiler: Compiler) -> None:
+        """Take the tuned path. By default, that compiles the `blocks`."""
+        self.compiler = compiler
+        compile_blocks(self.blocks(), compiler)
+
+    def free_graphs(self) -> None:
+        """Free any CUDA graphs, and the caches that they use, because the weights are about to move."""
+        return
+
+    def autocast_weights(self) -> set[nn.Parameter]:
+        """Return the weights that mixed precision rounds before each use. A separate engine holds them in 16 bits.
+
+        Those of them that do not train must never change.
+        """
+        return set()
+
     def blocks(self) -> Sequence[nn.Module]:
-        """The repeated layers: the units of sharding and of gradient checkpointing. Every rank must run them all."""
+        """The repeated layers: the units of sharding, compiling and recomputation. Every rank must run them all."""
         return ()
 
+    def frozen_modules(self) -> Sequence[nn.Module]:
+        """Return the modules that `frozen_features` runs. Every rank holds them whole, so they hold no `blocks`."""
+        return self.trunk()
+
+    def frozen_features(self, inputs: Columns) -> Columns:
+        """Return the frozen modules' outputs, a row for each decision. `score` uses them if they are in its inputs."""
+        return self.digest(inputs)
+
     def trunk(self) -> Sequence[nn.Module]:
-        """The frozen modules that `digest` runs. Every rank holds them whole, so none of `blocks` lies in them."""
+        """A subclass may override this in place of `frozen_modules`."""
         return ()
 
     def digest(self, inputs: Columns) -> Columns:
-        """The trunk's outputs, a row for each decision. If they are among its inputs, `score` does not compute them."""
+        """A subclass may override this in place of `frozen_features`."""
         return {}
 
     def pretrained(self) -> Iterator[tuple[str, Tensor]]:
@@ -88,11 +161,27 @@ class Policy(nn.Module, ABC):
         """
         yield from ()
 
+    def measurements(self, inputs: Columns) -> Tensor | None:
+        """Return the input that holds [decisions, features] of unbounded sensor readings, to be checked for spikes."""
+        return None
+
     def adapt(self, inputs: Columns) -> None:
         """Update running statistics. Called between updates, so that sampler and trainer always agree."""
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that training changes, by the names that checkpoints and engines use."""
+        """Return all the tensors that training changes, by the names that checkpoints and engines use."""
         stored = self.state_dict().keys()
         trainable = {name: tensor for name, tensor in self.named_parameters() if tensor.requires_grad}
         return trainable | {name: tensor for name, tensor in self.named_buffers() if name in stored}
+
+
+def matrices_in(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
+    return {weight for module in modules for weight in module.parameters() if weight.dim() > 1}
+
+
+def flops_per_token(weights: Iterable[Tensor], *, backward: bool) -> int:
+    """A weight of a matrix costs two operations forward, two for its input's gradient, and two for its own."""
+    matrices = [weight for weight in weights if weight.dim() > 1]
+    if not backward:
+        return sum(2 * weight.numel() for weight in matrices)
+    return sum((6 if weight.requires_grad else 4) * weight.numel() for weight in matrices)

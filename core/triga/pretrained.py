@@ -1,6 +1,9 @@
 """Loading from the Hugging Face hub, from ModelScope or from a folder."""
 
+import logging
+import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -9,11 +12,13 @@ from typing import Any
 
 from triga_envs.errors import UserError, first_line, pip_install
 
+log = logging.getLogger(__name__)
+
 MODELSCOPE = "modelscope:"
 _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py")
 
 
-def path_faults(key: str, path: str) -> Iterator[str]:
+def validate_path(key: str, path: str) -> Iterator[str]:
     """What can be told about a model's name without a network: a hub name is `name` or `owner/name`."""
     if Path(path).expanduser().is_file():
         yield f"{key}={path} is a file. Give the folder that holds the model."
@@ -25,20 +30,53 @@ def fetch(key: str, path: str, patterns: Sequence[str] | None = None, *, kind: s
     """A folder as it is, or else the hub's files that match `patterns`, with no request if they are cached."""
     if (folder := Path(path).expanduser()).is_dir():
         return folder
-    if fault := next(path_faults(key, path), None):
+    if fault := next(validate_path(key, path), None):
         raise UserError(fault)
     if path.startswith(MODELSCOPE):
         return _from_modelscope(key, path, tuple(patterns or ()), kind)
+    return _from_hub(key, path, tuple(patterns or ()), kind)
+
+
+def cached(path: str) -> Path | None:
+    """Return the hub cache's folder for a model, however few of its files are there. No request is made."""
     from huggingface_hub import snapshot_download
 
-    options: dict[str, Any] = {"repo_type": kind, "allow_patterns": patterns and list(patterns)}
+    with suppress(Exception):  # It is not there, or is no name on the hub.
+        return Path(snapshot_download(path, local_files_only=True, allow_patterns=[]))
+    return None
+
+
+def _from_hub(key: str, path: str, patterns: tuple[str, ...], kind: str) -> Path:
+    """The cache is known to be whole only if it has the repository's list of files. Other programs leave none."""
+    from huggingface_hub import get_cached_repo_tree, snapshot_download
+
+    options: dict[str, Any] = {"repo_type": kind, "allow_patterns": list(patterns) or None}
     with suppress(Exception):  # a partial cache fails in many ways
+        get_cached_repo_tree(path, repo_type=kind)
         return Path(snapshot_download(path, local_files_only=True, **options))
     try:
-        return Path(snapshot_download(path, **options))
+        folder = Path(snapshot_download(path, **options))  # It falls back to the cache if the hub is out of reach.
     except Exception as error:  # and so does a network
         reason = first_line(error)
         raise UserError(f"{key}={path} is not a folder, and could not be fetched from the hub: {reason}") from None
+    try:
+        get_cached_repo_tree(path, repo_type=kind)
+    except Exception:
+        _check_unverified_cache(key, path, folder, kind)
+    return folder
+
+
+def _check_unverified_cache(key: str, path: str, folder: Path, kind: str) -> None:
+    """Refuse a cached copy whose numbered files have gaps. Nothing else would show that a data set lacks rows."""
+    numbered = (re.fullmatch(r"(.*?)\d+-of-(\d+).*", str(file.relative_to(folder))) for file in folder.rglob("*-of-*"))
+    for (stem, total), count in Counter(match.groups() for match in numbered if match).items():
+        if count < int(total):
+            raise UserError(
+                f"{key}={path}: the hub is out of reach, and the cache has only {count} of the {int(total)} files "
+                f"{stem}*. Run this once where the hub can be reached."
+            )
+    if kind == "dataset":
+        log.warning(f"{key}={path}: the hub is out of reach, so the cached copy is used, and it may lack files.")
 
 
 @cache
@@ -54,9 +92,12 @@ def _from_modelscope(key: str, path: str, patterns: tuple[str, ...], kind: str) 
     try:
         return Path(snapshot_download(name, **options))
     except Exception as error:
-        with suppress(Exception):
-            return Path(snapshot_download(name, local_files_only=True, **options))
-        raise UserError(f"{key}={path} could not be fetched from ModelScope: {first_line(error)}") from None
+        try:
+            folder = Path(snapshot_download(name, local_files_only=True, **options))
+        except Exception:
+            raise UserError(f"{key}={path} could not be fetched from ModelScope: {first_line(error)}") from None
+    _check_unverified_cache(key, path, folder, kind)
+    return folder
 
 
 def source(key: str, path: str) -> str:
@@ -67,9 +108,9 @@ def source(key: str, path: str) -> str:
 def load(loader: Any, key: str, path: str, **options: Any) -> Any:
     """`loader.from_pretrained`, with no request if the files are cached, and none of the checkpoint's code run."""
     from safetensors import SafetensorError
-    from transformers.utils import logging
+    from transformers.utils import logging as transformers_logging
 
-    logging.disable_progress_bar()
+    transformers_logging.disable_progress_bar()
     options.setdefault("trust_remote_code", False)
     place = source(key, path)
     try:

@@ -17,20 +17,20 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
-def owners(offsets: Tensor) -> Tensor:
+def segment_ids(offsets: Tensor) -> Tensor:
     """The segment of each element."""
     return torch.repeat_interleave(offsets.diff())
 
 
-def members(offsets: Tensor, segments: Tensor, lengths: Tensor | None = None) -> Tensor:
+def segment_elements(offsets: Tensor, segments: Tensor, lengths: Tensor | None = None) -> Tensor:
     """The elements of the given segments, in that order; with `lengths`, only so many from the start of each."""
     chosen = offsets_of(offsets.diff()[segments] if lengths is None else lengths)
-    shift = (offsets[segments] - chosen[:-1])[owners(chosen)]
+    shift = (offsets[segments] - chosen[:-1])[segment_ids(chosen)]
     return shift + torch.arange(len(shift), device=shift.device)
 
 
 def segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
-    return values.new_zeros(len(offsets) - 1).index_add(0, owners(offsets), values)
+    return values.new_zeros(len(offsets) - 1).index_add(0, segment_ids(offsets), values)
 
 
 @dataclass(frozen=True)
@@ -63,23 +63,28 @@ class Ragged:
     def __getitem__(self, rows: Tensor) -> "Ragged":
         """Rows by index or by mask."""
         rows = torch.arange(len(self), device=self.offsets.device)[rows]
-        return Ragged.of(self.values[members(self.offsets, rows)], self.lengths[rows])
+        elements = upload(segment_elements(self.offsets, rows), self.values.device)
+        return Ragged.of(self.values[elements], self.lengths[rows])
 
     def head(self, lengths: Tensor) -> "Ragged":
         """The first lengths[i] entries of each row."""
         if torch.equal(lengths, self.lengths):
             return self
         rows = torch.arange(len(self), device=lengths.device)
-        return Ragged.of(self.values[members(self.offsets, rows, lengths)], lengths)
+        return Ragged.of(self.values[segment_elements(self.offsets, rows, lengths)], lengths)
 
     def padded(self, width: int | None = None, *, left: bool = False) -> tuple[Tensor, Tensor]:
-        """[rows, width, ...] with zeros after each row's entries, or before; and [rows, width], true at its entries."""
+        """[rows, width, ...] with zeros after each row's entries, or before; and [rows, width], true at its entries.
+
+        The second is on the device of the offsets, which may be the host while the values are on a GPU.
+        """
         lengths = self.lengths[:, None]
         width = int(lengths.max()) if width is None else width
         places = torch.arange(width, device=lengths.device) - left * (width - lengths)
         valid = (places >= 0) & (places < lengths)
         zeroed = torch.cat([self.values, self.values.new_zeros(1, *self.values.shape[1:])])
-        return zeroed[torch.where(valid, self.offsets[:-1, None] + places, -1)], valid
+        sources = torch.where(valid, self.offsets[:-1, None] + places, -1)
+        return zeroed[upload(sources, zeroed.device)], valid
 
     def to(self, device: torch.device | str) -> "Ragged":
         return Ragged(upload(self.values, device), upload(self.offsets, device))

@@ -11,6 +11,10 @@ Bucket = dict[str, Tensor]
 Layout = list[tuple[str, torch.dtype, torch.Size]]
 
 
+class ShapeMismatch(UserError):
+    """Weights have other names or shapes than the policy that they are for."""
+
+
 def buckets(tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], limit_bytes: int) -> Iterator[Bucket]:
     """The tensors in order, at most `limit_bytes` at a time. A larger tensor goes alone."""
     bucket: Bucket = {}
@@ -53,7 +57,7 @@ def unpack(layout: Layout, packed: Tensor) -> Bucket:
 
 
 def check_fit(targets: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], *, complete: bool) -> None:
-    """With `complete`, `shapes` must cover all of `targets`."""
+    """Raise if a name or a shape does not fit the targets. With `complete`, every target must be among `shapes`."""
     faults = {
         "unexpected": [name for name in shapes if name not in targets],
         "missing": [name for name in targets if complete and name not in shapes],
@@ -70,7 +74,7 @@ def check_fit(targets: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]
                 f" {name} is {list(shapes[name])}, and the policy's is {list(targets[name].shape)}: they were trained "
                 "with another size of policy, observation or action."
             )
-        raise UserError(message)
+        raise ShapeMismatch(message)
 
 
 @torch.no_grad()

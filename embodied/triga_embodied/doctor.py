@@ -9,32 +9,23 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import distributions
 from typing import Any
 
 import numpy as np
 
-from triga_envs import (
-    End,
-    RunError,
-    Simulator,
-    Starts,
-    UserError,
-    behavior,
-    gymnasium,
-    libero,
-    machine,
-    maniskill,
-    metaworld,
-)
-from triga_envs.channel import Channel, unnamed_file
-from triga_envs.child import Launch, interpreter
+from triga_embodied import toolchain
+from triga_envs import End, RunError, Simulator, Starts, UserError, gymnasium, machine
+from triga_envs.adapters import behavior, libero, maniskill, metaworld
+from triga_envs.adapters.maniskill.physx import NoPhysX
 from triga_envs.errors import MissingAssets, pip_install, suggest
-from triga_envs.host import ProcessEnv
-from triga_envs.rules import Rules
+from triga_envs.host.channel import Channel, unnamed_file
+from triga_envs.host.child import Launch, interpreter
+from triga_envs.host.process_env import ProcessEnv
+from triga_envs.host.rules import Rules
 
 _INSTALL = "`bash requirements/install.sh embodied`"
 _MEASURED_S = 1.5
+_GPU_SLOTS = 16
 
 
 class _Absent(Exception):
@@ -64,6 +55,7 @@ def doctor(names: list[str], python: str | None) -> None:
     checks: dict[str, Callable[[], str]] = {"driver": _driver, "shared memory": _shared_memory, "videos": _videos}
     checks |= {} if names else {"back ends": _back_ends}
     checks |= {name: partial(_simulator, *simulators[name], python, gpu) for name in names or simulators}
+    checks |= {"GPU physics": _gpu_physics} if gpu and not python and "maniskill" in checks else {}
     broken = []
     for name, check in checks.items():
         try:
@@ -82,7 +74,7 @@ def _driver() -> str:
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     reinstall = "Reinstall NVIDIA's driver, as with `sudo ubuntu-drivers install`, and reboot."
     try:
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=60)
+        listed = subprocess.run(query, capture_output=True, encoding="utf-8", timeout=60)
     except FileNotFoundError:
         raise _Absent(
             f"No NVIDIA driver, so all runs on {machine.cpu_count()} CPU cores. With a GPU, run "
@@ -123,10 +115,32 @@ def _shared_memory() -> str:
 
 
 def _back_ends() -> str:
-    installed = {name: next(iter(distributions(name=name)), None) for name in ("vllm", "sglang", "megatron-core")}
-    if not any(installed.values()):
+    installed = toolchain.installed()
+    if not installed:
         raise _Absent("Language models run on engine=hf. For vLLM and Megatron: `bash requirements/install.sh reason`.")
-    return ", ".join(f"{name} {found.version}" for name, found in installed.items() if found)
+    if missing := list(toolchain.missing(installed)):
+        raise UserError(" ".join(missing))
+    versions = ", ".join(f"{name} {version}" for name, version in installed.items())
+    return " ".join([f"{versions}.", *toolchain.limitations(installed)])
+
+
+def _gpu_physics() -> str:
+    """Step a task on ManiSkill's GPU back end, which fetches PhysX's library if need be."""
+    if not importlib.util.find_spec("mani_skill"):
+        raise _Absent(f"Run {_INSTALL}.")
+
+    async def step() -> None:
+        env = await maniskill.start_batched("PushCube-v1", Rules(), _GPU_SLOTS, grouped=False)
+        try:
+            await env.step(np.arange(_GPU_SLOTS), np.zeros((_GPU_SLOTS, 1, *env.spec.action_shape), dtype=np.float32))
+        finally:
+            await env.close()
+
+    try:
+        asyncio.run(step())
+    except NoPhysX as error:
+        raise _Absent(f"{error} Until then, ManiSkill simulates on the CPU.") from None
+    return f"PhysX stepped {_GPU_SLOTS} ManiSkill environments on the GPU"
 
 
 def _videos() -> str:
@@ -154,10 +168,12 @@ async def _measure(make: Callable[[], Simulator], python: str | None, gpu: bool)
     env = await ProcessEnv.start(make, Rules(), 1, 1, Launch(python, gpu))
     try:
         slot = np.zeros(1, dtype=np.int64)
-        obs, steps = await env.reset(slot, Starts(slot, slot, {})), 0
-        started = time.perf_counter()
+        still = np.zeros((1, 1, *env.spec.action_shape), dtype=np.float32)
+        obs = await env.reset(slot, Starts(slot, slot, {}))
+        await env.step(slot, still)  # The first step may compile a controller or a shader, and is not timed.
+        started, steps = time.perf_counter(), 0
         while time.perf_counter() - started < _MEASURED_S:
-            step, steps = await env.step(slot, np.zeros((1, 1, *env.spec.action_shape), dtype=np.float32)), steps + 1
+            step, steps = await env.step(slot, still), steps + 1
             if step.end[0] != End.OPEN:
                 break
         rate = steps / (time.perf_counter() - started)

@@ -69,11 +69,17 @@ class GaussianPolicy(Policy):
         tokens = self._tokens(*self._predicted(inputs), inputs["chunk"], temperature, entropy)
         return {name: Ragged.of(column, self._lengths(inputs["chunk"])) for name, column in tokens.items()}
 
+    def measurements(self, inputs: Columns) -> Tensor | None:
+        return inputs.get("state")
+
     def _lengths(self, chunks: Tensor) -> Tensor:
         return torch.full((len(chunks),), self.max_tokens, device=chunks.device)
 
     def _predicted(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
-        if not isinstance(pair := self.predict(inputs), tuple) or len(pair) != 2:
+        # A policy that names its blocks has those compiled. The others are small, and are compiled whole.
+        whole = self.compiler.enabled and not self.blocks()
+        pair = self.compiler.call(self.predict, inputs) if whole else self.predict(inputs)
+        if not isinstance(pair, tuple) or len(pair) != 2:
             raise UserError("`predict` must give a pair: the outputs, and the values or None.")
         outputs, values = pair
         if outputs.shape[1:] != (self.outputs,):

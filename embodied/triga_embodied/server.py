@@ -18,14 +18,17 @@ import torch
 import websockets.asyncio.server as websockets
 from websockets import CloseCode, ConnectionClosed, Request, Response
 
-from triga import UserError, progress, seeds
-from triga.config import Address, Config
-from triga.engine import Engine
+from triga import UserError, seeds
+from triga.builders import Address
+from triga.config import Config
 from triga.policy import Policy
 from triga.ragged import Column, Columns, Ragged
+from triga.rollout.engine import Engine
+from triga.run import progress
 from triga_embodied.vla.base import VLA
-from triga_embodied.vla.images import bicubic
+from triga_embodied.vla.robot.images import bicubic
 from triga_envs import Spec
+from triga_envs.actions import ActionScale
 
 log = logging.getLogger("triga.server")
 
@@ -38,6 +41,7 @@ class _Server:
     def __init__(self, config: Config, spec: Spec, policy: Policy, engine: Engine, api_key: str | None) -> None:
         self._config, self._spec, self._engine, self._api_key = config, spec, engine, api_key
         self._resizes_itself = isinstance(policy, VLA)
+        self._scale = ActionScale(spec.action_ranges, spec.choices) if spec.action_ranges else None
         reads = getattr(policy, "reads", spec.shapes)
         self._keys = {"prompt" if key == "instruction" else f"observation/{key}": key for key in reads}
 
@@ -51,9 +55,8 @@ class _Server:
 
     async def talk(self, connection: websockets.ServerConnection) -> None:
         """A client's noise is keyed by the number of its request, so no other client changes its actions."""
-        shape = [self._spec.chunk, *self._spec.action_shape]
         with suppress(ConnectionClosed):
-            await connection.send(_pack({"policy": self._config.policy.name, "reads": [*self._keys], "actions": shape}))
+            await connection.send(_pack(self._metadata()))
             for number in itertools.count():
                 message = await connection.recv()
                 try:
@@ -66,14 +69,26 @@ class _Server:
                     return
                 await connection.send(reply)
 
+    def _metadata(self) -> dict[str, Any]:
+        spec = self._spec
+        metadata: dict[str, Any] = {"policy": self._config.policy.name, "reads": [*self._keys]}
+        metadata["actions"] = [spec.chunk, *spec.action_shape]
+        if spec.action_ranges:
+            metadata["action_low"] = [each.low for each in spec.action_ranges]
+            metadata["action_high"] = [each.high for each in spec.action_ranges]
+        return metadata
+
     async def _answer(self, message: str | bytes, number: int) -> bytes:
         started = time.perf_counter()
         obs = await asyncio.to_thread(self._read, message)
         key = seeds.key(self._config.run.seed, seeds.Stream.EVAL, number).reshape(1)
         chunks = (await self._engine.act(obs, key, self._config.eval_temperature)).chunks
         assert isinstance(chunks, torch.Tensor)
+        if not chunks.isfinite().all():
+            raise UserError("the policy's actions for this observation are not finite numbers, and are not sent.")
+        actions = self._scale(chunks[0].numpy()) if self._scale else chunks[0].numpy()
         timing = {"infer_ms": 1000 * (time.perf_counter() - started)}
-        return _pack({"actions": chunks[0].numpy(), "server_timing": timing})
+        return _pack({"actions": actions, "server_timing": timing})
 
     def _read(self, message: str | bytes) -> Columns:
         try:
@@ -87,7 +102,7 @@ class _Server:
         return {key: self._column(name, key, request[name]) for name, key in self._keys.items()}
 
     def _column(self, name: str, key: str, value: Any) -> Column:
-        """One row, as the simulator would have given it."""
+        """Turn a request's value into one row of an observation, as the simulator would have given it."""
         if key == "instruction":
             text = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
             text = text.decode(errors="replace") if isinstance(text, bytes) else text
@@ -110,8 +125,13 @@ class _Server:
 
 
 async def serve(config: Config, spec: Spec, policy: Policy, engine: Engine, address: Address) -> None:
-    """Until SIGTERM or Ctrl-C. The policy runs in the engine's thread, so health checks never wait for it."""
+    """Serve until SIGTERM or Ctrl-C. The policy runs in the engine's thread, so health checks never wait for it."""
     server, stop = _Server(config, spec, policy, engine, address.api_key), asyncio.Event()
+    if spec.action_ranges is None:
+        log.warning(
+            "this policy was stored without the bounds of its actions. If it was trained on env=gymnasium, it answers "
+            "between -1 and 1, and not in the robot's units. To have them scaled, export its run again."
+        )
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     logging.getLogger("websockets").addHandler(logging.NullHandler())  # a stray request is not worth a traceback

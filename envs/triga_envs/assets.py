@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from triga_envs import machine
+from triga_envs.adapters import maniskill
 from triga_envs.errors import first_line
 
 PLACES = {"libero": ".cache/libero/assets", "maniskill": ".maniskill", "sapien": ".sapien"}
-"""Each part of the folder, and where its simulator looks for it under the home folder."""
+"""Each part of the folder, and where its simulator looks for it under the home folder. SAPIEN's holds PhysX's GPU
+library."""
 _BRIDGE = ("bridge_v2_real2sim", "widowx250s")
 """What the shipped ManiSkill recipes need."""
 
@@ -22,6 +24,8 @@ _BRIDGE = ("bridge_v2_real2sim", "widowx250s")
 def fetch(simulator: str, folder: Path) -> None:
     """A part gets its name only once it is whole. A download that was cut short goes on where it stopped."""
     part, partial = folder / simulator, folder / f".{simulator}.partial"
+    if simulator == "sapien":
+        maniskill.fetch_physx(part)
     if part.exists():
         return
     if simulator == "libero":
@@ -62,7 +66,7 @@ def main() -> int:
         default=Path(usual),
         help=f"with libero/, maniskill/ or sapien/. Default: $TRIGA_ASSETS, now {usual}",
     )
-    parser.add_argument("--fetch", action="append", default=[], choices=("libero", "maniskill"), help="download first")
+    parser.add_argument("--fetch", action="append", default=[], choices=list(PLACES), help="download first")
     options, status = parser.parse_args(), 0
     for simulator in options.fetch:
         try:

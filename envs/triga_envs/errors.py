@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Iterable
 
 from triga_envs import machine
@@ -28,6 +29,14 @@ class OutOfMemory(Fault):
     """The trainer ran out of memory. The restart halves its micro-batches."""
 
 
+class Signalled(KeyboardInterrupt):
+    """A signal came while nothing was unsaved, and ends the command at once."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 class Stopped(Exception):
     """A signal ended a run in good order. The command exits with the shell's status for that signal."""
 
@@ -43,7 +52,7 @@ def pip_install(python: str, packages: str) -> str:
 
 
 def not_installed(what: str, package: str) -> UserError:
-    """For a simulator that this interpreter lacks."""
+    """Return the error for a simulator that this interpreter lacks."""
     fix = pip_install(sys.executable, package)
     if importlib.util.find_spec("triga"):  # Triga's own venv, and not the one of `env.python`
         fix = f"`bash requirements/install.sh embodied`, or {fix}"
@@ -59,6 +68,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := transposed or difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.55):
         return f"Did you mean {names[nearest[0]]}?"
     return f"Choose from: {', '.join(list(names.values())[:16])}{', ...' if len(names) > 16 else '.'}"
+
+
+def exited(who: str, request: SystemExit) -> str:
+    """Say that a user's code called `sys.exit`, which must not pass for the command's own ending."""
+    place = traceback.extract_tb(request.__traceback__)[-1]
+    return f"{who} called sys.exit({request.code!r}), in {place.filename} at line {place.lineno}."
 
 
 def first_line(error: BaseException) -> str:

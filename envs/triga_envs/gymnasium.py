@@ -2,7 +2,9 @@
 
 import importlib.util
 import logging
+import math
 import random
+import reprlib
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -11,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from triga_envs import plugins
+from triga_envs.actions import ActionRange, ActionScale
+from triga_envs.adapters import cameras
 from triga_envs.errors import UserError, not_installed, suggest
 from triga_envs.protocol import End
 from triga_envs.simulator import Outcome, Simulator, versions
@@ -25,6 +29,8 @@ def make(
     kwargs: Mapping[str, Any] | None = None,
     pixels: bool = False,
     longest: int | None = None,
+    camera: str | None = None,
+    cameras_by_name: bool = True,
 ) -> Simulator:
     """`name` is an id, or `FILE.py:NAME` or `module:NAME`, where NAME makes an environment or a `Simulator`.
 
@@ -49,7 +55,7 @@ def make(
         raise UserError(f"env.id: {name} gave a {type(made).__name__}, which is not a Gymnasium environment.")
     if hasattr(made, "single_action_space"):
         raise UserError(f"env.id: {name} gave a vector environment. Give one, and Triga runs env.num_envs of them.")
-    return Gymnasium(made, target, pixels)
+    return Gymnasium(made, target, pixels, camera, cameras_by_name)
 
 
 def _has_gymnasium() -> bool:
@@ -73,7 +79,7 @@ def _registered(name: str, kwargs: dict[str, Any], longest: int | None) -> Any:
     spec = gymnasium.registry[name]
     try:
         if "mujoco" in str(spec.entry_point) and importlib.util.find_spec("mujoco"):
-            import triga_envs.opengl  # noqa: F401  (so that importing MuJoCo needs no graphics library)
+            import triga_envs.render.opengl  # noqa: F401  (so that importing MuJoCo needs no graphics library)
         creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
         defaults: dict[str, Any] = {"id": name}
         if "rgb_array" in getattr(creator, "metadata", {}).get("render_modes", ()):
@@ -94,19 +100,29 @@ def _build(name: str, factory: Any, kwargs: Mapping[str, Any]) -> Any:
         raise UserError(f"{name} cannot be made with env.kwargs={dict(kwargs)}: {error}") from None
 
 
+def _bound(value: float) -> float | None:
+    return None if math.isinf(value) else float(value)
+
+
 class Gymnasium(Simulator):
     """Observes each uint8 picture as an image, text as the `instruction`, and all else, flattened, as `state`.
 
     An action has a dimension for each number or choice in the action space. Between finite bounds it runs from -1 to 1.
     """
 
-    def __init__(self, env: Any, name: str, pixels: bool) -> None:
+    def __init__(
+        self, env: Any, name: str, pixels: bool, camera: str | None = None, cameras_by_name: bool = True
+    ) -> None:
         from gymnasium import spaces
 
         self._spaces: Any = spaces
         self._env, self._pixels, self.tasks = env, pixels, [name]
-        self.choices = tuple(self._dimensions(env.action_space))
+        dimensions = self._dimensions(env.action_space)
+        self.choices = tuple(choices for choices, _ in dimensions)
+        self.action_ranges = tuple(action_range for _, action_range in dimensions)
         self.action_shape = (len(self.choices),)
+        self._scale = ActionScale(self.action_ranges, self.choices)
+        self._cameras = self._find_cameras(camera, cameras_by_name)
         self._threshold = getattr(getattr(env, "spec", None), "reward_threshold", None)
         self.steps_a_second = getattr(env, "metadata", {}).get("render_fps") or 20
         self.about = versions("gymnasium")
@@ -131,10 +147,14 @@ class Gymnasium(Simulator):
         self._obs, self._return = result[0], 0.0
 
     def step(self, action: np.ndarray) -> Outcome:
-        result = self._env.step(self._action(self._env.action_space, iter(action)))
+        result = self._env.step(self._action(self._env.action_space, iter(self._scale(action))))
         if len(result) != 5:
             raise UserError(f"{self.tasks[0]}: step must return (observation, reward, terminated, truncated, info).")
         self._obs, reward, terminated, truncated, info = result
+        if isinstance(reward, np.ndarray | list | tuple | None):
+            if reward is None or np.size(reward) != 1:
+                raise UserError(f"{self.tasks[0]}: step gave the reward {reprlib.repr(reward)}, and not one number.")
+            reward = np.asarray(reward).item()
         self._return += float(reward)
         end = End.TERMINATED if terminated else End.TRUNCATED if truncated else End.OPEN
         success = info.get("success", info.get("is_success"))
@@ -145,20 +165,20 @@ class Gymnasium(Simulator):
         return Outcome(float(reward), end, bool(success))
 
     def observe(self) -> dict[str, Any]:
-        texts, images, numbers = [], [], []
-        for space, value in self._leaves(self._env.observation_space, self._obs):
+        obs: dict[str, Any] = {}
+        texts, numbers = [], []
+        for key, space, value in self._leaves(self._env.observation_space, self._obs):
             if isinstance(value, str):
                 texts.append(value)
-            elif space.dtype == np.uint8 and len(space.shape or ()) == 3 and space.shape[2] == 3:
-                images.append(np.array(value, dtype=np.uint8))
+            elif key in self._cameras:
+                picture = value if cameras.is_channels_last(space) else np.moveaxis(np.asarray(value), 0, 2)
+                obs[self._cameras[key]] = np.array(picture, dtype=np.uint8, order="C")
             elif space.is_np_flattenable:
                 numbers.append(self._spaces.flatten(space, value))
             else:
                 raise UserError(f"{self.tasks[0]} observes a {type(space).__name__}, which has no fixed size.")
-        if self._pixels and not images:
-            images.append(self.render())
-        names = ["image", "wrist_image", *(f"camera{number}_image" for number in range(3, len(images) + 1))]
-        obs: dict[str, Any] = dict(zip(names, images, strict=False))
+        if self._pixels and not self._cameras:
+            obs["image"] = self.render()
         if numbers:
             obs["state"] = np.concatenate(numbers, dtype=np.float32)
         if texts:
@@ -167,7 +187,7 @@ class Gymnasium(Simulator):
 
     @property
     def instruction(self) -> str:  # type: ignore[override]
-        values = (value for _, value in self._leaves(self._env.observation_space, self._obs))
+        values = (value for _, _, value in self._leaves(self._env.observation_space, self._obs))
         return " ".join(value for value in values if isinstance(value, str))
 
     def render(self) -> Any:
@@ -179,7 +199,7 @@ class Gymnasium(Simulator):
         if getattr(mujoco, "viewer", None):  # it would draw in the context of whichever slot opened one last
             mujoco.viewer.make_context_current()
         elif mujoco:
-            from triga_envs import opengl
+            from triga_envs.render import opengl
 
             opengl.select()
         try:
@@ -191,43 +211,78 @@ class Gymnasium(Simulator):
         with suppress(AttributeError):
             self._env.close()
 
-    def _leaves(self, space: Any, value: Any) -> Iterator[tuple[Any, Any]]:
-        if isinstance(space, self._spaces.Dict | self._spaces.Tuple):
-            for key in space if isinstance(space, self._spaces.Dict) else range(len(space)):
-                try:
-                    part = value[key]
-                except (KeyError, IndexError, TypeError):
-                    raise UserError(f"{self.tasks[0]}: an observation lacks the {key!r} of its space.") from None
-                yield from self._leaves(space[key], part)
-        elif space.shape is not None and np.shape(value) != space.shape:
-            raise UserError(f"{self.tasks[0]} observed the shape {np.shape(value)}, but its space there is {space}.")
-        else:
-            yield space, value
+    def _find_cameras(self, main: str | None, by_name: bool) -> dict[str, str]:
+        """Return the name under which each picture is observed, by its key. Warn of any that is taken as numbers."""
+        keys = []
+        for key, space in self._leaf_spaces(self._env.observation_space):
+            if cameras.is_channels_last(space) or (by_name and self._pixels and cameras.is_channels_first(space)):
+                keys.append(key)
+            elif cameras.looks_like_picture(space):
+                settings = "env.pixels=true" if by_name else "env.pixels=true and env.cameras=by_name"
+                fix = f"set {settings}" if cameras.is_channels_first(space) else "give [height, width, 3] uint8"
+                log.warning(
+                    f"{self.tasks[0]} observes {f'as {key} ' if key else ''}a {list(space.shape)} {space.dtype}, which "
+                    f"looks like a picture but is flattened into `state`. To have it read as an image, {fix}."
+                )
+        names = cameras.by_name(keys, main) if by_name else cameras.in_order(keys)
+        if len(names) > 1 and main is None and any(key != name for key, name in names.items()):
+            pairs = ", ".join(f"{key} as `{name}`" for key, name in names.items())
+            log.warning(
+                f"{self.tasks[0]}'s cameras are observed thus: {pairs}. env.camera chooses the one for `image`."
+            )
+        return names
 
-    def _dimensions(self, space: Any) -> list[int]:
-        spaces = self._spaces
-        if isinstance(space, spaces.Dict | spaces.Tuple):
-            parts = space.values() if isinstance(space, spaces.Dict) else space
-            return [count for part in parts for count in self._dimensions(part)]
-        if isinstance(space, spaces.Discrete):
-            return [int(space.n)]
-        if isinstance(space, spaces.MultiDiscrete):
-            return space.nvec.ravel().tolist()
-        if isinstance(space, spaces.Box | spaces.MultiBinary):
-            return [0 if isinstance(space, spaces.Box) else 2] * int(np.prod(space.shape))
-        raise UserError(f"{self.tasks[0]} acts in a {type(space).__name__}. Use Box, Discrete, or a Dict of those.")
+    def _parts(self, space: Any) -> list[Any] | None:
+        """Return the keys of a Dict or the indices of a Tuple, and None for any other space."""
+        if isinstance(space, self._spaces.Dict):
+            return list(space)
+        return list(range(len(space))) if isinstance(space, self._spaces.Tuple) else None
 
-    def _action(self, space: Any, numbers: Iterator[float]) -> Any:
-        spaces = self._spaces
-        if isinstance(space, spaces.Dict):
-            return {key: self._action(part, numbers) for key, part in space.items()}
-        if isinstance(space, spaces.Tuple):
-            return tuple(self._action(part, numbers) for part in space)
-        values = np.fromiter(numbers, np.float64, int(np.prod(space.shape))).reshape(space.shape)
-        if not isinstance(space, spaces.Box):
-            chosen = (values.round() + getattr(space, "start", 0)).astype(space.dtype)
-            return int(chosen) if isinstance(space, spaces.Discrete) else chosen
-        bounded = space.bounded_below & space.bounded_above & (np.maximum(-space.low.astype(float), space.high) < 1e30)
-        low, high = np.where(bounded, space.low, -1.0).astype(float), np.where(bounded, space.high, 1.0)
-        values = np.clip((high + low) / 2 + values * (high - low) / 2, space.low, space.high)
-        return np.asarray(values if space.dtype.kind == "f" else values.round(), dtype=space.dtype)
+    def _leaf_spaces(self, space: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+        if (parts := self._parts(space)) is None:
+            yield path, space
+        for part in parts or ():
+            yield from self._leaf_spaces(space[part], f"{path}.{part}".lstrip("."))
+
+    def _leaves(self, space: Any, value: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+        """Yield the dotted key, the space and the value of each array or text in an observation."""
+        if (parts := self._parts(space)) is None:
+            if space.shape is not None and np.shape(value) != space.shape:
+                shape = np.shape(value)
+                raise UserError(f"{self.tasks[0]} observed the shape {shape}, but its space there is {space}.")
+            yield path, space, value
+        for part in parts or ():
+            try:
+                inner = value[part]
+            except (KeyError, IndexError, TypeError):
+                raise UserError(f"{self.tasks[0]}: an observation lacks the {part!r} of its space.") from None
+            yield from self._leaves(space[part], inner, f"{path}.{part}".lstrip("."))
+
+    def _dimensions(self, action_space: Any) -> list[tuple[int, ActionRange]]:
+        """Return each dimension's number of choices, which is 0 for a real number, and its range."""
+        spaces, dimensions = self._spaces, []
+        for _, space in self._leaf_spaces(action_space):
+            if isinstance(space, spaces.Box):
+                for low, high in zip(space.low.ravel().tolist(), space.high.ravel().tolist(), strict=True):
+                    dimensions.append((0, ActionRange(_bound(low), _bound(high), space.dtype.name)))
+                continue
+            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+                counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+            elif isinstance(space, spaces.MultiBinary):
+                counts = np.full(math.prod(space.shape), 2)
+            else:
+                kind = type(space).__name__
+                raise UserError(f"{self.tasks[0]} acts in a {kind}. Use Box, Discrete, or a Dict of those.")
+            starts = np.broadcast_to(np.ravel(getattr(space, "start", 0)), counts.shape)
+            for count, start in zip(counts.tolist(), starts.tolist(), strict=True):
+                dimensions.append((count, ActionRange(start, start + count - 1, "int64")))
+        return dimensions
+
+    def _action(self, space: Any, commands: Iterator[float]) -> Any:
+        """Lay out commands, which lie end to end, as the space has them."""
+        if isinstance(space, self._spaces.Dict):
+            return {key: self._action(part, commands) for key, part in space.items()}
+        if isinstance(space, self._spaces.Tuple):
+            return tuple(self._action(part, commands) for part in space)
+        values = np.fromiter(commands, space.dtype, math.prod(space.shape)).reshape(space.shape)
+        return int(values) if isinstance(space, self._spaces.Discrete) else values

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,16 @@ from itertools import takewhile
 from pathlib import Path
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+STOP_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
+"""Those by which terminals and job schedulers ask a program to end."""
 GRAPHICS_DRIVER = (
     "Install the graphics part of NVIDIA's driver, libnvidia-gl; in a container, set NVIDIA_DRIVER_CAPABILITIES=all."
 )
@@ -28,7 +39,7 @@ def cpu_count() -> int:
     count = len(cores()) or os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
         with suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
-            quota, period = (int(word) for file in files for word in Path("/sys/fs/cgroup", file).read_text().split())
+            quota, period = (int(word) for file in files for word in Path("/sys/fs/cgroup", file).read_bytes().split())
             count = min(count, max(1, quota // period)) if quota > 0 else count
     return count
 
@@ -36,10 +47,10 @@ def cpu_count() -> int:
 def gpu_count() -> int:
     """The NVIDIA GPUs that this process may use, found without loading CUDA."""
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
         return 0
-    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    present = sum(line.startswith(b"GPU ") for line in listing.splitlines())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or not present:
         return present
@@ -50,8 +61,15 @@ def gpu_count() -> int:
     return len(list(takewhile(exists, map(str.strip, visible.split(",")))))  # CUDA stops at the first that does not
 
 
+def without_expandable_segments() -> dict[str, str]:
+    """Return the variables that turn on torch's expandable segments, with those turned off."""
+    given = {name: os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")}
+    turned_off = {name: re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", text) for name, text in given.items()}
+    return {name: text for name, text in turned_off.items() if text != given[name]}
+
+
 def cache_folder() -> Path:
-    """Where the installer keeps what it fetches."""
+    """Return the folder in which the installer keeps what it fetches."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triga"
 
 
@@ -62,7 +80,7 @@ def uv() -> str | None:
 
 
 def gpu_uuid() -> bytes | None:
-    """Of the first GPU that CUDA may use here, if any. This opens no context on it."""
+    """Return the UUID of the first GPU that CUDA may use here, if any. This opens no context on it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return None
     try:
@@ -75,9 +93,23 @@ def gpu_uuid() -> bytes | None:
 
 
 def return_freed_memory() -> None:
-    """After dropping something large. glibc would keep the holes, and the next scene would not fit in them."""
+    """Call this after dropping something large. glibc would keep the holes, and the next scene would not fit in
+    them."""
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+
+def ignore_stop_signals() -> None:
+    """A job scheduler signals every process, but the parent still needs its helpers in order to save."""
+
+    def restore() -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to the programs that a user's code starts.
+        signal.siginterrupt(number, False)
+    os.register_at_fork(after_in_child=restore)
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from triga_envs.errors import UserError
+from triga_envs.errors import UserError, exited
 
 
 @cache
@@ -39,7 +39,10 @@ def run_file(path: Path, name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except SystemExit as request:
+        raise UserError(exited(f"importing {path}", request)) from None
     return module
 
 

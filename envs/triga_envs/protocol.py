@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from triga_envs.actions import ActionRange
+
 Array = Any
 """A NumPy array; a torch tensor if `Spec.device` is not the CPU."""
 
@@ -41,7 +43,7 @@ class End(IntEnum):
     OPEN = 0
     """Still running. In a batch: cut by the batch's end, and continued in the next."""
     TERMINATED = 1
-    """Over, with nothing more to earn."""
+    """The episode is over, with nothing more to earn."""
     TRUNCATED = 2
     """Stopped by a time limit. The value of its final observation stands in for the rest."""
     LOST = 3
@@ -76,11 +78,14 @@ class Spec:
     horizons: Sequence[int | None] = ()
     """Each task's time limit in an evaluation, in steps."""
     about: Mapping[str, Any] = field(default_factory=dict)
-    """For an evaluation's report: the simulator's versions and its renderer."""
+    """The simulator's versions and its renderer, for an evaluation's report."""
     departures: Sequence[str] = ()
     """What is known to make this simulator differ from the one behind published figures."""
     upside_down: bool = False
     """Whether its frames are turned by 180° from how data sets, pretrained policies and clients have them."""
+    action_ranges: tuple[ActionRange, ...] | None = ()
+    """For each dimension of an action, if the environment maps actions by an `ActionScale` before it runs them. Empty
+    if it runs them as they are. None if a stored run or export does not say."""
 
 
 class Starts(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from triga_envs.actions import ActionRange
 from triga_envs.protocol import End
 
 
@@ -25,6 +26,8 @@ class Simulator(ABC):
     action_shape: tuple[int, ...]
     choices: tuple[int, ...] = ()
     """See `Spec.choices`."""
+    action_ranges: tuple[ActionRange, ...] = ()
+    """See `Spec.action_ranges`. `triga serve` maps its actions by them, as `step` must."""
     tasks: Sequence[str] = ("task",)
     trials: int = 100
     """Episodes of each task in an evaluation. Their seeds count from 0. With none, there is no evaluation."""
@@ -32,7 +35,7 @@ class Simulator(ABC):
     """What this episode asks for, as the caption of its video."""
     steps_a_second: float = 20
     steps_a_frame: int = 1
-    """Of a video."""
+    """The environment steps between two frames of a video."""
     about: Mapping[str, Any] = MappingProxyType({})
     departures: Sequence[str] = ()
     upside_down: bool = False
@@ -72,5 +75,6 @@ class Simulator(ABC):
 
 @cache
 def versions(*distributions: str) -> dict[str, str]:
-    """Of those that are installed. Every slot asks, and each search lists all of the venv."""
+    """Return the versions of those packages that are installed. It is cached, since each search lists the whole
+    venv."""
     return {name: found.version for name in distributions for found in metadata.distributions(name=name)}

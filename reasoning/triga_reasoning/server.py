@@ -16,12 +16,13 @@ import torch
 from jinja2 import TemplateError
 from transformers import GenerationConfig
 
-from triga import UserError, progress
-from triga.config import Address
+from triga import UserError
+from triga.builders import Address
 from triga.device import Compute
-from triga_reasoning import loading
-from triga_reasoning.config import CausalLMConfig
-from triga_reasoning.tokens import Vocabulary
+from triga.run import progress
+from triga_reasoning.config.text import CausalLMConfig
+from triga_reasoning.model import loading
+from triga_reasoning.model.tokens import Vocabulary
 
 MOST_BYTES = 4 * 2**20
 
@@ -42,7 +43,7 @@ class _Model:
     def __init__(self, policy: CausalLMConfig, precision: str) -> None:
         compute = Compute.detect(precision, gpu=True)
         self.name, self._vocabulary, self._turn = policy.path, Vocabulary.load(policy), threading.Lock()
-        self._model = loading.load(policy, compute.dtype, hollow=False).eval()
+        self._model = loading.load(policy, compute.dtype, meta_init=False).eval()
         for parameter in self._model.parameters():  # and not the buffers: rotary frequencies must stay wide
             parameter.data = parameter.data.to(compute.dtype)
         self._model.to(compute.device)
@@ -112,7 +113,7 @@ def _checked(request: Any) -> dict[str, Any]:
 
 
 def serve(policy: CausalLMConfig, precision: str, address: Address) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Serve until SIGTERM or Ctrl-C."""
     model = _Model(policy, precision)
 
     class Handler(BaseHTTPRequestHandler):

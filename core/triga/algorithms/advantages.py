@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from triga.ragged import owners
+from triga.ragged import segment_ids
 
 
 def discounted_sums(terms: Tensor, discount: float, offsets: Tensor) -> Tensor:
@@ -11,7 +11,7 @@ def discounted_sums(terms: Tensor, discount: float, offsets: Tensor) -> Tensor:
 
     terms: [units]. offsets: [episodes + 1].
     """
-    remaining = offsets[1:][owners(offsets)] - torch.arange(len(terms), device=terms.device)
+    remaining = offsets[1:][segment_ids(offsets)] - torch.arange(len(terms), device=terms.device)
     sums, span, longest = terms, 1, int(remaining.max())
     while span < longest:
         sums = sums + torch.where(remaining > span, discount**span * sums.roll(-span), 0)
@@ -34,17 +34,17 @@ def _over_group(values: Tensor, group: Tensor, reduce: str) -> Tensor:
     return torch.zeros_like(values).scatter_reduce(0, index, values, reduce, include_self=False)[index]
 
 
-def flat(returns: Tensor, group: Tensor) -> Tensor:
+def in_flat_group(returns: Tensor, group: Tensor) -> Tensor:
     """[episodes]: whether all of the episode's group earned the same, so that it teaches a group method nothing."""
     return _over_group(returns, group, "amax") == _over_group(returns, group, "amin")
 
 
 def group_advantages(returns: Tensor, group: Tensor, *, scale: bool) -> Tensor:
-    """Each episode's return less its group's mean; with `scale`, in sample standard deviations.
+    """Return each episode's return less its group's mean. With `scale`, it is in sample standard deviations.
 
     returns, group: [episodes]. A flat group gets exact zeros.
     """
-    centred = torch.where(flat(returns, group), 0, returns - _over_group(returns, group, "mean"))
+    centred = torch.where(in_flat_group(returns, group), 0, returns - _over_group(returns, group, "mean"))
     if not scale:
         return centred
     others = (_over_group(torch.ones_like(returns), group, "sum") - 1).clamp(min=1)

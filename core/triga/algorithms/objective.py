@@ -1,109 +1,187 @@
 """From a batch to a loss, for every algorithm and every trainer.
 
-`targets` reduces the batch to a table with a row for each token. `weigh` divides by a mini-batch's totals. After
-that the loss is a plain sum over tokens, so any split into micro-batches and ranks gives the same gradient.
+`loss_inputs` reduces the batch to a table with a row for each token. `normalize_weights` divides by a mini-batch's
+totals. After that the loss is a plain sum over tokens, so any split into micro-batches and ranks gives one gradient.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from triga import UserError, functions
+from triga import UserError
 from triga.algorithms import advantages, losses
-from triga.algorithms.config import AlgorithmConfig
 from triga.batch import Batch
-from triga.ragged import Columns, owners, segment_sum
+from triga.config import user_functions
+from triga.config.algorithm import AlgorithmConfig
+from triga.ragged import segment_ids, segment_sum
+from triga.table import Table
 
 
-def targets(config: AlgorithmConfig, batch: Batch, old: Tensor | None, reference: Tensor | None) -> Columns:
-    """old: the trainer's log-probs before any update; None takes the sampler's. reference: the reference's."""
-    level = "token" if config.imitates else config.ratio
-    table: Columns = {"share": _shares(config, batch, level), "token_share": _shares(config, batch, "token")}
-    if reference is not None:
-        table["reference"] = reference
+@dataclass(frozen=True)
+class Scores(Table):
+    """What the policy that trains gives for some tokens. Every column is [tokens]."""
+
+    logprob: Tensor
+    value: Tensor | None = None
+    """The critic's values. They are None without a critic."""
+    entropy: Tensor | None = None
+    """Each token's entropy. It is None unless the loss has an entropy bonus."""
+
+
+@dataclass(frozen=True)
+class PolicyGradientInputs(Table):
+    """Every column is [tokens]. A unit is what `algorithm.ratio` names: a token, an action or a decision."""
+
+    advantages: Tensor
+    sampler_logprobs: Tensor
+    old_logprobs: Tensor
+    """What ratios are formed against: the sampler's log-probs, or the trainer's own before the step's updates."""
+    starts_unit: Tensor
+    """Whether the token is the first of its unit."""
+    kl_penalties: Tensor | None
+    """What `algorithm.kl_in=reward` has taken out of the rewards, before its coefficient. It is only logged."""
+
+
+@dataclass(frozen=True)
+class CriticInputs(Table):
+    """Every column is [tokens], and repeats over the tokens of a unit of `algorithm.credit`."""
+
+    returns: Tensor
+    old_values: Tensor
+    weights: Tensor
+    """Zero but for the first token of each unit."""
+
+
+@dataclass(frozen=True)
+class LossInputs(Table):
+    """All that the loss needs beside the `Scores`. Every column is [tokens]."""
+
+    policy_weights: Tensor
+    """Each token's weight in the policy's loss."""
+    token_weights: Tensor
+    """Each token's weight in the KL and entropy terms."""
+    reference_logprobs: Tensor | None
+    """The reference policy's log-probs. They are None without a KL penalty."""
+    policy_gradient: PolicyGradientInputs | None = None
+    """What the surrogate loss needs. It is None for imitation."""
+    critic: CriticInputs | None = None
+    """What the value loss needs. It is None without a critic."""
+
+
+def loss_inputs(
+    config: AlgorithmConfig, batch: Batch, old_logprobs: Tensor | None, reference_logprobs: Tensor | None
+) -> LossInputs:
+    """Compute the advantages and the weights. Without `old_logprobs`, ratios are formed against the sampler's."""
+    ratio_level = "token" if config.imitates else config.ratio
+    inputs = LossInputs(_weights(config, batch, ratio_level), _weights(config, batch, "token"), reference_logprobs)
     if config.imitates:
-        return table
+        return inputs
 
-    sampled = batch.tokens["logprob"]
-    table |= {"sampled": sampled, "old": sampled if old is None else old, "opens_unit": _firsts(batch, level)}
-    rewards = torch.zeros_like(sampled).index_put((batch.offsets("action")[1:] - 1,), batch.actions["reward"])
-    if reference is not None and config.kl_in == "reward":
-        table["penalty"] = losses.kl(table["old"], reference, config.kl_estimator)
-        rewards = rewards - config.kl_coef * table["penalty"]
-    table |= _credit(config, batch, rewards)
+    assert batch.tokens is not None
+    sampler_logprobs = batch.tokens.logprob
+    old_logprobs = sampler_logprobs if old_logprobs is None else old_logprobs
+    last_tokens = batch.offsets("action")[1:] - 1
+    rewards = torch.zeros_like(sampler_logprobs).index_put((last_tokens,), batch.actions.reward)
+    kl_penalties = None
+    if reference_logprobs is not None and config.kl_in == "reward":
+        kl_penalties = losses.kl(old_logprobs, reference_logprobs, config.kl_estimator)
+        rewards = rewards - config.kl_coef * kl_penalties
+
+    advantage, critic = _advantages(config, batch, rewards)
+    starts_unit = _starts_unit(batch, ratio_level)
     if config.importance_cap is not None:
-        drift = _over_unit(config, table["old"] - sampled, table["opens_unit"])
-        table["advantage"] = table["advantage"] * losses.ratio(drift).clamp(max=config.importance_cap)
-    return table
+        drift = _unit_log_ratios(config, old_logprobs - sampler_logprobs, starts_unit)
+        advantage = advantage * losses.ratio(drift).clamp(max=config.importance_cap)
+    policy_gradient = PolicyGradientInputs(advantage, sampler_logprobs, old_logprobs, starts_unit, kl_penalties)
+    return replace(inputs, policy_gradient=policy_gradient, critic=critic)
 
 
-def _credit(config: AlgorithmConfig, batch: Batch, token_rewards: Tensor) -> Columns:
+def _advantages(config: AlgorithmConfig, batch: Batch, token_rewards: Tensor) -> tuple[Tensor, CriticInputs | None]:
+    """Estimate an advantage for each unit of credit, and give it to all of that unit's tokens."""
     level = "episode" if config.grouped else config.credit
-    units, episodes = batch.offsets(level), batch.offsets("episode", level)
-    rewards, unit = segment_sum(token_rewards, units), owners(units)
-    table = {}
+    unit_offsets = batch.offsets(level)
+    episode_offsets = batch.offsets("episode", level)
+    rewards = segment_sum(token_rewards, unit_offsets)
+    unit_of_token = segment_ids(unit_offsets)
+    critic = None
     if config.advantage == "group":
-        advantage = advantages.group_advantages(rewards, batch.episodes["group"], scale=config.group_std)
+        advantage = advantages.group_advantages(rewards, batch.episodes.group, scale=config.group_std)
     elif config.advantage == "leave_one_out":
-        advantage = advantages.leave_one_out(rewards, batch.episodes["group"])
+        advantage = advantages.leave_one_out(rewards, batch.episodes.group)
     elif config.advantage == "return":
-        advantage = advantages.discounted_sums(rewards, config.gamma, episodes)
+        advantage = advantages.discounted_sums(rewards, config.gamma, episode_offsets)
     else:
-        values, bootstrap = batch.tokens["value"][units[:-1]], batch.episodes["bootstrap"]
-        advantage = advantages.gae(rewards, values, bootstrap, episodes, config.gamma, config.gae_lambda)
-        table = {"return": (advantage + values)[unit], "value": values[unit], "value_share": _firsts(batch, level)}
-    return table | {"advantage": (advantages.whiten(advantage) if config.normalize else advantage)[unit]}
+        assert batch.tokens is not None and batch.tokens.value is not None
+        values = batch.tokens.value[unit_offsets[:-1]]
+        bootstrap = batch.episodes.bootstrap
+        advantage = advantages.gae(rewards, values, bootstrap, episode_offsets, config.gamma, config.gae_lambda)
+        critic = CriticInputs((advantage + values)[unit_of_token], values[unit_of_token], _starts_unit(batch, level))
+    if config.normalize:
+        advantage = advantages.whiten(advantage)
+    return advantage[unit_of_token], critic
 
 
-def _firsts(batch: Batch, level: str) -> Tensor:
-    """[tokens]: whether each is the first of its unit."""
+def _starts_unit(batch: Batch, level: str) -> Tensor:
     offsets = batch.offsets(level)
-    return torch.zeros_like(owners(offsets), dtype=torch.bool).index_fill(0, offsets[:-1], True)
+    return torch.zeros_like(segment_ids(offsets), dtype=torch.bool).index_fill(0, offsets[:-1], True)
 
 
-def _shares(config: AlgorithmConfig, batch: Batch, level: str) -> Tensor:
-    """[tokens]: weights that sum to 1 over each unit, or over each episode for `episode_mean`."""
-    units = batch.offsets(level)
-    shares = 1 / units.diff().to(batch.actions["reward"].dtype)
+def _weights(config: AlgorithmConfig, batch: Batch, level: str) -> Tensor:
+    """Return [tokens] weights that sum to 1 over each unit, or for `episode_mean` over each episode.
+
+    An episode has two units, of 2 tokens and of 1. They weigh 1/2, 1/2, 1, or for `episode_mean` 1/4, 1/4, 1/2.
+    """
+    unit_offsets = batch.offsets(level)
+    weights = 1 / unit_offsets.diff().to(batch.actions.reward.dtype)
     if config.aggregation == "episode_mean":
-        episodes = batch.offsets("episode", level)
-        shares = shares / episodes.diff()[owners(episodes)]
-    return shares[owners(units)]
+        episode_offsets = batch.offsets("episode", level)
+        weights = weights / episode_offsets.diff()[segment_ids(episode_offsets)]
+    return weights[segment_ids(unit_offsets)]
 
 
-def _over_unit(config: AlgorithmConfig, log_ratios: Tensor, opens_unit: Tensor) -> Tensor:
-    """[tokens]: the log-ratio of each token's unit."""
+def _unit_log_ratios(config: AlgorithmConfig, log_ratios: Tensor, starts_unit: Tensor) -> Tensor:
+    """Give each token the log-ratio of its whole unit.
+
+    With starts_unit [1, 0, 1], the log-ratios [a, b, c] become [a + b, a + b, c]. `ratio_per_token` takes their means.
+    """
     if config.ratio == "token":
         return log_ratios
-    unit = opens_unit.cumsum(0) - 1
+    unit_of_token = starts_unit.cumsum(0) - 1
     zeros = torch.zeros_like(log_ratios)
-    sums = zeros.index_add(0, unit, log_ratios)[unit]
-    return sums / zeros.index_add(0, unit, torch.ones_like(zeros))[unit] if config.ratio_per_token else sums
+    sums = zeros.index_add(0, unit_of_token, log_ratios)[unit_of_token]
+    if not config.ratio_per_token:
+        return sums
+    return sums / zeros.index_add(0, unit_of_token, torch.ones_like(zeros))[unit_of_token]
 
 
-def weigh(config: AlgorithmConfig, table: Columns, capacity: int) -> Columns:
-    """Normalise a mini-batch's shares. capacity: the most tokens that its decisions could have had."""
-    weighed = dict(table)
-    for name in ("share", "token_share"):
-        weighed[name] = table[name] / (capacity if config.aggregation == "constant" else table[name].sum())
-    if config.critic:
-        weighed["value_share"] = table["value_share"].to(table["share"].dtype) / table["value_share"].sum()
-    return weighed
+def normalize_weights(config: AlgorithmConfig, inputs: LossInputs, max_tokens: int) -> LossInputs:
+    """Make a mini-batch's weights sum to 1. `max_tokens` is the most that its decisions could have had."""
+
+    def normalized(weights: Tensor) -> Tensor:
+        return weights / (max_tokens if config.aggregation == "constant" else weights.sum())
+
+    critic = inputs.critic
+    if critic is not None:
+        critic = replace(critic, weights=critic.weights.to(inputs.policy_weights.dtype) / critic.weights.sum())
+    policy_weights, token_weights = normalized(inputs.policy_weights), normalized(inputs.token_weights)
+    return replace(inputs, policy_weights=policy_weights, token_weights=token_weights, critic=critic)
 
 
-def teaches(config: AlgorithmConfig, table: Columns) -> Tensor:
-    """[tokens]: false where the gradient is exactly zero, whatever the policy."""
+def has_gradient(config: AlgorithmConfig, inputs: LossInputs) -> Tensor:
+    """Return [tokens], false where the gradient is exactly zero whatever the policy, as in a flat group."""
     penalised = config.entropy_coef or (config.kl_coef and config.kl_in == "loss")
     if config.imitates or config.critic or config.loss or penalised:
-        return torch.ones_like(table["share"], dtype=torch.bool)
-    return table["advantage"] != 0
+        return torch.ones_like(inputs.policy_weights, dtype=torch.bool)
+    assert inputs.policy_gradient is not None
+    return inputs.policy_gradient.advantages != 0
 
 
 @cache
 def own_loss(setting: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    function = functions.load("algorithm.loss", setting)
+    function = user_functions.load("algorithm.loss", setting)
 
     def checked(ratio: Tensor, advantage: Tensor, logprob: Tensor) -> Tensor:
         try:
@@ -121,35 +199,52 @@ def own_loss(setting: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     return checked
 
 
-def loss(config: AlgorithmConfig, scores: Columns, table: Columns) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of some whole decisions of a weighed mini-batch, and its terms. Both add up across micro-batches.
+@dataclass(frozen=True)
+class Loss:
+    """The loss of some whole decisions of a mini-batch. Every field adds up across micro-batches."""
 
-    scores: the policy's [tokens] columns. `clipped` is a count of tokens. A table without `old` gives ratios of 1.
-    """
-    logprob = scores["logprob"]
-    terms = {}
+    total: Tensor
+    terms: dict[str, Tensor]
+    """The detached parts of the total, before their coefficients, by the names of their metrics."""
+    clipped_tokens: Tensor | None
+    """How many tokens lost their gradient to a clip. It is None if the loss has no clip."""
+
+
+def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_is_one: bool = False) -> Loss:
+    """With `ratio_is_one`, these very scores are the old log-probs. That suits a step's only update."""
+    clipped = None
     if config.imitates:
-        surrogate = -logprob
+        per_token = -scores.logprob
     else:
-        ratios = losses.ratio(_over_unit(config, logprob - table.get("old", logprob.detach()), table["opens_unit"]))
-        if config.loss:
-            surrogate = own_loss(config.loss)(ratios, table["advantage"], logprob)
-        else:
-            surrogate, clipped = losses.clipped_surrogate(
-                ratios, table["advantage"], config.clip_low, config.clip_high, config.dual_clip
-            )
-            terms["clipped"] = clipped.sum()
-    total = terms["loss/policy"] = (table["share"] * surrogate).sum()
+        assert inputs.policy_gradient is not None
+        per_token, clipped = _surrogate(config, scores.logprob, inputs.policy_gradient, ratio_is_one)
+    terms = {"loss/policy": (inputs.policy_weights * per_token).sum()}
+    total = terms["loss/policy"]
     if config.critic:
-        errors = losses.value_loss(
-            scores["value"], table["value"], table["return"], config.value_clip, config.huber_delta
-        )
-        terms["loss/value"] = (table["value_share"] * errors).sum()
+        assert inputs.critic is not None and scores.value is not None
+        old_values, returns = inputs.critic.old_values, inputs.critic.returns
+        errors = losses.value_loss(scores.value, old_values, returns, config.value_clip, config.huber_delta)
+        terms["loss/value"] = (inputs.critic.weights * errors).sum()
         total = total + config.value_coef * terms["loss/value"]
     if config.kl_coef and config.kl_in == "loss":
-        terms["loss/kl"] = (table["token_share"] * losses.kl(logprob, table["reference"], config.kl_estimator)).sum()
+        assert inputs.reference_logprobs is not None
+        divergences = losses.kl(scores.logprob, inputs.reference_logprobs, config.kl_estimator)
+        terms["loss/kl"] = (inputs.token_weights * divergences).sum()
         total = total + config.kl_coef * terms["loss/kl"]
     if config.entropy_coef:
-        terms["loss/entropy"] = -(table["token_share"] * scores["entropy"]).sum()
+        assert scores.entropy is not None
+        terms["loss/entropy"] = -(inputs.token_weights * scores.entropy).sum()
         total = total + config.entropy_coef * terms["loss/entropy"]
-    return total, {name: term.detach() for name, term in terms.items()}
+    clipped_tokens = None if clipped is None else clipped.sum()
+    return Loss(total, {name: term.detach() for name, term in terms.items()}, clipped_tokens)
+
+
+def _surrogate(
+    config: AlgorithmConfig, logprobs: Tensor, inputs: PolicyGradientInputs, ratio_is_one: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return each token's policy-gradient loss, and whether a clip removed its gradient."""
+    old_logprobs = logprobs.detach() if ratio_is_one else inputs.old_logprobs
+    ratios = losses.ratio(_unit_log_ratios(config, logprobs - old_logprobs, inputs.starts_unit))
+    if config.loss:
+        return own_loss(config.loss)(ratios, inputs.advantages, logprobs), None
+    return losses.clipped_surrogate(ratios, inputs.advantages, config.clip_low, config.clip_high, config.dual_clip)

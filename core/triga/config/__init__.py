@@ -1,40 +1,32 @@
-"""The settings that every run has. Nothing here imports torch."""
+"""Settings, recipes and overrides. Nothing here imports torch, or anything that it configures."""
 
-from triga.config.components import (
-    Address,
-    Allotment,
+from triga.config.base import (
+    DEFAULT_MICROBATCH_TOKENS,
+    Config,
     EngineConfig,
     EnvConfig,
     EvalProtocol,
-    ExportOptions,
-    Footprint,
     HFEngineConfig,
     PolicyConfig,
-    Share,
     TorchTrainerConfig,
     TrainerConfig,
 )
 from triga.config.sections import PLACEMENTS, ROLES, OptimConfig, PlacementConfig, RolloutConfig, RunConfig
-from triga.config.whole import Config
 
 __all__ = [
+    "DEFAULT_MICROBATCH_TOKENS",
     "PLACEMENTS",
     "ROLES",
-    "Address",
-    "Allotment",
     "Config",
     "EngineConfig",
     "EnvConfig",
     "EvalProtocol",
-    "ExportOptions",
-    "Footprint",
     "HFEngineConfig",
     "OptimConfig",
     "PlacementConfig",
     "PolicyConfig",
     "RolloutConfig",
     "RunConfig",
-    "Share",
     "TorchTrainerConfig",
     "TrainerConfig",
 ]

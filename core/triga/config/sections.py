@@ -7,7 +7,7 @@ from typing import Annotated
 
 from omegaconf import MISSING
 
-from triga.schema import Count, Fraction, Natural, NonNegative, OptionalCount, Positive, one_of, within
+from triga.config.schema import Count, Fraction, Natural, NonNegative, OptionalCount, Positive, above, one_of, within
 
 ROLES = ("trainer", "engine", "env")
 
@@ -15,43 +15,59 @@ ROLES = ("trainer", "engine", "env")
 @dataclass
 class RunConfig:
     dir: str | None = None
-    """The run's folder. The same command with the same folder resumes. Unset, a new folder under runs/."""
+    """The run's folder. Repeating a command with the same folder resumes the run. Unset, a new folder is made under
+    runs/."""
     steps: Natural = 100
-    """Each collects a batch, and trains on it. It can be raised on resume."""
+    """The number of training steps. Each step collects a batch and trains on it. It can be raised on resume."""
     epochs: OptionalCount = None
-    """Passes over the training tasks, in place of `steps`. Each drops the tasks that would not fill its last step."""
+    """The number of passes over the training tasks, in place of `run.steps`. Each pass drops the tasks that would not
+    fill its last step."""
     seed: Annotated[int, within(0, 2**63 - 1)] = 0
-    """Of every draw: tasks, starts, actions, shuffles and new weights."""
+    """The seed of every random draw: tasks, starts, actions, shuffles and new weights."""
     save_every: Natural = 10
-    """Steps between checkpoints. The last step is always saved."""
+    """The number of steps between checkpoints. The last step is always saved, and at 0 it is the only one."""
     keep_checkpoints: Count = 2
-    """The newest are kept."""
+    """How many of the newest checkpoints are kept. Older ones are removed."""
     eval_every: Natural = 10
-    """Steps between evaluations, besides those at step 0 and the last step. 0 turns them all off."""
+    """The number of steps between evaluations, besides those at step 0 and at the last step. 0 turns them all off."""
     max_lag: Natural = 0
-    """Weight versions by which collection may trail training. At 0 they take turns; from 1 they overlap."""
+    """How many weight versions collection may trail training by. At 0 the two take turns, and from 1 they overlap."""
     max_restarts: Natural = 3
-    """Times that the run goes back to its last checkpoint, after a worker dies, hangs or runs out of memory."""
+    """How many times in a row the run may start again from its last checkpoint, after a worker dies, hangs or runs out
+    of memory. The count starts afresh once the run has saved a later step."""
+    max_bad_steps: Natural = 3
+    """How many steps in a row bad values may spoil, before the run stops. A step is spoiled if it loses over half of
+    its episodes or updates. At 0 the run never stops for that."""
+    outlier_ratio: Annotated[float | None, above(1)] = 10_000.0
+    """An episode is left out if a number in its `state` is this many times further from the batch's median than is
+    usual for that feature, where usual counts as at least 1. Unset, no finite observation is left out."""
+    stop_grace_s: NonNegative = 10.0
+    """The seconds that the step in hand gets to finish after Ctrl-C or SIGTERM. After that, the step before it is
+    saved."""
     silence_s: Positive = 30.0
-    """A worker that does not answer for this long has hung."""
+    """The seconds that a worker may go without answering its heartbeat, before it counts as hung."""
     timeout_s: Positive = 3600.0
-    """So has one that is this long inside one call, such as a start, an update or a simulator's step."""
+    """The seconds that a worker may spend in one call, such as a start, an update or a reward, before it counts as
+    hung."""
 
 
 @dataclass
 class PlacementConfig:
-    """A preset, and any roles that differ from it: `0-3` is GPUs, numbered across nodes; `0-3:8` is eight workers on
-    them; `cpu:2` is two CPU workers."""
+    """A preset that places the three roles, and any roles that are placed otherwise."""
 
     name: str = MISSING
     trainer: str | None = None
-    """As in `0-3` or `cpu:2`. Unset, the preset's."""
+    """Where the trainer's ranks run: GPUs such as `0-3`, numbered across nodes, or CPU workers such as `cpu:2`. Unset,
+    the preset decides."""
     engine: str | None = None
-    """As in `0-3`, `0-3:8` or `cpu:2`. Unset, the preset's."""
+    """Where the engines run: GPUs such as `0-3`, eight workers on them as `0-3:8`, or CPU workers such as `cpu:2`.
+    Unset, the preset decides."""
     env: str | None = None
-    """As for the engine."""
+    """Where the env workers run: GPUs such as `0-3`, eight workers on them as `0-3:8`, or CPU workers such as `cpu:2`.
+    Unset, the preset decides."""
     take_turns: bool = False
-    """Have trainer and engine sleep in turn even where they share no GPU."""
+    """Whether the trainer and the engines offload to host memory during each other's phase, even where they share no
+    GPU."""
 
 
 PLACEMENTS = ("single", "collocated", "disaggregated", "hybrid")
@@ -60,25 +76,26 @@ PLACEMENTS = ("single", "collocated", "disaggregated", "hybrid")
 @dataclass
 class ClusterConfig:
     nodes: Annotated[int | None, within(1, 2**13)] = None
-    """Unset, all that are there."""
+    """The number of nodes to use. Unset, all of the cluster's are used."""
     gpus_per_node: Annotated[int | None, within(0, 2**7)] = None
-    """Unset, all that are there."""
+    """The number of GPUs to use in each node. Unset, all are used."""
     wait_s: Positive = 600.0
-    """How long nodes may take to join or to scale up."""
+    """The seconds that nodes may take to join the job, or that a cluster may take to scale up."""
 
 
 @dataclass
 class RolloutConfig:
     groups: Count = 8
-    """Groups a step."""
+    """The number of groups of episodes that each step collects."""
     group_size: Count = 1
-    """Episodes a group. They share a task and a start."""
+    """The number of episodes in a group. They share a task and a starting state."""
     horizon: OptionalCount = None
-    """Environment steps that each slot gives a batch, in place of whole episodes."""
+    """The environment steps that each environment gives to a batch, which cuts episodes short. Unset, a step collects
+    whole episodes."""
     temperature: Positive = 1.0
-    """Of sampling, in training."""
+    """The sampling temperature in training. For continuous actions it scales the exploration noise."""
     shuffle: bool = True
-    """Take the training tasks in a new order on each pass, and not as they are listed."""
+    """Whether the training tasks come in a new order on each pass, and not as they are listed."""
 
 
 @dataclass
@@ -86,66 +103,70 @@ class WarmupConfig:
     """Imitation of the environment's expert, once, before step 0."""
 
     episodes: Natural = 0
-    """Demonstrations to collect. 0 is no warm-up."""
+    """The number of demonstrations that the environment's expert gives for the policy to imitate before RL. 0 is no
+    warm-up."""
     epochs: Count = 1
-    """Passes over them."""
+    """The number of passes over the warm-up's demonstrations."""
     minibatch_decisions: OptionalCount = 32
-    """The most decisions in one update."""
+    """The most decisions in one update of the warm-up. Unset, each update takes them all."""
     lr: NonNegative = 1e-4
-    """It decays to 0 along a cosine."""
+    """The warm-up's learning rate, which decays to 0 along a cosine."""
 
 
 @dataclass
 class OptimConfig:
     lr: NonNegative = 1e-6
-    """AdamW's learning rate."""
+    """AdamW's learning rate for the policy."""
     value_lr: Annotated[float | None, within(0)] = None
-    """The critic's own parameters'. Unset, `lr`."""
+    """The learning rate for the critic's own parameters. Unset, it is `optim.lr`."""
     epochs: Count = 1
-    """Passes over each batch."""
+    """The number of passes over each step's batch."""
     minibatch_decisions: OptionalCount = None
-    """The most decisions in one update. Unset, the whole batch."""
+    """The most decisions in one optimiser update. Unset, each update takes the whole batch."""
     warmup_steps: Natural = 0
-    """Steps over which the learning rate rises."""
+    """The number of steps over which the learning rate rises to its full value."""
     decay: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
-    """`constant`, `linear` or `cosine`, after the rise."""
+    """How the learning rate falls after it has risen."""
     decay_steps: OptionalCount = None
-    """The step after which the decay is over. Unset, `run.steps`."""
+    """The step at which the learning rate has finished decaying. Unset, it is `run.steps`."""
     final_lr_fraction: Fraction = 0.1
-    """Where the decay ends."""
+    """The share of the learning rate that is left when its decay ends."""
     critic_only_steps: Natural = 0
-    """Steps at the start in which the policy is held still."""
+    """The number of steps at the start in which only the critic trains."""
     beta1: Annotated[float, within(0, 0.99999)] = 0.9
-    """AdamW's."""
+    """AdamW's decay rate for its average of the gradients."""
     beta2: Annotated[float, within(0, 0.99999)] = 0.999
-    """AdamW's."""
+    """AdamW's decay rate for its average of the squared gradients."""
     eps: Positive = 1e-8
-    """AdamW's."""
+    """The number that AdamW adds to its denominator."""
     weight_decay: NonNegative = 0.0
-    """AdamW's, on every trainable tensor."""
+    """AdamW's weight decay, which applies to every trainable tensor."""
     max_grad_norm: Positive = 1.0
-    """A longer gradient is scaled down to this."""
+    """A gradient with a larger norm is scaled down to this norm."""
 
 
 @dataclass
 class EvalConfig:
     episodes: OptionalCount = None
-    """Unset, the environment decides: see `Spec.eval_episodes`."""
+    """The number of held-out episodes in an evaluation. Unset, it is the protocol's number, or all of the held-out
+    problems."""
     samples: Count = 1
-    """Attempts at each of those episodes, for avg@k and pass@k."""
+    """The number of attempts at each held-out episode, for avg@k and pass@k."""
     protocol: str | None = None
-    """A named way of measuring, for an environment that has several. Unset, its first."""
+    """The name of a published way to evaluate, for a simulator that has several. Unset, the simulator's first is
+    used."""
     temperature: Annotated[float | None, within(0)] = None
-    """Unset, the protocol's; or else 0, which takes the most likely action."""
+    """The sampling temperature in evaluations, where 0 takes the most likely action. Unset, it is the protocol's, or
+    else 0."""
     record: Natural = 4
-    """Episodes of each evaluation to keep as videos or transcripts."""
+    """How many episodes of each evaluation are kept as videos or transcripts."""
 
 
 @dataclass
 class LogConfig:
     tensorboard: bool = False
-    """Copy the metrics to TensorBoard."""
+    """Whether the metrics are also written for TensorBoard."""
     wandb: bool = False
-    """Copy the metrics to Weights & Biases."""
+    """Whether the metrics are also sent to Weights & Biases."""
     project: str = "triga"
-    """The wandb project."""
+    """The name of the Weights & Biases project."""

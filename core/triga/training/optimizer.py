@@ -27,9 +27,9 @@ def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
 class Optimizer:
     def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor]) -> None:
         self._config = config
-        self._parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
-        self._critic = [p for name, p in self._parameters.items() if name.startswith("value_head.")]
-        self._actor = [p for name, p in self._parameters.items() if not name.startswith("value_head.")]
+        self.parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
+        self._critic = [p for name, p in self.parameters.items() if name.startswith("value_head.")]
+        self._actor = [p for name, p in self.parameters.items() if not name.startswith("value_head.")]
         self._adam = torch.optim.AdamW(
             [{"params": self._actor}, {"params": self._critic}],
             betas=(config.beta1, config.beta2),
@@ -38,32 +38,41 @@ class Optimizer:
             fused=True,
         )
 
-    def step(self, scale: float, *, critic_only: bool = False) -> Tensor:
-        """Clip the gradients, apply them and clear them. Returns their norm before the clip."""
+    def step(self, scale: float, *, critic_only: bool = False, loss_scale: float | None = None) -> Tensor:
+        """Clip the gradients, apply them and clear them. Returns their norm before the clip.
+
+        With a `loss_scale`, they are first divided by it. If their norm is not finite, they are not applied.
+        """
         config = self._config
         if critic_only:
             for parameter in self._actor:
                 parameter.grad = None
-        total = nn.utils.clip_grad_norm_(self._parameters.values(), config.max_grad_norm)
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        if loss_scale is not None and gradients:
+            torch._foreach_mul_([sharding.local(gradient) for gradient in gradients], 1 / loss_scale)
+        norm = nn.utils.clip_grad_norm_(self.parameters.values(), config.max_grad_norm)
+        norm = sharding.full_tensor(norm, norm.device)
         value_lr = config.lr if config.value_lr is None else config.value_lr
         for group, lr in zip(self._adam.param_groups, (config.lr, value_lr), strict=True):
             group["lr"] = lr * scale
+        # The fused step reads this on the device, as it does under torch's GradScaler, so the host need not wait.
+        self._adam.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self._adam.step()
         self._adam.zero_grad()
-        return sharding.whole(total, total.device)
+        return norm
 
     def state(self) -> dict[str, Tensor]:
         """Moments and step counts, as `parameter name/field`."""
         return {
             f"{name}/{field}": tensor
-            for name, parameter in self._parameters.items()
+            for name, parameter in self.parameters.items()
             for field, tensor in self._adam.state.get(parameter, {}).items()
         }
 
     def allocate(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """A `state` of zeros with those of these keys that are this optimiser's, for a checkpoint to fill."""
         for name, _, field in (key.rpartition("/") for key in keys):
-            if (parameter := self._parameters.get(name)) is not None:
+            if (parameter := self.parameters.get(name)) is not None:
                 zeros = torch.zeros((), device=parameter.device) if field == "step" else torch.zeros_like(parameter)
                 self._adam.state[parameter][field] = zeros
         return self.state()
@@ -71,9 +80,12 @@ class Optimizer:
     @contextmanager
     def at_full_size(self) -> Iterator[None]:
         """Before the first step, hold what later micro-batches will find there: a gradient and two moments."""
-        parameters = list(self._parameters.values())
-        _moments = [torch.empty_like(sharding.local(parameter)) for parameter in parameters * 2]
+        parameters = list(self.parameters.values())
+        missing = [parameter for parameter in parameters if parameter not in self._adam.state]
+        _moments = [torch.empty_like(sharding.local(parameter)) for parameter in missing * 2]
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
-        yield
-        self._adam.zero_grad()
+        try:
+            yield
+        finally:
+            self._adam.zero_grad()

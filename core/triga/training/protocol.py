@@ -1,31 +1,57 @@
 """What the runner asks of a trainer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from triga.batch import Batch
+from triga.training.memory.fit import MemoryFit
 from triga.weights import Bucket
 from triga_envs import Spec
 
 
-class Trainer(Protocol):
-    """One rank. Every rank gets every call with the same arguments, and returns the same metrics."""
+@dataclass(frozen=True)
+class UpdateResult:
+    """What came of a step's updates, or of the warm-up's."""
 
-    def rehearse(self, spec: Spec) -> None:
-        """Try the largest micro-batch, and change nothing."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    outliers: Sequence[int] = ()
+    """The numbers of the episodes that were left out, because an observation in them was absurdly far out."""
+    far_episodes: Sequence[int] = ()
+    """The numbers of the episodes that were trained on, but had a reading kept out of the running statistics."""
+    skipped_share: float = 0.0
+    """The share of the updates that were skipped, because their gradient was not finite."""
+    model_flops: float = 0.0
+    """The floating-point operations that the updates needed, or 0 if the policy does not count them."""
+
+
+class Trainer(Protocol):
+    """One rank of the trainer. Every rank gets every call with the same arguments, and returns the same metrics."""
+
+    saving: Future[None]
+    """It is done once the files of the last `start_saving` are on disk."""
+    unfinished_updates: int
+    """The updates that the weights hold of a step that an error or a stop has cut short."""
+
+    def memory_dry_run(self, spec: Spec, reserved_bytes: float = 0, *, uses_spare: bool = True) -> MemoryFit:
+        """Choose the largest micro-batch, leaving `reserved_bytes` of a GPU free, and try it. No weight changes.
+
+        If it `uses_spare` memory, it keeps the frozen layers' outputs there.
+        """
         ...
 
-    def warm_up(self, demonstrations: Batch) -> dict[str, float]:
+    def warm_up(self, demonstrations: Batch) -> UpdateResult:
         """Imitate, before any RL."""
         ...
 
-    def update(self, batch: Batch, step: int) -> dict[str, float]:
+    def update(self, batch: Batch, step: int) -> UpdateResult:
         """Make weight version `step` from version `step - 1`."""
         ...
 
     def weights(self) -> Iterator[Bucket]:
-        """What training changes, in bounded buckets, under Hugging Face names."""
+        """What training changes, in bounded buckets, under Hugging Face names, in the types that engines hold."""
         ...
 
     def release(self) -> None:
@@ -39,6 +65,10 @@ class Trainer(Protocol):
     def wake(self) -> None: ...
 
     def save(self, folder: Path) -> None: ...
+
+    def start_saving(self, folder: Path) -> None:
+        """Save in the background, if the trainer can. It may sleep meanwhile, and its next update waits."""
+        ...
 
     def restore(self, folder: Path, *, resume: bool) -> None:
         """Load the policy's weights; with `resume`, also all else that further training needs."""

@@ -14,7 +14,7 @@ class Replica:
 
     index: int
     count: int
-    speaks: bool = True
+    is_output_rank: bool = True
     """Whether this rank is the one whose scores count."""
 
 
@@ -26,14 +26,22 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def add_up(tensor: Tensor) -> Tensor:
+def all_reduce_sum(tensor: Tensor) -> Tensor:
     """Sum over ranks, in place."""
     if count() > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
-def add_up_named(terms: Mapping[str, Tensor]) -> dict[str, float]:
+def all_reduce_max(value: float) -> float:
+    """Return the largest of the ranks' values."""
+    tensor = torch.tensor(value, dtype=torch.float64)
+    if count() > 1:
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.item()
+
+
+def all_reduce_named(terms: Mapping[str, Tensor]) -> dict[str, float]:
     """Sums over ranks, of which some may lack a name."""
     mine = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True)) if terms else {}
     every = [mine] * count()

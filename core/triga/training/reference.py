@@ -10,7 +10,7 @@ from triga.policy import Policy
 
 
 class Reference:
-    """Where only adapters train, the policy with those off. Otherwise, a copy from before RL, sharing its trunk."""
+    """The policy with its adapters off, if only those train. Otherwise a copy from before RL, less what is frozen."""
 
     def __init__(self, policy: Policy) -> None:
         self._adapters = [module for module in policy.modules() if hasattr(module, "lora_A")]
@@ -18,7 +18,7 @@ class Reference:
         acting = (p for name, p in policy.named_parameters() if p.requires_grad and not name.startswith("value_head."))
         if not set(acting) <= set(self._trainable):
             self._adapters, self._trainable = [], []
-        shared = {id(module): module for module in policy.trunk()}
+        shared = {id(module): module for module in policy.frozen_modules()}
         self.module = policy if self._adapters else copy.deepcopy(policy, shared)
 
     def tensors(self) -> dict[str, Tensor]:

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def wanted(config: TrainerConfig) -> bool:
-    """Whether the trainer lays the policy out itself, and so takes a hollow one."""
+def is_needed(config: TrainerConfig) -> bool:
+    """Whether the trainer lays the policy out itself, and so takes one that is built on `meta`."""
     return ranks.count() > 1 or config.standalone
 
 
@@ -39,20 +39,20 @@ def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> No
         narrow = fsdp.MixedPrecisionPolicy()  # a CPU's layer norm takes no narrow weights with wide inputs
     for policy in policies:
         blocks = [fsdp.fully_shard(block, mp_policy=narrow, **options) for block in policy.blocks()]
-        unsharded = {parameter for module in policy.trunk() for parameter in module.parameters()}
+        unsharded = {parameter for module in policy.frozen_modules() for parameter in module.parameters()}
         for unit in (*blocks, fsdp.fully_shard(policy, ignored_params=unsharded, **options)):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_reduce_scatter_unused_params(True)  # a rank may not have used every expert of a mixture
         _fill(policy, torch.device("cpu") if config.cpu_offload else compute.device)
-        for module in policy.trunk():
+        for module in policy.frozen_modules():
             module.to(compute.device)
 
 
 @torch.no_grad()
 def _fill(policy: Policy, device: torch.device) -> None:
-    hollow = {name for name, parameter in policy.named_parameters() if parameter.is_meta}
-    if not hollow:
+    on_meta = {name for name, parameter in policy.named_parameters() if parameter.is_meta}
+    if not on_meta:
         return
     # `to_empty` would also wipe the tensors that have their values.
     policy._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
@@ -62,7 +62,7 @@ def _fill(policy: Policy, device: torch.device) -> None:
         check_fit(targets, {name: value.shape}, complete=False)
         put(targets[name], value, 0)
         filled.add(id(targets[name]))
-    check_fit({name: targets[name] for name in sorted(hollow) if id(targets[name]) not in filled}, {}, complete=True)
+    check_fit({name: targets[name] for name in sorted(on_meta) if id(targets[name]) not in filled}, {}, complete=True)
 
 
 def reshard(policy: Policy) -> None:
@@ -80,15 +80,15 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def whole(tensor: Tensor, device: torch.device) -> Tensor:
-    """All the rows. Every rank must call it."""
+def full_tensor(tensor: Tensor, device: torch.device) -> Tensor:
+    """Gather all the rows of a sharded tensor. Every rank must call this."""
     tensor = tensor.to(device)
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 @torch.no_grad()
 def put(target: Tensor, rows: Tensor, start: int) -> None:
-    """Of `rows`, which begin at row `start` of the whole, copy in those that this rank holds. No others are read."""
+    """Copy in those of `rows` that this rank holds, and read no others. They begin at row `start` of the whole."""
     mine = local(target)
     if not mine.dim():
         mine.copy_(rows)

@@ -16,6 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from triga.run import files
 from triga.training import ranks, sharding
 from triga.weights import as_bytes, byte_sizes, check_fit, layout_of
 from triga_envs import RunError
@@ -37,21 +38,25 @@ def write(path: Path, tensors: Mapping[str, Tensor], make: Callable[[str], Tenso
     }
     header = json.dumps({"__metadata__": {"format": "pt"}, **index}).encode()
     header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
+    with files.writing(path), path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name in index:
-            value = make(name).to(tensors[name].dtype) if make else tensors[name]
-            # A copy even on the CPU: once NumPy has seen a tensor's memory, it can no longer be parked.
-            file.write(as_bytes(value).to("cpu", copy=True).numpy().data)
+            # A copy even on the CPU: once NumPy has seen a tensor's memory, it can no longer be offloaded.
+            value = make(name).to("cpu", tensors[name].dtype) if make else tensors[name].to("cpu", copy=True)
+            file.write(as_bytes(value).numpy().data)
         file.flush()
         os.fsync(file.fileno())
 
 
-def save(folder: Path, name: str, tensors: Mapping[str, Tensor], shards: int) -> None:
-    """The first `shards` ranks hold one whole copy. Tensors that are not sharded go with the first."""
-    if (rank := ranks.rank()) < shards:
-        mine = {key: sharding.local(t) for key, t in tensors.items() if rank == 0 or sharding.is_sharded(t)}
-        write(_files(folder, name, shards)[rank], mine)
+def own_file(folder: Path, name: str, tensors: Mapping[str, Tensor], shards: int) -> dict[Path, dict[str, Tensor]]:
+    """Return the file that this rank is to `write`, if any, with its contents.
+
+    The first `shards` ranks hold one whole copy. Tensors that are not sharded go with the first.
+    """
+    if (rank := ranks.rank()) >= shards:
+        return {}
+    mine = {key: sharding.local(t) for key, t in tensors.items() if rank == 0 or sharding.is_sharded(t)}
+    return {_files(folder, name, shards)[rank]: mine}
 
 
 def save_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> None:
@@ -59,8 +64,12 @@ def save_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> None:
     write(_files(folder, name, ranks.count())[ranks.rank()], tensors)
 
 
+def exists(folder: Path, name: str) -> bool:
+    return any(folder.glob(f"{name}.*safetensors"))
+
+
 def load(folder: Path, name: str) -> dict[str, list[Tensor]]:
-    """Each tensor's runs of rows, in order. They are mapped, and so not read until they are used."""
+    """Return each tensor's runs of rows, in order. They are memory-mapped, and so not read until they are used."""
     part = next(folder.glob(f"{name}.*-of-*.safetensors"), None)
     pieces = defaultdict(list)
     with reading(folder):

@@ -1,34 +1,41 @@
 """The torch trainer: plain on one device, and under FSDP2 on several."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
 from triga.algorithms import objective
-from triga.algorithms.config import PRESETS
 from triga.batch import Batch
 from triga.config import Config, TorchTrainerConfig
-from triga.device import Compute, Parking
+from triga.config.algorithm import PRESETS
+from triga.device import Compute
 from triga.policy import Policy
 from triga.training import ranks, sharding, store
-from triga.training.feed import Feed
+from triga.training.loader import MicrobatchLoader
+from triga.training.loss_scale import LossScale
+from triga.training.memory.frozen_cache import FrozenCache
+from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.training.optimizer import Optimizer, lr_scale
+from triga.training.protocol import UpdateResult
 from triga.training.reference import Reference
-from triga.training.updates import Pass, Updates, minding_memory
+from triga.training.updates import BaseTrainer, Microbatches, PreparedBatch, UpdateStats, catch_oom
+from triga.tuning.blocks import recompute_first
 from triga.weights import Bucket, assign, buckets
-from triga_envs import Spec
+from triga_envs import RunError
+
+log = logging.getLogger(__name__)
 
 _WARMUP_SCHEDULE: dict[str, Any] = {"warmup_steps": 0, "decay": "cosine", "decay_steps": None, "final_lr_fraction": 0}
 
 
-class TorchTrainer(Updates):
+class TorchTrainer(BaseTrainer):
     def __init__(self, config: Config, policy: Policy, compute: Compute) -> None:
         super().__init__(config, policy, compute, ranks.Replica(ranks.rank(), ranks.count()))
         assert isinstance(config.trainer, TorchTrainerConfig)
@@ -37,86 +44,159 @@ class TorchTrainer(Updates):
         self._modules = [policy]
         if self._reference and self._reference.module is not policy:
             self._modules.append(self._reference.module)
-        if sharding.wanted(config.trainer):
+        if sharding.is_needed(config.trainer):
             sharding.shard(config.trainer, compute, *self._modules)
-        self._optimizer, self._parking = Optimizer(config.optim, policy.tensors()), Parking(compute)
+        self._optimizer = Optimizer(config.optim, policy.tensors())
+        self._reference_tensors = self._reference.tensors() if self._reference else {}
+        self._saves_reference = bool(self._reference_tensors and config.warmup.episodes)
+        self._offloader = CpuOffloader(compute)
+        self._loss_scale = LossScale() if compute.dtype == torch.float16 else None
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
         if config.trainer.gradient_checkpointing:
-            for block in policy.blocks():
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            self._recompute(len(policy.blocks()))
 
-    @minding_memory()
-    def rehearse(self, spec: Spec) -> None:
-        work = self._largest(spec)
-        with self._optimizer.at_full_size():
-            self._run(work)
-
-    @minding_memory()
-    def warm_up(self, demonstrations: Batch) -> dict[str, float]:
+    @catch_oom()
+    def warm_up(self, demonstrations: Batch) -> UpdateResult:
         config, imitation = self._config.warmup, PRESETS["sft"]
-        self._policy.adapt(demonstrations.inputs)
-        feed = self._feed(demonstrations, config.epochs)
-        table = objective.targets(imitation, demonstrations.to(torch.device("cpu")), None, None)
+        demonstrations, outliers = self._without_outliers(demonstrations)
+        if not len(demonstrations.episodes):
+            raise RunError("every demonstration held an outlier, so there is nothing to imitate.")
+        far_episodes = self._update_statistics(demonstrations)
+        loader = self._loader(demonstrations, config.epochs)
+        inputs = objective.loss_inputs(imitation, demonstrations.to(torch.device("cpu")), None, None)
+        prepared = PreparedBatch(imitation, loader, inputs)
         optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
         optimizer = Optimizer(optim, self._policy.tensors())
-        plan = list(self._minibatches(feed, config.epochs, config.minibatch_decisions, step=0))
-        tallies, norms = [], []
-        for update, decisions in enumerate(plan, 1):
-            tallies.append(self._backward(imitation, feed, table, decisions, self._key(0, update)))
-            norms.append(optimizer.step(lr_scale(optim, update, len(plan))))
-        if self._reference and self._reference.tensors():
-            assign(self._reference.tensors(), self._policy.tensors(), complete=True)
-        last_epoch = slice(-len(plan) // config.epochs, None)
-        return {"warmup/loss": self._means(tallies[last_epoch], norms[last_epoch])["loss/policy"]}
+        minibatches = list(self._minibatches(loader, config.epochs, config.minibatch_decisions, step=0))
+        stats = []
+        for update, decisions in enumerate(minibatches, 1):
+            while True:
+                terms, _ = self._backward(prepared, decisions, self._key(0, update))
+                norm = optimizer.step(lr_scale(optim, update, len(minibatches)), loss_scale=self._scale())
+                if not self._overflowed(norm):
+                    break
+            stats.append(UpdateStats(terms, norm))
+        if self._reference_tensors:
+            assign(self._reference_tensors, self._policy.tensors(), complete=True)
+
+        last_epoch = stats[-len(stats) // config.epochs :]
+        means, skipped = self._means(last_epoch)
+        if skipped > len(last_epoch) / 2:
+            raise RunError("the warm-up's gradient is not finite. Try a lower warmup.lr.")
+        metrics = {"warmup/loss": means["loss/policy"]}
+        if skipped:
+            metrics["warmup/skipped_updates"] = skipped
+        return UpdateResult(metrics, outliers, far_episodes)
 
     def weights(self) -> Iterator[Bucket]:
-        # Half of the allowance, since a bucket is held twice while it is packed.
-        for bucket in buckets(self._policy.tensors(), int(self._config.trainer.bucket_mb * 2**19)):
-            yield {name: sharding.whole(tensor, self._compute.device) for name, tensor in bucket.items()}
+        autocast_weights = self._policy.autocast_weights()
+        tensors = (
+            (name, tensor.detach().to(self._compute.dtype) if tensor in autocast_weights else tensor)
+            for name, tensor in self._policy.tensors().items()
+        )
+        for bucket in buckets(tensors, self._config.trainer.bucket_bytes):
+            yield {name: sharding.full_tensor(tensor, self._compute.device) for name, tensor in bucket.items()}
 
     def release(self) -> None:
         self._compute.release()
 
     def sleep(self) -> None:
-        held = [tensor for module in self._modules for tensor in (*module.parameters(), *module.buffers())]
-        self._parking.park(map(sharding.local, [*held, *self._optimizer.state().values()]))
+        changing, frozen = changing_and_frozen(*self._modules)
+        changing += self._optimizer.state().values()
+        self._offloader.offload(map(sharding.local, changing), map(sharding.local, frozen))
 
     def wake(self) -> None:
-        self._parking.unpark()
+        self._offloader.reload()
 
     def save(self, folder: Path) -> None:
+        self.start_saving(folder)
+        self.saving.result()
+
+    def start_saving(self, folder: Path) -> None:
+        """Nothing is copied beforehand. The writer reads the trainer's own tensors, which hold still until it ends."""
+        shards = self._settings.shard_size or ranks.count()
+        files: dict[Path, dict[str, Tensor]] = {}
         for name, tensors in (self._models() | {"optimizer": self._optimizer.state()}).items():
-            store.save(folder, name, tensors, self._settings.shard_size or ranks.count())
+            files |= store.own_file(folder, name, tensors, shards)
+        if self._loss_scale:
+            files |= store.own_file(folder, "loss_scale", self._loss_scale.state(), 1)
+        self.saving = self._writer.submit(self._write, files)
+
+    def _write(self, files: dict[Path, dict[str, Tensor]]) -> None:
+        for path, tensors in files.items():
+            store.write(path, tensors, lambda name, tensors=tensors: self._offloader.read(tensors[name]))  # type: ignore[misc]
 
     def restore(self, folder: Path, *, resume: bool) -> None:
-        for name, tensors in self._models().items():
-            if resume or name == "policy":
-                store.fill(tensors, store.load(folder, name))
-        if resume:
-            pieces = store.load(folder, "optimizer")
-            store.fill(self._optimizer.allocate(pieces), pieces)
+        """The precision and the KL penalty may have changed since, so the files for those may be absent."""
+        store.fill(self._policy.tensors(), store.load(folder, "policy"))
+        if not resume:
+            return
+        pieces = store.load(folder, "optimizer")
+        store.fill(self._optimizer.allocate(pieces), pieces)
+        if self._loss_scale and store.exists(folder, "loss_scale"):
+            store.fill(self._loss_scale.state(), store.load(folder, "loss_scale"))
+        if self._reference_tensors and store.exists(folder, "reference"):
+            store.fill(self._reference_tensors, store.load(folder, "reference"))
+            self._saves_reference = True
+        elif self._saves_reference:
+            store.fill(self._reference_tensors, store.load(folder, "policy"))
+            log.warning(
+                f"the policy after the warm-up was not kept, so the KL reference is the policy of {folder.name}."
+            )
 
     def _models(self) -> dict[str, dict[str, Tensor]]:
-        """What a checkpoint holds. Without a warm-up, the reference is the policy as built, and needs no file."""
-        models = {"policy": self._policy.tensors()}
-        if self._reference and self._reference.tensors() and self._config.warmup.episodes:
-            models["reference"] = self._reference.tensors()
-        return models
+        """What a checkpoint holds. Without a warm-up, the reference is the policy as built, and needs no file.
 
-    def _feed(self, batch: Batch, passes: int) -> Feed:
-        room = self._settings.frozen_cache_gb * 1e9 * (passes > 1)
-        return Feed(batch, self._policy, self._compute, self._replica, room)
+        The parameters are the optimiser's, because a pass that was cut short leaves FSDP's gathered ones in the model.
+        """
+        models = {"policy": self._policy.tensors() | self._optimizer.parameters}
+        return models | ({"reference": self._reference_tensors} if self._saves_reference else {})
 
-    def _run(self, work: Pass, *, reference: bool = False) -> None:
+    def _loader(self, batch: Batch, passes: int) -> MicrobatchLoader:
+        # Every rank must divide the batch alike, so if compiling has failed on one, all leave the tuned path.
+        if ranks.all_reduce_max(not self._policy.compiler.enabled):
+            self._policy.compiler.enabled = False
+        cache = None
+        if passes > 1 and self._settings.frozen_cache_gb:
+            cache = FrozenCache(self._compute.device, self._fit.spare_bytes, self._settings.frozen_cache_gb * 1e9)
+        return MicrobatchLoader(batch, self._policy, self._compute, self._replica, cache)
+
+    def _layers(self) -> Sequence[nn.Module]:
+        return self._policy.blocks()
+
+    def _recompute(self, count: int) -> None:
+        recompute_first(self._layers(), count)
+
+    def _dry_run(self, microbatches: Microbatches) -> None:
+        with self._optimizer.at_full_size():
+            self._run(microbatches)
+
+    def _hold_optimizer_state(self) -> None:
+        with self._optimizer.at_full_size():
+            return
+
+    def _run(self, microbatches: Microbatches, *, reference: bool = False) -> None:
         with self._reference.policy() if reference and self._reference else nullcontext(self._policy) as policy:
-            for index in range(work.count):
-                inputs = work.inputs(index)
+            for index in range(microbatches.count):
+                inputs = microbatches.inputs(index)
                 with self._compute.autocast():
-                    scores = policy(inputs, work.temperature, work.entropy)
-                loss = work.use(index, scores)
+                    scores = policy(inputs, microbatches.temperature, microbatches.entropy)
+                loss = microbatches.loss_fn(index, scores)
                 if torch.is_grad_enabled():
-                    loss.backward()
+                    (loss * self._loss_scale.value if self._loss_scale else loss).backward()
             if not torch.is_grad_enabled():
                 sharding.reshard(policy)
 
     def _apply(self, scale: float, *, critic_only: bool) -> Tensor:
-        return self._optimizer.step(scale, critic_only=critic_only)
+        return self._optimizer.step(scale, critic_only=critic_only, loss_scale=self._scale())
+
+    def _scale(self) -> float | None:
+        return self._loss_scale.value if self._loss_scale else None
+
+    def _overflowed(self, norm: Tensor) -> bool:
+        if self._loss_scale is None:
+            return False
+        if norm.isfinite():
+            self._loss_scale.after_update()
+            return False
+        return self._loss_scale.after_overflow()

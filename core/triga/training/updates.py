@@ -3,30 +3,35 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from triga import seeds
+from triga import bad_values, seeds
 from triga.algorithms import objective
-from triga.algorithms.config import AlgorithmConfig
 from triga.batch import Batch
 from triga.config import Config
+from triga.config.algorithm import AlgorithmConfig
 from triga.device import Compute, out_of_memory, upload
 from triga.policy import Policy
-from triga.ragged import Columns, members, move, offsets_of, segment_sum, size, take
+from triga.ragged import Columns, offsets_of, segment_elements, segment_sum
 from triga.training import ranks, split
-from triga.training.feed import Feed
+from triga.training.loader import MicrobatchLoader
+from triga.training.memory import dummy_inputs
+from triga.training.memory.fit import MemoryFit
+from triga.training.memory.trial import MemoryTrial
 from triga.training.optimizer import lr_scale
-from triga.training.rehearsal import largest_inputs
+from triga.training.protocol import UpdateResult
 from triga_envs import RunError, Spec, UserError
 from triga_envs.errors import OutOfMemory, first_line
 
 
 @contextmanager
-def minding_memory() -> Iterator[None]:
+def catch_oom() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -40,179 +45,336 @@ def minding_memory() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Microbatches:
     """This rank's micro-batches of one pass over some decisions."""
 
     count: int
     inputs: Callable[[int], Columns]
-    """Of the micro-batch with this index."""
-    use: Callable[[int, Columns], Tensor]
-    """Takes its scores, and gives the loss to differentiate."""
+    """Gives the inputs of the micro-batch with this index."""
+    loss_fn: Callable[[int, Columns], Tensor]
+    """Takes that index and what `Policy.score` gave, and returns the loss to differentiate."""
     temperature: float = 1.0
     entropy: bool = False
+    """Whether the policy must also give each token's entropy."""
 
 
-class Updates(ABC):
+@dataclass(frozen=True)
+class PreparedBatch:
+    """A batch that is ready for its updates."""
+
+    algorithm: AlgorithmConfig
+    loader: MicrobatchLoader
+    loss_inputs: objective.LossInputs
+    """It stays on the host, where finding a micro-batch's rows never waits for the device."""
+    ratio_is_one: bool = False
+    """Whether the update's own forward pass gives the old log-probs."""
+
+
+@dataclass(frozen=True)
+class UpdateStats:
+    """This rank's share of one update's metrics. They stay on the device until all of a step's updates are done."""
+
+    terms: dict[str, Tensor]
+    grad_norm: Tensor
+
+
+class BaseTrainer(ABC):
     """The half of a `Trainer` that knows the algorithm. A back end adds the half that knows where the model lies."""
 
     def __init__(self, config: Config, policy: Policy, compute: Compute, replica: ranks.Replica) -> None:
         self._config, self._policy, self._compute, self._replica = config, policy, compute, replica
+        self._fit = MemoryFit(config.trainer.planned_tokens, 0)
+        self.saving: Future[None] = Future()
+        self.saving.set_result(None)
+        self.unfinished_updates = 0
         if config.algorithm.loss:
             ones = torch.ones(2, requires_grad=True)  # so that a mistake shows before anything is collected
             objective.own_loss(config.algorithm.loss)(ones, ones.detach(), -ones)
 
     @abstractmethod
-    def _run(self, work: Pass, *, reference: bool = False) -> None:
+    def _run(self, microbatches: Microbatches, *, reference: bool = False) -> None:
         """Score each micro-batch. If gradients are enabled, add those of its loss."""
 
     @abstractmethod
     def _apply(self, scale: float, *, critic_only: bool) -> Tensor:
-        """Sum the gradients over ranks, clip them, apply them and clear them. Returns their norm before the clip."""
+        """Sum the gradients over ranks, clip them, apply them and clear them. Returns their norm before the clip.
 
-    def _feed(self, batch: Batch, passes: int) -> Feed:
-        return Feed(batch, self._policy, self._compute, self._replica)
+        If that is not finite, they are cleared without being applied.
+        """
 
-    def _largest(self, spec: Spec) -> Pass:
+    @abstractmethod
+    def _layers(self) -> Sequence[nn.Module]:
+        """Return the layers that this rank can recompute."""
+
+    @abstractmethod
+    def _recompute(self, count: int) -> None:
+        """Recompute the first `count` of those layers, and no others."""
+
+    @abstractmethod
+    def _dry_run(self, microbatches: Microbatches) -> None:
+        """Run a micro-batch with all the memory that an update would hold beside it, and keep no gradient."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    def start_saving(self, folder: Path) -> None:
+        self.save(folder)
+
+    def _overflowed(self, norm: Tensor) -> bool:
+        """Whether the update with this gradient norm was not applied, and is to be computed again."""
+        return False
+
+    def _loader(self, batch: Batch, passes: int) -> MicrobatchLoader:
+        return MicrobatchLoader(batch, self._policy, self._compute, self._replica)
+
+    @catch_oom()
+    def memory_dry_run(self, spec: Spec, reserved_bytes: float = 0, *, uses_spare: bool = True) -> MemoryFit:
+        def dry_run(decisions: int, recomputed: int) -> None:
+            self._recompute(recomputed)
+            self._dry_run(self._trial_pass(self._longest_inputs(spec, decisions)))
+
+        trial = MemoryTrial(
+            self._config.trainer,
+            self._compute,
+            self._layers(),
+            cost=int(torch.as_tensor(self._policy.cost(self._longest_inputs(spec, 1))).max()),
+            most_decisions=dummy_inputs.most_decisions(self._config, spec, self._replica.count),
+            dry_run=dry_run,
+            hold_optimizer_state=self._hold_optimizer_state,
+        )
+        fit = trial.run(reserved_bytes)
+        self._fit = fit if uses_spare else fit._replace(spare_bytes=0)
+        self._recompute(self._fit.recomputed_layers)
+        return self._fit
+
+    def _hold_optimizer_state(self) -> None:
+        """Allocate for a moment what `_dry_run` adds for the optimiser."""
+        return
+
+    def _longest_inputs(self, spec: Spec, count: int) -> Columns:
         with self._compute.autocast(), torch.no_grad():
-            inputs = largest_inputs(self._config, spec, self._policy, self._compute.device, self._replica.count)
+            return dummy_inputs.longest_inputs(spec, self._policy, self._compute.device, count)
 
+    def _trial_pass(self, inputs: Columns) -> Microbatches:
         def total(index: int, scores: Columns) -> Tensor:
             if self._config.algorithm.critic and "value" not in scores:
                 raise UserError(f"algorithm={self._config.algorithm.name} needs values, and the policy gives none.")
             return torch.stack([column.values.sum() for column in scores.values()]).sum()
 
-        return Pass(1, lambda index: inputs, total, entropy=bool(self._config.algorithm.entropy_coef))
+        algorithm = self._config.algorithm
+        return Microbatches(1, lambda index: inputs, total, self._temperature(algorithm), bool(algorithm.entropy_coef))
 
-    @minding_memory()
-    def update(self, batch: Batch, step: int) -> dict[str, float]:
+    @catch_oom()
+    def update(self, batch: Batch, step: int) -> UpdateResult:
+        self.saving.result()
+        batch, outliers = self._without_outliers(batch)
+        if not len(batch.episodes):
+            return UpdateResult(outliers=outliers)
         algorithm, optim = self._config.algorithm, self._config.optim
-        current = int(batch.decisions["version"].min()) == step - 1
-        feed, table = self._targets(batch, step, current)
+        on_policy = int(batch.decisions.version.min()) == step - 1
+        prepared = self._prepare(batch, step, on_policy)
         scale = lr_scale(optim, step, self._config.run.steps)
-        critic_only, metrics = algorithm.critic and step <= optim.critic_only_steps, {"lr": optim.lr * scale}
-        tallies: list[Columns] = []
-        norms = []
-        for decisions in self._minibatches(feed, optim.epochs, optim.minibatch_decisions, step):
-            tallies.append(
-                self._backward(algorithm, feed, table, decisions, self._key(step, len(tallies)), first=not tallies)
-            )
-            if len(tallies) == 1 and "sampled" in table:
-                gap = ranks.add_up(tallies[0].pop("logprob_gap", torch.zeros((), device=self._compute.device))).item()
-                metrics["logprob_gap"] = self._checked(gap) if current else gap
-            norms.append(self._apply(scale, critic_only=critic_only))
-        self._policy.adapt(batch.inputs)
-        if "penalty" in table:
-            metrics["kl"] = float(table["penalty"].mean())
-        if "sampled" in table:
-            metrics["entropy"] = -float(table["sampled"].mean())
-        return self._means(tallies, norms) | metrics
+        critic_only = algorithm.critic and step <= optim.critic_only_steps
+        metrics = {"lr": optim.lr * scale}
 
-    def _means(self, tallies: Sequence[Columns], norms: Sequence[Tensor]) -> dict[str, float]:
-        """Over updates. They are read only now, so that the host has not waited for the device in between."""
-        names = dict.fromkeys(name for tally in tallies for name in tally)
-        mine: Columns = {name: sum(tally.get(name, 0) for tally in tallies) for name in names}
-        norm = upload(torch.stack(list(norms)).sum(), self._compute.device)
-        sums = ranks.add_up_named(mine | {"grad_norm": norm * (ranks.rank() == 0)})
-        if not math.isfinite(sums["grad_norm"]):
-            raise RunError("the gradient is not finite, so this step is not kept. Try a lower optim.lr.")
-        return {name: total / len(tallies) for name, total in sums.items()}
+        stats: list[UpdateStats] = []
+        for decisions in self._minibatches(prepared.loader, optim.epochs, optim.minibatch_decisions, step):
+            measures_gap = not stats and not algorithm.imitates
+            while True:  # In float16, an update that overflows is computed again.
+                terms, gap = self._backward(prepared, decisions, self._key(step, len(stats)), measures_gap=measures_gap)
+                if measures_gap:
+                    metrics["logprob_gap"] = ranks.all_reduce_sum(gap).item()
+                if measures_gap and on_policy:
+                    self._check_gap(metrics["logprob_gap"])
+                norm = self._apply(scale, critic_only=critic_only)
+                if not self._overflowed(norm):
+                    break
+            stats.append(UpdateStats(terms, norm))
+            self.unfinished_updates = len(stats)
+
+        model_flops = self._model_flops(batch, prepared)
+        far_episodes = self._update_statistics(batch)
+        if (sampled := prepared.loss_inputs.policy_gradient) is not None:
+            if sampled.kl_penalties is not None:
+                metrics["kl"] = float(sampled.kl_penalties.mean())
+            metrics["entropy"] = -float(sampled.sampler_logprobs.mean())
+        means, skipped = self._means(stats)
+        if skipped:
+            means["skipped_updates"] = skipped
+        self.unfinished_updates = 0
+        return UpdateResult(means | metrics, outliers, far_episodes, skipped / len(stats), model_flops)
+
+    def _model_flops(self, batch: Batch, prepared: PreparedBatch) -> float:
+        flops = self._policy.model_flops(batch.inputs)
+        if flops is None:
+            return 0.0
+        tokens_with_gradient = objective.has_gradient(prepared.algorithm, prepared.loss_inputs).long()
+        trained = segment_sum(tokens_with_gradient, prepared.loader.offsets) > 0
+        return float((self._config.optim.epochs * flops.update + flops.frozen)[trained].sum())
+
+    def _without_outliers(self, batch: Batch) -> tuple[Batch, list[int]]:
+        """Leave out the episodes that hold an outlier, and also return their numbers."""
+        measurements = self._policy.measurements(batch.inputs)
+        ratio = self._config.run.outlier_ratio
+        if measurements is None or ratio is None or not (far := bad_values.outliers(measurements, ratio)).any():
+            return batch, []
+        flawed = _episodes_with(batch, far)
+        return batch.select(~flawed), batch.episodes.number[flawed].tolist()
+
+    def _update_statistics(self, batch: Batch) -> list[int]:
+        """Let the policy adapt to the batch, less its far readings. Return the numbers of the episodes with any."""
+        measurements = self._policy.measurements(batch.inputs)
+        keeps_statistics = type(self._policy).adapt is not Policy.adapt
+        if measurements is None or not keeps_statistics:
+            self._policy.adapt(batch.inputs)
+            return []
+        cleaned, far = bad_values.without_far_readings(measurements)
+        inputs = {name: cleaned if column is measurements else column for name, column in batch.inputs.items()}
+        self._policy.adapt(inputs)
+        return batch.episodes.number[_episodes_with(batch, far)].tolist() if far.any() else []
+
+    def _means(self, stats: Sequence[UpdateStats]) -> tuple[dict[str, float], int]:
+        """Return the means over the updates that were applied, and how many were skipped. It reads the device once."""
+        norms = upload(torch.stack([each.grad_norm for each in stats]), self._compute.device)
+        applied = norms.isfinite()
+        own_sums = {}
+        for name in dict.fromkeys(name for each in stats for name in each.terms):
+            values = torch.stack([each.terms.get(name, norms.new_zeros(())) for each in stats])
+            own_sums[name] = values.where(applied, 0).sum()
+        share = 1.0 if ranks.rank() == 0 else 0.0  # Every rank has the same norms.
+        own_sums["grad_norm"] = share * norms.where(applied, 0).sum()
+        own_sums["skipped"] = share * (~applied).sum()
+        sums = ranks.all_reduce_named(own_sums)
+        skipped = round(sums.pop("skipped"))
+        count = len(stats) - skipped
+        return {name: total / count for name, total in sums.items() if count}, skipped
 
     def _key(self, step: int, update: int) -> Tensor:
         return seeds.key(self._config.run.seed, seeds.Stream.SCORE, step, update)
 
-    def _targets(self, batch: Batch, step: int, current: bool) -> tuple[Feed, Columns]:
-        """`current`: whether these very weights sampled the whole batch.
+    def _prepare(self, batch: Batch, step: int, on_policy: bool) -> PreparedBatch:
+        """Find the old and the reference log-probs, and the advantages. `on_policy` says that these weights sampled.
 
-        The table stays on the host, where finding a micro-batch's rows never waits for the device.
+        In 16 bits the sampler rounds differently from the trainer, by more than a narrow clip allows. So the old
+        log-probs come from:
+
+            the sampler            in float32, or if older weights sampled
+            the update itself      in 16 bits, if the step has only one update
+            a pass of their own    in 16 bits with several updates, and always under `algorithm.importance_cap`
         """
         algorithm, optim = self._config.algorithm, self._config.optim
-        # In mixed precision the sampler rounds differently, by more than a narrow clip or a long product allows.
-        # The trainer's log-probs can stand in for the sampler's, but not for those of older weights.
-        mixed = current and self._compute.dtype != torch.float32
-        one_update = optim.epochs == 1 and (optim.minibatch_decisions or math.inf) >= size(batch.decisions)
-        rescore = not algorithm.imitates and (algorithm.importance_cap is not None or (mixed and not one_update))
-        feed, key = self._feed(batch, optim.epochs + rescore + bool(algorithm.kl_coef)), self._key(step, 0)
-        old = self._logprobs(feed, key, reference=False) if rescore else None
-        reference = self._logprobs(feed, key, reference=True) if algorithm.kl_coef else None
-        table = objective.targets(algorithm, batch.to(torch.device("cpu")), old, reference)
-        if mixed and one_update:
-            table.pop("old", None)  # the update's own forward pass stands in, for nothing
-        return feed, table
+        rounds_differently = on_policy and self._compute.dtype != torch.float32
+        one_update = optim.epochs == 1 and (optim.minibatch_decisions or math.inf) >= len(batch.decisions)
+        corrects_importance = algorithm.importance_cap is not None
+        needs_old_pass = not algorithm.imitates and (corrects_importance or (rounds_differently and not one_update))
+        needs_reference_pass = bool(algorithm.kl_coef)
 
-    def _minibatches(self, feed: Feed, epochs: int, limit: int | None, step: int) -> Iterator[Tensor]:
+        loader = self._loader(batch, passes=optim.epochs + sum((needs_old_pass, needs_reference_pass)))
+        key = self._key(step, 0)
+        old_logprobs = self._logprobs(loader, key, reference=False) if needs_old_pass else None
+        reference_logprobs = self._logprobs(loader, key, reference=True) if needs_reference_pass else None
+        inputs = objective.loss_inputs(algorithm, batch.to(torch.device("cpu")), old_logprobs, reference_logprobs)
+        return PreparedBatch(algorithm, loader, inputs, ratio_is_one=rounds_differently and one_update)
+
+    def _minibatches(self, loader: MicrobatchLoader, epochs: int, limit: int | None, step: int) -> Iterator[Tensor]:
         for epoch in range(epochs):
             key = seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, step, epoch)
-            yield from split.minibatches(len(feed.lengths), limit, key)
+            yield from split.minibatches(len(loader.lengths), limit, key)
 
     def _temperature(self, algorithm: AlgorithmConfig) -> float:
         return 1.0 if algorithm.imitates else self._config.rollout.temperature
 
     @torch.no_grad()
-    def _logprobs(self, feed: Feed, key: Tensor, *, reference: bool) -> Tensor:
-        """[tokens], for the whole batch, on every rank's host."""
-        result = torch.zeros(int(feed.offsets[-1]), device=self._compute.device)
-        runs = feed.microbatches(torch.arange(len(feed.lengths)), self._config.trainer.microbatch_tokens)
-        rows = _filled(runs)
+    def _logprobs(self, loader: MicrobatchLoader, key: Tensor, *, reference: bool) -> Tensor:
+        """Return the whole batch's [tokens] log-probs, on every rank's host."""
+        result = torch.zeros(int(loader.offsets[-1]), device=self._compute.device)
+        planned = loader.microbatches(torch.arange(len(loader.lengths)), self._fit.microbatch_tokens)
+        rows = _with_fillers(planned)
 
-        def keep(index: int, scores: Columns) -> Tensor:
-            if len(runs[index]) and self._replica.speaks:
-                at = upload(members(feed.offsets, rows[index]), result.device)
-                result[at] = feed.ran(rows[index], scores)["logprob"]
+        def inputs(index: int) -> Columns:
+            return loader.inputs(rows[index], key)
+
+        def keep_logprobs(index: int, scored: Columns) -> Tensor:
+            if len(planned[index]) and self._replica.is_output_rank:
+                tokens = upload(segment_elements(loader.offsets, rows[index]), result.device)
+                result[tokens] = loader.executed_scores(rows[index], scored).logprob
             return result.new_zeros(())
 
         temperature = self._temperature(self._config.algorithm)
-        self._run(Pass(len(runs), lambda index: feed.take(rows[index], key), keep, temperature), reference=reference)
-        return ranks.add_up(result).cpu()
+        self._run(Microbatches(len(planned), inputs, keep_logprobs, temperature), reference=reference)
+        return ranks.all_reduce_sum(result).cpu()
 
     def _backward(
-        self,
-        algorithm: AlgorithmConfig,
-        feed: Feed,
-        table: Columns,
-        decisions: Tensor,
-        key: Tensor,
-        first: bool = False,
-    ) -> Columns:
-        """Accumulate this rank's share of a mini-batch's gradient. Returns its share of each loss term, and for a
-        step's `first` update, of the log-prob gap."""
-        table = take(table, members(feed.offsets, decisions))
-        table = objective.weigh(algorithm, table, capacity=len(decisions) * self._policy.max_tokens)
-        offsets = offsets_of(feed.lengths[decisions])
-        useful = segment_sum(objective.teaches(algorithm, table).long(), offsets).nonzero().flatten()
+        self, prepared: PreparedBatch, decisions: Tensor, key: Tensor, *, measures_gap: bool = False
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Accumulate this rank's share of a mini-batch's gradient. Return its share of the loss terms and of the gap.
+
+        Each list of indices points into the one before it:
+
+            decisions   [7, 2, 5, 9]     the mini-batch, as indices into the batch
+            useful      [0, 2, 3]        those of them with a gradient: decision 2 is in a flat group
+            planned     [[0, 1], [2]]    this rank's micro-batches, which so hold decisions [7, 5] and [9]
+        """
+        algorithm, loader, device = prepared.algorithm, prepared.loader, self._compute.device
+        minibatch = prepared.loss_inputs[segment_elements(loader.offsets, decisions)]
+        minibatch = objective.normalize_weights(algorithm, minibatch, len(decisions) * self._policy.max_tokens)
+        token_offsets = offsets_of(loader.lengths[decisions])
+        useful = segment_sum(objective.has_gradient(algorithm, minibatch).long(), token_offsets).nonzero().flatten()
         if not len(useful):
-            useful = torch.arange(1)  # still measure the gap, and give Adam its zero gradient
-        runs = feed.microbatches(decisions[useful], self._config.trainer.microbatch_tokens)
-        rows, scored = [useful[run] for run in _filled(runs)], int(offsets.diff()[useful].sum())
-        tally: Columns = {}
+            useful = torch.arange(1)  # The gap is still measured, and Adam gets its zero gradient.
+        scored_tokens = int(token_offsets.diff()[useful].sum())
+        planned = loader.microbatches(decisions[useful], self._fit.microbatch_tokens)
+        rows = [useful[indices] for indices in _with_fillers(planned)]
+        terms: dict[str, Tensor] = {}
+        gap = torch.zeros((), device=device)
 
-        def lose(index: int, scores: Columns) -> Tensor:
-            mine = table if len(rows[index]) == len(decisions) else take(table, members(offsets, rows[index]))
-            scores, targets = feed.ran(decisions[rows[index]], scores), move(mine, self._compute.device)
-            loss, terms = objective.loss(algorithm, scores, targets)
-            if not len(runs[index]):
-                return loss * 0
-            if "clipped" in terms:
-                terms["clip_fraction"] = terms.pop("clipped") / size(table)
-            if first and "sampled" in targets:
-                terms["logprob_gap"] = (scores["logprob"].detach() - targets["sampled"]).abs().sum() / scored
-            for name, term in terms.items() if self._replica.speaks else ():
-                tally[name] = tally[name] + term if name in tally else term
-            return loss
+        def inputs(index: int) -> Columns:
+            return loader.inputs(decisions[rows[index]], key)
 
-        options = self._temperature(algorithm), bool(algorithm.entropy_coef)
-        self._run(Pass(len(runs), lambda index: feed.take(decisions[rows[index]], key), lose, *options))
-        return tally
+        def loss_fn(index: int, scored: Columns) -> Tensor:
+            is_whole_minibatch = len(rows[index]) == len(decisions)
+            own = (minibatch if is_whole_minibatch else minibatch[segment_elements(token_offsets, rows[index])]).to(
+                device
+            )
+            scores = loader.executed_scores(decisions[rows[index]], scored)
+            loss = objective.loss(algorithm, scores, own, ratio_is_one=prepared.ratio_is_one)
+            if not len(planned[index]):
+                return loss.total * 0
+            if self._replica.is_output_rank:
+                _add_terms(terms, loss, len(minibatch))
+                if measures_gap and own.policy_gradient is not None:
+                    differences = scores.logprob.detach() - own.policy_gradient.sampler_logprobs
+                    gap.add_(differences.abs().sum() / scored_tokens)
+            return loss.total
 
-    def _checked(self, gap: float) -> float:
+        temperature = self._temperature(algorithm)
+        self._run(Microbatches(len(planned), inputs, loss_fn, temperature, entropy=bool(algorithm.entropy_coef)))
+        return terms, gap
+
+    def _check_gap(self, gap: float) -> None:
+        """A gap that is not finite is no disagreement. Its update has no finite gradient either, and is skipped."""
         limit = self._config.trainer.max_logprob_gap
-        if not gap <= limit:
+        if math.isfinite(gap) and gap > limit:
             raise RunError(
                 f"the sampler and the trainer disagree: their log-probs differ by {gap:.3g} a token, over "
                 f"trainer.max_logprob_gap={limit}. No update was made. Try trainer.precision=float32."
             )
-        return gap
 
 
-def _filled(runs: Sequence[Tensor]) -> list[Tensor]:
-    """An empty run becomes a filler: it repeats a decision at weight zero, to keep in step with other ranks."""
-    return [run if len(run) else torch.arange(1) for run in runs]
+def _episodes_with(batch: Batch, decisions: Tensor) -> Tensor:
+    """From a mask over the decisions to a mask over the episodes that hold any of them."""
+    offsets = batch.offsets("episode", "decision")
+    return segment_sum(decisions.to(offsets.device).long(), offsets) > 0
+
+
+def _with_fillers(planned: Sequence[Tensor]) -> list[Tensor]:
+    """An empty micro-batch repeats a decision at weight zero, to keep this rank in step with the others."""
+    return [indices if len(indices) else torch.arange(1) for indices in planned]
+
+
+def _add_terms(sums: dict[str, Tensor], loss: objective.Loss, minibatch_tokens: int) -> None:
+    terms = dict(loss.terms)
+    if loss.clipped_tokens is not None:
+        terms["clip_fraction"] = loss.clipped_tokens / minibatch_tokens
+    for name, term in terms.items():
+        sums[name] = sums[name] + term if name in sums else term

@@ -10,5 +10,4 @@ env: {num_envs: 64, wrist_camera: false}
 rollout: {groups: 32, group_size: 8}
 algorithm: {clip_high: 0.28}
 optim: {lr: 1e-5, minibatch_decisions: 640, weight_decay: 0.01}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 16384}
 run: {steps: 200}

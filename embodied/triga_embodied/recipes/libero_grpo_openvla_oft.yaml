@@ -10,6 +10,5 @@ env: {chunk: 8, num_envs: 64, train_max_steps: 512, wrist_camera: false}
 rollout: {groups: 128, group_size: 8, temperature: 1.6}
 algorithm: {clip_high: 0.28}
 optim: {lr: 2e-5, minibatch_decisions: 16384, weight_decay: 0.01}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 16384}
 eval: {protocol: rlinf}
 run: {steps: 200}

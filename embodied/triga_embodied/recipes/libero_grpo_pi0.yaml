@@ -8,6 +8,6 @@ env: {chunk: 5, num_envs: 64, train_max_steps: 240}
 rollout: {groups: 64, group_size: 8}
 algorithm: {ratio: decision}
 optim: {lr: 5e-6, epochs: 2, minibatch_decisions: 2048, beta2: 0.95, weight_decay: 0.01}
-trainer: {microbatch_tokens: 32768, frozen_cache_gb: 36}
+trainer: {frozen_cache_gb: 36}
 eval: {protocol: openpi}
 run: {steps: 200}

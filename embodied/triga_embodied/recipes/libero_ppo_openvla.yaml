@@ -11,5 +11,4 @@ env: {num_envs: 64, wrist_camera: false}
 rollout: {groups: 128}
 algorithm: {ratio: action}
 optim: {lr: 1e-4, value_lr: 3e-3, minibatch_decisions: 640, max_grad_norm: 10, weight_decay: 0.01}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 16384}
 run: {steps: 200}

@@ -11,6 +11,5 @@ env: {chunk: 8, num_envs: 64, train_max_steps: 512, wrist_camera: false}
 rollout: {groups: 64}
 algorithm: {clip_high: 0.28}
 optim: {lr: 1e-4, value_lr: 3e-3, minibatch_decisions: 640, max_grad_norm: 10, weight_decay: 0.01}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 16384}
 eval: {protocol: rlinf}
 run: {steps: 200}

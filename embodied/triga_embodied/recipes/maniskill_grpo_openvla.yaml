@@ -5,11 +5,16 @@ policy:
   statistics_key: bridge_orig
   resize: bicubic
   gripper: bridge
-env: {id: PutCarrotOnPlateInScene-v1, pixels: true, num_envs: 256, max_steps: 80}
+env:
+  id: PutCarrotOnPlateInScene-v1
+  pixels: true
+  num_envs: 256
+  max_steps: 80
+  reward: grasp
+  shader: default
 rollout: {groups: 32, group_size: 8}
 algorithm: {clip_high: 0.28}
 optim: {lr: 1e-5, minibatch_decisions: 640, weight_decay: 0.01}
 engine: {batch_decisions: 32}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 16384}
 eval: {temperature: 0.6}
 run: {steps: 200}

@@ -7,11 +7,17 @@ policy:
   resize: bicubic
   gripper: bridge
   stop_token: false
-env: {id: PutCarrotOnPlateInScene-v1, pixels: true, chunk: 8, num_envs: 128, max_steps: 80}
+env:
+  id: PutCarrotOnPlateInScene-v1
+  pixels: true
+  chunk: 8
+  num_envs: 128
+  max_steps: 80
+  reward: grasp
+  shader: default
 rollout: {horizon: 160}
 algorithm: {clip_high: 0.28}
 optim: {lr: 1e-4, value_lr: 3e-3, minibatch_decisions: 640, max_grad_norm: 10, weight_decay: 0.01}
 engine: {batch_decisions: 64}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 16384}
 eval: {temperature: 0.6}
 run: {steps: 200}

@@ -2,30 +2,36 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from triga import UserError
 from triga.config import Config
-from triga.device import Compute, replayed
-from triga.policy import Decisions, Policy
-from triga.ragged import Column, Columns, Ragged
+from triga.device import Compute, upload
+from triga.policy import Decisions, ModelFlops, Policy, flops_per_token, matrices_in
+from triga.ragged import Column, Columns, Ragged, size
+from triga.tuning.blocks import compile_blocks
+from triga.tuning.compiler import Compiler
+from triga.tuning.graphs import Graphs
+from triga.tuning.padding import ACTING_SIZES, TRAINING_SIZES, bucket_size, padded_rows
 from triga.weights import check_fit
-from triga_embodied.vla.checkpoint import SEPARATE, Checkpoint
+from triga_embodied.vla.checkpoints.checkpoint import SEPARATE, Checkpoint
 from triga_embodied.vla.config import VLAConfig
-from triga_embodied.vla.decoder import Layer
-from triga_embodied.vla.linear import Linear, ValueHead
-from triga_embodied.vla.robot import Robot
-from triga_embodied.vla.vision import SiglipBlock, TimmBlock
+from triga_embodied.vla.nn.decoder import Layer
+from triga_embodied.vla.nn.linear import Linear, ValueHead
+from triga_embodied.vla.nn.vision import SiglipBlock, TimmBlock
+from triga_embodied.vla.robot import prompts
+from triga_embodied.vla.robot.adapter import Robot
 from triga_envs import Spec
 
 RL_HEADS = ("value_head", "noise_head", "log_std")
 """What RL adds to a network. They are trained whole, and the authors' loaders never see them."""
-_replayed = cache(replayed)
+_PROMPT_MULTIPLE = 16
+"""On the tuned path, prompts of unequal lengths are padded to a multiple of this."""
 
 
 class VLA(Policy):
@@ -35,8 +41,8 @@ class VLA(Policy):
     calls `load`.
     """
 
-    rows_alone = 16
-    narrowed: ClassVar[tuple[str, ...]]
+    eval_batch_size = 16
+    low_precision_modules: ClassVar[tuple[str, ...]]
     """The modules whose frozen matrices are held in the precision of the arithmetic."""
     layout: dict[str, Tensor]
     """The published network's tensors, on `meta`. It includes those that no action depends on, which are not held."""
@@ -44,12 +50,14 @@ class VLA(Policy):
     def __init__(self, settings: VLAConfig, config: Config, spec: Spec, checkpoint: Checkpoint) -> None:
         super().__init__()
         self.settings, self.checkpoint = settings, checkpoint
-        self.horizon = settings.predicts or spec.chunk
+        self.horizon = settings.action_horizon or spec.chunk
         if self.horizon < spec.chunk:
             raise UserError(f"env.chunk={spec.chunk} is more than the {self.horizon} actions that the policy predicts.")
-        self.robot = Robot(settings, spec, checkpoint.folder, config.env)
+        self.robot = Robot(settings, spec, checkpoint.folder, config)
         self.max_tokens, self.reads = spec.chunk * self.robot.action_dims, self.robot.reads
         self.value_head: ValueHead | None = None
+        self.host_columns = ("instruction", "prompt", *self.robot.host_cameras)
+        self._graphs = Graphs(self.compiler)
 
     @abstractmethod
     def observe(self, obs: Columns) -> Columns:
@@ -57,23 +65,56 @@ class VLA(Policy):
 
     @abstractmethod
     def decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        """Normalised actions; the further inputs that score them; and their tokens, as `rate` gives them."""
+        """Normalised actions; the further inputs that score them; and their tokens, as `log_probs` gives them."""
 
     @abstractmethod
     def label(self, targets: Tensor) -> Columns:
         """The further inputs that score demonstrated actions."""
 
     @abstractmethod
-    def rate(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        """As `score`, in columns that broadcast to [decisions, horizon, dimensions]. A `key` marks demonstrations."""
+    def log_probs(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        """Score as `score` does, in columns that broadcast to [decisions, horizon, dimensions].
+
+        A `key` among the inputs marks demonstrations.
+        """
+
+    @abstractmethod
+    def run_frozen_modules(self, inputs: Columns) -> Columns:
+        """Return the columns of `frozen_features`."""
+
+    @abstractmethod
+    def pad_prompts(self, prompt: Ragged | prompts.Padded, device: torch.device) -> prompts.Padded:
+        """Lay the prompts out as the network reads them, to a multiple of `prompt_multiple`."""
+
+    @abstractmethod
+    def tokens_by_module(self, inputs: Columns) -> Iterator[tuple[nn.Module, Tensor | int]]:
+        """Yield each vision tower and decoder with the tokens that a decision sends through it when it is scored."""
 
     @abstractmethod
     def write_files(self, folder: Path) -> None:
-        """All that the authors' loader reads, but for the weights."""
+        """Write all that the authors' loader reads, but for the weights."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def prompt_multiple(self) -> int:
+        return _PROMPT_MULTIPLE if self.compiler.enabled else 1
+
+    def use_compiler(self, compiler: Compiler) -> None:
+        """The frozen blocks are compiled too."""
+        self.compiler = compiler
+        self._graphs = Graphs(compiler)
+        compile_blocks(_blocks_in(self), compiler)
+
+    def free_graphs(self) -> None:
+        self._graphs.clear()
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         inputs = self.observe(obs)
-        actions, chosen, tokens = self.decide(inputs, keys, temperature)
+        decide = self._decide_in_one_graph if self.compiler.enabled else self.decide
+        actions, chosen, tokens = decide(inputs, keys, temperature)
         chunks = self.robot.commands(actions, obs)
         return Decisions(chunks, inputs | chosen, self._lengths(chunks), self._executed(tokens) if temperature else {})
 
@@ -84,19 +125,38 @@ class VLA(Policy):
         return Decisions(chunks, self.observe(obs) | labels | {"key": key}, self._lengths(chunks), {})
 
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        tokens = self._executed(self.rate(inputs, temperature, entropy))
+        count = len(inputs["frames"])
+        scored = self.log_probs(self._with_filler_rows(inputs, TRAINING_SIZES), temperature, entropy)
+        tokens = self._executed({name: column[:count] for name, column in scored.items()})
         return {name: Ragged.of(column, self._lengths(inputs["frames"])) for name, column in tokens.items()}
 
+    def measurements(self, inputs: Columns) -> Tensor | None:
+        return inputs.get("state")
+
     def blocks(self) -> Sequence[nn.Module]:
-        frozen = {inner for module in self.trunk() for inner in module.modules()}
-        return [m for m in self.modules() if isinstance(m, TimmBlock | SiglipBlock | Layer) and m not in frozen]
+        frozen = {inner for module in self.frozen_modules() for inner in module.modules()}
+        return [block for block in _blocks_in(self) if block not in frozen]
+
+    def autocast_weights(self) -> set[nn.Parameter]:
+        return matrices_in(_blocks_in(self))
+
+    def frozen_features(self, inputs: Columns) -> Columns:
+        count = len(inputs["frames"])
+        outputs = self.run_frozen_modules(self._with_filler_rows(inputs, TRAINING_SIZES))
+        return {name: _first_rows(column, count) for name, column in outputs.items()}
+
+    def model_flops(self, inputs: Columns) -> ModelFlops:
+        """Only the blocks' matrices are counted. At a few hundred tokens, attention adds about a fiftieth."""
+        trained = set(self.blocks())
+        update, frozen = torch.zeros(2, len(inputs["frames"]), dtype=torch.float64)
+        for module, tokens in self.tokens_by_module(inputs):
+            for block in _blocks_in(module):
+                total = update if block in trained else frozen
+                total += tokens * flops_per_token(block.parameters(), backward=block in trained)
+        return ModelFlops(update, frozen)
 
     def pretrained(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.checkpoint[name]) for name in self._stored)
-
-    def stepping(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, as `decide` should call it over and over."""
-        return _replayed(function) if self.settings.compile else function
 
     def critic(self, widths: Sequence[int], activation: Callable[[], nn.Module], last_bias: bool) -> ValueHead:
         """A value head of these widths, or of those of the checkpoint's own."""
@@ -125,7 +185,7 @@ class VLA(Policy):
         self._stored = [name for name in self.state_dict() if name in shapes]
         self._choose_trained(whole={*RL_HEADS, *fresh})
         for name, parameter in self.named_parameters():
-            if not parameter.requires_grad and parameter.dim() > 1 and root(name) in self.narrowed:
+            if not parameter.requires_grad and parameter.dim() > 1 and root(name) in self.low_precision_modules:
                 parameter.data = parameter.data.to(compute.dtype)
         if compute.device.type != "meta":
             self._apply(lambda t: torch.empty_like(t, device=compute.device) if t.is_meta else t)
@@ -134,8 +194,8 @@ class VLA(Policy):
                 targets[name].copy_(value)
 
     def _choose_trained(self, whole: set[str]) -> None:
-        """With LoRA, every linear layer outside the trunk gets an adapter, but for the modules that train `whole`."""
-        frozen = {inner for module in self.trunk() for inner in module.modules()}
+        """With LoRA, every linear layer that is not frozen gets an adapter, but for the modules that train `whole`."""
+        frozen = {inner for module in self.frozen_modules() for inner in module.modules()}
         rank, alpha = self.settings.lora_rank, self.settings.lora_alpha
         for name, module in list(self.named_modules()):
             adapted = rank > 0 and root(name) not in whole
@@ -144,12 +204,44 @@ class VLA(Policy):
             if adapted and isinstance(module, Linear) and module not in frozen:
                 module.add_adapter(rank, alpha or rank)
 
+    def _decide_in_one_graph(
+        self, inputs: Columns, keys: Tensor, temperature: float
+    ) -> tuple[Tensor, Columns, Columns]:
+        """Give `decide` dense tensors of a few shapes, so that all its tokens or denoising steps are one CUDA graph."""
+        dense = self._with_filler_rows(inputs | {"keys": keys}, ACTING_SIZES)
+        dense["prompt"] = self.pad_prompts(dense["prompt"], keys.device)
+        padded_keys = dense.pop("keys")
+        outputs = self._graphs.call(self.decide, dense, padded_keys, temperature)
+        return tree_map_only(Tensor, lambda column: column[: len(keys)], outputs)
+
+    def _with_filler_rows(self, inputs: Columns, sizes_per_doubling: int) -> Columns:
+        """On the tuned path, repeat the last decision up to one of a few batch sizes."""
+        count = size(inputs)
+        wanted = bucket_size(count, sizes_per_doubling)
+        if wanted == count or not self.compiler.enabled:
+            return inputs
+        rows = padded_rows(count, wanted)
+        return {
+            name: column[rows] if isinstance(column, Ragged) else column[upload(rows, column.device)]
+            for name, column in inputs.items()
+        }
+
     def _lengths(self, rows: Tensor) -> Tensor:
         return torch.full((len(rows),), self.max_tokens, device=rows.device)
 
     def _executed(self, tokens: Columns) -> Columns:
         shape: Any = (-1, self.robot.chunk, self.robot.action_dims)
         return {name: column[:, : shape[1], : shape[2]].expand(shape).flatten() for name, column in tokens.items()}
+
+
+def _blocks_in(module: nn.Module) -> list[nn.Module]:
+    return [inner for inner in module.modules() if isinstance(inner, TimmBlock | SiglipBlock | Layer)]
+
+
+def _first_rows(column: Column, count: int) -> Column:
+    if isinstance(column, Ragged):
+        return Ragged(column.values[: int(column.offsets[count])], column.offsets[: count + 1])
+    return column[:count]
 
 
 def root(name: str) -> str:

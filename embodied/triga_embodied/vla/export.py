@@ -12,9 +12,9 @@ from triga import UserError
 from triga.training import store
 from triga.weights import buckets, check_fit
 from triga_embodied.vla.base import RL_HEADS, VLA, root
-from triga_embodied.vla.checkpoint import SEPARATE
-from triga_embodied.vla.linear import merge
-from triga_embodied.vla.openvla import OpenVLA
+from triga_embodied.vla.checkpoints.checkpoint import SEPARATE
+from triga_embodied.vla.nn.linear import merge
+from triga_embodied.vla.openvla.model import OpenVLA
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -38,7 +38,7 @@ def write(policy: VLA, trained: Mapping[str, Tensor], folder: Path, dtype: torch
         files = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
         places = {name: file for file, shard in files.items() for name in shard}
         index = {"metadata": {"total_size": sum(like.nbytes for like in network.values())}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", "utf-8")
     else:
         files = {"model.safetensors": network}
     held = {name: tensor for name, tensor in policy.state_dict().items() if ".lora_" not in name}

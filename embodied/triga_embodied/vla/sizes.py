@@ -15,7 +15,7 @@ _TOWERS = ["vit_large_patch14_reg4_dinov2.lvd142m", "vit_so400m_patch14_siglip_2
 
 
 @dataclass(frozen=True)
-class Tower:
+class VisionSizes:
     width: int
     depth: int
     heads: int
@@ -28,7 +28,7 @@ class Tower:
 
 
 @dataclass(frozen=True)
-class Stack(Tower):
+class DecoderSizes(VisionSizes):
     """A Llama or a Gemma."""
 
     kv_heads: int
@@ -43,17 +43,17 @@ class Stack(Tower):
 
 
 class OpenVLASizes(NamedTuple):
-    dino: Tower
-    siglip: Tower
-    llama: Stack
+    dino: VisionSizes
+    siglip: VisionSizes
+    llama: DecoderSizes
     vocabulary: int
     action_ids: slice
 
 
 class Pi0Sizes(NamedTuple):
-    siglip: Tower
-    prefix: Stack
-    expert: Stack
+    siglip: VisionSizes
+    prefix: DecoderSizes
+    expert: DecoderSizes
     vocabulary: int
 
 
@@ -71,13 +71,13 @@ def openvla(config: Mapping[str, Any]) -> OpenVLASizes:
         if found != published:
             raise UserError(f"policy.path: its config.json has {key}={found}, but OpenVLA's is {published}.")
 
-    def tower(own: Mapping[str, int], width: int, depth: int, ratio: float) -> Tower:
+    def tower(own: Mapping[str, int], width: int, depth: int, ratio: float) -> VisionSizes:
         width = own.get("embed_dim", width)
-        return Tower(width, own.get("depth", depth), own.get("num_heads", 16), int(width * ratio))
+        return VisionSizes(width, own.get("depth", depth), own.get("num_heads", 16), int(width * ratio))
 
     dino, siglip = config.get("timm_model_kwargs") or ({}, {})
     width, heads = text.get("hidden_size", 4096), text.get("num_attention_heads", 32)
-    llama = Stack(
+    llama = DecoderSizes(
         width,
         text.get("num_hidden_layers", 32),
         heads,
@@ -97,9 +97,9 @@ def pi0(config: Mapping[str, Any]) -> Pi0Sizes:
     """openpi never reads this file, so nothing in it can be trusted but `dimensions`, which small models have."""
     own = config.get("dimensions")
     if not own:
-        prefix = Stack(2048, 18, 8, 16384, 1, 256)
-        return Pi0Sizes(Tower(1152, 27, 16, 4304), prefix, replace(prefix, width=1024, inner=4096), 257152)
+        prefix = DecoderSizes(2048, 18, 8, 16384, 1, 256)
+        return Pi0Sizes(VisionSizes(1152, 27, 16, 4304), prefix, replace(prefix, width=1024, inner=4096), 257152)
     gemma = ("width", "depth", "num_heads", "mlp_dim", "num_kv_heads", "head_dim")
     siglip = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-    prefix, expert = (Stack(*(own[part][key] for key in gemma)) for part in ("paligemma", "action_expert"))
-    return Pi0Sizes(Tower(*(own["vision"][key] for key in siglip)), prefix, expert, own["vocab_size"])
+    prefix, expert = (DecoderSizes(*(own[part][key] for key in gemma)) for part in ("paligemma", "action_expert"))
+    return Pi0Sizes(VisionSizes(*(own["vision"][key] for key in siglip)), prefix, expert, own["vocab_size"])

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from triga_reasoning.data.columns import (
     VAGUE_ANSWERS,
     VERL_ANSWER,
     BadRow,
-    Reading,
+    ReadOptions,
     Row,
     ambiguous,
     among,
@@ -23,7 +23,7 @@ from triga_reasoning.grader.equality import equal
 
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?!\S)")
 _WIDE_NUMBER = re.compile(r"[-.\uff0d\uff0e\uff10-\uff19]+")
-"""As Chinese and Japanese keyboards type one."""
+"""A number in full-width characters, as Chinese and Japanese keyboards type one."""
 _BARE_BOX = re.compile(r"\\boxed +([^\s${}]+)(?=\$)")
 _LETTERED = re.compile(r"(?<!\S)\(?B[.):]\s*\S")
 
@@ -65,40 +65,59 @@ def answer_text(value: Any) -> str | None:
     return digits.rstrip("0").removesuffix(".") if "." in digits else digits
 
 
-def read(row: Row, reading: Reading, question: str, reply: str | None) -> Answer:
-    """`reply` is the assistant's last message, which is a worked solution like any other."""
-    solutions, last = row.find(*SOLUTIONS), {"the assistant's message": reply} if reply else {}
-    if reading.answer_key:
-        ranks = [row.chosen("answer_key", reading.answer_key)]
-    elif _candidates(verl := row.find(VERL_ANSWER)):
-        ranks = [verl]
-    elif named := row.find(*ANSWERS):
-        ranks = [named, solutions, last]
-    else:
-        ranks = [row.find(*VAGUE_ANSWERS) | solutions, last]
+def read(row: Row, options: ReadOptions, question: str, reply: str | None) -> Answer:
+    """Find a row's answer. `reply` is the assistant's last message, which is a worked solution like any other.
 
+    {"answer": "4", "solution": "2+2 is \\\\boxed{4}"}    gives the gold 4, with that solution
+    {"answer": "2+2 is\\n#### 4"}                         gives the gold 4, and the answer is its solution
+    {"answer": "B", "choices": ["3", "4"]}               gives the gold 4, unless the question lists the letters
+    """
+    solutions = row.find(*SOLUTIONS)
+    replies = {"the assistant's message": reply} if reply else {}
+    tiers = _answer_columns(row, options, solutions, replies)
     # Where the question does not list the choices, the model cannot know their letters.
-    choices = None if row.get(VERL_ANSWER) or _LETTERED.search(question) else row.get("choices", "options")
-    groups = [_candidates(columns, choices if isinstance(choices, list) else ()) for columns in ranks]
-    found = [candidate for group in groups for candidate in group]
-    best = next(filter(None, chain(map(_best, groups), found)), None)
-    if reading.graded and not best:
-        raise Undecided if reading.drop_unanswered else row.lacks("answer", chain(row.find(VERL_ANSWER), *ranks))
-    if reading.graded and best and not best.worked and "\\boxed{" in best.text:
-        raise Undecided
-    unmarked = best and not best.worked and best.column in solutions | last and best.column != reading.answer_key
-    if reading.graded and best and unmarked and (best.prose or len(best.text.split()) > 8):
-        raise BadRow("has only a solution, with no \\boxed{} or #### to mark its answer.")
+    letters_stand = row.get(VERL_ANSWER) or _LETTERED.search(question)
+    choices = None if letters_stand else row.get("choices", "options")
+    candidates_by_tier = [_candidates(columns, choices if isinstance(choices, list) else ()) for columns in tiers]
+    candidates = [candidate for tier in candidates_by_tier for candidate in tier]
+    # The first tier that has a usable answer decides. Failing that, any candidate is better than none.
+    best = next(filter(None, chain(map(_best, candidates_by_tier), candidates)), None)
+    if options.graded:
+        if best is None:
+            raise Undecided if options.drop_unanswered else row.lacks("answer", chain(row.find(VERL_ANSWER), *tiers))
+        _check_gradable(best, is_solution=best.column in solutions | replies and best.column != options.answer_key)
 
     gold = best.short if best else ""
-    worked = (candidate for candidate in found + _candidates(solutions | last) if candidate.worked)
+    worked = (candidate for candidate in candidates + _candidates(solutions | replies) if candidate.worked)
     solution = next((candidate.text for candidate in worked if _agree(candidate.short, gold)), None)
-    truth = row.get(VERL_ANSWER, "ground_truth")
-    overruled = any(candidate.short != gold for candidate in _candidates({"ground_truth": truth}))
-    return Answer(gold, gold if truth is None or overruled else truth, solution)
+    ground_truth = row.get(VERL_ANSWER, "ground_truth")
+    overruled = any(candidate.short != gold for candidate in _candidates({"ground_truth": ground_truth}))
+    return Answer(gold, gold if ground_truth is None or overruled else ground_truth, solution)
 
 
-def _candidates(columns: dict[str, Any], choices: Sequence[Any] = ()) -> list[_Candidate]:
+def _answer_columns(
+    row: Row, options: ReadOptions, solutions: dict[str, Any], replies: Mapping[str, Any]
+) -> list[Mapping[str, Any]]:
+    """Return the columns that may hold the answer, in tiers from the most trusted to the least."""
+    if options.answer_key:
+        return [row.chosen("answer_key", options.answer_key)]
+    if _candidates(verl := row.find(VERL_ANSWER)):
+        return [verl]
+    if named := row.find(*ANSWERS):
+        return [named, solutions, replies]
+    return [row.find(*VAGUE_ANSWERS) | solutions, replies]
+
+
+def _check_gradable(answer: _Candidate, *, is_solution: bool) -> None:
+    if answer.worked:
+        return
+    if "\\boxed{" in answer.text:
+        raise Undecided
+    if is_solution and (answer.prose or len(answer.text.split()) > 8):
+        raise BadRow("has only a solution, with no \\boxed{} or #### to mark its answer.")
+
+
+def _candidates(columns: Mapping[str, Any], choices: Sequence[Any] = ()) -> list[_Candidate]:
     """The columns that hold one answer. A letter stands for that one of the `choices`."""
     lettered = {letter: choice for letter, choice in zip("ABCDEFGHIJ", choices, strict=False) if letter not in choices}
     found = []

@@ -28,7 +28,7 @@ class BadRow(Exception):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The user's choices, as in `DataConfig`."""
 
     graded: bool

@@ -7,8 +7,8 @@ from typing import Any
 from omegaconf import MISSING
 
 from triga import UserError
-from triga.schema import Count
-from triga_reasoning.data.columns import Reading
+from triga.config.schema import Count
+from triga_reasoning.data.columns import ReadOptions
 from triga_reasoning.data.problem import Problem
 from triga_reasoning.data.sources import HELD_OUT, TRAIN, Source
 
@@ -16,33 +16,35 @@ from triga_reasoning.data.sources import HELD_OUT, TRAIN, Source
 @dataclass
 class DataConfig:
     train: Any = MISSING  # OmegaConf has no type for `str | list[str]`
-    """A file, a folder, a hub's `owner/name`, `modelscope:owner/name` or a `generated:` set, or a list of them.
-
-    A folder or a name stands for its train split, unless it ends in `:SUBSET`, `:SPLIT` or `:SUBSET/SPLIT`.
-    """
+    """The training problems: a file, a folder, a hub's `owner/name`, `modelscope:owner/name`, a `generated:` set, or a
+    list of those. A folder or a name stands for its train split, unless it ends in `:SUBSET`, `:SPLIT` or
+    `:SUBSET/SPLIT`."""
     eval: Any = None
-    """The same, standing for the test or else the validation split. Unset, those splits of `train`, if it has any."""
+    """The held-out problems, in any form that `data.train` takes. A folder or a name stands for its test split, or else
+    its validation split. Unset, those splits of `data.train` are used, if it has any."""
     question_key: str | None = None
-    """The column of questions or messages. Unset, one with a usual name."""
+    """The column that holds the questions or messages. Unset, one with a usual name is found."""
     answer_key: str | None = None
-    """The same for answers. `a.b` is the key `b` inside the column `a`."""
+    """The column that holds the answers, where `a.b` is the key `b` inside the column `a`. Unset, one with a usual name
+    is found."""
     image_key: str | None = None
-    """The same for images."""
+    """The column that holds the images. Unset, one with a usual name is found."""
     decimal_comma: bool | None = None
-    """Whether the answer 2,5 in a table is 2.5. Unset, it is not, and a table that leaves it in doubt says so."""
+    """Whether a comma in a CSV file's answers is a decimal mark, so that 2,5 is 2.5. Unset, commas are kept as they
+    are, and a file in which that is doubtful gets a message."""
     drop_unanswered: bool = False
-    """Count and drop the rows that have no answer, which are otherwise an error."""
+    """Whether rows that have no answer are counted and dropped. Otherwise they are an error."""
     chat: bool = True
-    """Apply the tokenizer's chat template. Otherwise the model continues the bare text."""
+    """Whether the tokenizer's chat template is applied. Otherwise the model continues the bare text."""
     instruction: str = "Reason step by step, and put your final answer in \\boxed{}."
-    """Added to each plain question. Rows that hold messages are left as they are."""
+    """A text that is added to each plain question. Rows that hold messages are left as they are."""
     max_prompt_tokens: Count = 1024
-    """Longer prompts are counted and dropped."""
+    """The most tokens that a prompt may have. Longer prompts are counted and dropped."""
 
     def paths(self) -> dict[str, str | None]:
         return {source.key: source.place for source in self._sources("train") + self._sources("eval")}
 
-    def faults(self) -> Iterator[str]:
+    def validate(self) -> Iterator[str]:
         """What can be told without a network and without reading a row."""
         if not self._sources("train"):
             yield "data.train names no source."
@@ -56,13 +58,13 @@ class DataConfig:
     def load(self, *, graded: bool) -> dict[str, list[Problem]]:
         """The problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer."""
         keys = (self.question_key, self.answer_key, self.image_key)
-        reading = Reading(graded, *keys, self.decimal_comma, self.drop_unanswered)
+        options = ReadOptions(graded, *keys, self.decimal_comma, self.drop_unanswered)
         train = self._sources("train")
-        loaded = {"data.train": _joined([source.read(TRAIN, reading) for source in train])}
+        loaded = {"data.train": _joined([source.read(TRAIN, options) for source in train])}
         if self.eval is None:
-            held_out = _joined([source.held_out(reading) for source in train])
+            held_out = _joined([source.held_out(options) for source in train])
         else:
-            held_out = _joined([source.read(HELD_OUT, reading) for source in self._sources("eval")])
+            held_out = _joined([source.read(HELD_OUT, options) for source in self._sources("eval")])
         return loaded | ({"data.eval": held_out} if held_out else {})
 
     def _sources(self, name: str) -> list[Source]:

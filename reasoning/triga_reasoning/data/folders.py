@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from triga import UserError
-from triga_reasoning.data.files import SUFFIXES
-from triga_reasoning.textfile import read_text
+from triga_reasoning.data.formats.files import SUFFIXES
+from triga_reasoning.data.formats.textfile import read_text
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
 
 def layout(folder: Path) -> Layout:
-    """As the folder's README declares it, or else as its files are named."""
+    """Find a folder's subsets and splits, as its README declares them, or else by the names of its files."""
     names = _data_files(folder)
     try:
         declared = _declared(folder / "README.md", names)
@@ -39,7 +39,7 @@ def layout(folder: Path) -> Layout:
 
 
 def _data_files(folder: Path) -> list[str]:
-    """With 2 before 10."""
+    """List a folder's data files, with 2 sorted before 10."""
     found = glob.glob("**/*.*", root_dir=folder, recursive=True)  # noqa: PTH207, as it follows links and skips dot files
     paths = [path for path in map(Path, found) if path.suffix.lower() in SUFFIXES and (folder / path).is_file()]
     names = [path.as_posix() for path in paths if not _NOT_DATA.fullmatch(path.name)]

@@ -11,7 +11,7 @@ IMAGE = "<image>"
 @dataclass(frozen=True)
 class Problem:
     name: str
-    """Where it came from, as file:line."""
+    """Where the problem came from, as file:line."""
     prompt: str | list[dict[str, Any]]
     """A plain question, with `<image>` for each image, or chat messages.
 

@@ -5,24 +5,24 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from triga_reasoning.data.columns import IMAGES, QUESTIONS, VAGUE_QUESTIONS, BadRow, Reading, Row, ambiguous
+from triga_reasoning.data.columns import IMAGES, QUESTIONS, VAGUE_QUESTIONS, BadRow, ReadOptions, Row, ambiguous
 from triga_reasoning.data.problem import IMAGE, as_content
 
 
 class Prompt(NamedTuple):
     value: str | list[dict[str, Any]]
-    """As `Problem.prompt`."""
+    """The question or the messages, in the form of `Problem.prompt`."""
     images: tuple[bytes, ...]
     text: str
-    """All that it says."""
+    """All the text in it."""
     reply: str | None
     """A last message by the assistant, which the model must not be shown."""
 
 
-def read(row: Row, reading: Reading, folder: Path) -> Prompt:
+def read(row: Row, options: ReadOptions, folder: Path) -> Prompt:
     """Images that are given by a relative path are looked for in `folder`."""
-    if reading.question_key:
-        columns = row.chosen("question_key", reading.question_key)
+    if options.question_key:
+        columns = row.chosen("question_key", options.question_key)
     else:
         columns = row.find(*QUESTIONS) or row.find(*VAGUE_QUESTIONS)
     value = _question(row, columns)
@@ -35,7 +35,7 @@ def read(row: Row, reading: Reading, folder: Path) -> Prompt:
     if not messages or _replied(messages):
         raise BadRow("has no message for the assistant to answer.")
 
-    listed: Any = next(filter(None, image_columns(row, reading).values()), [])
+    listed: Any = next(filter(None, image_columns(row, options).values()), [])
     entries = inline or (listed if isinstance(listed, list) else [listed])
     images = tuple(_image(entry, folder) for entry in entries)
     text = "\n".join(message["content"] for message in messages)
@@ -50,8 +50,8 @@ def read(row: Row, reading: Reading, folder: Path) -> Prompt:
     return Prompt([message | {"content": as_content(message["content"])} for message in messages], images, text, reply)
 
 
-def image_columns(row: Row, reading: Reading) -> dict[str, Any]:
-    return row.chosen("image_key", reading.image_key) if reading.image_key else row.find(*IMAGES)
+def image_columns(row: Row, options: ReadOptions) -> dict[str, Any]:
+    return row.chosen("image_key", options.image_key) if options.image_key else row.find(*IMAGES)
 
 
 def _question(row: Row, columns: dict[str, Any]) -> Any:

@@ -6,24 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from triga import UserError
-from triga_reasoning.data import answers, files, prompts
-from triga_reasoning.data.columns import BadRow, Reading, Row
+from triga_reasoning.data import answers, prompts
+from triga_reasoning.data.columns import BadRow, ReadOptions, Row
+from triga_reasoning.data.formats import files
 from triga_reasoning.data.problem import Problem
 
 log = logging.getLogger("triga.data")
 
 MAX_ROW_BYTES = 32 * 2**20
-"""Of the text and the images that a file holds for one row."""
+"""The most bytes of text and images that a file may hold for one row."""
 
 
-def problems(folder: Path, names: list[str], reading: Reading) -> list[Problem]:
+def problems(folder: Path, names: list[str], options: ReadOptions) -> list[Problem]:
     """The problems in these files of the folder. A bad row is an error that names it."""
     found, dropped = [], []
     for name in names:
         file = folder / name
-        for place, row in _filled(file, reading):
+        for place, row in _filled(file, options):
             try:
-                found.append(_problem(f"{name}:{place}", row, reading, file.parent))
+                found.append(_problem(f"{name}:{place}", row, options, file.parent))
             except answers.Undecided:
                 dropped.append(f"{file}:{place}")
             except BadRow as fault:
@@ -36,22 +37,22 @@ def problems(folder: Path, names: list[str], reading: Reading) -> list[Problem]:
     return found
 
 
-def _filled(file: Path, reading: Reading) -> Iterator[tuple[str, Row]]:
+def _filled(file: Path, options: ReadOptions) -> Iterator[tuple[str, Row]]:
     """The rows that are not empty, each with its line, and its position too if it shares that line."""
     previous = None
-    for position, (line, columns) in enumerate(files.rows(file, reading), 1):
+    for position, (line, columns) in enumerate(files.rows(file, options), 1):
         if any(value.strip() if isinstance(value, str) else value is not None for value in columns.values()):
             yield f"{line} (row {position})" if line == previous else str(line), Row(columns)
         previous = line
 
 
-def _problem(name: str, row: Row, reading: Reading, folder: Path) -> Problem:
+def _problem(name: str, row: Row, options: ReadOptions, folder: Path) -> Problem:
     if (size := _size(row.columns)) > MAX_ROW_BYTES:
         raise BadRow(f"holds {size / 2**20:.1f} MiB, and a row may hold {MAX_ROW_BYTES / 2**20:g} MiB.")
-    prompt = prompts.read(row, reading, folder)
-    answer = answers.read(row, reading, prompt.text, prompt.reply)
+    prompt = prompts.read(row, options, folder)
+    answer = answers.read(row, options, prompt.text, prompt.reply)
     if not isinstance(extra_info := row.get("extra_info"), dict):
-        images = prompts.image_columns(row, reading)
+        images = prompts.image_columns(row, options)
         extra_info = {key: value for key, value in row.columns.items() if key not in images}
     return Problem(name, prompt.value, *answer, str(row.get("data_source") or ""), extra_info, prompt.images)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from triga import UserError, pretrained
 from triga_envs.errors import suggest
 from triga_reasoning.data import folders, generated, rows
-from triga_reasoning.data.columns import Reading
-from triga_reasoning.data.files import SPREADSHEET_TEXT, SUFFIXES
+from triga_reasoning.data.columns import ReadOptions
+from triga_reasoning.data.formats.files import SPREADSHEET_TEXT, SUFFIXES
 from triga_reasoning.data.problem import Problem
 
 log = logging.getLogger("triga.data")
@@ -58,25 +58,25 @@ class Source:
             beside = [str(other) for other in path.parent.glob("*") if other.suffix in SUFFIXES or other.is_dir()]
             raise UserError(f"{self}: there is no such local file. {suggest(str(path), beside)}".strip())
 
-    def read(self, splits: tuple[str, ...], reading: Reading) -> list[Problem]:
+    def read(self, splits: tuple[str, ...], options: ReadOptions) -> list[Problem]:
         self.check(splits)
         if self.text in generated.SETS:
             return generated.problems(self.text)
         if not self._is_dataset:
             file = Path(self.place).expanduser()
-            return rows.problems(file.parent, [file.name], reading)
+            return rows.problems(file.parent, [file.name], options)
         split, names = self._choose(splits)
         if splits == TRAIN and split not in (*TRAIN, *self._choice):
             log.warning(f"{self} has only a {split} split, so that is what is trained on.")
-        return rows.problems(self._folder, names, reading)
+        return rows.problems(self._folder, names, options)
 
-    def held_out(self, reading: Reading) -> list[Problem]:
+    def held_out(self, options: ReadOptions) -> list[Problem]:
         """The test or validation split beside the one that is trained on, if there is one."""
         if not self._is_dataset:
             return []
         splits, (trained, _) = self._splits(TRAIN), self._choose(TRAIN)
         split = next((split for split in HELD_OUT if split in splits and split != trained), None)
-        return rows.problems(self._folder, splits[split], reading) if split else []
+        return rows.problems(self._folder, splits[split], options) if split else []
 
     @cached_property
     def _is_dataset(self) -> bool:

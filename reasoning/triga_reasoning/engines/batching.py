@@ -12,8 +12,11 @@ from torch import Tensor
 
 from triga.policy import Decisions
 from triga.ragged import Column, Columns, Ragged
-from triga.weights import Bucket
+from triga.training import store
+from triga.weights import Bucket, buckets
 from triga_reasoning.engines.model import Model
+
+_BUCKET_BYTES = 2**27
 
 
 class Request(NamedTuple):
@@ -26,9 +29,9 @@ class Request(NamedTuple):
 
 class Completion(NamedTuple):
     ids: Sequence[int]
-    """With the stop token, if one ended it."""
+    """The sampled ids, with the stop token if one ended the completion."""
     logprobs: Sequence[float]
-    """At the request's temperature."""
+    """Their log-probs, at the request's temperature."""
 
 
 class Backend(Protocol):
@@ -43,7 +46,7 @@ class Backend(Protocol):
     async def load_weights(self, buckets: AsyncIterator[Bucket]) -> None: ...
 
     async def load_adapter(self, folder: Path) -> None:
-        """In place of the last. The folder is gone afterwards."""
+        """Load a LoRA adapter in place of the last. The folder is gone afterwards."""
         ...
 
     async def clear_cache(self) -> None: ...
@@ -98,6 +101,11 @@ class BatchingEngine:
             await self._backend.clear_cache()
             self._version = version
 
+    async def restore(self, checkpoint: Path, version: int) -> None:
+        stored, device = store.Whole(store.load(checkpoint, "policy")), self._model.compute.device
+        tensors = ((name, stored[name].to(device)) for name in stored)
+        await self.load(buckets(tensors, _BUCKET_BYTES), version)
+
     async def sleep(self) -> None:
         async with self._idle():
             await self._backend.sleep()
@@ -136,7 +144,7 @@ def _requests(obs: Columns, keys: Tensor, temperature: float) -> Iterator[Reques
 def _images(obs: Columns, count: int) -> list[list[Any]]:
     if "images" not in obs:
         return [[] for _ in range(count)]
-    from triga_reasoning.images import unpack
+    from triga_reasoning.model.images import unpack
 
     column = obs["images"]
     rows = column.values.split(column.lengths.tolist()) if isinstance(column, Ragged) else column

@@ -14,9 +14,9 @@ from triga import UserError, pretrained
 from triga.config import Config
 from triga.device import Compute
 from triga.weights import Bucket
-from triga_reasoning import loading
-from triga_reasoning.config import CausalLMConfig, TextConfig
-from triga_reasoning.tokens import Vocabulary
+from triga_reasoning.config.text import CausalLMConfig, TextConfig
+from triga_reasoning.model import loading
+from triga_reasoning.model.tokens import Vocabulary
 
 
 class Model:
@@ -24,7 +24,7 @@ class Model:
         assert isinstance(config, TextConfig) and isinstance(config.policy, CausalLMConfig)
         self.policy, self.compute, self._engine = config.policy, compute, config.engine.name
         # It holds no weights. It knows the trainer's names, and making it fetches the checkpoint.
-        self._outline = loading.load(replace(self.policy, lora_rank=0), compute.dtype, hollow=True).to("meta")
+        self._outline = loading.load(replace(self.policy, lora_rank=0), compute.dtype, meta_init=True).to("meta")
         self.folder, self.tokenizer = _folder(self.policy.path), self.policy.tokenizer or _folder(self.policy.path)
         self.dtype = str(compute.dtype).removeprefix("torch.")
         self.image_options = dict(self.policy.image_options)
@@ -55,7 +55,7 @@ class Model:
             targets.add(layer.rpartition(".")[2])
         rank = self.policy.lora_rank
         settings = {"r": rank, "lora_alpha": self.policy.lora_alpha or rank, "target_modules": sorted(targets)}
-        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **settings}))
+        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **settings}), "utf-8")
         save_file(stored, folder / "adapter_model.safetensors")
 
     def _stored_layer(self, layer: str) -> str:

@@ -15,8 +15,8 @@ from sglang.srt.server_args import ServerArgs
 
 from triga.weights import Bucket
 from triga_envs.errors import RunError
+from triga_reasoning.config.engines import SGLangConfig
 from triga_reasoning.engines.batching import Completion, Request
-from triga_reasoning.engines.config import SGLangConfig
 from triga_reasoning.engines.model import Model
 
 _RESERVED = 8

@@ -16,12 +16,12 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from triga import UserError
-from triga.device import lend
+from triga.device import ipc_handle
 from triga.weights import Bucket, pack
 from triga_envs.errors import RunError
+from triga_reasoning.config.engines import VLLMConfig
 from triga_reasoning.engines import vllm_worker
 from triga_reasoning.engines.batching import Completion, Request
-from triga_reasoning.engines.config import VLLMConfig
 from triga_reasoning.engines.model import Model
 
 
@@ -89,8 +89,10 @@ class VLLM:
         async for bucket in buckets:
             layout, packed = pack(bucket)
             bucket.clear()
-            loans = [{"loan": cloudpickle.dumps((layout, lend(packed)))} for _ in range(self._config.tensor_parallel)]
-            await self._llm.update_weights(WeightTransferUpdateRequest(loans))
+            ipc_handles = [
+                {"handle": cloudpickle.dumps((layout, ipc_handle(packed)))} for _ in range(self._config.tensor_parallel)
+            ]
+            await self._llm.update_weights(WeightTransferUpdateRequest(ipc_handles))
         await self._llm.finish_weight_update()
 
     async def load_adapter(self, folder: Path) -> None:

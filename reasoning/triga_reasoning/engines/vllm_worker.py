@@ -29,8 +29,8 @@ class Extension:
 
 @dataclass
 class Update(WeightTransferUpdateInfo):
-    loan: bytes
-    """A bucket's layout, and a function that borrows its bytes: see `triga.device.lend`."""
+    handle: bytes
+    """A bucket's layout, and a function that borrows its bytes: see `triga.device.ipc_handle`."""
 
 
 class Transfer(WeightTransferEngine):
@@ -45,9 +45,9 @@ class Transfer(WeightTransferEngine):
         initialize_layerwise_reload(self.model)
 
     def receive_weights(self, update_info: Update) -> None:
-        layout, borrow = pickle.loads(update_info.loan)
+        layout, open_ipc_handle = pickle.loads(update_info.handle)
         # A copy, for vLLM holds on to a layer's tensors until the last has come, perhaps in a later bucket.
-        self.model.load_weights(unpack(layout, borrow().to(self.device, copy=True)).items())
+        self.model.load_weights(unpack(layout, open_ipc_handle().to(self.device, copy=True)).items())
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)

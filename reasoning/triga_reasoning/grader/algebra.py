@@ -70,7 +70,7 @@ def proves(first: str, second: str, up_to_a_factor: bool) -> bool:
 
 
 def _differs_from_zero(expression: sympy.Expr) -> bool:
-    """At one point. Digits can refute an equality quickly, but never prove one."""
+    """Evaluate the expression at one point. Digits can refute an equality quickly, but never prove one."""
     symbols = sorted(expression.free_symbols, key=str)
     point = {symbol: sympy.Rational(13 + 6 * index, 17) for index, symbol in enumerate(symbols)}
     try:

@@ -13,7 +13,7 @@ Algebra = Callable[[str, str, bool], bool]
 
 
 def equal(answer: str, gold: str, algebra: Algebra = lambda *_: False) -> bool:
-    """True without algebra stays true with it."""
+    """Return whether two answers are the same. A pair that is equal without `algebra` is also equal with it."""
     if max(len(answer), len(gold)) > MAX_ANSWER:
         return answer == gold
     ours = plain(answer)

@@ -19,7 +19,7 @@ _UNCLEAR = re.compile(
     re.VERBOSE,
 )
 VARIABLE = re.compile(rf"({LETTER})|\\[a-zA-Z]+")
-"""Its group is empty for a command."""
+"""Matches a variable's letter in its group. For a LaTeX command, the group is empty."""
 
 
 def is_expression(text: str) -> bool:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 
 from triga_envs import RunError
-from triga_envs.child import Launch
+from triga_envs.host.child import Launch
 
 _STARTING_S = 120
 

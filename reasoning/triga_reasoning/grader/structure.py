@@ -74,7 +74,7 @@ def is_constant(answer: Answer) -> bool:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """At each separator outside brackets. Empty if the brackets do not pair up."""
+    """Split at each separator outside brackets. The result is empty if the brackets do not pair up."""
     parts, depth, start = [], 0, 0
     for token in re.finditer(f"{_NESTING}|{separator}", text):
         depth += bool(token["opens"]) - bool(token["closes"])
@@ -87,7 +87,7 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def _members(text: str) -> list[str]:
-    """Of a list. One ± stands for two members; several could stand for two or for more, and are left alone."""
+    """Return a list's members. One ± stands for two. Several could stand for two or for more, and are left alone."""
     members = []
     for part in _split(text, r"(?:, ?)?\b(?:or|and)\b|[,;]"):
         is_pair = len(re.findall(r"\\(?:pm|mp)(?![a-z])", part)) == 1 and "\\{" not in part

@@ -54,7 +54,7 @@ class Grader:
 
 
 def grade(completion: str, gold: str, *, whole: bool = False) -> Verdict:
-    """By the quick rules alone, so an answer that only algebra could prove is incorrect."""
+    """Grade by the quick rules alone, so an answer that only algebra could prove is incorrect."""
     return _quickly(completion, gold, whole)[0]
 
 

@@ -6,13 +6,14 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from triga_envs.machine import die_with_parent
+from triga_envs.machine import die_with_parent, ignore_stop_signals
 from triga_reasoning.grader.algebra import proves
 from triga_reasoning.grader.equality import equal
 
 
 def main(memory_mb: int) -> None:
     die_with_parent()
+    ignore_stop_signals()
     equal("\\sin^2 x", "1-\\cos^2 x", proves)  # the first answer would pay for SymPy's lazy imports
     limit = psutil.Process().memory_info().vms + memory_mb * 2**20
     _, ceiling = resource.getrlimit(resource.RLIMIT_AS)

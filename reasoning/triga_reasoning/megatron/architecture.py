@@ -13,12 +13,13 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig, m
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from triga_reasoning import shapes
-from triga_reasoning.megatron.config import MegatronConfig
+from triga_reasoning.config import model_config
+from triga_reasoning.config.megatron import MegatronConfig
 from triga_reasoning.megatron.layers import Attention, Norm, WholeLinear
 
-_HAS_ENGINE = bool(find_spec("transformer_engine"))
-if not _HAS_ENGINE:  # megatron-core 0.16 takes its own mock for the real thing here, and leaves a name undefined there
+HAS_TRANSFORMER_ENGINE = bool(find_spec("transformer_engine"))
+# megatron-core 0.16 takes its own mock for the real thing here, and leaves a name undefined there
+if not HAS_TRANSFORMER_ENGINE:
     multi_latent_attention.HAVE_TE, moe_utils.te_general_gemm = False, None
 
 
@@ -28,9 +29,9 @@ def stages(layers: int, count: int) -> list[range]:
 
 
 def build(outline: Any, config: MegatronConfig, stage: int, dtype: torch.dtype) -> Any:
-    """One stage of `outline`, a transformers model, with no values in its weights."""
+    """Build one pipeline stage of `outline`, a transformers model, with no values in its weights."""
     model, runs = outline.config, stages(outline.config.num_hidden_layers, config.pipeline_parallel)
-    fast = config.transformer_engine and _HAS_ENGINE
+    fast = config.transformer_engine and HAS_TRANSFORMER_ENGINE
     settings, sources = _settings(model, config, runs, dtype, fast), [outline.model.layers[n] for n in runs[stage]]
     built = GPTModel(
         settings,
@@ -86,7 +87,7 @@ def _settings(model: Any, config: MegatronConfig, runs: list[range], dtype: torc
         "perform_initialization": False,
         "calculate_per_token_loss": True,  # so that nothing rescales the loss, which is already divided by its total
     }
-    if experts := shapes.experts(model.to_dict()):
+    if experts := model_config.count_experts(model.to_dict()):
         settings |= {
             "num_moe_experts": experts,
             "moe_ffn_hidden_size": model.moe_intermediate_size,

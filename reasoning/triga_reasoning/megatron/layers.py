@@ -8,7 +8,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 
-class Scene(NamedTuple):
+class AttentionInputs(NamedTuple):
     """What attention needs of a whole micro-batch. Megatron hands it down in place of the mask."""
 
     cos: Tensor
@@ -29,12 +29,17 @@ class Attention(nn.Module):
         super().__init__()
         self._group = pg_collection.cp
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, scene: Scene, **_: Any) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_inputs: AttentionInputs, **_: Any) -> Tensor:
         """[width, rows, heads, size] each, to [width, rows, heads x size]."""
         key, value = (part.repeat_interleave(query.shape[2] // part.shape[2], 2) for part in (key, value))
         query, key, value = (self._trade(part, split=2, join=0) for part in (query, key, value))
-        query, key, value = (part.permute(1, 2, 0, 3) for part in (_rotate(query, scene), _rotate(key, scene), value))
-        mixed = F.scaled_dot_product_attention(query, key, value, scene.mask, 0.0, scene.mask is None, scale=self.scale)
+        query, key, value = (
+            part.permute(1, 2, 0, 3)
+            for part in (_rotate(query, attention_inputs), _rotate(key, attention_inputs), value)
+        )
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, attention_inputs.mask, 0.0, attention_inputs.mask is None, scale=self.scale
+        )
         return self._trade(mixed.permute(2, 0, 1, 3), split=0, join=2).flatten(2)
 
     def _trade(self, tensor: Tensor, *, split: int, join: int) -> Tensor:
@@ -44,11 +49,11 @@ class Attention(nn.Module):
         return torch.cat(tensor_parallel.all_to_all(self._group, sent).unbind(), join)
 
 
-def _rotate(heads: Tensor, scene: Scene) -> Tensor:
-    """Latent attention turns only the last of a head's dimensions."""
-    still, turning = heads.split([heads.shape[3] - scene.cos.shape[3], scene.cos.shape[3]], 3)
+def _rotate(heads: Tensor, attention_inputs: AttentionInputs) -> Tensor:
+    """Apply rotary positions. Latent attention rotates only the last of a head's dimensions."""
+    still, turning = heads.split([heads.shape[3] - attention_inputs.cos.shape[3], attention_inputs.cos.shape[3]], 3)
     first, second = turning.chunk(2, 3)
-    turned = turning * scene.cos + torch.cat([-second, first], 3) * scene.sin
+    turned = turning * attention_inputs.cos + torch.cat([-second, first], 3) * attention_inputs.sin
     return torch.cat([still, turned], 3) if still.numel() else turned
 
 

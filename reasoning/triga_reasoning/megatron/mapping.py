@@ -11,8 +11,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from triga import UserError
+from triga_reasoning.config.megatron import refusal
 from triga_reasoning.megatron.architecture import stages
-from triga_reasoning.megatron.config import refusal
 
 Split = Literal["whole", "rows", "columns", "heads", "experts"]
 """Ranks share a tensor's rows or columns; its rows, with each key head after its queries; or its experts."""
@@ -54,13 +54,13 @@ Reader = Callable[[str, int | None], Tensor]
 
 
 @dataclass(frozen=True)
-class Link:
+class TensorMapping:
     """One of Megatron's tensors, or one for each expert, and those of transformers that it holds."""
 
     name: str
     stage: int
     shapes: dict[str, torch.Size]
-    """By their names in transformers."""
+    """The shapes of transformers' tensors, by their names there."""
     split: Split
     blocks: int
     """Several tensors are each cut into this many blocks of rows, which then take turns."""
@@ -74,7 +74,7 @@ class Link:
         return parallel_state.get_tensor_model_parallel_group()
 
     def held(self, model: Any) -> list[Tensor]:
-        """In this stage's model."""
+        """Return the tensors that this stage's model has for it."""
         owner, _, leaf = self.name.rpartition(".")
         module = model.get_submodule(owner)
         if self.split != "experts":
@@ -111,7 +111,9 @@ class Link:
         return {name: part.flatten(0, 1) for name, part in zip(self.shapes, blocks, strict=True)}
 
 
-def links(model: Any, tensors: Mapping[str, Tensor], tensor_parallel: int, pipeline_parallel: int) -> list[Link]:
+def tensor_mappings(
+    model: Any, tensors: Mapping[str, Tensor], tensor_parallel: int, pipeline_parallel: int
+) -> list[TensorMapping]:
     """Every stage's. `model` is a transformers config, and `tensors` need only have that model's names and shapes."""
     found, last = [], pipeline_parallel - 1
 
@@ -120,7 +122,9 @@ def links(model: Any, tensors: Mapping[str, Tensor], tensor_parallel: int, pipel
         names = [before + choice + after for choice in choices.split(",")]
         if all(source in tensors for source in names):
             blocks = model.num_key_value_heads if split == "heads" else tensor_parallel
-            found.append(Link(name, stage, {source: tensors[source].shape for source in names}, split, blocks, copy))
+            found.append(
+                TensorMapping(name, stage, {source: tensors[source].shape for source in names}, split, blocks, copy)
+            )
 
     for name, (source, split) in _OUTER.items():
         add(name, 0 if name.startswith("embedding") else last, source, split)
@@ -131,6 +135,6 @@ def links(model: Any, tensors: Mapping[str, Tensor], tensor_parallel: int, pipel
         for place, layer in enumerate(run):
             for name, (source, split) in table.items():
                 add(f"decoder.layers.{place}.{name}", stage, f"model.layers.{layer}.{source}", split)
-    if unknown := tensors.keys() - {name for link in found for name in link.shapes}:
+    if unknown := tensors.keys() - {name for tensor_mapping in found for name in tensor_mapping.shapes}:
         raise UserError(refusal(f"a model with {min(unknown)}"))
     return found

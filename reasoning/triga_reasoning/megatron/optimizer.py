@@ -1,5 +1,6 @@
 """Megatron's gradient buffers and distributed optimiser, around an AdamW whose state can be read by parameter."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 from torch.optim.adamw import adamw
 
@@ -47,6 +49,7 @@ class Optimizer:
     def __init__(self, model: Any, config: OptimConfig, *, offload: bool) -> None:
         settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         self._buffers, self._lr, self.steps = DistributedDataParallel(model.config, settings, model), config.lr, 0
+        self._max_norm = config.max_grad_norm
         precision = {"bf16": model.config.bf16, "params_dtype": model.config.params_dtype}
         options = OptimizerConfig(lr=0.0, clip_grad=config.max_grad_norm, use_distributed_optimizer=True, **precision)
         with torch.no_grad():
@@ -61,12 +64,19 @@ class Optimizer:
                 span = part._get_model_param_range_map(parameter)["param"]
                 self._ranges[parameter] = slice(span.start, span.end), {"value": shard, **part.optimizer.state[shard]}
 
+    @torch.no_grad()
     def step(self, scale: float) -> Tensor:
         finalize_model_grads([self._buffers])
         for part in self._parts:
             part.optimizer.lr, part.optimizer.steps = self._lr * scale, self.steps
-        _, norm, _ = self._chain.step()
-        self.steps += 1
+        # These are the parts of the chain's own `step`, which would also apply a gradient that is not finite.
+        self._chain.prepare_grads()
+        norm = float(self._chain.get_grad_norm())
+        if math.isfinite(norm):
+            for shards in filter(None, (part.get_parameters() for part in self._parts)):
+                clip_grad_by_total_norm_fp32(shards, self._max_norm, norm)
+            self._chain.step_with_ready_grads()
+            self.steps += 1
         self.clear()
         return torch.tensor(norm)
 

@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from triga.device import upload
 from triga.ragged import Columns, Ragged
-from triga.training.updates import Pass
-from triga_reasoning.config import LOGITS
-from triga_reasoning.megatron.layers import Scene
-from triga_reasoning.packing import Packing, pack
+from triga.training.updates import Microbatches
+from triga_reasoning.config.text import LOGITS
+from triga_reasoning.megatron.layers import AttentionInputs
+from triga_reasoning.model.packing import Packing, pack
 
 
 class Scorer:
@@ -27,27 +27,28 @@ class Scorer:
         self._tensor = parallel_state.get_tensor_model_parallel_group()
         self._context = parallel_state.get_context_parallel_group()
 
-    def run(self, model: Any, work: Pass) -> None:
-        """Through Megatron's pipeline schedule. Only the last stage sees scores."""
+    def run(self, model: Any, microbatches: Microbatches) -> None:
+        """Score the micro-batches through Megatron's pipeline schedule. Only the last stage sees scores."""
 
         def forward(indices: Any, model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            inputs = work.inputs(index := next(indices))
+            inputs = microbatches.inputs(index := next(indices))
             # Each rank's part of a row must be equally long, and Megatron halves the parts under context parallelism.
             multiple = self._tensor.size() * self._context.size() * min(2, self._context.size())
             sequences = inputs["prompt"].tuples(), inputs["completion"].tuples()
             sizes = {"hidden_size": model.config.hidden_size, "multiple": multiple}
             packing = pack(*sequences, share=True, device=self._device, **sizes)
 
-            def lose(hidden: Tensor) -> tuple[Tensor, int, None]:
-                return work.use(index, self._scores(model, hidden, packing, inputs["completion"], work)), 0, None
+            def loss_fn(hidden: Tensor) -> tuple[Tensor, int, None]:
+                scored = self._scores(model, hidden, packing, inputs["completion"], microbatches)
+                return microbatches.loss_fn(index, scored), 0, None
 
-            return self._stage(model, packing), lose
+            return self._stage(model, packing), loss_fn
 
         get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=iter(range(work.count)),
+            data_iterator=iter(range(microbatches.count)),
             model=model,
-            num_microbatches=work.count,
+            num_microbatches=microbatches.count,
             seq_length=0,  # stages tell each other the sizes
             micro_batch_size=0,
             forward_only=not torch.is_grad_enabled(),
@@ -61,10 +62,13 @@ class Scorer:
         cos, sin = (part.transpose(0, 1)[:, :, None] for part in angles)
         mine = ids.chunk(self._context.size(), 1)[self._context.rank()]
         hidden = model.embedding(mine, None) if model.pre_process else None
-        return model.decoder(hidden, Scene(cos, sin, packing.mask))
+        return model.decoder(hidden, AttentionInputs(cos, sin, packing.mask))
 
-    def _scores(self, model: Any, hidden: Tensor, packing: Packing, completions: Ragged, work: Pass) -> Columns:
-        """The same on every rank of the stage. Each one's gradient reaches only what that rank computed."""
+    def _scores(
+        self, model: Any, hidden: Tensor, packing: Packing, completions: Ragged, microbatches: Microbatches
+    ) -> Columns:
+        """Return the same scores on every rank of the stage. Each one's gradient reaches only what that rank
+        computed."""
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self._tensor)
         cells, width = packing.predictors, packing.ids.shape[1]
         row, column = cells // width, cells % width - self._context.rank() * len(hidden)
@@ -73,17 +77,20 @@ class Scorer:
         row, column, here = upload(torch.stack([row[here], column[here], here]), self._device)
         tied = model.share_embeddings_and_output_weights
         weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
-        rate, size = partial(self._rate, weight, work.temperature, work.entropy), max(1, LOGITS // len(weight))
+        log_probs = partial(self._log_probs, weight, microbatches.temperature, microbatches.entropy)
+        size = max(1, LOGITS // len(weight))
         chunks = zip(hidden[column, row].split(size), completions.values[here].split(size), strict=True)
-        rated = torch.cat([checkpoint(rate, *chunk, use_reentrant=False, early_stop=False) for chunk in chunks], 1)
-        rated = rated.new_zeros(len(rated), len(cells)).index_copy(1, here, rated)
-        rated = tensor_parallel.reduce_from_tensor_model_parallel_region(rated, self._context)
+        scored = torch.cat(
+            [checkpoint(log_probs, *chunk, use_reentrant=False, early_stop=False) for chunk in chunks], 1
+        )
+        scored = scored.new_zeros(len(scored), len(cells)).index_copy(1, here, scored)
+        scored = tensor_parallel.reduce_from_tensor_model_parallel_region(scored, self._context)
         return {
             name: Ragged(values, completions.offsets)
-            for name, values in zip(("logprob", "entropy"), rated, strict=False)
+            for name, values in zip(("logprob", "entropy"), scored, strict=False)
         }
 
-    def _rate(self, weight: Tensor, temperature: float, entropy: bool, rows: Tensor, ids: Tensor) -> Tensor:
+    def _log_probs(self, weight: Tensor, temperature: float, entropy: bool, rows: Tensor, ids: Tensor) -> Tensor:
         """[1 or 2, tokens]. Ranks exchange three numbers a token, and never logits."""
         first = self._tensor.rank() * len(weight)
         logits = F.linear(rows, weight[: self._vocabulary - first]).float() / temperature

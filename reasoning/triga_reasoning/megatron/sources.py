@@ -8,9 +8,9 @@ from torch import Tensor
 
 from triga import UserError
 from triga.training import store
-from triga_reasoning import loading
-from triga_reasoning.megatron.config import refusal
+from triga_reasoning.config.megatron import refusal
 from triga_reasoning.megatron.mapping import Reader
+from triga_reasoning.model import loading
 
 
 def published(path: str) -> Reader:

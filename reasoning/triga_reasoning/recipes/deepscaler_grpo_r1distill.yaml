@@ -8,6 +8,5 @@ rollout: {groups: 512, group_size: 8, max_new_tokens: 17408}
 algorithm: {aggregation: mean}
 optim: {lr: 2e-5, beta2: 0.95, eps: 1e-5, weight_decay: 0.05, max_grad_norm: 0.8, minibatch_decisions: 1024}
 engine: {tensor_parallel: 2}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 20480}
 eval: {temperature: 0.6, samples: 32}
 run: {steps: 500, save_every: 20, eval_every: 20, timeout_s: 14400}

@@ -5,5 +5,4 @@ data: {train: hiyouga/geometry3k}
 env: {shards: 2}
 rollout: {groups: 64, group_size: 8, max_new_tokens: 2048}
 optim: {lr: 1e-6, weight_decay: 0.01}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 16384}
 run: {steps: 200, save_every: 20, eval_every: 20}

@@ -6,5 +6,4 @@ rollout: {groups: 16, group_size: 4, max_new_tokens: 1024, shuffle: false}
 algorithm: {aggregation: mean, dual_clip: 3, kl_coef: 0.001}
 optim: {lr: 3e-6, weight_decay: 0.01}
 engine: {tensor_parallel: 2, memory_fraction: 0.6}
-trainer: {gradient_checkpointing: true}
 run: {epochs: 1, save_every: 20, eval_every: 5}

@@ -2,7 +2,6 @@
 defaults: [text, policy: causal_lm, env: problems, algorithm: grpo, _self_]
 rollout: {groups: 16, group_size: 8, max_new_tokens: 1024}
 optim: {lr: 1e-6, weight_decay: 0.01}
-engine: {batch_decisions: 64}
-trainer: {gradient_checkpointing: true}
+engine: {batch_decisions: 128}
 eval: {record: 8}
 run: {steps: 200, eval_every: 20, save_every: 20}

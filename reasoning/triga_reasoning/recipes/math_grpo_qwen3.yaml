@@ -5,6 +5,5 @@ data: {train: "modelscope:AI-ModelScope/MATH-lighteval"}
 env: {shards: 2}
 rollout: {groups: 64, group_size: 32, max_new_tokens: 2048}
 optim: {lr: 2e-6}
-trainer: {gradient_checkpointing: true, microbatch_tokens: 16384}
 eval: {temperature: 0.6}
 run: {steps: 200, save_every: 20, eval_every: 20}

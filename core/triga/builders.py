@@ -1,0 +1,217 @@
+"""From a section of the settings to the part that it describes: an environment, a policy, an engine or a trainer.
+
+Each section names its builder. Builders import torch only inside the methods that need it, so `triga plan` loads none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from triga.config import (
+    Config,
+    EngineConfig,
+    EnvConfig,
+    HFEngineConfig,
+    PolicyConfig,
+    TorchTrainerConfig,
+    TrainerConfig,
+)
+from triga_envs.errors import UserError
+
+if TYPE_CHECKING:
+    from contextlib import AbstractAsyncContextManager
+    from pathlib import Path
+
+    from torch import Tensor
+
+    from triga.device import Compute
+    from triga.policy import Policy
+    from triga.rollout.engine import Engine
+    from triga.training.protocol import Trainer
+    from triga_envs import Env, Spec
+
+Settings = TypeVar("Settings")
+EnvSettings = TypeVar("EnvSettings", bound=EnvConfig)
+PolicySettings = TypeVar("PolicySettings", bound=PolicyConfig)
+EngineSettings = TypeVar("EngineSettings", bound=EngineConfig)
+TrainerSettings = TypeVar("TrainerSettings", bound=TrainerConfig)
+
+
+def env(config: Config) -> EnvBuilder[Any]:
+    return resolve_name(config.env.builder)(config.env, config)
+
+
+def policy(config: Config) -> PolicyBuilder[Any]:
+    return resolve_name(config.policy.builder)(config.policy, config)
+
+
+def engine(config: Config) -> EngineBuilder[Any]:
+    return resolve_name(config.engine.builder)(config.engine, config)
+
+
+def trainer(config: Config) -> TrainerBuilder[Any]:
+    return resolve_name(config.trainer.builder)(config.trainer, config)
+
+
+@dataclass(frozen=True)
+class Builder(Generic[Settings]):
+    settings: Settings
+    """The builder's own section of `config`."""
+    config: Config
+
+
+@dataclass(frozen=True)
+class EnvResources:
+    """What one environment gets. It is one of its worker's `shards`, which share the `cores` and any `gpu`."""
+
+    slots: int
+    shards: int = 1
+    cores: int = 1
+    gpu: bool = False
+
+
+class EnvBuilder(Builder[EnvSettings]):
+    async def start(self, resources: EnvResources) -> Env:
+        raise NotImplementedError
+
+    def read_spec(self) -> Spec:
+        """Start one slot in this process, only to see what the environment offers."""
+
+        async def start_and_close() -> Spec:
+            started = await self.start(EnvResources(1, gpu=self.settings.uses_gpu))
+            await started.close()
+            return started.spec
+
+        return asyncio.run(start_and_close())
+
+    def host_bytes(self, slots: int, cores: int) -> int:
+        """Estimate the memory that an env worker needs beyond its own process."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A policy's size, for `triga plan`. Parameters and activations are both counted in elements."""
+
+    trainable: int
+    frozen: int = 0
+    largest_block: int = 0
+    """The parameters that a sharded trainer gathers at once."""
+    tokens: int = 1
+    """The tokens in the longest decision."""
+    activations_per_token: int = 0
+    """What the backward pass keeps for each token."""
+    cache_per_decision: int = 0
+    """What the engine holds for each decision that it is making."""
+    replicated: int = 0
+    """The frozen parameters that every rank holds whole."""
+    batch_bytes: int = 0
+    """The bytes of a step's inputs, if they are large."""
+    frozen_features: int = 0
+    """The frozen modules' outputs for all of a step's decisions."""
+    experts: int = 0
+    """The parameters that lie in a mixture's experts."""
+    largest_tensor: int = 0
+    """The elements of the largest tensor that trains."""
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    dtype: str = "float32"
+    adapter: bool = False
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    api_key: str | None = None
+
+
+class PolicyBuilder(Builder[PolicySettings]):
+    def build(self, spec: Spec, compute: Compute) -> Policy:
+        """Build the policy on the CPU. If `compute` names the `meta` device, see `Policy.pretrained`."""
+        raise NotImplementedError
+
+    def footprint(self) -> Footprint | None:
+        """Estimate the policy's size without loading weights or importing torch. Return None if that cannot be done."""
+        return None
+
+    def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
+        """Fill `folder`, given a checkpoint's `Policy.tensors`. Return the keys under `policy` that load it."""
+        raise UserError(f"policy={self.settings.name} cannot be exported.")
+
+    def open_export(self, folder: Path, typed: Collection[str]) -> Path | None:
+        """Point the settings, as `export` gave them, at the export. `typed` are the keys that the user has set since.
+
+        Return the folder of a `policy.safetensors` to load once the policy is built, if there is one.
+        """
+        return folder
+
+    def serve(self, address: Address, load: Callable[[], tuple[Spec, Policy, Engine]]) -> None:
+        """Answer clients until stopped. `load` builds the policy with its trained weights."""
+        raise UserError(f"policy={self.settings.name} cannot be served.")
+
+
+class EngineBuilder(Builder[EngineSettings]):
+    def build(self, policy: Policy, compute: Compute) -> Engine:
+        """Build an engine around one of Triga's policies."""
+        raise UserError(f"engine={self.settings.name} cannot be used here. Set engine=hf.")
+
+    def start(self, compute: Compute, *, sleeps: bool) -> AbstractAsyncContextManager[Engine]:
+        """Start a standalone engine, which loads the model by itself."""
+        raise NotImplementedError
+
+
+class HFEngineBuilder(EngineBuilder[HFEngineConfig]):
+    def build(self, policy: Policy, compute: Compute) -> Engine:
+        from triga.rollout.engine import HFEngine
+
+        return HFEngine(self.settings, policy, compute)
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """The estimated bytes of one trainer rank: what it always holds, and what an update adds."""
+
+    device: float
+    device_update: float
+    host: float
+    host_update: float
+
+
+class TrainerBuilder(Builder[TrainerSettings]):
+    def build(self, policy: Policy, compute: Compute) -> Trainer:
+        raise NotImplementedError
+
+    def rank_memory(self, size: Footprint, ranks: int, bytes_per_element: int) -> RankMemory:
+        """Estimate one rank's memory. `bytes_per_element` is that of the arithmetic's precision."""
+        raise NotImplementedError
+
+
+class TorchTrainerBuilder(TrainerBuilder[TorchTrainerConfig]):
+    def build(self, policy: Policy, compute: Compute) -> Trainer:
+        from triga.training.torch_trainer import TorchTrainer
+
+        return TorchTrainer(self.config, policy, compute)
+
+    def rank_memory(self, size: Footprint, ranks: int, bytes_per_element: int) -> RankMemory:
+        settings, config = self.settings, self.config
+        shards = settings.shard_size or ranks
+        weights = 4 * size.trainable + bytes_per_element * (size.frozen - size.replicated)
+        if config.algorithm.kl_coef and not getattr(config.policy, "lora_rank", 0):
+            weights *= 2  # The reference is a second model, unless it is the same one without its adapters.
+        adam_moments = 8 * size.trainable
+        held = (weights + adam_moments) / shards + bytes_per_element * size.replicated
+        gradients = 4 * size.trainable / shards
+        working = bytes_per_element * size.activations_per_token * max(settings.planned_tokens, size.tokens)
+        if ranks > 1 or settings.cpu_offload:
+            working += 8 * size.largest_block
+        frozen_cache = min(settings.frozen_cache_gb * 1e9, bytes_per_element * size.frozen_features / ranks)
+        if settings.cpu_offload:
+            return RankMemory(device=0, device_update=working, host=held, host_update=gradients + frozen_cache)
+        return RankMemory(device=held, device_update=gradients + working, host=0, host_update=frozen_cache)

@@ -1,0 +1,1 @@
+"""Placing workers on devices, estimating their memory, and finding or starting Ray."""

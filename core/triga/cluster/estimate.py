@@ -1,0 +1,233 @@
+"""What `triga plan` prints: a plan's workers, its batch sizes, and the memory that each role needs in each phase."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from triga import builders
+from triga.builders import Footprint
+from triga.cluster.placement import Plan, WorkerPlacement, spans
+from triga.config import ROLES, Config
+from triga_envs import Spec
+
+PHASES = ("collect", "train", "sync")
+
+_PROCESS = 0.4e9
+_CUDA_CONTEXT = 0.6e9
+_LENGTH_PADDING = 1.5
+"""The most by which the tuned path lengthens a cache."""
+_CORES_A_WORKER = 8
+"""The cores that an env worker is assumed to have, since the cluster need not exist."""
+
+
+class Memory(NamedTuple):
+    """The bytes that one worker needs."""
+
+    gpu: float
+    host: float
+
+
+class _Needs(NamedTuple):
+    """The bytes of one worker's tensors, in one phase."""
+
+    held: float
+    """What stays on its device between calls, unless it sleeps: its weights, and any optimiser."""
+    working: float
+    """What the phase adds on its device."""
+    host: float = 0
+
+
+def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -> Memory:
+    """Estimate the memory of one worker of a role, in one of the `PHASES`."""
+    on_gpu = bool(plan.by_role[role][0].gpus)
+    if role == "env":
+        slots = math.ceil(config.slots / len(plan.by_role[role]))
+        simulators = builders.env(config).host_bytes(slots, _CORES_A_WORKER)
+        return Memory(_CUDA_CONTEXT if on_gpu else 0, _PROCESS + simulators)
+
+    precision = config.trainer.precision
+    bytes_per_element = 2 if precision.endswith("16") or (precision == "auto" and on_gpu) else 4
+    if role == "engine":
+        needs = _engine_needs(config, plan, size, phase, bytes_per_element)
+        asleep = phase == "train" and role in plan.sleepers
+    else:
+        needs = _trainer_needs(config, plan, size, phase, bytes_per_element)
+        asleep = phase == "collect" and role in plan.sleepers and not plan.in_process
+    device = needs.working if asleep else needs.held + needs.working
+    host = needs.host
+    if role in plan.sleepers and not plan.in_process:
+        host += needs.held  # The memory that it sleeps in is kept while it is awake.
+    has_own_process = role == "trainer" or not plan.in_process
+    process, context = (_PROCESS, _CUDA_CONTEXT) if has_own_process else (0, 0)
+    return Memory(context + device, process + host) if on_gpu else Memory(0, process + device + host)
+
+
+def _engine_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes_per_element: int) -> _Needs:
+    shares_weights = plan.in_process and not config.run.max_lag
+    if shares_weights:  # Under mixed precision, it has a 16-bit copy of the weights that train.
+        weights: float = bytes_per_element * size.trainable if bytes_per_element < 4 else 0
+    else:
+        weights = bytes_per_element * (size.trainable + size.frozen) / config.engine.tensor_parallel
+    # A standalone engine pages its cache, and needs room for only one decision.
+    decisions = 1 / config.engine.tensor_parallel if config.engine.standalone else _decisions_at_once(config, plan)
+    cache = bytes_per_element * size.cache_per_decision * decisions
+    if phase == "collect":
+        return _Needs(weights, cache)
+    tuned = bool(plan.by_role["engine"][0].gpus) if config.policy.compile is None else config.policy.compile
+    working = cache if plan.in_process and tuned else 0  # CUDA graphs hold their memory until the engine sleeps.
+    if phase == "sync" and not shares_weights:
+        working += 2 * _bucket_bytes(config, size)  # It also converts what it gets.
+    return _Needs(weights, working)
+
+
+def _trainer_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes_per_element: int) -> _Needs:
+    rank = builders.trainer(config).rank_memory(size, len(plan.by_role["trainer"]), bytes_per_element)
+    if phase == "train":
+        return _Needs(rank.device, rank.device_update, rank.host + rank.host_update + size.batch_bytes)
+    sends_weights = phase == "sync" and not plan.in_process
+    return _Needs(rank.device, _bucket_bytes(config, size) if sends_weights else 0, rank.host)
+
+
+def _bucket_bytes(config: Config, size: Footprint) -> float:
+    """What weight sync adds to a worker. A bucket is held twice, and a larger tensor goes alone."""
+    return max(min(config.trainer.bucket_mb * 2**20, 8 * size.trainable), 4 * size.largest_tensor)
+
+
+def _decisions_at_once(config: Config, plan: Plan) -> int:
+    return min(config.engine.batch_decisions, max(len(shard.slots) for shard in plan.env_shards))
+
+
+def collecting_bytes(config: Config, plan: Plan, spec: Spec) -> float:
+    """Estimate the GPU memory that collecting keeps in the trainer's process, beyond the engine's weights."""
+    size = builders.policy(config).footprint()
+    if size is None:
+        return 0
+    padded_rows = 1 << (_decisions_at_once(config, plan) - 1).bit_length()
+    cache = (
+        (4 if config.trainer.precision == "float32" else 2) * size.cache_per_decision * padded_rows * _LENGTH_PADDING
+    )
+    batch = 0 if spec.device == "cpu" else 2 * size.batch_bytes  # It is held twice while it is put in order.
+    return cache + batch
+
+
+def describe(config: Config, plan: Plan) -> str:
+    cluster, trainer = plan.cluster, config.trainer
+    size = builders.policy(config).footprint()
+    gpus = f"{_count(cluster.gpus_per_node, 'GPU')}{' each' * (cluster.nodes > 1)}" if cluster.gpus else "no GPU"
+    runtime = "in one process" if plan.in_process else "on Ray"
+    title = f"placement={config.placement.name} on {_count(cluster.nodes, 'node')} with {gpus}, {runtime}."
+    sections = [[title], _table(_placement_rows(plan)), list(_timing(config, plan)), _table(_batches(config, plan))]
+    if size is None:
+        sections.append([f"Memory is not estimated: the size of policy={config.policy.name} could not be read."])
+    else:
+        counted = f"{size.trainable / 1e6:,.2f} M trainable and {size.frozen / 1e6:,.0f} M frozen parameters"
+        sections.append([f"Estimated GB a worker, for about {counted}:", *_table(_memories(config, plan, size))])
+        if config.engine.standalone:
+            sections[-1].append("The engine's is the least. It fills engine.memory_fraction of a GPU with its cache.")
+        advice = "To need less: more ranks, offloading, trainer.microbatch_tokens, engine.batch_decisions."
+        if plan.by_role["trainer"][0].gpus and None in (trainer.microbatch_tokens, trainer.gradient_checkpointing):
+            recomputed = ", with every layer recomputed" if trainer.may_recompute else ""
+            advice = (
+                f"This assumes micro-batches of {trainer.planned_tokens} tokens{recomputed}. "
+                f"The trainer measures its GPU at start-up, and uses the rest to go faster. {advice}"
+            )
+        sections.append([advice])
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _placement_rows(plan: Plan) -> Iterator[Sequence[str]]:
+    """A row for each role and run of nodes that look alike."""
+    yield "role", "ranks", "nodes", "GPUs in each node", "workers a node"
+    for role in ROLES:
+        nodes = [list(workers) for _, workers in itertools.groupby(plan.by_role[role], lambda placed: placed.node)]
+        for pattern, alike in itertools.groupby(nodes, lambda workers: [placed.gpus for placed in workers]):
+            workers = [placed for node in alike for placed in node]
+            listed = " ".join(spans(gpus) for gpus in pattern) if any(pattern) else "cpu"
+            yield (
+                role,
+                spans([s.rank for s in workers]),
+                spans(sorted({s.node for s in workers})),
+                listed,
+                str(len(pattern)),
+            )
+
+
+def _timing(config: Config, plan: Plan) -> Iterator[str]:
+    if config.run.max_lag:
+        yield f"Collection overlaps training, at most {_count(config.run.max_lag, 'version')} behind."
+    elif plan.sleepers and not plan.in_process:
+        yield f"Collection and training take turns. Asleep in the other's phase: {', '.join(plan.sleepers)}."
+    else:
+        hint = " Setting run.max_lag=1 would overlap them." * (not plan.sleepers and not plan.in_process)
+        yield f"Collection and training take turns, and nothing sleeps.{hint}"
+    if plan.in_process:
+        rounded = bool(plan.by_role["engine"][0].gpus) and config.trainer.precision != "float32"
+        copy = ", and keeps a 16-bit copy of those that train" if rounded and config.policy.compile is not False else ""
+        yield f"The engine {'copies' if config.run.max_lag else 'shares'} the trainer's weights{copy}."
+        return
+    for shared, means in ((True, "CUDA IPC, from the trainer rank on their GPU"), (False, "broadcast, from trainer 0")):
+        if ranks := sorted(rank for route in plan.routes if route.shared == shared for rank in route.engines):
+            yield f"Weights reach engine {spans(ranks)} by {means}."
+    engines = len(plan.by_role["engine"])
+    if idle := engines - len({shard.engine for shard in plan.env_shards}):
+        keys = "env.num_envs" if config.rollout.horizon else "rollout.groups, and env.num_envs if it is set"
+        yield f"A step is too small for {engines} engines, and leaves {idle} idle. Raise {keys}."
+
+
+def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
+    rollout, ranks, limit = config.rollout, len(plan.by_role["trainer"]), config.optim.minibatch_decisions
+    if rollout.horizon:
+        yield "a step", f"{config.slots} environments x {rollout.horizon} = {config.slots * rollout.horizon} steps"
+    else:
+        yield (
+            "a step",
+            f"{rollout.groups} groups x {rollout.group_size} = {rollout.groups * rollout.group_size} episodes",
+        )
+    slots = spans(sorted({len(shard.slots) for shard in plan.env_shards}))
+    yield (
+        "a collector",
+        f"{slots} of the {config.slots} environments; {_count(len(plan.env_shards), 'collector')} in all",
+    )
+    update = f"at most {limit} decisions" if limit else "the whole step"
+    yield "an update", f"{update}; {_count(config.optim.epochs, 'epoch')}"
+    model = f"; the model in {config.trainer.layout(ranks)}" * (ranks > 1)
+    measured = config.trainer.microbatch_tokens is None and plan.by_role["trainer"][0].gpus
+    tokens = "as many tokens as fit" if measured else f"at most {config.trainer.planned_tokens} tokens"
+    yield "a micro-batch", f"{tokens}{model}"
+
+
+def _memories(config: Config, plan: Plan, size: Footprint) -> Iterator[Sequence[str]]:
+    needs = {role: [memory(config, plan, size, role, phase) for phase in PHASES] for role in ROLES}
+    if config.run.max_lag:  # the phases overlap
+        needs = {role: [Memory(*map(max, *row))] * len(PHASES) for role, row in needs.items()}
+    yield "", *(f"{phase} GPU" for phase in PHASES), *(f"{phase} host" for phase in PHASES)
+    for role, row in needs.items():
+        yield role, *(_gb(need.gpu) for need in row), *(_gb(need.host) for need in row)
+
+    def fullest(places: Sequence[tuple[object, WorkerPlacement]], kind: str, phase: int) -> str:
+        totals: Counter[object] = Counter()
+        for place, placed in places:
+            totals[place] += getattr(needs[placed.role][phase], kind)
+        return _gb(max(totals.values(), default=0))
+
+    gpus = [(device, placed) for placed in plan.workers for device in placed.devices]
+    nodes = [(placed.node, placed) for placed in plan.workers]
+    blank = [""] * len(PHASES)
+    yield "the fullest GPU", *(fullest(gpus, "gpu", phase) for phase in range(len(PHASES))), *blank
+    yield "the fullest node", *blank, *(fullest(nodes, "host", phase) for phase in range(len(PHASES)))
+
+
+def _gb(amount: float) -> str:
+    return f"{amount / 1e9:.1f}" if amount else "-"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _table(rows: Iterator[Sequence[str]]) -> list[str]:
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]

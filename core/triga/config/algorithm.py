@@ -1,0 +1,137 @@
+"""An algorithm is a setting of these options. The named ones are presets, not code."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from triga.config import user_functions
+from triga.config.schema import Fraction, Natural, NonNegative, Positive, above, one_of
+
+_FINE_TO_COARSE = ("token", "action", "decision")
+Level = Annotated[str, one_of(*_FINE_TO_COARSE)]
+
+
+@dataclass
+class AlgorithmConfig:
+    name: str
+    advantage: Annotated[str, one_of("gae", "return", "group", "leave_one_out", "imitate")]
+    """How advantages are estimated. `gae` adds a critic, `return` takes discounted returns, and `group` and
+    `leave_one_out` compare a group's episodes. `imitate` has no advantage, and maximises the likelihood of
+    demonstrations."""
+    credit: Level = "action"
+    """The unit that gets one advantage and is discounted once, when `algorithm.advantage` is `gae` or `return`."""
+    gamma: Fraction = 0.99
+    """The discount for each unit of `algorithm.credit`."""
+    gae_lambda: Fraction = 0.95
+    """GAE's λ. A lower value relies more on the critic, which gives less variance and more bias."""
+    group_std: bool = True
+    """Whether a `group` advantage is divided by the standard deviation of its group's returns."""
+    normalize: bool = False
+    """Whether advantages are whitened to mean 0 and variance 1 over the batch."""
+    resample_rounds: Natural = 0
+    """The most further rounds of collection that replace groups whose returns are all equal, as in DAPO's dynamic
+    sampling. At 0 such groups are kept."""
+
+    ratio: Level = "token"
+    """The unit for which one probability ratio is formed and clipped."""
+    ratio_per_token: bool = False
+    """Whether a unit's ratio is the geometric mean of its tokens' ratios, as in GSPO, and not their product."""
+    clip_low: Fraction = 0.2
+    """The ratio is clipped below at 1 - `algorithm.clip_low`."""
+    clip_high: NonNegative = 0.2
+    """The ratio is clipped above at 1 + `algorithm.clip_high`."""
+    dual_clip: Annotated[float | None, above(1)] = None
+    """Where the advantage is negative, a ratio above this gives no gradient. Unset, there is no such clip."""
+    importance_cap: Annotated[float | None, above(0)] = None
+    """The cap on truncated importance sampling. If it is set, ratios are formed against the trainer's own log-probs,
+    and weighted by how those differ from the sampler's."""
+    aggregation: Annotated[str, one_of("mean", "episode_mean", "constant")] = "mean"
+    """How the loss is averaged: `mean` is over all units of `algorithm.ratio`, `episode_mean` is within each episode
+    first, and `constant` divides by the most tokens that there could be."""
+
+    loss: str | None = None
+    """A function of your own, as `FILE.py:NAME`, that replaces the clipped surrogate loss. See examples/own_loss.py."""
+
+    kl_coef: NonNegative = 0.0
+    """The weight of the KL penalty for leaving the reference policy. At 0 no reference is kept."""
+    kl_in: Annotated[str, one_of("loss", "reward")] = "loss"
+    """Whether the KL penalty is a term of the loss, or is taken out of each token's reward."""
+    kl_estimator: Annotated[str, one_of("k1", "k2", "k3")] = "k3"
+    """Which of Schulman's three estimators gives the KL penalty."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of the bonus for each token's entropy."""
+    value_coef: NonNegative = 1.0
+    """The weight of the critic's loss."""
+    value_clip: Annotated[float | None, above(0)] = 0.2
+    """The critic gains nothing by moving a value further than this from the one that it gave while sampling. Unset,
+    values are not clipped."""
+    huber_delta: Positive = 10.0
+    """The critic's loss grows linearly, and not quadratically, with errors beyond this."""
+
+    @property
+    def critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def grouped(self) -> bool:
+        return self.advantage in ("group", "leave_one_out")
+
+    @property
+    def resamples(self) -> bool:
+        return self.grouped and self.resample_rounds > 0
+
+    @property
+    def imitates(self) -> bool:
+        return self.advantage == "imitate"
+
+    def validate(self) -> Iterator[str]:
+        if self.advantage in ("gae", "return") and _FINE_TO_COARSE.index(self.credit) < _FINE_TO_COARSE.index(
+            self.ratio
+        ):
+            yield (
+                f"algorithm.ratio={self.ratio} needs one advantage for each {self.ratio}, but algorithm.credit="
+                f"{self.credit} gives several. Set algorithm.credit={self.ratio}."
+            )
+        if self.loss and self.imitates:
+            yield f"algorithm.loss needs ratios and advantages, which algorithm={self.name} lacks."
+        elif self.loss:
+            yield from user_functions.validate("algorithm.loss", self.loss)
+        if self.imitates and self.kl_coef and self.kl_in == "reward":
+            yield f"algorithm={self.name} uses no reward to put a KL penalty in. Set algorithm.kl_in=loss."
+
+    def unused_keys(self) -> Iterator[str]:
+        """The options that have no effect, given the others."""
+        if not self.critic:
+            yield from ("gae_lambda", "value_coef", "value_clip", "huber_delta")
+        if self.advantage not in ("gae", "return"):
+            yield from ("credit", "gamma")
+        if self.advantage != "group":
+            yield "group_std"
+        if not self.grouped:
+            yield "resample_rounds"
+        if not self.kl_coef:
+            yield from ("kl_in", "kl_estimator")
+        if self.imitates:
+            yield from ("normalize", "ratio", "clip_low", "clip_high", "dual_clip", "importance_cap")
+        elif self.loss:
+            yield from ("clip_low", "clip_high", "dual_clip")
+        if self.imitates or self.ratio == "token":
+            yield "ratio_per_token"
+
+
+_GRPO = AlgorithmConfig("grpo", "group", aggregation="episode_mean")
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        AlgorithmConfig("ppo", "gae", normalize=True),
+        _GRPO,
+        replace(_GRPO, name="dr_grpo", group_std=False, aggregation="constant"),
+        replace(_GRPO, name="dapo", clip_high=0.28, dual_clip=10.0, aggregation="mean", resample_rounds=8),
+        replace(_GRPO, name="gspo", ratio="decision", ratio_per_token=True, clip_low=3e-4, clip_high=4e-4),
+        AlgorithmConfig("rloo", "leave_one_out", ratio="decision"),
+        AlgorithmConfig(
+            "reinforce_pp", "return", credit="token", gamma=1.0, normalize=True, kl_in="reward", kl_estimator="k1"
+        ),
+        AlgorithmConfig("sft", "imitate"),
+    )
+}

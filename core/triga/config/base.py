@@ -1,0 +1,353 @@
+"""A run's whole config, and the base classes of the sections that are chosen by name. Workloads subclass those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+from omegaconf import MISSING
+
+from triga.config.algorithm import PRESETS, AlgorithmConfig
+from triga.config.schema import Count, NonNegative, OptionalCount, Positive, one_of
+from triga.config.sections import (
+    ClusterConfig,
+    EvalConfig,
+    LogConfig,
+    OptimConfig,
+    PlacementConfig,
+    RolloutConfig,
+    RunConfig,
+    WarmupConfig,
+)
+from triga_envs.errors import suggest
+
+DEFAULT_MICROBATCH_TOKENS = 4096
+"""If `trainer.microbatch_tokens` is unset, this is a CPU's micro-batch, and the size that a GPU's trial aims for
+first."""
+
+
+@dataclass
+class Component:
+    """A section that is chosen by name, as in `engine=hf`. It is only data, and validates itself."""
+
+    name: str = MISSING
+
+    builder: ClassVar[str]
+    """`module:Class` of the `triga.builders.Builder` that makes the part. It is imported only when it is needed."""
+    identity: ClassVar[tuple[str, ...]] = ("name",)
+    """For an environment or a policy, the keys that say which task or model it is. A resume cannot change them."""
+
+    def validate(self, config: Config) -> Iterator[str]:
+        """What is wrong with this section, as far as can be told without loading anything."""
+        yield from ()
+
+    def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
+        """The keys here that have no effect, each with the setting that is the cause."""
+        yield from ()
+
+    def warnings(self, config: Config) -> Iterator[str]:
+        """What is allowed here, but is likely to disappoint."""
+        yield from ()
+
+    def worker_variables(self, role: str) -> dict[str, str]:
+        """Return the environment variables that it needs in the workers of a role. The user's own take precedence."""
+        return {}
+
+    def paths(self) -> dict[str, str | None]:
+        """The keys here that may name a file or a folder, which every node must then see."""
+        return {}
+
+
+@dataclass(frozen=True)
+class EvalProtocol:
+    """The settings behind somebody's published figures."""
+
+    name: str
+    temperature: float = 0.0
+    env: Mapping[str, Any] = field(default_factory=dict)
+    """The protocol's settings for the environment, such as its time limit."""
+
+
+@dataclass
+class EnvConfig(Component):
+    num_envs: OptionalCount = None
+    """The number of episodes that run at once. Unset, it is all of a step's episodes."""
+    shards: OptionalCount = None
+    """The number of parts into which each env worker splits its environments, so that one simulates while the engine
+    serves another. Unset, it is 2 for simulators that run in processes of their own beside an engine on a GPU, and
+    otherwise 1."""
+
+    protocols: ClassVar[tuple[EvalProtocol, ...]] = ()
+    rewarded: ClassVar[bool] = True
+    """Whether it gives rewards. One that only replays demonstrations does not."""
+    scales_actions: ClassVar[bool] = False
+    """Whether it may have `Spec.action_ranges`."""
+    format_1_values: ClassVar[Mapping[str, Any]] = {}
+    """The keys whose default or recipe has changed since folder format 1, each with the value that such a run had if
+    its `config.yaml` does not say."""
+
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether the placement presets give it GPUs, where there are any."""
+        return False
+
+    @property
+    def steps_in_processes(self) -> bool:
+        """Whether, on a machine with GPUs, it steps in processes of its own, which can work while the engine does."""
+        return False
+
+    def departures(self, protocol: EvalProtocol) -> Iterator[str]:
+        """The settings here that make an evaluation differ from the protocol."""
+        yield from ()
+
+    def smoke_limits(self) -> dict[str, int]:
+        return {}
+
+
+@dataclass
+class PolicyConfig(Component):
+    compile: bool | None = None
+    """Whether the policy takes the tuned path: compiled layers, few shapes, and on a GPU, CUDA graphs. Unset, it is on
+    for a GPU and off for a CPU."""
+
+    frozen_from_seed: ClassVar[bool] = False
+    """Whether it may have frozen weights that are drawn from `run.seed`, which a resume then cannot change."""
+
+    def paths(self) -> dict[str, str | None]:
+        return {"policy.path": getattr(self, "path", None)}
+
+
+@dataclass
+class EngineConfig(Component):
+    batch_decisions: Count = 256
+    """The most decisions that the engine works on at once."""
+    tensor_parallel: Count = 1
+    """The number of GPUs that each engine spreads the model over. They must lie in one node."""
+
+    standalone: ClassVar[bool] = False
+    """Whether it loads the model by itself, under a Ray worker of its own."""
+
+    def require(self) -> None:
+        """Raise a `UserError` if something that it needs is not installed."""
+
+
+@dataclass
+class HFEngineConfig(EngineConfig):
+    name: str = "hf"
+
+    builder = "triga.builders:HFEngineBuilder"
+
+    def validate(self, config: Config) -> Iterator[str]:
+        if self.tensor_parallel > 1:
+            yield "engine=hf holds the whole policy on one device. Set engine.tensor_parallel=1."
+
+
+@dataclass
+class TrainerConfig(Component):
+    precision: Annotated[str, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
+    """The precision of the arithmetic, in both trainer and engine. `auto` is bfloat16 on a GPU that has it, and float32
+    elsewhere. `float16` uses loss scaling. The trainer's own weights are always float32."""
+    microbatch_tokens: OptionalCount = None
+    """The most tokens in one forward pass. It sets the memory used, and does not change the gradient. Unset, it is
+    the most that fit on a GPU, and 4096 on a CPU."""
+    gradient_checkpointing: bool | None = None
+    """Whether each layer is computed again in the backward pass, to save memory. Unset, as few layers are recomputed as
+    the memory allows."""
+    max_logprob_gap: Positive = 0.1
+    """The run stops if the mean absolute difference between the sampler's and the trainer's token log-probs exceeds
+    this, on a batch from the current weights."""
+    bucket_mb: Positive = 256.0
+    """The most megabytes that weight sync adds to a worker's memory, unless one tensor is over half of that."""
+
+    parallel_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that spread the model over ranks."""
+    can_save_while_offloaded: ClassVar[bool] = False
+    """Whether it can write a checkpoint while it sleeps, and so without the engines' help."""
+
+    @property
+    def planned_tokens(self) -> int:
+        """The micro-batch that memory estimates assume. A GPU with more room than they need gets a larger one."""
+        return self.microbatch_tokens or DEFAULT_MICROBATCH_TOKENS
+
+    @property
+    def bucket_bytes(self) -> int:
+        """Half of `bucket_mb`, since a bucket is held twice while it is packed."""
+        return int(self.bucket_mb * 2**19)
+
+    @property
+    def may_recompute(self) -> bool:
+        return self.gradient_checkpointing is not False
+
+    @property
+    def standalone(self) -> bool:
+        """Whether even one rank needs a Ray worker of its own, and cannot share its policy with an engine."""
+        return False
+
+    def require(self) -> None:
+        """Raise a `UserError` if something that it needs is not installed."""
+
+    def validate_ranks(self, ranks: int) -> Iterator[str]:
+        """Why it cannot run on this many ranks."""
+        yield from ()
+
+    def layout(self, ranks: int) -> str:
+        """How the model lies on them, in words."""
+        raise NotImplementedError
+
+
+@dataclass
+class TorchTrainerConfig(TrainerConfig):
+    name: str = "fsdp"
+    shard_size: OptionalCount = None
+    """The number of ranks that share one copy of the model. A node's worth gives hybrid sharding, and 1 gives plain
+    replicas. Unset, all ranks share one copy."""
+    cpu_offload: bool = False
+    """Whether weights, gradients and the optimiser stay in host memory, with each layer on the GPU only while it
+    runs."""
+    frozen_cache_gb: NonNegative = 8.0
+    """The gigabytes of host memory in which each rank keeps the frozen layers' outputs that its GPU has no room for,
+    when a step passes over its batch again. 0 turns the whole cache off."""
+
+    builder = "triga.builders:TorchTrainerBuilder"
+    parallel_keys = ("shard_size",)
+    can_save_while_offloaded = True
+
+    @property
+    def standalone(self) -> bool:
+        return self.cpu_offload
+
+    def validate_ranks(self, ranks: int) -> Iterator[str]:
+        if self.shard_size and ranks % self.shard_size:
+            yield f"trainer.shard_size={self.shard_size} does not divide the trainer's {ranks} ranks."
+
+    def layout(self, ranks: int) -> str:
+        shards = self.shard_size or ranks
+        return f"{shards} shard{'s' * (shards > 1)} x {ranks // shards} replica{'s' * (ranks > shards)}"
+
+
+@dataclass
+class Config:
+    policy: PolicyConfig = MISSING
+    env: EnvConfig = MISSING
+    algorithm: AlgorithmConfig = MISSING
+    engine: EngineConfig = MISSING
+    trainer: TrainerConfig = MISSING
+    placement: PlacementConfig = MISSING
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    warmup: WarmupConfig = field(default_factory=WarmupConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    smoke: bool = False
+    """Whether sizes, lengths and placement shrink to two quick steps on one device. Keys that are given together with
+    it keep their values."""
+
+    @property
+    def slots(self) -> int:
+        return self.env.num_envs or self.rollout.groups * self.rollout.group_size
+
+    @property
+    def protocol(self) -> EvalProtocol | None:
+        return next((offered for offered in self.env.protocols if self.eval.protocol in (None, offered.name)), None)
+
+    @property
+    def env_settings(self) -> dict[str, Any]:
+        """The protocol's, but for those that a key under `env` sets."""
+        offered = self.protocol.env if self.protocol else {}
+        return {**offered, **{key: own for key in offered if (own := getattr(self.env, key, None)) is not None}}
+
+    @property
+    def eval_temperature(self) -> float:
+        usual = self.protocol.temperature if self.protocol else 0.0
+        return usual if self.eval.temperature is None else self.eval.temperature
+
+    def paths(self) -> dict[str, str | None]:
+        """The keys that may name a file or a folder, which every node must then see."""
+        own = {"algorithm.loss": self.algorithm.loss.rpartition(":")[0]} if self.algorithm.loss else {}
+        return self.policy.paths() | self.env.paths() | own
+
+    def worker_variables(self, role: str) -> dict[str, str]:
+        """Return the environment variables that the back ends need in the workers of a role."""
+        return self.engine.worker_variables(role) | self.trainer.worker_variables(role)
+
+    def identity_keys(self) -> set[str]:
+        """Return the keys that say which task, model and algorithm a run has."""
+        keys = {"algorithm.name", *(f"env.{key}" for key in self.env.identity)}
+        keys |= {f"policy.{key}" for key in self.policy.identity}
+        return keys | {"run.seed"} if self.policy.frozen_from_seed else keys
+
+    def smoke_limits(self) -> dict[str, int]:
+        """The most that `smoke=true` leaves of each size."""
+        return {
+            "run.steps": 2,
+            "rollout.groups": 2,
+            "rollout.group_size": 4,
+            "env.num_envs": 2,
+            **({"env.shards": 2} if self.env.shards else {}),
+            "warmup.episodes": 4,
+            "warmup.epochs": 2,
+            "optim.epochs": 2,
+            "optim.critic_only_steps": 1,
+            "algorithm.resample_rounds": 0,
+            "eval.episodes": 4,
+            "eval.samples": 2,
+            "eval.record": 1,
+            "engine.tensor_parallel": 1,
+            **({"rollout.horizon": 64} if self.rollout.horizon else {}),
+            **self.env.smoke_limits(),
+        }
+
+    def validate(self) -> Iterator[str]:
+        """Settings that are each allowed, but cannot go together."""
+        algorithm, rollout = self.algorithm, self.rollout
+        yield from algorithm.validate()
+        if algorithm.grouped and rollout.group_size < 2:
+            yield (
+                f"algorithm={algorithm.name} compares the episodes of a group, but rollout.group_size=1. "
+                "Set it to 2 or more; 8 is usual."
+            )
+        if rollout.horizon and not algorithm.critic:
+            yield (
+                f"algorithm={algorithm.name} needs whole episodes, but rollout.horizon={rollout.horizon} cuts them. "
+                "Set rollout.horizon=null."
+            )
+        if self.run.epochs and rollout.horizon:
+            yield "run.epochs counts whole episodes, but rollout.horizon cuts them. Set run.steps instead."
+        if self.eval.samples > 1 and not self.eval_temperature:
+            yield f"eval.samples={self.eval.samples} needs attempts that differ. Set eval.temperature; 0.6 is usual."
+        if not self.env.rewarded and not algorithm.imitates:
+            yield f"env={self.env.name} gives no reward for algorithm={algorithm.name} to raise. Set algorithm=sft."
+        if (self.env.shards or 1) > self.slots:
+            yield f"env.shards={self.env.shards} is more than the {self.slots} environments there are to share."
+        if self.eval.protocol and not self.protocol:
+            hint = suggest(self.eval.protocol, (offered.name for offered in self.env.protocols)) or "It has none."
+            yield f"eval.protocol={self.eval.protocol} is not a protocol of env={self.env.name}. {hint}"
+        for component in (self.policy, self.env, self.engine, self.trainer):
+            yield from component.validate(self)
+
+    def unused_keys(self) -> Iterator[str]:
+        """A message for each key that differs from its default, and yet has no effect."""
+        algorithm = f"algorithm={self.algorithm.name}"
+        idle = [(f"algorithm.{key}", f"{algorithm} as it is set") for key in self.algorithm.unused_keys()]
+        if not self.algorithm.critic:
+            idle += [("optim.value_lr", algorithm), ("optim.critic_only_steps", algorithm)]
+        if self.algorithm.imitates:
+            idle += [("rollout.temperature", algorithm), ("trainer.max_logprob_gap", algorithm)]
+        if self.rollout.horizon and self.env.num_envs and not self.smoke:
+            idle += [("rollout.groups", "rollout.horizon")]
+        if self.optim.decay == "constant":
+            idle += [(f"optim.{key}", "optim.decay=constant") for key in ("decay_steps", "final_lr_fraction")]
+        if not self.warmup.episodes and not self.smoke:
+            idle += [(f"warmup.{key}", "warmup.episodes=0") for key in ("epochs", "minibatch_decisions", "lr")]
+        if not self.log.wandb:
+            idle += [("log.project", "log.wandb=false")]
+        idle += self.policy.unused_keys(self)
+        defaults = Config(type(self.policy)(), algorithm=PRESETS[self.algorithm.name], trainer=type(self.trainer)())
+        for key, cause in idle:
+            section, name = key.split(".")
+            value = getattr(getattr(self, section), name)
+            if value != getattr(getattr(defaults, section), name):
+                yield f"{key}={value} has no effect under {cause}."

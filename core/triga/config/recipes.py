@@ -1,0 +1,314 @@
+"""From a recipe and its overrides to a checked `Config`, with Hydra."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib import resources
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from triga.config import (
+    PLACEMENTS,
+    ROLES,
+    Config,
+    EnvConfig,
+    HFEngineConfig,
+    PlacementConfig,
+    TorchTrainerConfig,
+)
+from triga.config.algorithm import PRESETS
+from triga.config.overrides import GROUPS, assign, flatten, instantiate, literal, other_choices, parse
+from triga.config.schema import validate_values
+from triga_envs.errors import UserError, first_line, suggest
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A shipped recipe. Its first line is a comment: what it does, then "Needs ..."."""
+
+    name: str
+    summary: str
+    needs: str
+
+
+_BASES: dict[type, str] = {}
+
+
+def register_base(name: str, schema: type[Config]) -> None:
+    """Offer a root schema, for a recipe to name first in its `defaults`."""
+    store = ConfigStore.instance()
+    store.store(f"{name}_schema", schema)
+    choices = [{"engine": "hf"}, {"trainer": "fsdp"}, {"placement": "collocated"}]
+    store.store(name, {"defaults": [f"{name}_schema", *choices, "_self_"]})
+    _BASES[schema] = name
+
+
+def register(group: str, choice: Any) -> None:
+    """Offer `group=choice.name`."""
+    ConfigStore.instance().store(choice.name, choice, group=group)
+
+
+@cache
+def shipped() -> dict[str, Recipe]:
+    """Register the core's choices and each installed workload's, and list the recipes in its `recipes` folder."""
+    register_base("base", Config)
+    register("engine", HFEngineConfig)
+    register("trainer", TorchTrainerConfig)
+    for name in PLACEMENTS:
+        register("placement", PlacementConfig(name))
+    for preset in PRESETS.values():
+        register("algorithm", preset)
+    recipes = {}
+    for workload in entry_points(group="triga.workloads"):
+        package = workload.load().__name__.rpartition(".")[0]
+        for file in (resources.files(package) / "recipes").iterdir():
+            name, text = file.name.removesuffix(".yaml"), file.read_text("utf-8")
+            summary, _, needs = text.splitlines()[0].removeprefix("# ").partition(" Needs ")
+            ConfigStore.instance().store(name, OmegaConf.create(text))
+            recipes[name] = Recipe(name, summary, needs.removesuffix("."))
+    return dict(sorted(recipes.items()))
+
+
+def load(recipe: str, overrides: Sequence[str] = ()) -> Config:
+    """Compose and check a shipped recipe or a YAML file. Every fault found is reported in one `UserError`."""
+    config = build(recipe, overrides)
+    validate(config)
+    return config
+
+
+def validate(config: Config) -> None:
+    _raise(list(validate_values(config)) or list(config.validate()))
+
+
+@contextmanager
+def _forgetting_stored_files() -> Iterator[None]:
+    """Hydra copies its whole store at each composition, so a sweep would slow down with every file left in it."""
+    shipped()
+    store = ConfigStore.instance().repo
+    before = set(store)
+    try:
+        yield
+    finally:
+        for name in store.keys() - before:
+            del store[name]
+
+
+@_forgetting_stored_files()
+def build(recipe: str, overrides: Sequence[str] = ()) -> Config:
+    """Compose a recipe. Its keys and types are checked, but not its values, nor the files that it names."""
+    name = recipe if recipe in shipped() else _store_file(recipe)
+    parsed = [parse(override) for override in overrides]
+    if sweeps := [override.input_line for override in parsed if override.is_sweep_override()]:
+        raise UserError(f"{sweeps[0]} has several values. Add -m to sweep over them, or quote it: key=\"'a,b'\".")
+    choices = {o.key_or_group: str(o.value()) for o in parsed if o.key_or_group in GROUPS}
+    values = {o.key_or_group: o for o in parsed if o.key_or_group not in GROUPS}
+
+    tree, left_out = _compose_leaving_out(recipe, name, choices)
+    values = {key: value for key, value in values.items() if not (key in left_out and value.is_delete())}
+    faults = list(assign(tree, values))
+    if not faults:
+        faults = [f"{key} is not set, and {recipe} needs it. Add {key}=..." for key in sorted(_missing(tree))]
+    _raise(faults)
+    config = instantiate(tree)
+    if config.smoke:
+        # Keys given together with smoke=true keep their values, on the command line or in a file.
+        in_file = "smoke" not in values and recipe not in shipped()
+        pinned = {*values, *(flatten(yaml.safe_load(Path(recipe).expanduser().read_bytes())) if in_file else ())}
+        for key, limit in config.smoke_limits().items():
+            if key not in pinned:
+                current = OmegaConf.select(tree, key)
+                OmegaConf.update(tree, key, limit if current is None else min(current, limit))
+        config = instantiate(tree)
+        restrict_to_one_device(config, {*pinned, *choices})
+    return config
+
+
+def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
+    """The settings that run an export: its policy, on one device, with no critic and no environment."""
+    shipped()
+    values = {override.key_or_group: override for override in map(parse, overrides)}
+    choices = {"policy": str(card["policy"].get("name")), "algorithm": "grpo", "placement": "single"}
+    choices["engine"] = str(values.pop("engine").value()) if "engine" in values else _installed_engine()
+    ConfigStore.instance().store("export", {"defaults": ["base", {"policy": "???"}, {"algorithm": "???"}]})
+    tree = _compose("the export", "export", choices)
+    OmegaConf.set_struct(tree, None)  # the sections' types still refuse unknown keys, and dictionaries take any
+    try:
+        tree.merge_with({"policy": literal(card["policy"]), "eval": {"temperature": card.get("temperature")}})
+    except OmegaConfBaseException as error:
+        raise UserError(f"the export's {error.full_key} cannot be read: {first_line(error)}.") from None
+    tree.env = EnvConfig("none")
+    _raise(list(assign(tree, values)))
+    config = instantiate(tree)
+    _raise(list(validate_values(config)))
+    return config
+
+
+def _installed_engine() -> str:
+    """A standalone one if there is any."""
+    store = ConfigStore.instance()
+    for engine in (instantiate(store.load(f"engine/{name}").node) for name in store.list("engine")):
+        with suppress(UserError):
+            engine.require()
+            if engine.standalone:
+                return engine.name
+    return "hf"
+
+
+def restrict_to_one_device(config: Config, pinned: Collection[str]) -> None:
+    """Bring the placement down to one device of this machine, but for the `pinned` keys."""
+    if not {"placement", "placement.name"} & set(pinned):
+        config.placement.name = "single"
+    sized = [*(f"placement.{role}" for role in ROLES), "cluster.nodes", "cluster.gpus_per_node"]
+    sized += [f"trainer.{key}" for key in config.trainer.parallel_keys]
+    if not any(key.startswith(("placement", "cluster")) for key in pinned):
+        sized.append("engine.tensor_parallel")
+    for section, name in (key.split(".") for key in sized if key not in pinned):
+        setattr(getattr(config, section), name, getattr(type(getattr(config, section)), name))
+
+
+def dump(config: Config) -> str:
+    """A recipe that gives exactly this config."""
+    chosen = [{group: getattr(config, group).name} for group in GROUPS]
+    # The base has already chosen an engine, a trainer and a placement.
+    defaults = [_BASES[type(config)], *chosen[:3], "_self_"]
+    defaults += [{f"override {group}": name} for choice in chosen[3:] for group, name in choice.items()]
+    return OmegaConf.to_yaml({"defaults": defaults}) + OmegaConf.to_yaml(literal(asdict(config)))
+
+
+def _raise(faults: list[str]) -> None:
+    if faults:
+        raise UserError("\n".join(faults))
+
+
+def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
+    """Put a user's recipe in the store, with the files beside it that its `defaults` name. Returns its name there."""
+    path = Path(recipe).expanduser()
+    if path.is_dir() and (path / "config.yaml").is_file():
+        raise UserError(f"{recipe} is a folder. To resume the run in it, use {path / 'config.yaml'} as the recipe.")
+    if not path.is_file():
+        if path.suffix in (".yaml", ".yml") or len(path.parts) > 1:
+            raise UserError(f"there is no recipe file {recipe}.")
+        raise UserError(f"there is no recipe {recipe}. {suggest(recipe, shipped())} `triga recipes` lists them.")
+    try:
+        tree = OmegaConf.load(path)
+    except (yaml.YAMLError, UnicodeError, OSError, OmegaConfBaseException) as error:
+        raise UserError(f"{recipe} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, DictConfig) or not OmegaConf.is_list(tree.get("defaults")):
+        raise UserError(f"{recipe} must say what it builds on, as in `defaults: [{next(iter(shipped()))}, _self_]`.")
+    for key, value in tree.items_ex(resolve=False):
+        if key in GROUPS and isinstance(value, str):
+            raise UserError(f"{recipe}: to choose {key}={value}, put `override {key}: {value}` last in `defaults`.")
+        section, dot, rest = str(key).partition(".")
+        if dot:
+            raise UserError(f"{recipe}: write {section}.{rest} nested, as `{section}: {{{rest}: ...}}`.")
+    if isinstance(tree.get("placement"), DictConfig):  # YAML reads 1:8, eight workers on GPU 1, as the number 68
+        typed = yaml.load(path.read_bytes(), yaml.BaseLoader)["placement"]
+        tree.placement.update({role: typed[role] for role in ROLES if type(tree.placement.get(role)) is int})
+    chain = (*included_by, path.resolve())
+    known = [*shipped(), *_BASES.values()]
+    for index, entry in enumerate(tree.defaults):
+        if not isinstance(entry, str | DictConfig):
+            raise UserError(f"{recipe}: {entry} in `defaults` is neither a recipe nor a `group: choice`.")
+        if isinstance(entry, str) and entry not in (*known, "_self_"):
+            sibling = path.with_name(f"{Path(entry).name.removesuffix('.yaml')}.yaml")
+            if not sibling.is_file() or sibling.resolve() in chain:
+                raise UserError(f"{recipe} builds on {entry}, which is not a recipe. {suggest(entry, known)}")
+            tree.defaults[index] = _store_file(str(sibling), chain)
+    if "_self_" not in tree.defaults:
+        tree.defaults.insert(sum(not _is_override(entry) for entry in tree.defaults), "_self_")
+    name = f"file_{abs(hash(chain))}"
+    ConfigStore.instance().store(name, tree)
+    return name
+
+
+def _is_override(entry: Any) -> bool:
+    return not isinstance(entry, str) and any(str(key).startswith("override ") for key in entry)
+
+
+class _ForeignKey(UserError):
+    """A recipe sets a key that its section's choice lacks, and that another choice has."""
+
+    def __init__(self, message: str, key: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def _compose_leaving_out(recipe: str, name: str, choices: Mapping[str, str]) -> tuple[DictConfig, set[str]]:
+    """Compose without the keys that were written for a choice which has since been replaced. Those are returned too.
+
+    So `env=metaworld` works on a recipe for LIBERO that sets `env.wrist_camera`.
+    """
+    left_out = {f"{group}.name" for group in ("engine", "trainer") if group in choices}
+    while True:
+        try:
+            return _compose(recipe, _store_without(name, left_out, choices), choices), left_out
+        except _ForeignKey as foreign:
+            if foreign.key in left_out:
+                raise
+            left_out.add(foreign.key)
+
+
+def _store_without(name: str, keys: Collection[str], typed_groups: Collection[str] | None) -> str:
+    """Store a copy of a recipe, and of those that it builds on, without some keys. Returns its name.
+
+    The recipe that the user named keeps its own keys, which may be mistakes, unless their group is in `typed_groups`.
+    """
+    if not keys or name in (*_BASES.values(), "_self_"):
+        return name
+    store = ConfigStore.instance()
+    tree = store.load(f"{name}.yaml").node
+    for group, _, key in (each.partition(".") for each in keys):
+        if isinstance(tree.get(group), DictConfig) and (typed_groups is None or group in typed_groups):
+            tree[group].pop(key, None)
+    tree.defaults = [_store_without(entry, keys, None) if isinstance(entry, str) else entry for entry in tree.defaults]
+    store.store(f"{name}_trimmed", tree)
+    return f"{name}_trimmed"
+
+
+def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
+    for group, choice in choices.items():
+        known = [option.removesuffix(".yaml") for option in ConfigStore.instance().list(group)]
+        if choice not in known:
+            raise UserError(f"{group}={choice} is not a choice. {suggest(choice, known)}")
+    try:
+        with initialize(version_base=None):
+            tree = compose(name, [f"{group}={choice}" for group, choice in choices.items()], return_hydra_config=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ or error.__context__ or error
+        changed = "".join(f" with {group}={choice}" for group, choice in choices.items())
+        if isinstance(cause, ConfigKeyError | ConfigAttributeError):
+            if owners := other_choices(str(cause.full_key)):
+                message = f"{recipe}{changed}: {cause.full_key} is not a key. {owners}"
+                raise _ForeignKey(message, str(cause.full_key)) from None
+            siblings = getattr(cause.object_type, "__dataclass_fields__", ())
+            reason = f"{cause.full_key} is not a key. {suggest(str(cause.key), siblings)}"
+        else:
+            where = f"{cause.full_key}: " if isinstance(cause, OmegaConfBaseException) and cause.full_key else ""
+            reason = where + first_line(cause).replace(f"In '{name}': ", "")
+        raise UserError(f"{recipe}{changed}: {reason}") from None
+    with open_dict(tree):
+        chosen = tree.pop("hydra").runtime.choices
+    if OmegaConf.get_type(tree) not in _BASES:
+        raise UserError(f"{recipe}: `defaults` must begin with a recipe, or one of: {', '.join(_BASES.values())}.")
+    if "placement" in choices:  # its presets differ in name alone, so a stored config can take another
+        tree.placement.name = choices["placement"]
+    for group in GROUPS:
+        if not OmegaConf.is_missing(tree, group) and (named := tree[group].get("name")) != chosen.get(group):
+            raise UserError(
+                f"{recipe} sets {group}.name={named}, but {group}={chosen.get(group)} is what is chosen. "
+                f"Remove that {group} section, and choose with {group}=NAME or `override {group}: NAME` in `defaults`."
+            )
+    return tree
+
+
+def _missing(tree: DictConfig) -> list[str]:
+    return [key for key, value in flatten(cast(dict, OmegaConf.to_container(tree))).items() if value == "???"]

@@ -1,0 +1,117 @@
+"""Engines make decisions for collectors. The `hf` engine does so with a `Policy`."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from triga.config import EngineConfig
+from triga.device import Compute
+from triga.policy import Decisions, Policy
+from triga.ragged import Column, Columns, concat, take
+from triga.training import store
+from triga.training.memory.offload import CpuOffloader, changing_and_frozen
+from triga.tuning.padding import padded_rows
+from triga.weights import Bucket, assign
+
+R = TypeVar("R")
+
+
+class Engine(Protocol):
+    """No call blocks the event loop. Decisions come back on the device that the observations were on."""
+
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
+        """With `alone`, no decision's rounding may depend on the others: see `Policy.eval_batch_size`."""
+        ...
+
+    async def encode(self, obs: Columns, chunks: Column) -> Decisions: ...
+
+    async def load(self, buckets: Iterable[Bucket], version: int) -> None:
+        """Take new weights, with no decision made in between. Iterating may block; a bucket lasts until the next."""
+        ...
+
+    async def restore(self, checkpoint: Path, version: int) -> None:
+        """Take the policy's weights from a checkpoint's folder, for an evaluation that has no trainer."""
+        ...
+
+    async def sleep(self) -> None:
+        """Leave the device's memory to another role."""
+        ...
+
+    async def wake(self) -> None: ...
+
+
+class HFEngine:
+    """Serves calls one at a time, in a thread. Calls are never merged, so no result depends on timing."""
+
+    def __init__(self, config: EngineConfig, policy: Policy, compute: Compute) -> None:
+        self._config, self._policy, self._compute = config, policy, compute
+        self._version = 0
+        self._offloader = CpuOffloader(compute)
+        self._thread = ThreadPoolExecutor(1, "engine")
+
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
+        rows = self._policy.eval_batch_size if alone else None
+        exactly = rows and (1 if self._compute.device.type == "cpu" else min(rows, self._config.batch_decisions))
+        act = partial(self._policy.act, temperature=temperature)
+        return await self._run(lambda: self._decide(obs, keys, act, exactly))
+
+    async def encode(self, obs: Columns, chunks: Column) -> Decisions:
+        return await self._run(lambda: self._decide(obs, chunks, self._policy.encode))
+
+    async def load(self, buckets: Iterable[Bucket], version: int) -> None:
+        def copy() -> None:
+            targets = self._policy.tensors()
+            for bucket in buckets:
+                assign(targets, bucket, complete=False)
+            self._version = version
+
+        await self._run(copy)
+
+    async def restore(self, checkpoint: Path, version: int) -> None:
+        await self._run(lambda: store.fill(self._policy.tensors(), store.load(checkpoint, "policy")))
+        self._version = version
+
+    async def sleep(self) -> None:
+        def leave() -> None:
+            self._policy.free_graphs()
+            self._offloader.offload(*changing_and_frozen(self._policy))
+
+        await self._run(leave)
+
+    async def wake(self) -> None:
+        await self._run(self._offloader.reload)
+
+    async def _run(self, work: Callable[[], R]) -> R:
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    @torch.no_grad()
+    def _decide(
+        self, obs: Columns, given: Column, decide: Callable[..., Decisions], exactly: int | None = None
+    ) -> Decisions:
+        """With `exactly`, the policy always gets that many rows. The last is repeated to fill them."""
+        here = self._compute.device
+        home = (given if isinstance(given, Tensor) else given.values).device
+        count, fillers = len(given), -len(given) % (exactly or 1)
+        limit = exactly or self._config.batch_decisions
+
+        def decide_on_device(obs: Columns, given: Column) -> Decisions:
+            decisions = decide(self._policy.to_device(obs, here), given.to(here))
+            return decisions._replace(version=self._version).to(home)
+
+        with self._compute.autocast():
+            if count <= limit and not fillers:
+                return decide_on_device(obs, given)
+            every = padded_rows(count, count + fillers).to(home)
+            parts = [decide_on_device(take(obs, rows), given[rows]) for rows in every.split(limit)]
+        rows = concat({"chunks": part.chunks, "lengths": part.lengths} for part in parts)
+        inputs, tokens = concat(part.inputs for part in parts), concat(part.tokens for part in parts)
+        if fillers:
+            rows, inputs = (take(table, torch.arange(count, device=home)) for table in (rows, inputs))
+            tokens = {name: column[: int(rows["lengths"].sum())] for name, column in tokens.items()}
+        return Decisions(rows["chunks"], inputs, rows["lengths"], tokens, self._version)

@@ -1,0 +1,65 @@
+"""An export: a trained policy in its own family's layout, and `triga.json`, which says how to run it."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from triga.run import files
+from triga_envs import Spec, UserError
+from triga_envs.actions import ActionRange
+
+FORMAT = 2
+CARD = "triga.json"
+
+_OUTLINE = ("shapes", "action_shape", "chunk", "choices", "upside_down")
+
+
+def outline(spec: Spec) -> dict[str, Any]:
+    """What it takes to build a policy without its environment, as JSON."""
+    ranges = None if spec.action_ranges is None else [each._asdict() for each in spec.action_ranges]
+    return {"task": spec.tasks[0], **{name: getattr(spec, name) for name in _OUTLINE}, "action_ranges": ranges}
+
+
+def spec_of(outline: Mapping[str, Any]) -> Spec:
+    shapes = {name: tuple(shape) for name, shape in outline["shapes"].items()}
+    sizes = (shapes, tuple(outline["action_shape"]), outline["chunk"])
+    rest = {"choices": tuple(outline["choices"]), "upside_down": outline["upside_down"]}
+    stored = outline.get("action_ranges")  # Format 1 has none.
+    ranges = None if stored is None else tuple(ActionRange(**each) for each in stored)
+    return Spec([outline["task"]], range(1), range(0), 0, *sizes, **rest, action_ranges=ranges)
+
+
+def read_card(folder: Path) -> dict[str, Any] | None:
+    """Read an export's `triga.json`. Return None if the folder is not an export."""
+    if not (folder / CARD).exists():
+        return None
+    card = files.read_versioned(folder / CARD, FORMAT)
+    if missing := [key for key in ("policy", "spec") if not isinstance(card.get(key), dict)]:
+        raise UserError(f"{folder / CARD} is damaged: it has no {missing[0]}.")
+    return card
+
+
+def write_card(folder: Path, **contents: Any) -> None:
+    files.write_atomically(folder / CARD, files.to_json({"format": FORMAT, **contents}, indent=1) + "\n")
+
+
+@contextmanager
+def writing(destination: Path) -> Iterator[Path]:
+    """A folder to fill. It gets its name only once it is whole, and never replaces anything."""
+    final = destination.expanduser().resolve()
+    if final.exists() and (not final.is_dir() or any(final.iterdir())):
+        raise UserError(f"--to {destination} is there already. Name a new folder, or an empty one.")
+    partial = final.with_name(f".{final.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"--to {destination} cannot be made: {error.strerror}.") from None
+    try:
+        with files.writing(destination):
+            yield partial
+            partial.replace(final)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,228 @@
+"""A run's folder. Whenever the process is killed, what is on disk can be resumed."""
+
+import fcntl
+import itertools
+import json
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from triga.run import files
+from triga_envs import UserError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+CHECKPOINT_FORMAT = 2
+EVALUATION_FORMAT = 1
+
+_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "eval", "episodes", "trace.json", "report.html")
+_STATE = "state.json"
+
+
+def new_path(recipe: str) -> Path:
+    """A path under runs/ that no run has."""
+    stem = f"runs/{Path(recipe).stem}_{time.strftime('%Y%m%d_%H%M%S')}"
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(Path(name) for name in names if not Path(name).exists())
+
+
+def _by_step(folder: Path) -> dict[int, Path]:
+    """The entries named step_N or step_N.json, in order."""
+    found = ((re.fullmatch(r"step_(\d+)(\.json)?", path.name), path) for path in folder.glob("step_*"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    return files.read_versioned(checkpoint / _STATE, CHECKPOINT_FORMAT)
+
+
+def write_state(checkpoint: Path, **state: Any) -> None:
+    files.write_atomically(checkpoint / _STATE, files.to_json({"format": CHECKPOINT_FORMAT, **state}) + "\n")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser()
+        self.config_file = self.path / "config.yaml"
+        self.trace_file = self.path / "trace.json"
+        self.report_file = self.path / "report.html"
+        self.logs = self.path / "logs"
+        self.checkpoints = self.path / "checkpoints"
+        self._metrics = self.path / "metrics.jsonl"
+        self._identity = self.path / "run.json"
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the folder against other processes. Folders made for it are removed again if nothing is written."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise UserError(f"run.dir={self.path} cannot be used as a folder: {error.strerror}.") from None
+        try:
+            if not _lock(descriptor, fcntl.LOCK_EX):
+                raise UserError(f"another process is training in {self.path}. Choose another run.dir.")
+            yield
+        finally:
+            with suppress(OSError):
+                for folder in made:
+                    folder.rmdir()
+            os.close(descriptor)
+
+    def is_run(self) -> bool:
+        return self._identity.exists()
+
+    def has_results(self) -> bool:
+        """Whether it is a run that got as far as a line of metrics or a checkpoint."""
+        return self.is_run() and self.config_file.exists() and (self._metrics.exists() or self.latest() is not None)
+
+    def check_vacant(self) -> None:
+        """Refuse to overwrite files that are not a run's."""
+        if taken := [name for name in _OWN_NAMES if (self.path / name).exists()]:
+            raise UserError(f"{self.path} is not a Triga run, but holds {taken[0]}. Choose another run.dir.")
+
+    def identity(self) -> dict[str, Any]:
+        """Read `run.json`."""
+        return files.read_versioned(self._identity, FORMAT)
+
+    def write_identity(self, **contents: Any) -> None:
+        files.write_atomically(self._identity, files.to_json({"format": FORMAT, **contents}, indent=1) + "\n")
+
+    def rewind(self, step: int | None) -> None:
+        """Move whatever came after `step` into `superseded/`, because it is about to be redone."""
+        last = -1 if step is None else step
+        lines = self.metrics()
+        later_lines = [line for line in lines if line["step"] > last]
+        by_step = (_by_step(self.path / name).items() for name in ("eval", "episodes", "checkpoints"))
+        later_files = [path for at, path in itertools.chain(*by_step) if at > last]
+        with files.writing(self.path):
+            for unfinished in self.checkpoints.glob(".step_*"):
+                shutil.rmtree(unfinished)
+            if later_lines or later_files:
+                candidates = (self.path / "superseded" / str(number) for number in itertools.count(1))
+                superseded = next(folder for folder in candidates if not folder.exists())
+                files.write_atomically(superseded / self._metrics.name, _json_lines(later_lines))
+                for path in later_files:
+                    (superseded / path.parent.name).mkdir(exist_ok=True)
+                    path.rename(superseded / path.parent.name / path.name)
+                since = "so far" if step is None else f"after step {step}"
+                log.warning(f"the results {since} cannot be gone on from, and were moved to {superseded}.")
+            if self._metrics.exists():
+                files.write_atomically(self._metrics, _json_lines([line for line in lines if line["step"] <= last]))
+            self.checkpoints.mkdir(exist_ok=True)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The whole lines. A last line with no end was cut short by a kill."""
+        lines = self._metrics.read_text("utf-8").split("\n")[:-1] if self._metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except json.JSONDecodeError as error:
+            raise UserError(f"{self._metrics} has a damaged line, {error.doc[:40]!r}. Remove it to go on.") from None
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        files.append_line(self._metrics, files.to_json(metrics))
+
+    def amend(self, metrics: dict[str, Any]) -> None:
+        """Add to the line of a step that may have been logged already."""
+        lines = {line["step"]: line for line in self.metrics()}
+        lines[metrics["step"]] = lines.get(metrics["step"], {}) | metrics
+        files.write_atomically(self._metrics, _json_lines(list(lines.values())))
+
+    def write_evaluation(self, name: str, report: dict[str, Any]) -> Path:
+        path = self.path / "eval" / f"{name}.json"
+        files.write_atomically(path, files.to_json(report, indent=1) + "\n")
+        return path
+
+    def evaluations(self) -> list[Path]:
+        """Return the files of the evaluations that were made in training, in order."""
+        return list(_by_step(self.path / "eval").values())
+
+    def awaits_evaluation(self) -> bool:
+        """Whether the run was stopped between its newest checkpoint's update and that step's evaluation."""
+        latest = self.latest()
+        if latest is None or not read_state(self.checkpoint(latest)).get("evaluation_due"):
+            return False
+        return not any(line["step"] == latest and "eval/success" in line for line in self.metrics())
+
+    def recordings(self, name: str) -> Path:
+        return self.path / "episodes" / name
+
+    def saved_steps(self) -> list[int]:
+        return list(_by_step(self.checkpoints))
+
+    def latest(self) -> int | None:
+        """The step of the newest checkpoint."""
+        return max(self.saved_steps(), default=None)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
+
+    @contextmanager
+    def holding(self, step: int | None) -> Iterator[int]:
+        """Give a step that has a checkpoint, this one or else the newest, and keep a live run from removing it."""
+        while True:
+            chosen = self._choose(step)
+            with ExitStack() as stack:
+                with suppress(OSError):  # If its state is missing, whoever reads the checkpoint says so.
+                    state = stack.enter_context((self.checkpoint(chosen) / _STATE).open("rb"))
+                    fcntl.flock(state, fcntl.LOCK_SH)
+                if self.checkpoint(chosen).exists():
+                    yield chosen
+                    return
+
+    def _choose(self, step: int | None) -> int:
+        saved = self.saved_steps() if self.is_run() and self.identity() else []
+        if not saved:
+            raise UserError(f"{self.path} is not a run with a checkpoint.")
+        if step is not None and step not in saved:
+            raise UserError(f"{self.path} has no checkpoint of step {step}. It has: {', '.join(map(str, saved))}.")
+        return saved[-1] if step is None else step
+
+    def make_partial(self, step: int) -> Path:
+        """Return an empty folder for a checkpoint's files, under a name that no resume looks at."""
+        partial = self.checkpoints / f".step_{step}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        with files.writing(partial):
+            partial.mkdir(parents=True)
+        return partial
+
+    def commit(self, partial: Path, step: int) -> None:
+        """Give a whole checkpoint its name, once it and the metrics up to it are on disk."""
+        with files.writing(self.checkpoint(step)):
+            for path in (*partial.iterdir(), partial, *self.path.glob(self._metrics.name)):
+                files.sync(path)
+            partial.rename(self.checkpoint(step))
+            files.sync(self.checkpoints)
+
+    def remove_old_checkpoints(self, keep: int) -> None:
+        """One that is being read stays until a later call, as does one that cannot be removed."""
+        for old in list(_by_step(self.checkpoints).values())[:-keep]:
+            with suppress(OSError):
+                with (old / _STATE).open("ab") as state:
+                    if not _lock(state.fileno(), fcntl.LOCK_EX):
+                        continue
+                    hidden = old.rename(old.with_name(f".{old.name}.old"))
+                shutil.rmtree(hidden)
+
+
+def _json_lines(lines: list[dict[str, Any]]) -> str:
+    return "".join(files.to_json(line) + "\n" for line in lines)
+
+
+def _lock(descriptor: int, kind: int) -> bool:
+    """Return False if another process holds the lock."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # a network file system without locks
+    return True

@@ -1,0 +1,119 @@
+"""What a person watching a run sees. All of it goes to stderr."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from triga.run.folder import RunFolder
+
+_MOST_ROWS = 150
+
+
+def say(text: str) -> None:
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def resume_hint(folder: RunFolder) -> str:
+    """Say what a run that ended early has saved, and how to go on."""
+    if folder.latest() is None:
+        return "No step is saved."
+    return f"Saved step {folder.latest()}. To go on, repeat with run.dir={folder.path}"
+
+
+class Display:
+    """A live line on a terminal. In a log file, a plain line for each step."""
+
+    def __init__(self, bar: Progress, first: int, steps: int) -> None:
+        self._bar, self._first, self._steps = bar, first, steps
+        self._task = bar.add_task("", total=steps, completed=first, status="")
+        self._started = time.monotonic()
+
+    def doing(self, phase: str, *, announce: bool = False) -> None:
+        self._bar.update(self._task, description=phase)
+        if announce and self._bar.disable:
+            say(f"{phase} ...")
+
+    def start_clock(self) -> None:
+        """Time remaining is judged by the steps alone, not by what came before them."""
+        self._started = time.monotonic()
+
+    def show(self, metrics: dict[str, Any]) -> None:
+        step = metrics["step"]
+        formats = {
+            "reward": ".3g",
+            "success": ".0%",
+            "cut_off": ".0%",
+            "warmup/expert_success": ".0%",
+            "eval/success": ".1%",
+            "bad_episodes": "d",
+            "skipped_updates": "d",
+            **({} if "logprob_gap" in metrics else {"loss/policy": ".3g"}),  # imitation's loss is its progress
+        }
+        parts = [f"{key} {metrics[key]:{form}}" for key, form in formats.items() if metrics.get(key) is not None]
+        if self._first < step < self._steps:
+            left = (time.monotonic() - self._started) / (step - self._first) * (self._steps - step)
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        self._bar.update(self._task, completed=step, status="  ".join(parts))
+        if self._bar.disable or "eval/success" in metrics:
+            say("  ".join([f"step {step}/{self._steps}", *parts]))
+
+
+@contextmanager
+def display(first: int, steps: int) -> Iterator[Display]:
+    console = Console(stderr=True)
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description:<10}", markup=False),
+        BarColumn(16),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+    )
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
+    ) as bar:
+        yield Display(bar, first, steps)
+
+
+def show_evaluation(report: dict[str, Any]) -> None:
+    def score(row: dict[str, Any]) -> str:
+        low, high = row["interval"]
+        return f"{row['success']:.1%} ({row['successes']}/{row['count']}, 95% interval {low:.1%} to {high:.1%})"
+
+    if 1 < len(report["tasks"]) <= _MOST_ROWS:
+        for row in report["tasks"]:
+            say(f"  {score(row):<48}{row['task']}")
+    say(f"Success: {score(report)}. Mean return: {report['means']['return']:.4g}.")
+    for name in (name for name in report["means"] if name.startswith("pass@")):
+        say(f"That is avg@{report['samples']}. {name}: {report['means'][name]:.1%}.")
+    name, departures = report["protocol"]["name"], report["protocol"]["departures"]
+    say(f"Protocol: {name}{', but with ' * bool(departures)}{'; '.join(departures)}.")
+    if errors := report["simulator_errors"]:
+        say(f"Simulator errors: {errors}. Their episodes were redone, and none counts as a failure.")
+    if bad := sum(episode.get("bad", False) for episode in report["episodes"]):
+        say(f"Episodes ended by a value that is not a finite number: {bad}. Each counts as it stood then.")
+
+
+def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
+    """Success before and after, and where the files are."""
+    evaluated = [line for line in lines if "eval/success" in line]
+    measured = evaluated or [line for line in lines if line.get("success") is not None]
+    ends = measured[:1] + measured[1:][-1:]
+    figures = (
+        [("Held-out success", "eval/success", ".1%"), ("Held-out return", "eval/return", ".3g")]
+        if evaluated
+        else [("Training success", "success", ".1%"), ("Training return", "reward", ".3g")]
+    )
+    for label, key, form in figures if ends else ():
+        ends = [line for line in ends if line[key] is not None]
+        say(f"{label}: " + ", ".join(f"{line[key]:{form}} at step {line['step']}" for line in ends) + ".")
+    names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.glob("[!.]*"))
+    say(f"Files are in {folder}: {', '.join(names)}")

@@ -1,0 +1,188 @@
+"""Gathering one step's batch from the collectors. The runner sees its episodes' rows, and never its frames."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from triga.algorithms.advantages import in_flat_group
+from triga.bad_values import Flaw
+from triga.batch import Batch, EpisodeTable
+from triga.config import Config
+from triga.ragged import Columns, size, take
+from triga.rollout.collector import Collector, Schedule, State
+from triga.rollout.schedule import training_episodes
+from triga.runtime.workers import ObjectRef, Runtime
+from triga.table import Table
+from triga_envs import End
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EpisodeCounts(Table):
+    """What each episode's row holds at the levels below it. Every column is [episodes]."""
+
+    actions: Tensor
+    tokens: Tensor
+    oldest_version: Tensor
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What the runner knows of a step's data. The batches themselves stay with the collectors."""
+
+    batches: Sequence[ObjectRef[Batch]]
+    episodes: EpisodeTable
+    counts: EpisodeCounts
+    states: Sequence[State] = ()
+    """Under a horizon, each collector's episodes in flight at the batch's end. It may have gone on since."""
+    kept_groups: Tensor | None = None
+    """The groups to train on, if not all."""
+    restarts: int = 0
+    """The simulators that were restarted while it was collected."""
+
+    @staticmethod
+    def concat(parts: Sequence["Rollout"]) -> "Rollout":
+        return Rollout(
+            batches=[batch for part in parts for batch in part.batches],
+            episodes=EpisodeTable.concat([part.episodes for part in parts]),
+            counts=EpisodeCounts.concat([part.counts for part in parts]),
+            states=[state for part in parts for state in part.states],
+            restarts=sum(part.restarts for part in parts),
+        )
+
+    @property
+    def bad_count(self) -> int:
+        return int((self.episodes.flaw != Flaw.NONE).sum())
+
+    @property
+    def oldest_version(self) -> int:
+        return int(self.counts.oldest_version.min())
+
+    def trainable(self) -> Tensor:
+        """Return [episodes], true for those that the trainer gets."""
+        sound = self.episodes.flaw == Flaw.NONE
+        return sound if self.kept_groups is None else sound & torch.isin(self.episodes.group, self.kept_groups)
+
+    def with_outliers(self, numbers: Sequence[int]) -> "Rollout":
+        """Mark the episodes in which the trainer has found an outlier."""
+        found = torch.isin(self.episodes.number, torch.tensor(numbers, dtype=torch.int64))
+        return replace(self, episodes=replace(self.episodes, flaw=self.episodes.flaw.masked_fill(found, Flaw.OUTLIER)))
+
+    def batch(self) -> Batch:
+        """Fetch the batch, in an order that does not depend on the collectors. It is for a trainer's worker to call."""
+        batch = Batch.concat([fetch() for fetch in self.batches])
+        order = self.episodes.number.argsort()
+        order = order[self.trainable()[order]]
+        if torch.equal(order, torch.arange(len(self.episodes))):
+            return batch
+        return batch.select(order.to(batch.episodes.number.device))
+
+    def outcomes(self, *, flawed_too: bool = False) -> dict[str, Tensor]:
+        """Return what is reported of each episode that ended, by the names of the metrics."""
+        wanted = self.episodes.end != End.OPEN
+        ended = self.episodes[wanted if flawed_too else wanted & (self.episodes.flaw == Flaw.NONE)]
+        return {"length": ended.length, "return": ended.total_reward, "success": ended.success, **ended.measures}
+
+    def metrics(self) -> dict[str, float | None]:
+        """Average over all the sound episodes, kept or not. The means are None if no episode ended."""
+        outcomes = self.outcomes()
+        means = {name: float(column.double().mean()) if len(column) else None for name, column in outcomes.items()}
+        counts = {"env_steps": int(self.counts.actions.sum()), "tokens": int(self.counts.tokens.sum())}
+        counts |= {"perf/simulator_restarts": self.restarts} if self.restarts else {}
+        counts |= {"bad_episodes": self.bad_count} if self.bad_count else {}
+        return {"reward": means.pop("return"), **means, "episodes": size(outcomes), **counts}
+
+
+Put = Callable[[Batch], ObjectRef[Batch]]
+
+
+async def _run(
+    collector: Collector, put: Put, episodes: Columns, temperature: float | None, train: bool, record: Mapping[int, str]
+) -> Rollout:
+    """This runs in the collector's worker, as does `_advance`."""
+    restarts = collector.restarts
+    batch = await collector.run(episodes, temperature, train=train, record=record)
+    return _summarize(batch, put, collector.restarts - restarts)
+
+
+async def _advance(
+    collector: Collector, put: Put, schedule: Schedule, turns: int, temperature: float | None
+) -> Rollout:
+    restarts = collector.restarts
+    batch = await collector.advance(schedule, turns, temperature)
+    return replace(_summarize(batch, put, collector.restarts - restarts), states=[collector.state()])
+
+
+def _summarize(batch: Batch, put: Put, restarts: int) -> Rollout:
+    first_decisions = batch.offsets("episode", "decision")[:-1]
+    counts = EpisodeCounts(
+        actions=batch.offsets("episode", "action").diff(),
+        tokens=batch.offsets("episode").diff(),
+        oldest_version=batch.decisions.version[first_decisions],
+    )
+    return Rollout([put(batch)], batch.episodes.to("cpu"), counts.to("cpu"), restarts=restarts)
+
+
+async def run_episodes(
+    runtime: Runtime,
+    episodes: Columns,
+    temperature: float | None,
+    *,
+    train: bool = True,
+    record: Mapping[int, str] | None = None,
+) -> Rollout:
+    """Call `Collector.run`, with the groups shared out in order among the collectors."""
+    await runtime.wake_engines()
+    calls = []
+    shares = episodes["group"].unique().tensor_split(len(runtime.collectors))
+    for index, groups in enumerate(filter(len, shares)):
+        share = take(episodes, torch.isin(episodes["group"], groups))
+        calls.append(runtime.on_collector(index, _run, runtime.put, share, temperature, train, record or {}))
+    return Rollout.concat(await asyncio.gather(*calls))
+
+
+async def gather(config: Config, runtime: Runtime, issued: int) -> tuple[Rollout, int]:
+    """Collect a step's training data. `issued` counts the groups drawn so far; the new count is returned too."""
+    rollout, algorithm = config.rollout, config.algorithm
+    multiple = rollout.groups if config.run.epochs else 1
+    schedule = partial(
+        training_episodes, runtime.spec, config.run.seed, rollout.group_size, shuffle=rollout.shuffle, multiple=multiple
+    )
+    temperature = None if algorithm.imitates else rollout.temperature
+    if rollout.horizon:
+        turns = math.ceil(rollout.horizon / runtime.spec.chunk)
+        await runtime.wake_engines()
+        indices = range(len(runtime.collectors))
+        calls = [runtime.on_collector(index, _advance, runtime.put, schedule, turns, temperature) for index in indices]
+        return Rollout.concat(await asyncio.gather(*calls)), issued
+
+    rounds: list[Rollout] = []
+    drawn, wanted = 0, rollout.groups
+    while True:
+        numbers = torch.arange(wanted * rollout.group_size) + (issued + drawn) * rollout.group_size
+        rounds.append(await run_episodes(runtime, schedule(numbers), temperature))
+        drawn += wanted
+        result = Rollout.concat(rounds)
+        if not algorithm.resamples:
+            return result, issued + drawn
+        sound = result.episodes[result.trainable()]
+        group = sound.group
+        useful = group[~in_flat_group(sound.total_reward, group)].unique()
+        missing = rollout.groups - len(useful)
+        if missing <= 0 or len(rounds) > algorithm.resample_rounds:
+            break
+        # As many as should fill the batch, at the rate seen so far.
+        wanted = min(rollout.groups, math.ceil(missing * drawn / max(1, len(useful))))
+    if missing > 0:
+        log.warning(
+            f"resampling gave up after algorithm.resample_rounds={algorithm.resample_rounds}: the returns differed "
+            f"in {len(useful)} of {drawn} groups, and {rollout.groups} were wanted. The step goes on with those."
+        )
+    return replace(result, kept_groups=useful[: rollout.groups] if len(useful) else group[:1]), issued + drawn

@@ -1,0 +1,65 @@
+"""Where a step's metrics go. Only `metrics.jsonl` is essential: no tracker, report, trace or display can end a run."""
+
+import time
+from contextlib import ExitStack
+from typing import Any, Self
+
+from triga.config import Config
+from triga.run import trackers
+from triga.run.folder import RunFolder
+from triga.run.progress import Display
+from triga.run.report import page
+from triga.run.report.runs import Run
+from triga.runtime.monitor import Monitor
+from triga_envs.output import Nonessential
+
+_REPORT_SHARE = 0.01
+"""The most of a run's time that goes into keeping its report current."""
+
+
+class Outputs:
+    def __init__(self, config: Config, folder: RunFolder, monitor: Monitor, display: Display) -> None:
+        self._config, self._folder, self._monitor, self.display = config, folder, monitor, display
+        self._trackers: list[trackers.Tracker] = []
+        self._stack = ExitStack()
+        self._showing = Nonessential("the progress could not be shown")
+        self._tracing = Nonessential(f"{folder.trace_file} could not be written")
+        self._reporting = Nonessential(f"{folder.report_file} could not be written")
+        self._report_due = 0.0
+
+    def __enter__(self) -> Self:
+        self._trackers = [self._stack.enter_context(each) for each in trackers.chosen(self._config, self._folder)]
+        return self
+
+    def __exit__(self, *ending: Any) -> None:
+        self._write_trace()
+        self._write_report()
+        self._stack.__exit__(*ending)
+
+    def log(self, line: dict[str, Any]) -> None:
+        self._folder.log(line)
+        self._show(line)
+
+    def amend(self, line: dict[str, Any]) -> None:
+        """Add to a step that an earlier command has logged."""
+        self._folder.amend(line)
+        self._show(line)
+
+    def _show(self, line: dict[str, Any]) -> None:
+        for track in self._trackers:
+            track(line)
+        with self._showing.attempt():
+            self.display.show(line)
+        self._write_trace()
+        if time.monotonic() >= self._report_due:
+            self._write_report()
+
+    def _write_trace(self) -> None:
+        with self._tracing.attempt():
+            self._monitor.write_trace(self._folder.trace_file)
+
+    def _write_report(self) -> None:
+        started = time.monotonic()
+        with self._reporting.attempt():
+            page.write([Run.read(self._folder, self._folder.path.resolve().name)], self._folder.report_file)
+        self._report_due = started + (time.monotonic() - started) / _REPORT_SHARE

@@ -1,0 +1,41 @@
+"""Keeping collection up to `run.max_lag` batches ahead of training. Batches come out in the order issued."""
+
+import asyncio
+from collections import deque
+
+from triga.config import Config
+from triga.runner import collection
+from triga.runner.collection import Rollout
+from triga.runtime.workers import Runtime
+
+
+class Pipeline:
+    """`done` steps lie behind, and drew `issued` groups."""
+
+    def __init__(self, config: Config, runtime: Runtime, done: int, issued: int) -> None:
+        self._config, self._runtime, self._done, self._issued = config, runtime, done, issued
+        self._pending: deque[asyncio.Task[tuple[Rollout, int]]] = deque()
+
+    async def next(self) -> tuple[Rollout, int]:
+        """The next step's data, and the groups drawn up to its end. The last step's weights must be published.
+
+        No batch is issued at any other time, so none can be collected by weights more than `max_lag` behind.
+        """
+        run, groups = self._config.run, 0 if self._config.rollout.horizon else self._config.rollout.groups
+        while len(self._pending) < min(run.max_lag + 1, run.steps - self._done):
+            before = self._pending[-1] if self._pending else None
+            self._pending.append(asyncio.create_task(self._gather(before, self._issued + len(self._pending) * groups)))
+        collected, self._issued = await self._pending.popleft()
+        self._done += 1
+        return collected, self._issued
+
+    async def _gather(self, before: asyncio.Task[tuple[Rollout, int]] | None, issued: int) -> tuple[Rollout, int]:
+        if before and self._config.algorithm.resamples:  # only then does a batch's start depend on the one before
+            _, issued = await before
+        return await collection.gather(self._config, self._runtime, issued)
+
+    def close(self) -> None:
+        """Drop what was collected ahead, and any error in it."""
+        for task in self._pending:
+            task.cancel()
+        asyncio.gather(*self._pending, return_exceptions=True)

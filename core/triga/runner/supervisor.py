@@ -1,0 +1,118 @@
+"""Starting a run's workers and its runner, and starting them again after a fault."""
+
+import asyncio
+import gc
+import logging
+from contextlib import closing
+
+from triga.config import Config
+from triga.run import progress, resume
+from triga.run.folder import RunFolder
+from triga.runner import checkpoint
+from triga.runner.loop import Runner
+from triga.runner.outputs import Outputs
+from triga.runtime.stopping import Watchdog
+from triga.runtime.workers import Launcher, Runtime
+from triga.training.memory.fit import MemoryFit
+from triga.training.protocol import Trainer
+from triga.tuning import perf
+from triga.weights import ShapeMismatch
+from triga_envs.errors import Fault, OutOfMemory, RunError, Stopped, UserError
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, folder: RunFolder, launch: Launcher) -> None:
+    """Start or resume the run in `folder`, which the caller has claimed. An early end says how to go on."""
+    supervisor = _Supervisor(config, folder, launch)
+    try:
+        supervisor.run()
+    except (RunError, UserError, Stopped) as error:
+        if supervisor.began:
+            error.args = (f"{error}\n{progress.resume_hint(folder)}",)
+        raise
+    except Exception as error:
+        if supervisor.began:
+            error.add_note(progress.resume_hint(folder))
+        raise
+
+
+class _Supervisor:
+    def __init__(self, config: Config, folder: RunFolder, launch: Launcher) -> None:
+        self._config, self._folder, self._launch = config, folder, launch
+        self._fits: list[MemoryFit] = []
+        """What each start-up trial has chosen."""
+        self.began = False
+
+    def run(self) -> None:
+        """The restarts are renewed whenever the run has got further since its last fault."""
+        run, restarts, reached = self._config.run, 0, self._folder.latest()
+        while True:
+            gc.collect()  # an earlier attempt's model is held by reference cycles
+            watchdog = Watchdog(run)
+            try:
+                with closing(watchdog):
+                    asyncio.run(self._attempt(watchdog))
+                return
+            except Fault as fault:
+                if watchdog.signal:
+                    raise Stopped(f"{watchdog.stopped()} Meanwhile, {fault}", watchdog.signal) from None
+                latest = self._folder.latest()
+                restarts, reached = restarts + 1 if latest == reached else 1, latest
+                if restarts > run.max_restarts:
+                    raise RunError(f"{fault}\nThe run.max_restarts={run.max_restarts} restarts are spent.") from None
+                plan = "the beginning" if latest is None else f"step {latest}"
+                if isinstance(fault, OutOfMemory):
+                    self._use_less_memory()
+                    plan += f", with trainer.microbatch_tokens={self._config.trainer.microbatch_tokens}"
+                log.warning(f"{fault}\nRestart {restarts} of {run.max_restarts}, from {plan}.")
+
+    def _use_less_memory(self) -> None:
+        trainer, fit = self._config.trainer, self._fits[-1] if self._fits else None
+        tokens = fit.microbatch_tokens if fit and trainer.microbatch_tokens is None else trainer.planned_tokens
+        trainer.microbatch_tokens = max(1, tokens // 2)
+        if fit and fit.recomputed_layers:
+            trainer.gradient_checkpointing = True  # or the next trial would spend what was saved on activations
+
+    async def _attempt(self, watchdog: Watchdog) -> None:
+        config, folder, latest = self._config, self._folder, self._folder.latest()
+        with watchdog, progress.display(latest or 0, config.run.steps) as display:
+            display.doing("starting")
+            async with self._launch(config) as runtime:
+                trainers, engines = await runtime.usage()  # before anything is compiled
+                await self._fit_memory(runtime)
+                # Only now is a model from a hub sure to be here. The folder is not changed until its checkpoint fits.
+                changes = await asyncio.to_thread(resume.check, config, folder)
+                resumed = None if latest is None else await self._restore(runtime, latest, changes)
+                progress.say(f"Training in run.dir={folder.path}{'' if latest is None else f', from step {latest}'}")
+                await asyncio.to_thread(resume.begin, config, folder, changes)
+                self.began = True
+                with Outputs(config, folder, runtime.monitor, display) as outputs:
+                    meter = perf.Meter([*trainers, *engines])
+                    await Runner(config, folder, runtime, outputs, meter, watchdog).run(resumed)
+
+    async def _fit_memory(self, runtime: Runtime) -> None:
+        # After a restart with smaller micro-batches, what they save must stay free.
+        tokens = self._config.trainer.microbatch_tokens
+        shrunk = bool(self._fits) and tokens not in (None, self._fits[0].microbatch_tokens)
+        fit = await runtime.on_trainers(
+            Trainer.memory_dry_run, runtime.spec, runtime.reserved_bytes, uses_spare=not shrunk
+        )
+        self._fits.append(fit)
+        if fit.measured:
+            progress.say(
+                f"Micro-batches hold up to {fit.microbatch_tokens} tokens, and {fit.recomputed_layers} layers are "
+                "recomputed."
+            )
+
+    async def _restore(self, runtime: Runtime, step: int, changes: list[resume.Change]) -> checkpoint.Position:
+        try:
+            return await checkpoint.restore(runtime, self._folder.checkpoint(step), self._config.slots)
+        except ShapeMismatch as mismatch:
+            if not changes:
+                raise
+            listed = "".join(f"\n  {change}" for change in changes[:8])
+            raise UserError(
+                f"{self._folder.path} holds a different run: {mismatch} What has changed:{listed}\n"
+                "Repeat its command, or choose another run.dir."
+            ) from None

@@ -1,0 +1,1 @@
+"""Workers in this process or on Ray: starting them, calling them, and watching them."""

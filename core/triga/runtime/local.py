@@ -1,0 +1,75 @@
+"""The runtime for one device: every role in this process, and no Ray."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+import torch
+
+from triga import builders
+from triga.cluster import estimate
+from triga.cluster.placement import Plan
+from triga.config import ROLES, Config
+from triga.device import Compute
+from triga.rollout.collector import Collector
+from triga.runtime import roles
+from triga.runtime.handle import Local
+from triga.runtime.monitor import Monitor
+from triga.runtime.trace import Heartbeat, Tracer
+from triga.runtime.workers import ObjectRef, Runtime, T
+from triga_envs.machine import cpu_count
+
+_SMALL = 100_000
+"""Parameters. More threads gain such a policy nothing, and they spin on the simulators' cores between its calls."""
+
+
+@asynccontextmanager
+async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
+    """At lag 0 engine and trainer share their weights where they can. Otherwise each has its own."""
+    tracers = {role: Tracer() for role in ROLES}
+    heartbeats: dict[str, Callable[[], Awaitable[Heartbeat]]] = {
+        f"{role} 0": partial(Local(tracer).call, Tracer.heartbeat) for role, tracer in tracers.items()
+    }
+    monitor, overlap = Monitor(config.run, heartbeats), config.run.max_lag > 0
+    async with AsyncExitStack() as stack, monitor.watching():
+        gpu = bool(plan.by_role["env"][0].gpus)
+        envs = await roles.start_envs(config, plan.env_shards, cpu_count(), gpu, tracers["env"], stack)
+        spec = envs[0].spec
+        compute = Compute.detect(config.trainer.precision, gpu=bool(plan.by_role["engine"][0].gpus))
+        policy = trainer = None
+        if plan.by_role["trainer"]:
+            with tracers["trainer"].span("start"):
+                policy = roles.build_policy(config, spec, compute)
+        with tracers["engine"].span("start"):
+            if policy is None or overlap:
+                sampler = roles.build_engine_policy(config, spec, compute)
+            else:
+                sampler = roles.policy_beside_trainer(policy, compute)
+            engine = tracers["engine"].watch(builders.engine(config).build(sampler, compute))
+        if policy is not None:
+            trainer = tracers["trainer"].watch(builders.trainer(config).build(policy, compute))
+        if "image" not in spec.shapes and sum(parameter.numel() for parameter in sampler.parameters()) < _SMALL:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+
+        async def transfer(version: int) -> None:
+            await engine.load(trainer.weights() if trainer and sampler is not policy else (), version)
+
+        on_gpu = compute.device.type == "cuda"
+        yield Runtime(
+            spec=spec,
+            collectors=[
+                Local(Collector(e, engine, s.slots, config.slots)) for e, s in zip(envs, plan.env_shards, strict=True)
+            ],
+            engines=[Local(engine)],
+            trainers=[Local(trainer, ThreadPoolExecutor(1, "trainer") if overlap else None)] if trainer else [],
+            put=_keep_here,
+            transfer=transfer,
+            monitor=monitor,
+            reserved_bytes=estimate.collecting_bytes(config, plan, spec) if trainer and on_gpu else 0,
+        )
+
+
+def _keep_here(value: T) -> ObjectRef[T]:
+    return lambda: value

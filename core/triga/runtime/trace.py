@@ -1,0 +1,104 @@
+"""What a worker is doing and has done: the source of the trace, the busy shares and the deadlines."""
+
+import inspect
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, cast
+
+from triga_envs.errors import RunError, exited
+
+T = TypeVar("T")
+
+_MOST_SPANS = 5000
+"""The most spans of one name in a worker's trace. Later ones still count as busy time."""
+
+
+class Span(NamedTuple):
+    name: str
+    lane: int
+    """Spans that overlap are in different lanes."""
+    start: float
+    """When it began, in seconds since the epoch."""
+    seconds: float
+
+
+class Heartbeat(NamedTuple):
+    clock: float
+    busy: float
+    """Seconds so far in which any span was open."""
+    open: list[tuple[str, float]]
+    """Each open span's name and age, the oldest first."""
+    closed: list[Span]
+    """The spans that have ended since the last heartbeat."""
+    warnings: list[str]
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self._lock = threading.Lock()
+        self._open: dict[int, tuple[str, float]] = {}
+        self._closed: list[Span] = []
+        self._counts: Counter[str] = Counter()
+        self._busy, self._clock = 0.0, time.monotonic()
+        self._epoch = time.time() - self._clock
+
+    @contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        with self._lock:
+            lane, start = next(n for n in itertools.count() if n not in self._open), self._tick()
+            self._open[lane] = (name, start)
+        try:
+            yield
+        finally:
+            with self._lock:
+                seconds = self._tick() - start
+                del self._open[lane]
+                self._counts[name] += 1
+                if self._counts[name] <= _MOST_SPANS:
+                    self._closed.append(Span(name, lane, self._epoch + start, seconds))
+
+    def watch(self, target: T) -> T:
+        """The target, with a span around each call of a method."""
+        return cast(T, _Watched(target, self))
+
+    def heartbeat(self) -> Heartbeat:
+        with self._lock:
+            now = self._tick()
+            closed, self._closed, warnings, self.warnings = self._closed, [], self.warnings, []
+            return Heartbeat(now, self._busy, [(name, now - at) for name, at in self._open.values()], closed, warnings)
+
+    def _tick(self) -> float:
+        now = time.monotonic()
+        self._busy += now - self._clock if self._open else 0
+        self._clock = now
+        return now
+
+
+class _Watched:
+    def __init__(self, target: Any, tracer: Tracer) -> None:
+        self._target, self._tracer = target, tracer
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._target, name)
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            with self._call(name):
+                return await member(*args, **kwargs)
+
+        if inspect.iscoroutinefunction(member):
+            return awaited
+        return self._call(name)(member) if inspect.ismethod(member) else member
+
+    @contextmanager
+    def _call(self, name: str) -> Iterator[None]:
+        """A user's policy or loss runs inside these calls, and must not end the process."""
+        with self._tracer.span(name):
+            try:
+                yield
+            except SystemExit as request:
+                raise RunError(exited(f"code inside `{name}`", request)) from None

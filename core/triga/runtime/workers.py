@@ -1,0 +1,98 @@
+"""The runner's view of its workers, wherever they live."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Concatenate, TypeVar
+
+from triga.config import Config
+from triga.rollout.collector import Collector
+from triga.rollout.engine import Engine
+from triga.runtime.handle import P, Worker
+from triga.runtime.monitor import Monitor
+from triga.training.protocol import Trainer
+from triga.tuning import perf
+from triga_envs import Spec
+
+T = TypeVar("T")
+
+ObjectRef = Callable[[], T]
+"""A value that stays where it was made until someone calls for it."""
+
+
+@dataclass
+class Runtime:
+    spec: Spec
+    collectors: Sequence[Worker[Collector]]
+    engines: Sequence[Worker[Engine]]
+    trainers: Sequence[Worker[Trainer]]
+    put: Callable[[T], ObjectRef[T]]
+    """Stores a value in the worker that calls it, as `ray.put` does."""
+    transfer: Callable[[int], Awaitable[None]]
+    """Copies the trainer's weights to every engine, as this version."""
+    monitor: Monitor
+    sleepers: Collection[str] = ()
+    """The roles that share a GPU, and so leave it during each other's phase."""
+    asleep: set[str] = field(default_factory=set)
+    reserved_bytes: float = 0
+    """The GPU memory that the trainer must leave free, for collecting in its own process."""
+
+    def __post_init__(self) -> None:
+        self._queues = [asyncio.Lock() for _ in self.collectors]
+
+    async def on_trainers(
+        self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Wake the trainer, call a method on every rank, and return rank 0's result."""
+        await self.wake_trainers()
+        return await self.on_trainers_without_waking(method, *args, **kwargs)
+
+    async def wake_trainers(self) -> None:
+        await self._wake_only("trainer")
+
+    async def on_trainers_without_waking(
+        self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """This involves no other role, and so works after an engine has died."""
+        results = await asyncio.gather(*(trainer.call(method, *args, **kwargs) for trainer in self.trainers))
+        return results[0]
+
+    async def wake_engines(self) -> None:
+        """Call this before `on_collector`."""
+        await self._wake_only("engine")
+
+    async def on_collector(
+        self, index: int, method: Callable[Concatenate[Collector, P], Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Any:
+        """Call a method on one collector, which takes its calls in order."""
+        async with self._queues[index]:
+            return await self.collectors[index].call(method, *args, **kwargs)
+
+    async def usage(self) -> tuple[list[perf.Usage], list[perf.Usage]]:
+        """Read the counters of the trainer's ranks and of the engines. It wakes nobody."""
+        readings = await asyncio.gather(*(worker.call(perf.read_usage) for worker in (*self.trainers, *self.engines)))
+        return readings[: len(self.trainers)], readings[len(self.trainers) :]
+
+    async def publish(self, version: int) -> None:
+        """Give every engine the trainer's weights, as this version."""
+        if self.sleepers:
+            await self.on_trainers(Trainer.release)
+        await self._wake_only("trainer", "engine")
+        await self.transfer(version)
+
+    async def _wake_only(self, *awake: str) -> None:
+        """Where roles take turns, the others leave the device before these come back to it."""
+        before, self.asleep = self.asleep, set(self.sleepers) - set(awake)
+        leaving, returning = self.asleep - before, before - self.asleep
+        await asyncio.gather(
+            *(engine.call(Engine.sleep) for engine in self.engines if "engine" in leaving),
+            *(trainer.call(Trainer.sleep) for trainer in self.trainers if "trainer" in leaving),
+        )
+        await asyncio.gather(
+            *(engine.call(Engine.wake) for engine in self.engines if "engine" in returning),
+            *(trainer.call(Trainer.wake) for trainer in self.trainers if "trainer" in returning),
+        )
+
+
+Launcher = Callable[[Config], AbstractAsyncContextManager[Runtime]]

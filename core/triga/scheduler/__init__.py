@@ -1,1 +1,0 @@
-"""Placing workers on devices, and running them there."""

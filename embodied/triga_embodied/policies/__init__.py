@@ -1,0 +1,1 @@
+"""The small policies, which train from scratch."""

@@ -1,0 +1,35 @@
+"""A perceptron on the simulator's state."""
+
+from torch import Tensor, nn
+
+from triga import UserError
+from triga.ragged import Columns
+from triga_embodied.cameras import warn_of_unread_cameras
+from triga_embodied.config import MLPConfig
+from triga_embodied.gaussian import GaussianPolicy
+from triga_embodied.policies.layers import Standardize, perceptron
+from triga_envs import Spec
+
+
+class MLP(GaussianPolicy):
+    def __init__(self, config: MLPConfig, spec: Spec, *, critic: bool) -> None:
+        super().__init__(config, spec)
+        if "state" not in spec.shapes:
+            hint = " Use policy=smallvla." if "image" in spec.shapes else ""
+            raise UserError(f"policy=mlp needs a `state`, and {spec.tasks[0]} gives only {list(spec.shapes)}.{hint}")
+        self.reads = ["state"]
+        warn_of_unread_cameras(config.name, spec, self.reads)
+        (features,) = spec.shapes["state"]
+        self.standardize = Standardize(features)
+        self.actor = perceptron(features, config.width, self.outputs, nn.Tanh, gain=0.01)
+        self.value_head = perceptron(features, config.width, spec.chunk, nn.Tanh, gain=0) if critic else None
+
+    def prepare(self, obs: Columns) -> Columns:
+        return {"state": obs["state"].float()}
+
+    def predict(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
+        state = self.standardize(inputs["state"])
+        return self.actor(state), None if self.value_head is None else self.value_head(state)
+
+    def adapt(self, inputs: Columns) -> None:
+        self.standardize.update(inputs["state"])

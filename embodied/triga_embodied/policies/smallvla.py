@@ -1,0 +1,94 @@
+"""A vision-language-action policy small enough for a laptop.
+
+A frozen sentence encoder reads the instruction, which scales and shifts a small convolutional network's channels
+(FiLM). A spatial softmax turns those into keypoints, and a perceptron turns keypoints and proprioception into a chunk.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, AutoTokenizer
+
+from triga import UserError, pretrained
+from triga.ragged import Columns, Ragged
+from triga_embodied.cameras import warn_of_unread_cameras
+from triga_embodied.config import SmallVLAConfig
+from triga_embodied.gaussian import GaussianPolicy
+from triga_embodied.policies.layers import Standardize, perceptron
+from triga_envs import Spec
+
+_CHANNELS = 32
+
+
+class SentenceEncoder:
+    """Mean-pooled embeddings, each computed once and alone, so that none depends on its batch.
+
+    It is not a module: it stays on the CPU in float32, and out of checkpoints.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._tokenizer = pretrained.load(AutoTokenizer, "policy.path", path)
+        self._model = pretrained.load(AutoModel, "policy.path", path, dtype=torch.float32).eval()
+        self._known: dict[bytes, Tensor] = {}
+        self.features: int = self._model.config.hidden_size
+
+    def __call__(self, instructions: Ragged) -> Tensor:
+        rows = [self._embed(bytes(row)) for row in instructions.tuples()]
+        return torch.stack(rows).to(instructions.values.device)
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def _embed(self, text: bytes) -> Tensor:
+        if text not in self._known:
+            tokens = self._tokenizer(text.decode(), truncation=True, return_tensors="pt")
+            self._known[text] = nn.functional.normalize(self._model(**tokens).last_hidden_state.mean(1))[0]
+        return self._known[text]
+
+
+class SmallVLA(GaussianPolicy):
+    def __init__(self, config: SmallVLAConfig, spec: Spec, *, critic: bool) -> None:
+        super().__init__(config, spec)
+        if "image" not in spec.shapes:
+            raise UserError(f"policy=smallvla needs an `image`, and {spec.tasks[0]} gives only {list(spec.shapes)}.")
+        self.reads = [key for key in spec.shapes if key in ("image", "state", "instruction")]
+        warn_of_unread_cameras(config.name, spec, self.reads)
+        (proprioception,) = spec.shapes.get("state", (1,))
+        self.read = SentenceEncoder(config.path)
+        self.standardize_sentence = Standardize(self.read.features)
+        self.standardize_state = Standardize(proprioception)
+        self.see = nn.Sequential(nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, _CHANNELS, 4, 2, 1))
+        self.film = nn.Linear(self.read.features, 2 * _CHANNELS)
+        self.heatmaps = nn.Conv2d(_CHANNELS, config.keypoints, 1)
+        features = 2 * config.keypoints + proprioception
+        self.actor = perceptron(features, config.width, self.outputs, nn.SiLU, gain=0.01)
+        self.value_head = perceptron(features, config.width, spec.chunk, nn.SiLU, gain=0) if critic else None
+
+    def prepare(self, obs: Columns) -> Columns:
+        """Zeros stand in for a state or an instruction that the environment does not give."""
+        image = obs["image"]
+        nothing = partial(torch.zeros, len(image), device=image.device)
+        state = obs["state"].float() if "state" in obs else nothing(1)
+        sentence = self.read(obs["instruction"]) if "instruction" in obs else nothing(self.read.features)
+        return {"image": image, "state": state, "sentence": sentence}
+
+    def predict(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
+        channels = self.see(inputs["image"].permute(0, 3, 1, 2) / 64 - 2)
+        sentence = self.standardize_sentence(inputs["sentence"]) * self.read.features**-0.25
+        scale, shift = self.film(sentence)[..., None, None].chunk(2, dim=1)
+        keypoints = _spatial_softmax(self.heatmaps((channels * (1 + scale) + shift).relu()))
+        features = torch.cat([2 * keypoints, self.standardize_state(inputs["state"])], dim=1)
+        # Detached, so that the critic's errors cannot disturb what the policy sees.
+        return self.actor(features), None if self.value_head is None else self.value_head(features.detach())
+
+    def adapt(self, inputs: Columns) -> None:
+        if self.standardize_state.count == 0:  # once: later changes would move a policy that is already precise
+            self.standardize_state.update(inputs["state"])
+            self.standardize_sentence.update(inputs["sentence"])
+
+
+def _spatial_softmax(heatmaps: Tensor) -> Tensor:
+    """[batch, keypoints, height, width] to each keypoint's expected position in [-1, 1]: [batch, 2 * keypoints]."""
+    weights = heatmaps.float().flatten(2).softmax(2).view_as(heatmaps)
+    rows, columns = (torch.linspace(-1, 1, side, device=heatmaps.device) for side in heatmaps.shape[2:])
+    return torch.cat([(weights.sum(3) * rows).sum(2), (weights.sum(2) * columns).sum(2)], dim=1)

@@ -1,0 +1,58 @@
+"""MetaWorld's settings and evaluation protocols."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, ClassVar
+
+from triga.config import EvalProtocol
+from triga.config.schema import one_of
+from triga_embodied.simulators.base import ImageSize, SettleSteps, SimulatorBuilder, SimulatorConfig
+from triga_envs import Simulator
+from triga_envs.adapters import metaworld
+from triga_envs.host.rules import EARLY_ENDS
+
+
+@dataclass
+class MetaWorldConfig(SimulatorConfig):
+    name: str = "metaworld"
+    id: str = "reach-v3"
+    """MetaWorld's tasks, or the sets `MT10` and `MT50`, joined with +."""
+    early_end: Annotated[str, one_of(*EARLY_ENDS)] = "never"
+    """What happens at success. MetaWorld pays for every step, so an episode that ended there would earn less than one
+    that goes on."""
+    sparse: bool = False
+    """Whether each step of success pays 1, in place of MetaWorld's shaped reward."""
+    one_hot: bool | None = None
+    """Whether `state` ends with a one-hot vector over the 50 tasks. Unset, it does if `env.id` has several."""
+    image_size: ImageSize = 128
+    """The side of each square frame, in pixels."""
+    camera: str = "corner4"
+    """The name of the camera that gives `image`."""
+    effects: bool = False
+    """Whether frames have the shadows, reflections and multisampling that stock MetaWorld draws. In software they cost
+    ten times the rest."""
+    settle_steps: SettleSteps = None
+    """The number of idle steps before an episode, in which the objects fall into place. Unset, it is as many as the
+    evaluation protocol that `eval.protocol` names has."""
+
+    builder = f"{__name__}:MetaWorldBuilder"
+    protocols: ClassVar[tuple[EvalProtocol, ...]] = (
+        EvalProtocol("metaworld", env={"settle_steps": 0, "trials": 50, "eval_early_end": "never"}),
+        EvalProtocol("rlinf", env={"settle_steps": 16, "trials": 10, "max_steps": 100, "eval_early_end": "never"}),
+    )
+
+    def smoke_limits(self) -> dict[str, int]:
+        return self._time_limits(8)
+
+
+class MetaWorldBuilder(SimulatorBuilder[MetaWorldConfig]):
+    process_mb = 400
+    slot_mb = 30
+
+    def factory(self) -> Callable[[], Simulator]:
+        options = {name: self.config.env_settings[name] for name in ("settle_steps", "trials")}
+        options |= self._pick("pixels", "one_hot", "sparse", "image_size", "camera", "effects")
+        return partial(metaworld.make, self.settings.id, **options)

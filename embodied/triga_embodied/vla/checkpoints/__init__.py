@@ -1,0 +1,1 @@
+"""Reading published checkpoints: their files, sizes, tensors and statistics."""

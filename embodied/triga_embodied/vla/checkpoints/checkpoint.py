@@ -1,0 +1,148 @@
+"""A published checkpoint's tensors, read one at a time. None of its code is run."""
+
+import logging
+import math
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from triga import UserError
+from triga_embodied.vla.checkpoints import files
+from triga_embodied.vla.nn.linear import merge
+
+log = logging.getLogger("triga.vla")
+
+SEPARATE = ("action_head", "proprio_projector")
+"""OpenVLA-OFT's modules, each in a file of its own."""
+
+_REFUSED = {"vision_backbone": "FiLM", "noisy_action_projector": "a diffusion head"}
+_ALIASES = {
+    "paligemma.model.language_model.embed_tokens.": "paligemma.lm_head.",
+    **{f"value_head.head_l{layer + 1}.": f"value_head.mlp.{2 * layer}." for layer in range(3)},  # RLinf's earlier names
+}
+_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+
+
+class Checkpoint:
+    """`like` has each tensor's name, shape and type, on `meta`. Indexing gives its value, with any adapter merged."""
+
+    def __init__(self, path: str) -> None:
+        base, *adapters = files.parts(path)
+        self.path, self.folder = path, files.fetch(base)
+        self.like: dict[str, Tensor] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._adapted: dict[str, tuple[Path, str, float]] = {}
+        for module, variant in _REFUSED.items():
+            if file := self.file_of(module):
+                raise UserError(f"policy.path={path} has {file.name}, so it uses {variant}, which is not supported.")
+        for file in self._shards():
+            for key, like in _index(file):
+                name = next((key.replace(old, new) for old, new in _ALIASES.items() if old in key), key)
+                if name == key and self._places.get(name, (file,))[0] != file:
+                    raise UserError(f"{file} and {self._places[name][0].name} both hold {name}. Remove the stale one.")
+                self._add(name, file, key, like)
+        for module in SEPARATE:
+            if file := self.file_of(module):
+                for key, like in _index(file):
+                    self._add(f"{module}.{key.removeprefix('module.')}", file, key, like)
+        if self.has("action_head.noise_predictor"):
+            raise UserError(f"policy.path={path} has a diffusion head, which is not supported.")
+        for adapter in adapters:
+            self._adapt(files.fetch(adapter))
+        if not adapters and (self.folder / "lora_adapter/adapter_config.json").exists():
+            log.warning(
+                f"{path} has a lora_adapter folder, which is not applied: OFT's authors have merged theirs. If this "
+                f"one is not merged, as in RLinf's Base-Lora checkpoints, write policy.path={path}+{path}"
+            )
+
+    def __getitem__(self, name: str) -> Tensor:
+        value = _read(*self._places[name])
+        if name not in self._adapted:
+            return value
+        file, layer, scale = self._adapted[name]
+        return merge(value, _read(file, f"{layer}.lora_A.weight"), _read(file, f"{layer}.lora_B.weight"), scale)
+
+    def has(self, module: str) -> bool:
+        return any(f"{name}.".startswith(f"{module}.") for name in self.like)
+
+    def is_adapted(self, name: str) -> bool:
+        return name in self._adapted
+
+    def file_of(self, module: str) -> Path | None:
+        found = sorted(self.folder.glob(f"{module}*checkpoint.pt"))
+        if len(found) > 1:
+            raise UserError(f"{self.folder} has both {found[0].name} and {found[1].name}. Keep one.")
+        return found[0] if found else None
+
+    def _add(self, name: str, file: Path, key: str, like: Tensor) -> None:
+        self._places[name], self.like[name] = (file, key), like
+
+    def _shards(self) -> list[Path]:
+        index = files.read_json(self.folder / "model.safetensors.index.json", optional=True)
+        listed = {self.folder / Path(name).name for name in index.get("weight_map", {}).values()}
+        shards = sorted(listed | set(self.folder.glob("*.safetensors")) - {self.folder / "adapter_model.safetensors"})
+        if shards:
+            return shards
+        if (self.folder / "adapter_config.json").exists():
+            raise UserError(f"policy.path={self.path} is only an adapter. Write policy.path=BASE+{self.path}.")
+        run = (self.folder / "run.json").exists()
+        hint = f" It is a run: `triga export {self.path} --to DIR` makes a checkpoint of it." * run
+        raise UserError(f"policy.path={self.path} holds no .safetensors file.{hint}")
+
+    def _adapt(self, folder: Path) -> None:
+        """A PEFT adapter. It may also hold whole tensors, which replace the base's."""
+        if not (folder / "adapter_config.json").exists() and (folder / "lora_adapter").is_dir():
+            folder /= "lora_adapter"
+        config, file = files.read_json(folder / "adapter_config.json"), folder / "adapter_model.safetensors"
+        if unknown := [key for key in ("use_dora", "alpha_pattern", "fan_in_fan_out") if config.get(key)]:
+            raise UserError(f"{folder} is an adapter with {unknown[0]}, and only plain LoRA is supported.")
+        stored = dict(_index(file))
+        for key, like in stored.items():
+            name = key.removeprefix("base_model.model.").replace(".base_layer", "")
+            layer, found, _ = key.partition(".lora_")
+            if not found:
+                self._add(name, file, key, like)
+                continue
+            target = name.partition(".lora_")[0] + ".weight"
+            down, up = (stored.get(f"{layer}.lora_{matrix}.weight") for matrix in "AB")
+            shape = None if down is None or up is None else (len(up), *down.shape[1:])
+            if down is None or target not in self.like or self.like[target].shape != shape:
+                raise UserError(f"policy.path={self.path}: the adapter's {key} fits no tensor of the base model.")
+            rank = math.sqrt(len(down)) if config.get("use_rslora") else len(down)
+            self._adapted[target] = (file, layer, config.get("lora_alpha", 8) / rank)
+
+
+def _index(file: Path) -> Iterator[tuple[str, Tensor]]:
+    if file.suffix == ".pt":
+        yield from ((key, tensor.to("meta")) for key, tensor in _unpickle(file).items())
+        return
+    try:
+        with safe_open(files.real(file), "pt") as opened:
+            for key in opened.keys():  # noqa: SIM118
+                stored = opened.get_slice(key)
+                if stored.get_dtype() not in _TYPES:
+                    raise UserError(f"{file} holds {key} as {stored.get_dtype()}. Quantised weights are not supported.")
+                yield key, torch.empty(stored.get_shape(), dtype=_TYPES[stored.get_dtype()], device="meta")
+    except SafetensorError as error:
+        raise UserError(f"{file} is damaged or cut short: {error}.") from None
+
+
+def _read(file: Path, key: str) -> Tensor:
+    if file.suffix == ".pt":
+        return _unpickle(file)[key]
+    with safe_open(file, "pt") as opened:
+        return opened.get_tensor(key)
+
+
+def _unpickle(file: Path) -> dict[str, Tensor]:
+    try:
+        tensors = torch.load(files.real(file), "cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+        tensors = None
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise UserError(f"{file} is damaged, or holds more than named tensors. Nothing in it was run.")
+    return tensors

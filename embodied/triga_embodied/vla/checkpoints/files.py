@@ -1,0 +1,77 @@
+"""Finding a checkpoint's files, and reading the small ones. Nothing here imports torch."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from triga import pretrained
+from triga_envs import UserError
+
+_WANTED = ("*.json", "*.safetensors", "*_checkpoint.pt", "*.model", "*.py", "params/_METADATA")
+"""The Python files are only ever copied into an export, where the authors' loaders want them."""
+
+
+def parts(path: str) -> list[str]:
+    """`BASE`, or `BASE+ADAPTER`. A folder's own name may hold a plus."""
+    if "+" not in path or Path(path).expanduser().exists():
+        return [path]
+    splits = [[path[:at], path[at + 1 :]] for at, character in enumerate(path) if character == "+"]
+    return max(splits, key=lambda split: sum(Path(part).expanduser().is_dir() for part in split))
+
+
+def validate(path: str) -> Iterator[str]:
+    if path.startswith("gs://"):
+        yield _orbax(path)
+        return
+    for part in parts(path):
+        yield from pretrained.validate_path("policy.path", part) if part else [f"policy.path={path} lacks a name."]
+        if part and is_orbax(Path(part).expanduser()):
+            yield _orbax(part)
+
+
+def fetch(path: str) -> Path:
+    if is_orbax(folder := pretrained.fetch("policy.path", path, _WANTED)):
+        raise UserError(_orbax(str(folder)))
+    return folder
+
+
+def is_orbax(folder: Path) -> bool:
+    marks = (place / name for place in (folder, folder / "params") for name in ("_METADATA", "manifest.ocdbt"))
+    return any(mark.exists() for mark in marks) and not any(folder.glob("*.safetensors"))
+
+
+def _orbax(path: str) -> str:
+    fetched = "With that folder fetched to DIR, convert" if path.startswith("gs://") else "Convert"
+    source = "DIR" if path.startswith("gs://") else path.rstrip("/").removesuffix("/params")
+    return (
+        f"policy.path={path} is a JAX (Orbax) checkpoint. {fetched} it in a checkout of openpi, where NAME is its "
+        "training config, such as pi0_libero or pi05_libero:\n"
+        f"  uv run examples/convert_jax_model_to_pytorch.py --checkpoint_dir {source} --config_name NAME "
+        f"--output_path OUT && cp -r {source}/assets OUT/\n"
+        "For π0.5 the folder's path must contain pi05. Then set policy.path=OUT."
+    )
+
+
+def real(file: Path) -> Path:
+    """The file, if it is there and is not a stand-in for one."""
+    try:
+        with file.open("rb") as opened:
+            head = opened.read(32)
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from None
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{file} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in {file.parent}.")
+    return file
+
+
+def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not file.exists():
+        return {}
+    try:
+        contents = json.loads(real(file).read_bytes())
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}.") from None
+    if not isinstance(contents, dict):
+        raise UserError(f"{file} must hold a JSON object.")
+    return contents

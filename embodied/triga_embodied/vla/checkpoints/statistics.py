@@ -1,0 +1,86 @@
+"""The statistics that scale a checkpoint's actions and state, in OpenVLA's files and in openpi's."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triga_embodied.vla.checkpoints.files import read_json
+from triga_envs.errors import UserError, suggest
+
+Figures = Mapping[str, Any]
+"""For each dimension: any of `mean`, `std`, `min`, `max`, `q01`, `q99`, and `mask`, false where none applies."""
+Statistics = dict[str, Figures]
+"""Under `action` and, if there are any, `state`."""
+
+_OPENVLA, _OPENPI = {"action": "action", "state": "proprio"}, {"action": "actions", "state": "state"}
+
+
+def in_checkpoint(folder: Path, key: str | None) -> tuple[str, Statistics]:
+    """A fine-tuned OpenVLA's own are in dataset_statistics.json. Its config.json still has those of pretraining."""
+    own = read_json(folder / "dataset_statistics.json", optional=True)
+    for file in sorted(folder.rglob("norm_stats.json"), reverse=True):
+        own[file.parent.relative_to(folder).as_posix().removeprefix("assets/")] = read_json(file).get("norm_stats")
+    inherited = read_json(folder / "config.json", optional=True).get("norm_stats") or {}
+    return _choose(own if own and key is None else inherited | own, key, str(folder))
+
+
+def in_file(file: Path, key: str | None) -> tuple[str, Statistics]:
+    contents = read_json(file)
+    return _choose({key or "default": contents["norm_stats"]} if "norm_stats" in contents else contents, key, str(file))
+
+
+def _choose(offered: Mapping[str, Any], key: str | None, origin: str) -> tuple[str, Statistics]:
+    if not offered:
+        raise UserError(f"{origin} has no statistics. Set policy.statistics to a JSON file, to fit, or to unit.")
+    choices = f"It has: {', '.join(sorted(offered))}."
+    if key is None and len(offered) > 1:
+        raise UserError(f"{origin} has several statistics, so set policy.statistics_key. {choices}")
+    chosen = next((name for name in offered if key in (None, name)), f"{key}_no_noops")
+    if chosen not in offered:
+        nearest = suggest(str(key), offered)
+        hint = f"{nearest} " if nearest.startswith("Did") else ""
+        raise UserError(f"policy.statistics_key={key} is not in {origin}. {hint}{choices}")
+    entry = offered[chosen] if isinstance(offered[chosen], dict) else {}
+    names = _OPENPI if "actions" in entry else _OPENVLA
+    if not isinstance(entry.get(names["action"]), dict):
+        raise UserError(f"{origin}: the statistics {chosen} have none for actions.")
+    return chosen, {ours: entry[theirs] for ours, theirs in names.items() if isinstance(entry.get(theirs), dict)}
+
+
+def measure(rows: np.ndarray) -> dict[str, Any]:
+    """rows: [samples, dimensions]."""
+    low, high = np.quantile(rows, [0.01, 0.99], axis=0)
+    # A dimension that seldom moves, such as a gripper, can have equal quantiles. Its moves must stay in range.
+    low, high = np.where(low < high, low, rows.min(0)), np.where(low < high, high, rows.max(0))
+    figures = {"mean": rows.mean(0), "std": rows.std(0), "min": rows.min(0), "max": rows.max(0)}
+    return {name: column.tolist() for name, column in (figures | {"q01": low, "q99": high}).items()}
+
+
+def unit(dimensions: int) -> dict[str, Any]:
+    """Return statistics that scale nothing."""
+    figures = {"mean": 0.0, "std": 1.0, "min": -1.0, "max": 1.0, "q01": -1.0, "q99": 1.0}
+    return {name: [value] * dimensions for name, value in figures.items()}
+
+
+def write_openvla(folder: Path, key: str, statistics: Statistics) -> None:
+    """OpenVLA's own loader reads them from config.json, and its evaluation scripts from the file beside it."""
+    entry = {key: {_OPENVLA[name]: figures for name, figures in statistics.items()}}
+    config = read_json(folder / "config.json")
+    _write(folder / "config.json", config | {"norm_stats": (config.get("norm_stats") or {}) | entry})
+    _write(folder / "dataset_statistics.json", entry)
+
+
+def write_openpi(folder: Path, key: str, statistics: Statistics) -> None:
+    """Write the statistics both where openpi looks for them and where RLinf does."""
+    known = ("mean", "std", "q01", "q99")
+    entry = {_OPENPI[name]: {field: figures.get(field) for field in known} for name, figures in statistics.items()}
+    for place in (folder / "assets" / key, folder / key):
+        place.mkdir(parents=True, exist_ok=True)
+        _write(place / "norm_stats.json", {"norm_stats": entry})
+
+
+def _write(file: Path, contents: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(contents, indent=2) + "\n", "utf-8")

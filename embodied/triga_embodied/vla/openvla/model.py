@@ -1,0 +1,177 @@
+"""OpenVLA: two vision towers and a Llama, which spells out an action a token at a time."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+
+from triga import UserError, seeds
+from triga.config import Config
+from triga.device import Compute
+from triga.ragged import Columns, Ragged
+from triga_embodied.vla import sizes
+from triga_embodied.vla.base import VLA
+from triga_embodied.vla.checkpoints import files, statistics
+from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
+from triga_embodied.vla.config import VLAConfig
+from triga_embodied.vla.nn.decoder import Decoder
+from triga_embodied.vla.nn.linear import Float32Linear, Projector, container
+from triga_embodied.vla.nn.vision import TimmTower
+from triga_embodied.vla.robot import prompts
+from triga_envs import Spec
+
+
+def to_bins(actions: Tensor, count: int) -> Tensor:
+    """Indices into the action ids. A higher one is a lower value."""
+    edges = torch.from_numpy(np.linspace(-1, 1, count)).to(actions.device)
+    return count - torch.bucketize(actions.clamp(-1, 1), edges, right=True)
+
+
+def from_bins(bins: Tensor, count: int) -> Tensor:
+    return (2 * (count - 1 - bins).clamp(0, count - 2).double() + 1) / (count - 1) - 1
+
+
+class OpenVLA(VLA):
+    low_precision_modules = ("vision_backbone", "projector", "language_model")
+    colours: Tensor
+    """[towers, mean and standard deviation, channels]."""
+
+    def __init__(
+        self, settings: VLAConfig, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
+    ) -> None:
+        super().__init__(settings, config, spec, checkpoint)
+        size = sizes.openvla(files.read_json(checkpoint.folder / "config.json"))
+        self.width, self.action_ids = size.llama.width, size.action_ids
+        self.bins, joined = size.action_ids.stop - size.action_ids.start, size.dino.width + size.siglip.width
+        self.prompt = prompts.LlamaPrompts(checkpoint.folder)
+        self.register_buffer("colours", _colours(checkpoint.folder / "preprocessor_config.json"), persistent=False)
+        with torch.device("meta"):
+            self.vision_backbone: Any = container(
+                featurizer=TimmTower(size.dino, dino=True), fused_featurizer=TimmTower(size.siglip, dino=False)
+            )
+            self.projector = Projector(joined, 4 * joined, self.width, self.width)
+            llama, head = Decoder(size.llama, "llama"), Float32Linear(self.width, size.vocabulary, bias=False)
+            llama.embed_tokens = container(weight=torch.empty(size.vocabulary, self.width))
+            self.language_model: Any = container(model=llama, lm_head=head)
+        self.add_heads(config)
+        if config.algorithm.critic:
+            self.value_head = self.critic([self.width, 512, 128, self.horizon], nn.GELU, last_bias=False)
+            if (values := self.value_head.mlp[-1].out_features) not in (1, self.horizon):
+                raise UserError(f"policy.path has a value head for {values} actions, and a chunk has {self.horizon}.")
+        self.load(compute)
+
+    def add_heads(self, config: Config) -> None:
+        return
+
+    def frozen_modules(self) -> Sequence[nn.Module]:
+        backbone = [self.vision_backbone, self.projector, self.language_model.model]
+        return {"nothing": [], "vision": backbone[:1], "backbone": backbone}[self.settings.freeze]
+
+    def cost(self, inputs: Columns) -> Tensor:
+        read = sizes.PATCHES * self.settings.cameras + self.horizon * self.robot.action_dims
+        return inputs["prompt"].lengths + read
+
+    def observe(self, obs: Columns) -> Columns:
+        ids = prompts.pack([self.prompt(text) for text in self.robot.instructions(obs)])
+        return {"frames": self.robot.frames(obs, self.device), "prompt": ids}
+
+    def pad_prompts(self, prompt: Ragged | prompts.Padded, device: torch.device) -> prompts.Padded:
+        return prompts.pad(prompt, device, left=True, multiple=self.prompt_multiple)
+
+    def tokens_by_module(self, inputs: Columns) -> Iterator[tuple[nn.Module, Tensor | int]]:
+        yield self.vision_backbone, sizes.PATCHES * self.settings.cameras
+        yield self.language_model.model, self.cost(inputs).cpu()
+
+    def label(self, targets: Tensor) -> Columns:
+        return {"bins": to_bins(targets, self.bins).flatten(1)}
+
+    def run_frozen_modules(self, inputs: Columns) -> Columns:
+        if self.settings.freeze == "backbone":
+            return {"hidden": self.read(inputs)}
+        return {"features": self.encode_images(inputs["frames"])}
+
+    def decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+        llama, (x, valid) = self.language_model.model, self.embed(inputs)
+        draws = seeds.uniform(keys, self.max_tokens)
+        hidden, context = llama(x, valid, causal=True, keep=True, last_tokens=1)
+        context = context.with_room(self.max_tokens - 1)
+        states, chosen = [], []
+        for number, draw in enumerate(draws.split(1, 1)):
+            states.append(hidden)
+            chosen.append(self.choose(hidden, draw, temperature))
+            if number < self.max_tokens - 1:
+                hidden = llama.step(self.embed_tokens(chosen[-1] + self.action_ids.start), context, x.shape[1] + number)
+        bins = {"bins": torch.cat(chosen, 1)}
+        tokens = self.log_probs(bins | {"hidden": torch.cat(states, 1)}, temperature, False) if temperature else {}
+        return from_bins(bins["bins"], self.bins)[:, None], bins, tokens
+
+    def log_probs(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        hidden = inputs["hidden"] if "hidden" in inputs else self.read(inputs)
+        tokens = self.likelihoods(hidden, inputs, temperature, entropy)
+        tokens = {name: column.unflatten(1, (self.horizon, -1)) for name, column in tokens.items()}
+        return tokens | ({"value": self.value_head(hidden[:, 0])[..., None]} if self.value_head else {})
+
+    def likelihoods(self, hidden: Tensor, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        """RL draws from the action ids alone. Imitation also teaches that no other id is right, since the authors'
+        decoder looks at them all."""
+        ids = slice(0, None) if "key" in inputs else self.action_ids
+        logprobs = (self.language_model.lm_head(hidden, ids) / temperature).log_softmax(-1)
+        chosen = inputs["bins"] + self.action_ids.start - ids.start
+        tokens = {"logprob": logprobs.gather(-1, chosen[..., None])[..., 0]}
+        return tokens | ({"entropy": -(logprobs.exp() * logprobs).sum(-1)} if entropy else {})
+
+    def choose(self, hidden: Tensor, draws: Tensor, temperature: float) -> Tensor:
+        logits = self.language_model.lm_head(hidden, self.action_ids)
+        if not temperature:
+            return logits.argmax(-1)
+        below = (logits.double() / temperature).softmax(-1).cumsum(-1) < draws[..., None]
+        return below.sum(-1).clamp(max=self.bins - 1)
+
+    def encode_images(self, frames: Tensor) -> Tensor:
+        """[decisions, cameras x patches, both towers' features]."""
+        pixels, towers = frames.flatten(0, 1) / 255, self.vision_backbone.children()
+        features = [tower((pixels - mean) / std) for tower, (mean, std) in zip(towers, self.colours, strict=True)]
+        return torch.cat(features, -1).unflatten(0, frames.shape[:2]).flatten(1, 2)
+
+    def embed_tokens(self, ids: Tensor) -> Tensor:
+        return embedding(ids, self.language_model.model.embed_tokens.weight)
+
+    def embed_observations(self, inputs: Columns) -> list[Tensor]:
+        """The tokens between the start of the prompt and its text."""
+        return [self.projector(inputs["features"] if "features" in inputs else self.encode_images(inputs["frames"]))]
+
+    def embed(self, inputs: Columns, *after: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The sequence, and where it is valid. Padding goes before the text, so that every row ends together."""
+        ids, valid = self.pad_prompts(inputs["prompt"], inputs["frames"].device)
+        before = [self.embed_tokens(torch.full_like(ids[:, :1], prompts.LLAMA_START)), *self.embed_observations(inputs)]
+        x = torch.cat([part.float() for part in (*before, self.embed_tokens(ids[:, 1:]), *after)], 1)
+        if valid is None:
+            return x, None
+        is_text = valid & (valid.cumsum(1) > 1)  # the prompt's own start has gone before the frames
+        sides = [sum(part.shape[1] for part in side) for side in (before, after)]
+        return x, nn.functional.pad(is_text[:, 1:], sides, value=True)
+
+    def read(self, inputs: Columns) -> Tensor:
+        """[decisions, tokens, width]: the hidden state that predicts each action token."""
+        x, valid = self.embed(inputs, self.embed_tokens(inputs["bins"][:, :-1] + self.action_ids.start))
+        return self.language_model.model(x, valid, causal=True, last_tokens=self.max_tokens)[0]
+
+    def write_files(self, folder: Path) -> None:
+        for pattern in ("*.json", "*.model", "*.py"):
+            for file in self.checkpoint.folder.glob(pattern):
+                if not file.name.startswith("adapter_"):  # transformers would look for its weights
+                    shutil.copyfile(file, folder / file.name)
+        statistics.write_openvla(folder, self.robot.key, self.robot.statistics)
+
+
+def _colours(file: Path) -> Tensor:
+    """The file's `means` and `stds` are ImageNet's. The ones applied, here, were rounded to bfloat16."""
+    try:
+        return torch.tensor([[tower["mean"], tower["std"]] for tower in files.read_json(file)["tvf_normalize_params"]])
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{file} has no tvf_normalize_params for the two towers.") from None

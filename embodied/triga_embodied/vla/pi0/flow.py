@@ -1,0 +1,51 @@
+"""Flow matching, and the two ways in which RL makes one of its steps a Gaussian. Time runs from 1, noise, to 0."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from triga_embodied.vla.nn.linear import Float32Linear, container
+from triga_embodied.vla.sizes import FLOW_DIMS
+
+
+def embed_time(time: Tensor, width: int) -> Tensor:
+    """[rows] to [rows, width]. The shortest period is 0.004, which float32 would not resolve."""
+    periods = 0.004 * 1000 ** torch.linspace(0, 1, width // 2, dtype=torch.float64, device=time.device)
+    angles = 2 * math.pi * time.double()[:, None] / periods
+    return torch.cat([angles.sin(), angles.cos()], 1).float()
+
+
+def training_time(uniform: Tensor) -> Tensor:
+    """0.001 + 0.999 Beta(1.5, 1), which favours the noisy end."""
+    return (0.001 + 0.999 * uniform ** (1 / 1.5)).float()
+
+
+def sde(x: Tensor, velocity: Tensor, time: Tensor, delta: float, level: float) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation of a step that adds noise, and drifts so as to keep the flow's marginals."""
+    variance = level**2 * time / (1 - time).clamp(min=delta)
+    mean = x - delta * velocity - variance * delta / (2 * time) * (x + (1 - time) * velocity)
+    return mean, (variance * delta).sqrt().expand_as(mean)
+
+
+class NoiseHead(nn.Module):
+    """From an action token's hidden state to a standard deviation for each dimension, between two bounds."""
+
+    logvar_min: Tensor
+    logvar_max: Tensor
+
+    def __init__(self, width: int, least: float, most: float) -> None:
+        super().__init__()
+        layers = (
+            container(linear_1=Float32Linear(*shape)) for shape in itertools.pairwise((width, 128, 64, FLOW_DIMS))
+        )
+        self.mlp_logvar: Any = container(moduleList=nn.ModuleList(layers))
+        self.register_buffer("logvar_min", torch.tensor([2 * math.log(least)]))
+        self.register_buffer("logvar_max", torch.tensor([2 * math.log(most)]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.mlp_logvar.moduleList:
+            x = layer.linear_1(x).tanh()
+        return ((self.logvar_min + (self.logvar_max - self.logvar_min) * (x + 1) / 2) / 2).exp()

@@ -1,0 +1,261 @@
+"""π0 and π0.5: a small Gemma, the expert, attends to the prefix and turns noise into a chunk."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, silu
+from torch.utils._pytree import tree_map_only
+
+from triga import UserError, seeds
+from triga.config import Config
+from triga.device import Compute, upload
+from triga.ragged import Columns, Ragged
+from triga_embodied import normal
+from triga_embodied.vla import sizes
+from triga_embodied.vla.base import VLA
+from triga_embodied.vla.checkpoints import files, statistics
+from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
+from triga_embodied.vla.config import Pi0Config, Pi05Config
+from triga_embodied.vla.nn.decoder import Decoder, KVCache
+from triga_embodied.vla.nn.linear import Float32Linear, container
+from triga_embodied.vla.pi0 import flow
+from triga_embodied.vla.pi0.paligemma import PaliGemma
+from triga_embodied.vla.robot import prompts
+from triga_embodied.vla.sizes import FLOW_DIMS
+from triga_envs import Spec
+
+
+class DenoiseStep(NamedTuple):
+    """One step from noisy actions towards clean ones. The first three are [decisions, horizon, 32]."""
+
+    deterministic: Tensor
+    """Where the step leads without noise."""
+    mean: Tensor
+    std: Tensor
+    """With `mean`, the Gaussian that a noisy step draws from."""
+    hidden: Tensor
+    """[decisions, horizon, width]: the expert's last states."""
+
+
+class Pi0(VLA):
+    """π0 reads the state and the time as tokens. π0.5 has the time in its norms, and any state in its prompt.
+
+    A decision keeps the `chain` of noisy actions around its scored steps, and the index of the `first` of those:
+    one step under Flow-SDE, and all under Flow-Noise. Log-probs, entropies and values follow RLinf's definitions.
+    """
+
+    low_precision_modules = ("paligemma_with_expert",)
+    settings: Pi0Config
+
+    def __init__(
+        self, settings: Pi0Config, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
+    ) -> None:
+        super().__init__(settings, config, spec, checkpoint)
+        if max(self.robot.action_dims, self.robot.state_dims * settings.uses_state) > FLOW_DIMS:
+            raise UserError(f"policy={settings.name} takes {FLOW_DIMS} dimensions at most. See policy.state_dims.")
+        size = sizes.pi0(files.read_json(checkpoint.folder / "config.json", optional=True))
+        self._adaptive, self._width = isinstance(settings, Pi05Config), size.expert.width
+        self.prompt = prompts.GemmaPrompts(
+            settings.tokenizer, checkpoint.folder, settings.max_prompt_tokens, size.vocabulary
+        )
+        width, from_prefix = self._width, config.algorithm.critic and settings.value_from != "expert"
+        padded_to = settings.max_prompt_tokens if from_prefix and settings.value_from == "padded_prefix" else None
+        with torch.device("meta"):
+            decoder = Decoder(size.expert, "adaptive" if self._adaptive else "gemma")
+            expert = container(model=decoder, lm_head=container(weight=torch.empty(size.vocabulary, width)))
+            self.paligemma_with_expert: Any = container(
+                paligemma=PaliGemma(size, output=from_prefix, padded_to=padded_to), gemma_expert=expert
+            )
+            self.unused = ["paligemma_with_expert.gemma_expert.lm_head"]
+            self.action_in_proj, self.action_out_proj = Float32Linear(FLOW_DIMS, width), Float32Linear(width, FLOW_DIMS)
+            if self._adaptive:
+                self.time_mlp_in, self.time_mlp_out = Float32Linear(width, width), Float32Linear(width, width)
+            else:
+                self.state_proj = Float32Linear(FLOW_DIMS, width)
+                self.action_time_mlp_in = Float32Linear(2 * width, width)
+                self.action_time_mlp_out = Float32Linear(width, width)
+        learned = settings.noise == "flow_noise"
+        self.noise_head = flow.NoiseHead(width, settings.min_std, settings.max_std) if learned else None
+        if config.algorithm.critic:
+            widths = [size.prefix.width, 1024, 512, 256, 1] if from_prefix else [width, 512, 256, 128, 1]
+            self.value_head = self.critic(widths, nn.ReLU, last_bias=True)
+        self.load(compute)
+
+    @property
+    def prefix(self) -> PaliGemma:
+        return self.paligemma_with_expert.paligemma
+
+    def frozen_modules(self) -> Sequence[nn.Module]:
+        by_setting = {"nothing": [], "vision": [self.prefix.model.vision_tower], "backbone": [self.prefix]}
+        return by_setting[self.settings.freeze]
+
+    def cost(self, inputs: Columns) -> Tensor:
+        steps = self.settings.denoise_steps if self.noise_head else 1
+        return inputs["prompt"].lengths + sizes.PATCHES * self.settings.cameras + steps * (self.horizon + 1)
+
+    def observe(self, obs: Columns) -> Columns:
+        texts = self.robot.instructions(obs)
+        state = self.robot.state(obs) if self.settings.uses_state else None
+        written: Any = state.cpu() if state is not None and self._adaptive else [None] * len(texts)
+        ids = prompts.pack(list(map(self.prompt, texts, written)))
+        inputs = {"frames": self.robot.frames(obs, self.device), "prompt": ids}
+        return inputs if state is None or self._adaptive else inputs | {"state": _widen(state)}
+
+    def pad_prompts(self, prompt: Ragged | prompts.Padded, device: torch.device) -> prompts.Padded:
+        return prompts.pad(prompt, device, multiple=self.prompt_multiple, width=self.prefix.padded_to)
+
+    def tokens_by_module(self, inputs: Columns) -> Iterator[tuple[nn.Module, Tensor | int]]:
+        patches = sizes.PATCHES * self.settings.cameras
+        prefix_tokens = patches + inputs["prompt"].lengths.cpu()
+        yield self.prefix.model.vision_tower, patches
+        yield self.prefix.model.language_model, prefix_tokens
+        yield self.paligemma_with_expert.gemma_expert.model, self.cost(inputs).cpu() - prefix_tokens
+
+    def label(self, targets: Tensor) -> Columns:
+        return {"actions": _widen(targets)}
+
+    def run_frozen_modules(self, inputs: Columns) -> Columns:
+        if self.settings.freeze == "vision":
+            return {"features": self.prefix.encode_images(inputs["frames"])}
+        context, summary = self._read_prefix(inputs)
+        layers = torch.stack(list(context.layers), 2)
+        # The valid tokens are worked out again on the host, where finding them does not wait for the device.
+        written = inputs["prompt"].lengths.cpu()[:, None]
+        patches = sizes.PATCHES * self.settings.cameras
+        text_start = layers.shape[1] - self.prefix.padded_to if self.prefix.padded_to else patches
+        places = torch.arange(layers.shape[1])
+        valid = (places < patches) | ((places >= text_start) & (places < text_start + written))
+        rows, tokens = upload(valid.nonzero().T, layers.device)
+        cache = Ragged.of(layers[rows, tokens], valid.sum(1))
+        return {"cache": cache} | ({} if summary is None else {"summary": summary})
+
+    def draw(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """[decisions, count, horizon, 32] normal draws, and a uniform one for each decision."""
+        noise = seeds.normal(keys, count * self.horizon * FLOW_DIMS).view(len(keys), count, self.horizon, FLOW_DIMS)
+        return noise, seeds.uniform(seeds.key(keys), 1)[:, 0]
+
+    def decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+        """Denoise a chunk, and keep the part of the chain that is scored.
+
+        Four steps lead through x0 ... x4. Under Flow-SDE, a decision that draws step 2 as its noisy one keeps
+        `first` = 2 and `chain` = [x2, x3]. Under Flow-Noise, every step is noisy: `first` = 0, and the chain is whole.
+        """
+        step_count = self.settings.denoise_steps
+        every_step_is_noisy = self.noise_head is not None
+        context, summary = self._context(inputs)
+        noise, uniform = self.draw(keys, 1 + step_count if temperature else 1)
+        first = torch.zeros_like(keys) if every_step_is_noisy else (uniform * step_count).long()
+        state = {"state": inputs["state"]} if "state" in inputs else {}
+
+        chain, steps = [noise[:, 0]], []
+        for index in range(step_count):
+            step = self._denoise_step(state, context, chain[-1], torch.full_like(first, index), temperature or 1.0)
+            actions = step.deterministic
+            if temperature:
+                sampled = step.mean + step.std * noise[:, 1 + index]
+                is_noisy_step = (first == index) | every_step_is_noisy
+                actions = torch.where(is_noisy_step[:, None, None], sampled, actions)
+            chain.append(actions)
+            steps.append(step)
+
+        scored_count = step_count if every_step_is_noisy else 1
+        rows = torch.arange(len(keys), device=keys.device)[:, None]
+        kept_links = first[:, None] + torch.arange(scored_count + 1, device=keys.device)
+        scored_steps = kept_links[:, :-1]
+        kept_chain = torch.stack(chain, 1)[rows, kept_links]
+        means = torch.stack([step.mean for step in steps], 1)[rows, scored_steps]
+        stds = torch.stack([step.std for step in steps], 1)[rows, scored_steps]
+        hidden = torch.stack([step.hidden for step in steps], 1)
+        tokens = self._tokens(kept_chain, means, stds, entropy=False) | self._value(hidden, summary)
+        return chain[-1], {"chain": kept_chain, "first": first}, tokens
+
+    def log_probs(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        context, summary = self._context(inputs)
+        if "key" in inputs:
+            noise, uniform = self.draw(inputs["key"], 1)
+            errors, hidden = self.errors(inputs, context, noise[:, 0], flow.training_time(uniform))
+            tokens = {"logprob": -errors.mean((1, 2), keepdim=True)}
+            tokens |= {"entropy": torch.zeros_like(errors)} if entropy else {}
+            return tokens | self._value(hidden[:, None], summary)
+        # The chain is known, so all its steps go through the expert together.
+        chain, count = inputs["chain"], inputs["chain"].shape[1] - 1
+        steps = (inputs["first"][:, None] + torch.arange(count, device=chain.device)).flatten()
+        if count > 1:
+            context = tree_map_only(Tensor, lambda part: part.repeat_interleave(count, 0), context)
+            inputs = {"state": inputs["state"].repeat_interleave(count, 0)} if "state" in inputs else {}
+        step = self._denoise_step(inputs, context, chain[:, :-1].flatten(0, 1), steps, temperature)
+        means, stds, hidden = (part.unflatten(0, (-1, count)) for part in (step.mean, step.std, step.hidden))
+        return self._tokens(chain, means, stds, entropy) | self._value(hidden, summary)
+
+    def errors(self, inputs: Columns, context: KVCache, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+        """The squared errors of flow matching, and the expert's hidden states."""
+        actions = inputs["actions"]
+        hidden = self.expert(inputs, context, actions.lerp(noise, time[:, None, None]), time)
+        return (self.action_out_proj(hidden) - (noise - actions)).square(), hidden
+
+    def expert(self, inputs: Columns, context: KVCache, x: Tensor, time: Tensor) -> Tensor:
+        """[decisions, horizon, width]: the hidden states of noisy actions `x`."""
+        tokens, clock = self.action_in_proj(x), flow.embed_time(time, self._width)
+        decoder = self.paligemma_with_expert.gemma_expert.model
+        if self._adaptive:
+            return decoder(tokens, past=context, condition=silu(self.time_mlp_out(silu(self.time_mlp_in(clock)))))[0]
+        tokens = torch.cat([tokens, clock[:, None].expand_as(tokens)], -1)
+        tokens = self.action_time_mlp_out(silu(self.action_time_mlp_in(tokens)))
+        is_action = torch.arange(1 + self.horizon, device=x.device) > 0
+        tokens = torch.cat([self.state_proj(inputs["state"])[:, None], tokens], 1)
+        return decoder(tokens, attention_mask=is_action[:, None] | ~is_action, past=context)[0][:, 1:]
+
+    def write_files(self, folder: Path) -> None:
+        config = files.read_json(self.checkpoint.folder / "config.json", optional=True)
+        (folder / "config.json").write_text(
+            json.dumps(config | {"action_horizon": self.horizon}, indent=2) + "\n", "utf-8"
+        )
+        shutil.copyfile(self.prompt.file, folder / prompts.PALIGEMMA)
+        statistics.write_openpi(folder, self.robot.key, self.robot.statistics)
+
+    def _context(self, inputs: Columns) -> tuple[KVCache, Tensor | None]:
+        if "cache" not in inputs:
+            return self._read_prefix(inputs)
+        cache, valid = prompts.pad(inputs["cache"], inputs["frames"].device, multiple=self.prompt_multiple)
+        return KVCache(valid, cache.unbind(2)), inputs.get("summary")
+
+    def _read_prefix(self, inputs: Columns) -> tuple[KVCache, Tensor | None]:
+        return self.prefix(inputs | {"prompt": self.pad_prompts(inputs["prompt"], inputs["frames"].device)})
+
+    def _denoise_step(
+        self, inputs: Columns, context: KVCache, x: Tensor, index: Tensor, temperature: float
+    ) -> DenoiseStep:
+        delta = 1 / self.settings.denoise_steps
+        time = 1 - index.double() * delta
+        hidden = self.expert(inputs, context, x, time)
+        velocity = self.action_out_proj(hidden)
+        deterministic = x - delta * velocity
+        if self.noise_head:
+            return DenoiseStep(deterministic, deterministic, temperature * self.noise_head(hidden), hidden)
+        level = temperature * self.settings.noise_level
+        mean, std = flow.sde(x, velocity, time.float()[:, None, None], delta, level)
+        return DenoiseStep(deterministic, mean, std, hidden)
+
+    def _tokens(self, chain: Tensor, means: Tensor, stds: Tensor, entropy: bool) -> Columns:
+        """Under Flow-Noise, the mean over the steps and the first draw. Flow-SDE's noise is fixed, with entropy 0."""
+        deviations, log_stds = chain[:, 1:] - means, stds.log()
+        if self.noise_head:
+            deviations, log_stds = torch.cat([chain[:, :1], deviations], 1), pad(log_stds, (0, 0, 0, 0, 1, 0))
+        tokens = {"logprob": normal.logprob(deviations, log_stds).mean(1)}
+        return tokens | ({"entropy": normal.entropy(log_stds).mean(1) * bool(self.noise_head)} if entropy else {})
+
+    def _value(self, hidden: Tensor, summary: Tensor | None) -> Columns:
+        """hidden: [decisions, steps, horizon, width]. A sampler has every step's, and a trainer the scored ones'."""
+        if self.value_head is None:
+            return {}
+        read = hidden.mean(2) if summary is None else summary[:, None]
+        return {"value": self.value_head(read.detach()).mean(1, True)}  # as in RLinf, its errors leave the flow alone
+
+
+def _widen(x: Tensor) -> Tensor:
+    return pad(x.float(), (0, FLOW_DIMS - x.shape[-1]))

@@ -1,0 +1,1 @@
+"""Between a robot and a network: resizing frames, tokenising instructions and scaling actions."""

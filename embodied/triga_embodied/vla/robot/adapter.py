@@ -1,0 +1,174 @@
+"""A checkpoint's conventions, fitted to an environment: raw observations in, and the robot's commands out."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from triga import UserError, builders
+from triga.config import Config
+from triga.device import upload
+from triga.ragged import Columns, size
+from triga_embodied.cameras import warn_of_unread_cameras
+from triga_embodied.simulators.demonstrations import DemonstrationsBuilder
+from triga_embodied.vla.checkpoints import statistics
+from triga_embodied.vla.checkpoints.statistics import Statistics
+from triga_embodied.vla.config import VLAConfig
+from triga_embodied.vla.robot import images
+from triga_embodied.vla.robot.transforms import Delta, Gripper, Scale, Select, Transform
+from triga_envs import Spec
+
+log = logging.getLogger("triga.vla")
+
+CAMERAS = ("image", "wrist_image", "right_wrist_image")
+_OPENS = {"libero": -1, "bridge": 1}
+
+
+class Robot(nn.Module):
+    """`action_dims` and `state_dims` are the network's."""
+
+    def __init__(self, config: VLAConfig, spec: Spec, folder: Path, run_config: Config) -> None:
+        super().__init__()
+        self._config, self._task, self._turned = config, spec.tasks[0], spec.upside_down != config.rotate
+        self.cameras, self.chunk = CAMERAS[: config.cameras], spec.chunk
+        self.reads = [*self.cameras, *["state"] * (config.uses_state or config.delta_dims > 0)]
+        self.state_dims = self._check(spec)
+        if config.instruction is None and "instruction" in spec.shapes:
+            self.reads.append("instruction")
+        elif config.instruction is None:
+            log.warning(f"{self._task} has no instruction, so the policy gets its name. Set policy.instruction.")
+        warn_of_unread_cameras(config.name, spec, self.reads)
+
+        self.action_dims = max(config.action_dims) + 1 if config.action_dims else spec.action_shape[0]
+        self.key, self.statistics = self._find_statistics(folder, run_config)
+        covered = self._covered("action", self.action_dims, bool(config.action_dims))
+        self.action_dims = self.action_dims if config.pads_actions else covered
+        self._moves = nn.ModuleList([self._scale("action", self.action_dims), *self._conversions()])
+        if config.uses_state:
+            self._covered("state", self.state_dims, False)
+            self._state = self._scale("state", self.state_dims)
+
+    @property
+    def host_cameras(self) -> tuple[str, ...]:
+        """The cameras whose frames are first needed on the host, where the JPEG codec is."""
+        return self.cameras if self._config.resize == "jpeg_lanczos" else ()
+
+    def frames(self, obs: Columns, device: torch.device) -> Tensor:
+        """[decisions, cameras, 224, 224, 3] bytes, resized on `device`."""
+
+        def prepare(frames: Tensor) -> Tensor:
+            frames = frames.to(torch.uint8)
+            frames = frames.flip(1, 2) if self._turned else frames
+            frames = images.jpeg(frames) if self.host_cameras else frames
+            frames = images.RESIZES[self._config.resize](upload(frames, device))
+            return images.crop(frames, self._config.crop) if self._config.crop < 1 else frames
+
+        return torch.stack([prepare(obs[camera]) for camera in self.cameras], 1)
+
+    def instructions(self, obs: Columns) -> list[str]:
+        if "instruction" in self.reads:
+            return [bytes(row).decode() for row in obs["instruction"].tuples()]
+        return [self._task if self._config.instruction is None else self._config.instruction] * size(obs)
+
+    def state(self, obs: Columns) -> Tensor:
+        """Normalised, in float64."""
+        return self._state.inverse(raw := self._raw_state(obs), raw)
+
+    def commands(self, actions: Tensor, obs: Columns) -> Tensor:
+        """The chunk to run, from the network's [decisions, horizon, dimensions or more]."""
+        actions, state = actions[:, : self.chunk, : self.action_dims].double(), self._raw_state(obs)
+        for move in self._moves:
+            actions = move(actions, state)
+        return actions.float()
+
+    def targets(self, chunks: Tensor, obs: Columns, horizon: int) -> Tensor:
+        """What the network should give for a demonstrated chunk, in float64. Its last action fills the horizon."""
+        steps = torch.arange(horizon, device=chunks.device).clamp(max=chunks.shape[1] - 1)
+        return _undo(self._moves, chunks[:, steps].double(), self._raw_state(obs))
+
+    def _raw_state(self, obs: Columns) -> Tensor:
+        state = obs["state"].double() if "state" in self.reads else torch.zeros(())
+        return state[:, list(self._config.state_dims)] if self._config.state_dims and state.dim() else state
+
+    def _check(self, spec: Spec) -> int:
+        """Returns the size of the state that is read."""
+        config = self._config
+        if len(spec.action_shape) != 1 or any(spec.choices):
+            raise UserError(f"policy={config.name} needs an environment whose actions are vectors of real numbers.")
+        if absent := [key for key in self.reads if key not in spec.shapes]:
+            fewer = (
+                f" If it was trained with fewer, set policy.cameras={CAMERAS.index(absent[0])}."
+                if absent[0] in CAMERAS[1:]
+                else ""
+            )
+            fix = " On LIBERO, set env.wrist_camera=true." * (absent[0] == "wrist_image") + fewer
+            raise UserError(f"policy={config.name} needs `{absent[0]}`, but {self._task} gives {[*spec.shapes]}.{fix}")
+        if config.action_dims and len(config.action_dims) != spec.action_shape[0]:
+            count = len(config.action_dims)
+            raise UserError(f"policy.action_dims names {count} dimensions. {self._task} takes {spec.action_shape[0]}.")
+        if "state" not in self.reads:
+            return 0
+        if max(config.state_dims or [0]) >= (offered := spec.shapes["state"][0]):
+            raise UserError(f"policy.state_dims goes past the {offered} numbers in the state of {self._task}.")
+        count = len(config.state_dims or range(offered))
+        if config.delta_dims > min(count, spec.action_shape[0]):
+            raise UserError(f"policy.delta_dims={config.delta_dims} is more than the actions or the state have.")
+        return count
+
+    def _conversions(self) -> list[Transform]:
+        """Return the transforms from the data set's units to the robot's."""
+        config, moves = self._config, list[Transform]()
+        moves += [Delta(config.delta_dims)] if config.delta_dims else []
+        moves += [Select(config.action_dims, self.action_dims)] if config.action_dims else []
+        return moves + ([Gripper(_OPENS[config.gripper])] if config.gripper in _OPENS else [])
+
+    def _scale(self, what: str, dimensions: int) -> Scale:
+        """A run's checkpoints keep statistics that were fitted, since the data set may change."""
+        config = self._config
+        return Scale(self.statistics[what], config.normalize, config.eps, dimensions, config.statistics == "fit")
+
+    def _covered(self, what: str, needed: int, may_exceed: bool) -> int:
+        covered = Scale.length(self.statistics.get(what), self._config.normalize, what)
+        if covered < needed or (covered > needed and not may_exceed and not self._config.pads_actions):
+            fix = f"policy.{what}_dims chooses among the longer's. policy.statistics_key chooses other statistics."
+            if covered < needed and what == "action":
+                fix = "In ManiSkill, env.kwargs.control_mode=pd_ee_delta_pose gives a Panda 7."
+            raise UserError(
+                f"the statistics {self.key} are for {covered} numbers of {what}, but {self._task} has {needed}. {fix}"
+            )
+        return covered
+
+    def _find_statistics(self, folder: Path, run_config: Config) -> tuple[str, Statistics]:
+        source, key = self._config.statistics, self._config.statistics_key
+        if source == "checkpoint":
+            return statistics.in_checkpoint(folder, key)
+        if source not in ("fit", "unit"):
+            return statistics.in_file(Path(source).expanduser(), key)
+        if source == "unit":
+            action, state = statistics.unit(self.action_dims), statistics.unit(self.state_dims)
+        else:
+            demonstrations = builders.env(run_config)
+            assert isinstance(demonstrations, DemonstrationsBuilder)
+            chunks, states = (torch.from_numpy(rows).double() for rows in demonstrations.sample())
+            states = states[:, list(self._config.state_dims)] if self._config.state_dims else states
+            gripping = chunks[..., -1]
+            if self._config.gripper == "libero" and 0 <= gripping.min() < gripping.max():
+                raise UserError(
+                    "policy.gripper=libero takes a gripper that opens at -1 and closes at 1, but in these "
+                    "demonstrations it is never negative. To learn it as it is recorded, set policy.gripper=none."
+                )
+            action = statistics.measure(_undo(self._conversions(), chunks, states).flatten(0, 1).numpy())
+            state = statistics.measure(states.numpy()) if states.numel() else {}
+        if not self._config.pads_actions:  # OpenVLA's gripper is not scaled
+            gripper = (self._config.action_dims or range(self.action_dims))[-1]
+            action["mask"] = [dim != gripper or self._config.gripper == "none" for dim in range(self.action_dims)]
+        return key or "default", {"action": action} | ({"state": state} if state.get("mean") else {})
+
+
+def _undo(moves: Iterable[nn.Module], actions: Tensor, state: Tensor) -> Tensor:
+    for move in reversed(list(moves)):
+        assert isinstance(move, Transform)
+        actions = move.inverse(actions, state)
+    return actions

@@ -1,0 +1,96 @@
+"""How published pipelines bring a frame to 224 px. Each maps [frames, height, width, 3] bytes to bytes.
+
+OpenVLA's were TensorFlow's. A pixel that is one level off moves an action, so these keep its order of float32 steps.
+"""
+
+import io
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from triga.device import full_precision, upload
+from triga_embodied.vla.robot import resample
+from triga_embodied.vla.sizes import SIDE
+
+
+def jpeg(frames: Tensor) -> Tensor:
+    """There and back, as TensorFlow does it. Pillow's own decoder lacks its fast transform, and is a level off."""
+    import simplejpeg
+
+    def trip(image: Image.Image) -> np.ndarray:
+        image.save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling="4:2:0")
+        return simplejpeg.decode_jpeg(encoded.getvalue(), fastdct=True, fastupsample=False)
+
+    return resample.on_host(frames, trip)
+
+
+def lanczos(frames: Tensor) -> Tensor:
+    """Rows and then columns, rounded once."""
+    for _ in range(2):
+        taps, weights = (upload(torch.from_numpy(table), frames.device) for table in _lanczos_taps(frames.shape[1]))
+        total = torch.zeros((), device=frames.device)
+        for tap, weight in zip(taps, weights, strict=True):
+            total = total + frames[:, tap] * weight[:, None, None]
+        frames = total.transpose(1, 2).contiguous()
+    return _bytes(frames)
+
+
+@cache
+def _lanczos_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """[taps, 224]: the pixels that each output is drawn from, and their weights."""
+    step = 1 / (np.float32(SIDE) / size)
+    stretch, centres = max(step, np.float32(1)), (np.arange(SIDE, dtype=np.float32) + 0.5) * step
+    taps = np.ceil(centres - 3 * stretch - 0.5) + np.arange(2 * math.ceil(3 * stretch) + 1, dtype=np.float32)[:, None]
+    x, pi = np.abs((taps + 0.5 - centres) * (1 / stretch)), np.float32(math.pi)
+    sine, third = (np.sin(angle.astype(np.float64)).astype(np.float32) for angle in (pi * x, pi * x / 3))
+    weights = np.where(x > 1e-3, 3 * sine * third / (pi * pi * x * x).clip(min=1e-9), 1)
+    weights *= (x <= 3) & (taps >= 0) & (taps < size)
+    return taps.clip(0, size - 1).astype(np.int64), weights * (1 / weights.sum(0))
+
+
+@full_precision()
+def bicubic(frames: Tensor, size: tuple[int, ...] = (SIDE, SIDE)) -> Tensor:
+    resized = torch.nn.functional.interpolate(frames.permute(0, 3, 1, 2).float(), size, mode="bicubic", antialias=True)
+    return _bytes(resized.permute(0, 2, 3, 1))
+
+
+def pillow(frames: Tensor) -> Tensor:
+    return resample.resize(frames, SIDE, SIDE, Image.Resampling.BICUBIC)
+
+
+def pad(frames: Tensor) -> Tensor:
+    """Keeps the aspect ratio, between black bars."""
+    height, width = (max(1, int(side / (max(frames.shape[1:3]) / SIDE))) for side in frames.shape[1:3])
+    resized = resample.resize(frames, height, width, Image.Resampling.BILINEAR)
+    top, left = (SIDE - height) // 2, (SIDE - width) // 2
+    return torch.nn.functional.pad(resized, (0, 0, left, SIDE - width - left, top, SIDE - height - top))
+
+
+def crop(frames: Tensor, area: float) -> Tensor:
+    """The centre of a 224 px frame, stretched back."""
+    start = (1 - (side := np.sqrt(np.float32(area)))) / 2
+    step = ((start + side) - start) * (SIDE - 1) / (SIDE - 1)
+    places = upload(torch.from_numpy(start * (SIDE - 1) + np.arange(SIDE, dtype=np.float32) * step), frames.device)
+    low, high, share = places.floor().long(), places.ceil().long().clamp(max=SIDE - 1), places.frac()
+    x = frames * (1 / 255)
+    x = x[:, :, low] + (x[:, :, high] - x[:, :, low]) * share[:, None]
+    x = x[:, low] + (x[:, high] - x[:, low]) * share[:, None, None]
+    return (x.clamp(0, 1) * 255.5).to(torch.uint8)
+
+
+RESIZES: dict[str, Callable[[Tensor], Tensor]] = {
+    "jpeg_lanczos": lanczos,
+    "bicubic": bicubic,
+    "pillow": pillow,
+    "pad": pad,
+}
+"""The function for each value of `policy.resize`. `jpeg_lanczos` takes frames that have been through `jpeg`."""
+
+
+def _bytes(frames: Tensor) -> Tensor:
+    return frames.round().clamp(0, 255).to(torch.uint8).contiguous()

@@ -1,0 +1,138 @@
+"""LeRobot's data sets, versions 2 and 3, with frames in the tables or in videos."""
+
+import io
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.parquet as parquet
+from PIL import Image
+
+from triga_envs.adapters.demonstrations.recording import KEYS, Recording, check_columns, checked, reading
+from triga_envs.errors import UserError
+
+
+class _Episode(NamedTuple):
+    number: int
+    file: Path
+    first: int
+    """The episode's first row in its table."""
+
+
+class LeRobot(Recording):
+    def __init__(self, folder: Path, columns: Mapping[str, str]) -> None:
+        self._folder = folder
+        with reading(folder / "meta/info.json"):
+            info = self._info = json.loads((folder / "meta/info.json").read_bytes())
+            self._kinds = {name: feature["dtype"] for name, feature in info["features"].items()}
+            if not str(version := info["codebase_version"]).startswith(("v2", "v3")):
+                raise UserError(f"{folder} is a LeRobot data set of version {version}. Versions 2 and 3 can be read.")
+        self._columns = _choose(self._kinds, columns, folder)
+        self._tasks = _tasks(folder / "meta")
+        self._videos = {
+            row["episode_index"]: row
+            for file in sorted(folder.glob("meta/episodes/*/*.parquet"))
+            for row in _rows(file, r"episode_index|videos/.*")
+        }
+        # The tables say where each episode is. Some converted data sets' indices have it wrong.
+        self._episodes, self.lengths = [], []
+        for file in sorted(folder.glob("data/**/*.parquet")):
+            with reading(file):
+                numbers = parquet.read_table(file, columns=["episode_index"])["episode_index"].to_numpy()
+            firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+            self._episodes += [_Episode(int(numbers[first]), file, int(first)) for first in firsts]
+            self.lengths += np.diff(firsts, append=len(numbers)).tolist()
+        if len(self._episodes) < info.get("total_episodes", 0):
+            raise UserError(f"{folder} has {len(self._episodes)} of its {info['total_episodes']} episodes under data/.")
+
+    def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+        (number, file, first), names = self._episodes[episode], self._columns
+        wanted = [names[key] for key in ("action", "state") if key in names]
+        with reading(file):
+            rows = _slice(file, wanted, first, self.lengths[episode]).to_pydict()
+            return checked(rows[names["action"]], rows.get(names.get("state")), f"{file}: episode {number}")
+
+    def look(self, episode: int, step: int) -> dict[str, Any]:
+        number, file, first = self._episodes[episode]
+        cameras = {key: name for key, name in self._columns.items() if key.endswith("image")}
+        stored = [name for name in cameras.values() if self._kinds[name] != "video"]
+        with reading(file):
+            (row,) = _slice(file, [*stored, "task_index", "timestamp"], first + step, 1).to_pylist()
+            frames = {
+                key: self._picture(row[name]) if name in stored else self._frame(name, number, row["timestamp"])
+                for key, name in cameras.items()
+            }
+            if row["task_index"] not in self._tasks:
+                raise UserError(
+                    f"{self._folder / 'meta'} lists no task {row['task_index']}, which episode {number} has."
+                )
+            return frames | {"instruction": self._tasks[row["task_index"]]}
+
+    def _picture(self, cell: Mapping[str, Any]) -> np.ndarray:
+        source = io.BytesIO(cell["bytes"]) if cell["bytes"] else self._folder / cell["path"]
+        return np.asarray(Image.open(source).convert("RGB"))
+
+    def _frame(self, camera: str, episode: int, time: float) -> np.ndarray:
+        import av
+
+        prefix = f"videos/{camera}/"
+        place = {key.removeprefix(prefix): value for key, value in self._videos.get(episode, {}).items()}
+        place |= {"episode_index": episode, "episode_chunk": episode // self._info["chunks_size"], "video_key": camera}
+        file, time = self._folder / self._info["video_path"].format(**place), time + place.get("from_timestamp", 0)
+        slack = 0.5 / self._info["fps"]
+        with reading(file), av.open(str(file)) as video:
+            video.seek(int(max(0, time - slack) * av.time_base))
+            frame = next((frame for frame in video.decode(video=0) if frame.time > time - slack), None)
+            if frame is None or frame.time > time + slack:
+                raise UserError(f"{file} has no frame at {time:.3f} s, where episode {episode} needs one.")
+            return frame.to_ndarray(format="rgb24")
+
+
+def _choose(kinds: Mapping[str, str], given: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """The feature for each key. One that is not `given` is found by its usual names, if only one has them."""
+    check_columns(given, list(kinds), folder)
+    cameras = [name for name, kind in kinds.items() if kind in ("image", "video") and "depth" not in name]
+    wrists = [name for name in cameras if re.search(r"wrist|hand|gripper|image2$", name)]
+    right = [name for name in wrists if "right" in name and len(wrists) > 1]
+    usual = {
+        "image": [name for name in cameras if name not in wrists],
+        "wrist_image": [name for name in wrists if name not in right],
+        "right_wrist_image": right,
+        "state": [name for name in kinds if name in ("observation.state", "state")],
+        "action": [name for name in kinds if name in ("action", "actions")],
+    }
+    chosen = dict(given)
+    for key in (key for key in KEYS if key not in given):
+        found = [name for name in usual[key] if name not in given.values()]
+        if len(found) > 1 or (not found and key in ("image", "action")):
+            raise UserError(f"{folder}: set env.columns.{key} to one of: {', '.join(found or kinds)}.")
+        chosen |= {key: found[0]} if found else {}
+    return chosen
+
+
+def _tasks(meta: Path) -> dict[int, str]:
+    file = meta / "tasks.parquet" if (meta / "tasks.parquet").exists() else meta / "tasks.jsonl"
+    with reading(file):
+        if file.suffix == ".parquet":
+            rows = parquet.read_table(file).to_pylist()
+        else:
+            rows = [json.loads(line) for line in file.read_text("utf-8-sig").split("\n") if line.strip()]
+        return {row["task_index"]: row["task" if "task" in row else "__index_level_0__"] for row in rows}
+
+
+def _rows(file: Path, pattern: str) -> list[dict[str, Any]]:
+    with reading(file):
+        names = [name for name in parquet.read_schema(file).names if re.fullmatch(pattern, name)]
+        return parquet.read_table(file, columns=names).to_pylist()
+
+
+def _slice(file: Path, columns: list[str], first: int, count: int) -> Any:
+    """Some rows, reading only the row groups that hold them."""
+    with parquet.ParquetFile(file) as table:
+        ends = np.cumsum([0, *(table.metadata.row_group(group).num_rows for group in range(table.num_row_groups))])
+        start, last = np.searchsorted(ends, [first, first + count - 1], side="right") - 1
+        groups = table.read_row_groups(range(start, last + 1), columns, use_threads=False)
+    return groups.slice(first - ends[start], count)

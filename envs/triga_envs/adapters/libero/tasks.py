@@ -1,0 +1,103 @@
+"""LIBERO's files, read without importing it: its own reader needs torch, and unpickles anything."""
+
+import codecs
+import importlib.util
+import pickle
+import re
+import runpy
+import sys
+import zipfile
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triga_envs.errors import MissingAssets, UserError, suggest
+
+TIME_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+"""Each suite's time limit, as OpenVLA and openpi evaluate. LIBERO sets none."""
+_ASSETS = ("articulated_objects", "scenes", "stable_hope_objects", "stable_scanned_objects", "turbosquid_objects")
+
+
+class Task(NamedTuple):
+    suite: str
+    stem: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.suite}/{self.stem}"
+
+    @property
+    def instruction(self) -> str:
+        """The text comes from the file's name, as in the benchmark and its demonstrations. The one inside can
+        differ."""
+        return re.sub(r"^[A-Z_]+SCENE\d+_", "", self.stem).replace("_", " ")
+
+    @property
+    def definition(self) -> Path:
+        return root() / "bddl_files" / self.suite / f"{self.stem}.bddl"
+
+    def initial_states(self) -> np.ndarray:
+        """[trials, time + positions + velocities]."""
+        with zipfile.ZipFile(root() / "init_files" / self.suite / f"{self.stem}.pruned_init") as archive:
+            name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+            return _ArrayReader(archive.open(name)).load()
+
+
+@cache
+def root() -> Path:
+    spec = importlib.util.find_spec("libero")
+    assert spec and spec.submodule_search_locations
+    return Path(next(iter(spec.submodule_search_locations))) / "libero"
+
+
+def select(selection: str) -> list[Task]:
+    """Suites, or their tasks by number or name, joined with +: `libero_goal`, `spatial+10/3`, `libero_130`."""
+    stems = runpy.run_path(str(root() / "benchmark/libero_suite_task_map.py"))["libero_task_map"]
+    chosen: list[Task] = []
+    for part in re.split(r"[+,]", selection):
+        typed, slash, one = part.strip().partition("/")
+        suite = "libero_" + re.sub(r"^libero[-_]", "", typed.lower()).replace("long", "10")
+        if suite in ("libero_130", "libero_all") and not slash:
+            chosen += [Task(name, stem) for name in TIME_LIMITS for stem in stems[name]]
+        elif suite not in TIME_LIMITS:
+            known = [name.removeprefix("libero_") for name in (*TIME_LIMITS, "libero_130")]
+            raise UserError(f"env.id: LIBERO has no suite {typed}. {suggest(suite.removeprefix('libero_'), known)}")
+        elif not slash:
+            chosen += [Task(suite, stem) for stem in stems[suite]]
+        elif one in stems[suite] or (one.isdecimal() and int(one) < len(stems[suite])):
+            chosen.append(Task(suite, stems[suite][int(one)] if one.isdecimal() else one))
+        else:
+            hint = "" if one.isdecimal() else suggest(one, stems[suite])
+            raise UserError(f"env.id: {suite} has tasks 0 to {len(stems[suite]) - 1}, and no {one}. {hint}".strip())
+    return list(dict.fromkeys(chosen))
+
+
+def require_assets() -> None:
+    """LIBERO would fetch them in every process at once, and go on if that failed."""
+    own = root() / "assets"
+    folder = own if own.exists() else Path.home() / ".cache/libero/assets"
+    if not all((folder / name).is_dir() for name in _ASSETS):
+        beside = Path(sys.executable).with_name("link_assets")
+        command = f"hf download lerobot/libero-assets --repo-type dataset --local-dir {folder}"
+        fix = f"{beside} --fetch libero" if beside.exists() else command
+        raise MissingAssets(f"LIBERO needs its assets. Fetch them with `{fix}`.")
+
+
+def departures(mujoco_version: str) -> list[str]:
+    version = tuple(int(part) for part in mujoco_version.split(".")[:3] if part.isdecimal())
+    changes = {(3, 3, 3): "renders LIBERO's floors darker", (3, 4): "settles a bowl in libero_spatial/5 elsewhere"}
+    return [f"MuJoCo {mujoco_version} {change}" for since, change in changes.items() if version >= since]
+
+
+class _ArrayReader(pickle.Unpickler):
+    """Reads a NumPy array, and refuses any other object."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        known = {"_reconstruct": np.empty(0).__reduce__()[0], "ndarray": np.ndarray, "dtype": np.dtype}
+        if (module, name) == ("_codecs", "encode"):
+            return codecs.encode
+        if module.split(".")[0] == "numpy" and name in known:
+            return known[name]
+        raise UserError(f"a file of LIBERO's initial states holds a {module}.{name}, which is not an array.")

@@ -1,0 +1,1 @@
+"""Running simulators behind the `Env` protocol: child processes, shared memory, restarts and videos."""

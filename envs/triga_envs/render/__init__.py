@@ -1,0 +1,1 @@
+"""Choosing a device and a driver to render with, for OpenGL and Vulkan."""

@@ -1,0 +1,1 @@
+"""The commands `triga data`, `triga grade` and `triga from-verl`."""

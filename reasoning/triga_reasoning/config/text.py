@@ -1,0 +1,103 @@
+"""The settings of language models, their problems and their rewards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+from omegaconf import MISSING
+
+from triga import pretrained
+from triga.config import Config, EnvConfig, PolicyConfig, RolloutConfig, user_functions
+from triga.config.schema import Count, Natural, above
+from triga_reasoning.config.reward import RewardConfig
+from triga_reasoning.data import DataConfig
+
+LOGITS = 2**26
+"""The most logits that scoring holds at once."""
+
+
+@dataclass
+class TextRolloutConfig(RolloutConfig):
+    group_size: Count = 8
+    """The number of completions that are sampled for each prompt."""
+    max_new_tokens: Count = 1024
+    """The most tokens that the model may write in each turn."""
+    turns: Count = 1
+    """The most turns that the model gets. In each but the last, it may call `tools`."""
+
+
+@dataclass
+class TextConfig(Config):
+    rollout: TextRolloutConfig = field(default_factory=TextRolloutConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    tools: list[str] = field(default_factory=list)
+    """The functions that the model may call, each as `FILE.py:NAME`."""
+
+    def paths(self) -> dict[str, str | None]:
+        return super().paths() | {
+            "policy.tokenizer": getattr(self.policy, "tokenizer", None),
+            **self.data.paths(),
+            **{f"reward.function[{at}]": part.rpartition(":")[0] for at, part in enumerate(self.reward.parts)},
+            **{f"tools[{at}]": tool.rpartition(":")[0] for at, tool in enumerate(self.tools)},
+        }
+
+    def identity_keys(self) -> set[str]:
+        return super().identity_keys() | {"data.train"}
+
+    def smoke_limits(self) -> dict[str, int]:
+        return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8}
+
+
+@dataclass
+class ProblemsConfig(EnvConfig):
+    name: str = "problems"
+
+    builder = "triga_reasoning.builders:ProblemsBuilder"
+
+    def validate(self, config: Config) -> Iterator[str]:
+        if not isinstance(config, TextConfig) or not isinstance(config.policy, CausalLMConfig):
+            yield "env=problems needs policy=causal_lm, in a recipe that builds on `text`."
+            return
+        yield from config.data.validate()
+        yield from config.reward.validate()
+        if bool(config.tools) != (config.rollout.turns > 1):
+            yield "tools need rollout.turns of 2 or more, and further turns need tools."
+        for tool in config.tools:
+            yield from user_functions.validate("tools", tool)
+
+
+@dataclass
+class CausalLMConfig(PolicyConfig):
+    name: str = "causal_lm"
+    path: str = MISSING
+    """The model to start from: a folder, a name on the Hugging Face hub, or `modelscope:OWNER/NAME`."""
+    tokenizer: str | None = None
+    """The tokenizer, as a folder or a hub name. Unset, it is the model's own."""
+    lora_rank: Natural = 0
+    """The rank of the LoRA adapter on every linear layer but the output. At 0 there are no adapters, and the whole
+    model trains."""
+    lora_alpha: Annotated[float | None, above(0)] = None
+    """LoRA's alpha, which scales the adapters by alpha over the rank. Unset, it equals the rank."""
+    trust_remote_code: bool = False
+    """Whether the checkpoint's own code may run, for a model or a tokenizer that transformers lacks."""
+    thinking: bool | None = None
+    """The value of the chat template's `enable_thinking`, as in Qwen3. Unset, the template's default holds."""
+    image_options: dict[str, Any] = field(default_factory=dict)
+    """Options for a vision-language model's image processor, such as `max_pixels` or `do_image_splitting`."""
+
+    builder = "triga_reasoning.builders:CausalLMBuilder"
+    identity: ClassVar[tuple[str, ...]] = ("name", "path", "lora_rank", "lora_alpha")
+
+    def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
+        if not self.lora_rank:
+            yield "policy.lora_alpha", "policy.lora_rank=0"
+
+    def validate(self, config: Config) -> Iterator[str]:
+        yield from pretrained.validate_path("policy.path", self.path)
+        if self.tokenizer:
+            yield from pretrained.validate_path("policy.tokenizer", self.tokenizer)
+        if not isinstance(config.env, ProblemsConfig):
+            yield "policy=causal_lm needs env=problems."

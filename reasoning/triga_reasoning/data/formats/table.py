@@ -1,0 +1,138 @@
+"""CSV and TSV, as spreadsheets and people write them."""
+
+import ast
+import csv
+import io
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from triga import UserError
+from triga_reasoning.data.answers import answer_text
+from triga_reasoning.data.columns import BadRow, ReadOptions, among
+from triga_reasoning.data.formats.textfile import read_text
+
+log = logging.getLogger("triga.data")
+
+_HEADER_WITHIN = 100
+"""Lines."""
+_STRUCTURED = ("prompt", "messages", "reward_model", "extra_info", "images", "choices", "options")
+_NO_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+)|n/a|nan", re.IGNORECASE)
+_FLOAT = re.compile(r"-?\d+\.0|-?\d(\.\d+)?(E[-+]?\d\d?|e[-+]\d\d)")
+"""A float as programs write one. Another form, such as 2e-1, may be about Euler's number."""
+_DECIMAL_COMMA = re.compile(r"-?(\d+|[1-9]\d{0,2}([.\s]\d{3})+)(,\d+)?")
+_DECIMAL_POINT = re.compile(r"-?\d*\.(?!\d{3}$)\d+")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+
+
+def rows(file: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The rows below the header, each with its first line."""
+    lines = io.StringIO(read_text(str(file))).readlines()
+    csv.field_size_limit(2**31 - 1)  # the limit is on a row, in every format alike
+    if not any(line.strip() for line in lines):
+        return
+    top, separator = _header(file, lines, options)
+    (_, header), *records = _records(file, lines, top, separator)
+    answers = set(filter(options.is_answer, header))
+    needed = answers | set(filter(options.is_question, header))
+    structured = answers | {name for name in header if among(name, _STRUCTURED)}
+    if options.decimal_comma is None and separator != ",":
+        given = (
+            (line, cell)
+            for line, cells in records
+            for name, cell in zip(header, cells, strict=False)
+            if name in answers
+        )
+        _doubt_commas(file, list(given), separator)
+    # Some exports end every row but the header with a separator.
+    width = max([len(header), *(len(cells) for _, cells in records[:1])])
+    for line, cells in records:
+        if cells == header:  # files that were joined
+            continue
+        row: dict[str, Any] = {}
+        try:
+            if len(cells) > width or any(cells[len(header) :]):
+                raise BadRow(f"has {len(cells)} cells under {len(header)} names. Quote any that holds {separator!r}.")
+            for name, cell in zip(header, cells + [""] * len(header), strict=False):
+                if name and row.setdefault(name, cell) != cell and name in needed:
+                    raise BadRow(f"has different values in two columns called {name}. Rename one.")
+            row |= {name: _answer(row[name], options.decimal_comma) for name in answers}
+        except BadRow as fault:
+            raise UserError(f"{file}:{line} {fault}") from None
+        yield line, row | {name: _structure(row[name]) for name in structured}
+
+
+def _header(file: Path, lines: list[str], options: ReadOptions) -> tuple[int, str]:
+    """The index of the first line that names a question and an answer, or else a question, and its separator."""
+    separators = ",;\t|" if file.suffix.lower() == ".csv" else "\t,;|"
+    found = []
+    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+        for separator in separators:
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            if any(map(options.is_question, names)):
+                if any(map(options.is_answer, names)):
+                    return index, separator
+                found.append((len(names) == 1, index, separator))
+    if found:
+        return min(found, key=lambda header: header[0])[1:]
+    number, first = next((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+    raise UserError(
+        f"{file}:{number} is not a header with a column called {options.question_key or 'question'}, nor is a line "
+        f"below it: {first[:120]!r}. Add one, or name the columns with data.question_key and data.answer_key."
+    )
+
+
+def _records(
+    file: Path, lines: list[str], top: int, separator: str, quoted: bool = True
+) -> list[tuple[int, list[str]]]:
+    """The first line and the cells of each row from `top` on that is not empty."""
+    quote = '"' if quoted else None
+    reader = csv.reader(lines[top:], delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
+    records, line = [], top + 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip().removeprefix("\ufeff") for cell in cells]):
+                records.append((line, cells))
+            line = top + reader.line_num + 1
+    except csv.Error:
+        if separator == "\t" and quoted:  # plain TSV has no quoting, so a cell may begin with a quotation
+            return _records(file, lines, top, separator, quoted=False)
+        raise UserError(f'{file}:{line} has a stray ". Put quotes around the cell, and write "" inside it.') from None
+    return records
+
+
+def _doubt_commas(file: Path, answers: list[tuple[int, str]], separator: str) -> None:
+    """2,5 may be a number or a pair. Spreadsheets separate by semicolons where it is a number, so there it stops."""
+    if any(_DECIMAL_POINT.fullmatch(cell) for _, cell in answers):
+        return
+    doubts = [
+        (f"{file}:{line} has the answer {cell}. Is that a decimal comma? Set data.decimal_comma=true or false.", cell)
+        for line, cell in answers
+        if "," in cell and _DECIMAL_COMMA.fullmatch(cell)
+    ]
+    for doubt, cell in doubts:
+        if separator == ";" and not _THOUSANDS.fullmatch(cell):
+            raise UserError(doubt)
+    if doubts:
+        log.warning(f"{doubts[0][0]} Until then it is not.")
+
+
+def _answer(cell: str, decimal_comma: bool | None) -> str | None:
+    if decimal_comma and _DECIMAL_COMMA.fullmatch(cell):
+        return re.sub(r"[.\s]", "", cell).replace(",", ".")
+    if _FLOAT.fullmatch(number := cell.replace(",", ".") if decimal_comma else cell):
+        return answer_text(Decimal(number))
+    return None if _NO_VALUE.fullmatch(cell) else cell
+
+
+def _structure(cell: str | None) -> Any:
+    """A list or a dictionary, which a cell holds as JSON or as pandas prints it."""
+    for parse in (json.loads, ast.literal_eval) if cell and re.match(r"[\[{]+\s*[\"']|\[]$", cell) else ():
+        with suppress(ValueError, SyntaxError, TypeError):
+            return parse(cell or "")
+    return cell

@@ -1,0 +1,1 @@
+"""Problems as an environment: prompts, tools and rewards."""

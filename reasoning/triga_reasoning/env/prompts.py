@@ -1,0 +1,126 @@
+"""From problems to token ids. Text is tokenised once: what the model wrote is never tokenised again."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jinja2 import TemplateError
+
+from triga import UserError
+from triga_reasoning.config.text import CausalLMConfig, TextConfig
+from triga_reasoning.data import Problem
+from triga_reasoning.model import images
+from triga_reasoning.model.tokens import Vocabulary
+
+log = logging.getLogger("triga.problems")
+
+_SAID = "\N{OBJECT REPLACEMENT CHARACTER}"
+"""Stands for the model's own words, where a template is rendered to see what follows them."""
+
+
+class Prompt(NamedTuple):
+    ids: np.ndarray
+    bare: np.ndarray
+    """The prompt's ids, with only one token for each image."""
+
+    def followed_by(self, *parts: np.ndarray) -> "Prompt":
+        return Prompt(*(np.concatenate([ids, *parts]) for ids in self))
+
+
+class Prompts:
+    def __init__(self, config: TextConfig, tools: Sequence[dict[str, Any]]) -> None:
+        assert isinstance(config.policy, CausalLMConfig)
+        self._data, self.vocabulary = config.data, Vocabulary.load(config.policy)
+        self._tokenizer, model = self.vocabulary.tokenizer, self.vocabulary.model
+        self._image_processor = (
+            images.ImageProcessor(config.policy, model) if model.model_type in images.VLM_TYPES else None
+        )
+        own = self._image_processor and self._image_processor.template
+        self._template = own or self._tokenizer.chat_template
+        if self._data.chat and not self._template:
+            raise UserError("the tokenizer has no chat template. Set data.chat=false, or choose a policy.tokenizer.")
+        self._options: dict[str, Any] = {"chat_template": own}
+        thinking = config.policy.thinking
+        for key, name, value in (("policy.thinking", "enable_thinking", thinking), ("tools", "tools", tools or None)):
+            if value is not None and not (self._data.chat and name in str(self._template)):
+                raise UserError(f"{key} needs a chat template that reads `{name}`, and data.chat=true.")
+            self._options |= {} if value is None else {name: value}
+
+        if tools and "<tool_call>" not in str(self._template):
+            raise UserError(
+                "tools need a model that calls them with <tool_call>, and this chat template never says so."
+            )
+
+        new, context = config.rollout.max_new_tokens, self.vocabulary.context or np.inf
+        self._limit = self._data.max_prompt_tokens
+        self._cause = f"data.max_prompt_tokens={self._data.max_prompt_tokens}"
+        self.longest = int(min(context, (self._limit + new) * config.rollout.turns) - new)
+        """The most tokens in any turn's prompt, which holds the turns before it."""
+        if self.longest < self._limit:
+            self._limit, self._cause = self.longest, f"the model's {context} tokens less rollout.max_new_tokens={new}"
+
+    def encode(self, key: str, problems: Sequence[Problem]) -> list[tuple[Problem, Prompt]]:
+        """Tokenise the problems, and leave out those that are too long."""
+        texts = list(map(self._render, problems))
+        # A chat template writes its own special tokens.
+        encoded = self._tokenizer(texts, add_special_tokens=not self._data.chat, verbose=False)["input_ids"]
+        prompts = map(self._prompt, problems, texts, encoded)
+        kept = [pair for pair in zip(problems, prompts, strict=True) if len(pair[1].ids) <= self._limit]
+        if not kept:
+            raise UserError(f"{key}: every prompt is longer than {self._cause}.")
+        if dropped := len(problems) - len(kept):
+            log.warning(f"{key}: dropped {dropped} of {len(problems)} prompts, longer than {self._cause}.")
+        return kept
+
+    def after_tools(self, replies: Sequence[str], stop: int) -> np.ndarray:
+        """The ids between a completion, which ended with `stop`, and the model's next turn."""
+        replies = list(map(self._without_special_tokens, replies))
+        said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
+        text = self._chat([*said, *({"role": "tool", "content": reply} for reply in replies)]).partition(_SAID)[2]
+        text = text.removeprefix(self._tokenizer.decode([stop]))
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int64)
+
+    def _without_special_tokens(self, text: str) -> str:
+        """A tool may echo the model, and must not end a turn. Taking one token out can join the halves of another."""
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        specials = sorted({*self._tokenizer.all_special_tokens, *added})
+        while found := next((special for special in specials if special and special in text), None):
+            text = text.replace(found, "")
+        return text
+
+    def _chat(self, messages: Sequence[dict[str, Any]]) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **self._options
+        )
+
+    def _render(self, problem: Problem) -> str:
+        if problem.images and not (self._image_processor and self._data.chat):
+            raise UserError(
+                f"{problem.name} has an image, which needs data.chat=true and a model of one of these types: "
+                f"{', '.join(images.VLM_TYPES)}. policy.path is a {self.vocabulary.model.model_type}."
+            )
+        messages = problem.messages(self._data.instruction)
+        if not self._data.chat:
+            return "\n\n".join(message["content"] for message in messages)
+        if self._image_processor:  # some of their templates read nothing else
+            parts = (m["content"] for m in messages)
+            parts = ([{"type": "text", "text": part}] if isinstance(part, str) else part for part in parts)
+            messages = [message | {"content": part} for message, part in zip(messages, parts, strict=True)]
+        try:
+            return self._chat(messages)
+        except TemplateError as error:
+            raise UserError(f"{problem.name}: the chat template refuses these messages: {error}") from None
+
+    def _prompt(self, problem: Problem, text: str, ids: list[int]) -> Prompt:
+        if max(ids, default=0) >= self.vocabulary.size:
+            raise UserError(f"{problem.name} has token {max(ids)}, which the model lacks. Check policy.tokenizer.")
+        bare = np.array(ids, dtype=np.int64)
+        if not self._image_processor or not (problem.images or self.vocabulary.model.image_token_id in ids):
+            return Prompt(bare, bare)
+        try:
+            return Prompt(
+                np.array(self._image_processor.expand(text, ids, images.unpack(images.pack(problem.images)))), bare
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(f"{problem.name}: its images cannot be used: {error}") from None

@@ -1,0 +1,299 @@
+"""Any causal language model of transformers, as a policy. A decision is one action: the whole completion."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
+
+from triga import seeds
+from triga.device import full_precision, upload
+from triga.policy import Decisions, ModelFlops, Policy, SharedPrefixes, matrices_in
+from triga.ragged import Column, Columns, Ragged, move
+from triga.tuning.compiler import Compiler, uncompiled
+from triga_reasoning.config.text import LOGITS, CausalLMConfig
+from triga_reasoning.model import attention, flops, images, loading
+from triga_reasoning.model.decoding import CachedDecoder, Decoder
+from triga_reasoning.model.packing import Ids, pack
+from triga_reasoning.model.tokens import Vocabulary
+from triga_reasoning.model.tree import TreeMask, pack_trees
+from triga_reasoning.model.tuned import experts, head
+from triga_reasoning.model.tuned.fixed_decoding import FixedCacheDecoder
+
+SHARES_PROMPTS = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
+"""Architectures tested to mix tokens only through the mask and the positions that they are given."""
+PLAIN_LOGITS = (*SHARES_PROMPTS, "mistral", "qwen2_5_vl", "qwen3_vl")
+"""Those tested to do nothing to their output layer's result, which can then be computed a chunk at a time."""
+_WIDTH_MULTIPLE = 32
+"""On the tuned path, the rows of models that pack no trees are padded to a multiple of this."""
+
+
+class CausalLM(Policy):
+    scores_from_host = True
+    host_columns = ("prompt", "images")
+
+    def __init__(
+        self, config: CausalLMConfig, max_new_tokens: int, dtype: torch.dtype, *, critic: bool, meta_init: bool = False
+    ) -> None:
+        super().__init__()
+        self.max_tokens = max_new_tokens
+        self._path, self.model = config.path, loading.load(config, dtype, meta_init=meta_init)
+        self.register_buffer("stop_ids", torch.tensor(Vocabulary.load(config).stop_ids, dtype=torch.int64), False)
+        self.value_head = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1) if critic else None
+        for parameter in self.value_head.parameters() if self.value_head else ():
+            nn.init.zeros_(parameter)
+        settings = self.model.config
+        self.shares_groups = (
+            settings.model_type in SHARES_PROMPTS
+            and settings._attn_implementation == "sdpa"
+            and not getattr(settings, "sliding_window", None)
+        )
+        if self.shares_groups:
+            settings._attn_implementation = attention.NAME
+        self._image_processor = (
+            images.ImageProcessor(config, settings) if settings.model_type in images.VLM_TYPES else None
+        )
+        self._accepts = set(inspect.signature(self.model.forward).parameters) | {"triga_cache"}
+        self._dtype = dtype
+        self._fixed_decoder: FixedCacheDecoder | None = None
+        if not config.lora_rank:
+            self.model.get_input_embeddings().register_forward_hook(_as_float32)
+
+    @property
+    def packs_trees(self) -> bool:
+        """Whether it trains on `TreeRow`s and decodes on a fixed cache. Other models are only compiled."""
+        return self.compiler.enabled and self.shares_groups
+
+    def use_compiler(self, compiler: Compiler) -> None:
+        super().use_compiler(compiler)
+        # A state-space model's scan can be compiled only for a known length.
+        compiler.any_length = not any(hasattr(module, "A_log") for module in self.modules())
+        if self.shares_groups:
+            self._fixed_decoder = FixedCacheDecoder(self, self._dtype)
+            if any(weight.dim() == 3 for weight in self.parameters()):
+                self.model.config._experts_implementation = experts.NAME
+
+    def free_graphs(self) -> None:
+        if self._fixed_decoder:
+            self._fixed_decoder.free()
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name.removeprefix("model."): tensor for name, tensor in super().tensors().items()}
+
+    def autocast_weights(self) -> set[nn.Parameter]:
+        """The output layer is often tied to the embeddings, so those are rounded with it."""
+        outer = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
+        decay_rates = {module.A_log for module in self.modules() if hasattr(module, "A_log")}  # read in float32
+        return (matrices_in(self.blocks()) | {layer.weight for layer in outer}) - decay_rates
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """Without a vision tower's, which a rank with no image would not run."""
+        text = self.model.get_decoder() if self._image_processor else self.model
+        return [module for module in text.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def pretrained(self) -> Iterator[tuple[str, Tensor]]:
+        return ((f"model.{name}", tensor) for name, tensor in loading.stream(self._path, self.model))
+
+    def cost(self, inputs: Columns) -> Tensor:
+        return inputs["prompt"].lengths + inputs["completion"].lengths
+
+    def shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
+        return _prompts_as_prefixes(inputs["prompt"]) if self.packs_trees else None
+
+    def model_flops(self, inputs: Columns) -> ModelFlops:
+        prompts = _prompts_as_prefixes(inputs["prompt"])
+        return flops.count(self.model, self.blocks(), prompts, inputs["completion"].lengths.cpu())
+
+    def encode(self, obs: Columns, chunks: Column) -> Decisions:
+        assert isinstance(chunks, Ragged)
+        return Decisions(chunks, obs | {"completion": chunks}, chunks.lengths, {})
+
+    def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        prompts, completions = inputs["prompt"], inputs["completion"]
+        if self.packs_trees:
+            return self._score_trees(prompts, completions, temperature, entropy)
+        from_hidden = self.model.config.model_type in PLAIN_LOGITS
+        output_layer = self.model.get_output_embeddings() if from_hidden else nn.Identity()
+        states, values, prefix_of_token = self.predict(
+            prompts.tuples(), completions.tuples(), _images(inputs), hidden=from_hidden
+        )
+        vocabulary = self.model.get_output_embeddings().weight.shape[0]
+        token_ids = upload(completions.values, states.device)
+        log_probs = partial(_log_probs, output_layer, temperature, entropy)
+        scores = _in_chunks(log_probs, states, prefix_of_token, token_ids, chunk_size=max(1, LOGITS // vocabulary))
+        columns = {"logprob": scores[0]}
+        if entropy:
+            columns["entropy"] = scores[1]
+        if values is not None:
+            columns["value"] = values[upload(prefix_of_token, states.device)]
+        offsets = upload(completions.offsets, states.device)
+        return {name: Ragged(column, offsets) for name, column in columns.items()}
+
+    def _score_trees(self, prompts: Ragged, completions: Ragged, temperature: float, entropy: bool) -> Columns:
+        device = self.model.device
+        row = pack_trees(prompts.tuples(), completions.tuples(), device)
+        ids, positions = upload(torch.stack([row.ids, row.positions]), device)
+        masks = [TreeMask.of(row, device)] * len(self.model.model.layers)
+        states = self.run_layers(ids[None], positions[None], masks)[0, upload(row.predictors, device)]
+        targets = completions.to(device)
+        columns = head.score(self, states, targets.values, temperature, entropy=entropy, dtype=self._dtype)
+        return {name: Ragged(column, targets.offsets) for name, column in columns.items()}
+
+    def run_layers(self, ids: Tensor, positions: Tensor, masks: Sequence[TreeMask | attention.FixedCache]) -> Tensor:
+        """Return the states before the last norm, for a model of `SHARES_PROMPTS`. Each layer has its own mask.
+
+        transformers' own loop finds a layer's cache by the layer's number, and so would compile each layer apart.
+        """
+        body = self.model.model
+        states = body.embed_tokens(ids)
+        rope_cos_sin = body.rotary_emb(states, positions)
+        for layer, mask in zip(body.layers, masks, strict=True):
+            states = layer(states, attention_mask=mask, position_embeddings=rope_cos_sin)
+        return states
+
+    def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        """Each distinct prompt is read once, and a finished sequence leaves the batch."""
+        draws = seeds.uniform(keys, self.max_tokens)
+        if self._fixed_decoder and self.packs_trees:
+            ids, lengths, columns = self._fixed_decoder.generate(obs["prompt"].tuples(), draws, temperature)
+        else:
+            with uncompiled():  # A cache that grows would need new graphs for each layer.
+                ids, lengths, columns = self._generate(obs, draws, temperature)
+        sampled = {name: Ragged.from_padded(column, lengths).values for name, column in columns.items()}
+        return self.encode(obs, Ragged.from_padded(ids, lengths))._replace(tokens=sampled)
+
+    def _generate(self, obs: Columns, draws: Tensor, temperature: float) -> tuple[Tensor, Tensor, Columns]:
+        """Return the ids, their lengths, and the columns of `Decisions.tokens`, each padded to `max_tokens`."""
+        ids = torch.zeros_like(draws, dtype=torch.int64)
+        columns = {"logprob": torch.zeros_like(draws, dtype=torch.float32)}
+        if self.value_head:
+            columns["value"] = torch.zeros_like(columns["logprob"])
+        lengths = torch.zeros_like(ids[:, 0])
+        live = torch.arange(len(draws), device=draws.device)
+        prompts, cached = obs["prompt"].tuples(), "past_key_values" in self._accepts
+        decoder = CachedDecoder(self, prompts, _images(obs)) if cached else Decoder(self, prompts)
+        for position in range(self.max_tokens):
+            logits, values = decoder.predict()
+            logprobs = (logits / (temperature or 1.0)).log_softmax(1)
+            tokens = _sample(logprobs, draws[live, position]) if temperature else logprobs.argmax(1)
+            ids[live, position], lengths[live] = tokens, position + 1
+            columns["logprob"][live, position] = logprobs.gather(1, tokens[:, None])[:, 0]
+            if values is not None:
+                columns["value"][live, position] = values
+            going = (~torch.isin(tokens, self.get_buffer("stop_ids"))).nonzero()[:, 0]
+            if not len(going):
+                break
+            live = live[going]
+            decoder.extend(going, tokens[going])
+        return ids, lengths, columns
+
+    def predict(
+        self,
+        prompts: Sequence[Ids],
+        completions: Sequence[Ids],
+        packed_images: Sequence[Tensor] = (),
+        *,
+        hidden: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Logits and values for each distinct prefix, and for each completion token, the prefix that predicts it.
+
+        The last is on the host.
+        """
+        device, hidden_size = self.model.device, self.model.get_output_embeddings().weight.shape[1]
+        multiple = _WIDTH_MULTIPLE if self.compiler.enabled else 1
+        sizes = {"hidden_size": hidden_size, "multiple": multiple}
+        packing = pack(prompts, completions, share=self.shares_groups, device=device, **sizes)
+        cells, predictor = packing.predictors.unique(return_inverse=True)
+        options: dict[str, Any] = {"attention_mask": packing.mask, "position_ids": packing.positions}
+        if packed_images:  # then each row is one sequence.
+            lengths = torch.tensor([len(p) + len(c) - 1 for p, c in zip(prompts, completions, strict=True)])
+            mask = (torch.arange(packing.ids.shape[1]) < lengths[:, None]).to(packing.ids)
+            options |= self.vision_inputs(packing.ids, mask, packed_images) | {"attention_mask": mask}
+        logits, values, _ = self.run(upload(cells, device), packing.ids, hidden=hidden, **options)
+        return logits, values, predictor
+
+    def vision_inputs(self, ids: Tensor, mask: Tensor, packed_images: Sequence[Tensor]) -> dict[str, Any]:
+        """The model's arguments for rows with these packed images."""
+        options = move(self._image_processor.pixels(packed_images), ids.device) if self._image_processor else {}
+        if "image_grid_thw" in options:
+            kinds = (ids == self.model.config.image_token_id).int()
+            grids = {"image_grid_thw": options["image_grid_thw"], "attention_mask": mask}
+            options["position_ids"], _ = self.model.model.get_rope_index(ids, kinds, **grids)
+        return options
+
+    def run(
+        self, cells: Tensor, ids: Tensor, use_cache: bool = False, *, hidden: bool = False, **options: Any
+    ) -> tuple[Tensor, Any, Any]:
+        """Float32 logits, or else `hidden` states, and values at `cells` of the flattened rows; and the model's cache.
+
+        The cells are chosen in a hook on the output layer. The model's own forward pass still runs whole, with
+        whatever it does to logits afterwards, such as capping or scaling them.
+        """
+        states = []
+
+        def choose(module: nn.Module, args: tuple[Tensor]) -> Tensor:
+            states.append(args[0].flatten(0, 1)[cells])
+            return states[0][None, : 0 if hidden else None]
+
+        options = {name: value for name, value in options.items() if name in self._accepts}
+        with self.model.get_output_embeddings().register_forward_pre_hook(choose):
+            output = self.model(input_ids=ids, use_cache=use_cache, **options)
+        with full_precision():
+            values = self.value_head(states[0].float())[:, 0] if self.value_head else None
+        return states[0] if hidden else output.logits[0].float(), values, output.get("past_key_values")
+
+
+def _log_probs(
+    output_layer: nn.Module, temperature: float, entropy: bool, states: Tensor, prefix_of_token: Tensor, ids: Tensor
+) -> Tensor:
+    """Return [1, tokens] log-probs, or with `entropy` [2, tokens]. `states` has a row for each prefix."""
+    logprobs = (output_layer(states).float() / temperature).log_softmax(1)
+    entropies = [-(logprobs.exp() * logprobs).sum(1)[prefix_of_token]] if entropy else []
+    return torch.stack([logprobs[prefix_of_token, ids], *entropies])
+
+
+def _in_chunks(
+    log_probs: Callable[..., Tensor], states: Tensor, prefix_of_token: Tensor, ids: Tensor, chunk_size: int
+) -> Tensor:
+    """Call `log_probs` on `chunk_size` prefixes at a time. Each chunk's logits are recomputed in the backward pass.
+
+    Two completions of one prompt share prefix 0, so their tokens have the prefixes [0, 1, 0, 2]. With chunks of 2,
+    the first chunk scores tokens [0, 2, 1] and the second token [3]. The results then go back into the tokens' order.
+    """
+    if len(states) <= chunk_size:
+        return log_probs(states, upload(prefix_of_token, states.device), ids)
+    by_prefix = prefix_of_token.argsort(stable=True)
+    tokens_per_chunk = (prefix_of_token // chunk_size).bincount().tolist()
+    indices = torch.stack([prefix_of_token % chunk_size, by_prefix, by_prefix.argsort()])
+    row_in_chunk, by_prefix, original_order = upload(indices, states.device)
+    parts = [
+        checkpoint(log_probs, chunk, row_in_chunk[tokens], ids[tokens], use_reentrant=False)
+        for chunk, tokens in zip(states.split(chunk_size), by_prefix.split(tokens_per_chunk), strict=True)
+    ]
+    return torch.cat(parts, 1)[:, original_order]
+
+
+def _as_float32(module: nn.Module, ids: Any, embeddings: Tensor) -> Tensor:
+    """The residual stream of an engine with 16-bit weights is float32, as the trainer's is."""
+    return embeddings.float()
+
+
+def _prompts_as_prefixes(prompts: Ragged) -> SharedPrefixes:
+    numbers: dict[Ids, int] = {}
+    ids = [numbers.setdefault(prompt, len(numbers)) for prompt in prompts.tuples()]
+    return SharedPrefixes(torch.tensor(ids), prompts.lengths.cpu())
+
+
+def _images(columns: Columns) -> Sequence[Tensor]:
+    return columns["images"].values.split(columns["images"].lengths.tolist()) if "images" in columns else ()
+
+
+def _sample(logprobs: Tensor, draws: Tensor) -> Tensor:
+    """Invert each row's cumulative distribution at its uniform draw."""
+    cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
+    tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])[:, 0]
+    return tokens.clamp(max=logprobs.shape[1] - 1)  # A row of NaNs falls past the end. Its log-prob gives it away.

@@ -1,0 +1,29 @@
+"""What the decoders and the compiled head ask of `CausalLM`, which in turn uses them."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from triga.tuning.compiler import Compiler
+from triga_reasoning.model.packing import Ids
+
+
+class LanguageModel(Protocol):
+    model: Any
+    """The model of transformers."""
+    compiler: Compiler
+    shares_groups: bool
+
+    @property
+    def value_head(self) -> nn.Linear | None: ...
+
+    def get_buffer(self, target: str) -> Tensor: ...
+
+    def predict(self, prompts: Sequence[Ids], completions: Sequence[Ids]) -> tuple[Tensor, Tensor | None, Tensor]: ...
+
+    def run(self, cells: Tensor, ids: Tensor, use_cache: bool = False, **options: Any) -> tuple[Tensor, Any, Any]: ...
+
+    def run_layers(self, ids: Tensor, positions: Tensor, masks: Sequence[Any]) -> Tensor: ...
+
+    def vision_inputs(self, ids: Tensor, mask: Tensor, packed_images: Sequence[Tensor]) -> dict[str, Any]: ...

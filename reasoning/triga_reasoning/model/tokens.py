@@ -1,0 +1,50 @@
+"""The tokenizer, and the ids that end a completion. Environment and policy must agree on both."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
+
+from triga import UserError, pretrained
+from triga_reasoning.config.text import CausalLMConfig
+from triga_reasoning.model import loading
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Any
+    stop_ids: tuple[int, ...]
+    """The tokenizer's own comes first."""
+    size: int
+    """The model's, which the tokenizer's need not equal."""
+    context: int | None
+    """The most tokens that the model takes, if it says."""
+    model: Any
+    """The model's config, as transformers reads it."""
+    placeholders: tuple[int, ...]
+    """The ids that stand for pixels. They also end a completion, which could not be read again with one inside it."""
+
+    @classmethod
+    def load(cls, config: CausalLMConfig) -> "Vocabulary":
+        model = (whole := loading.settings(config)).get_text_config()
+        trust = {"trust_remote_code": config.trust_remote_code, **({} if config.tokenizer else {"config": whole})}
+        key = "policy.tokenizer" if config.tokenizer else "policy.path"
+        tokenizer = pretrained.load(AutoTokenizer, key, config.tokenizer or config.path, **trust)
+        if not tokenizer.encode("1 + 1", add_special_tokens=False):
+            raise UserError(f"{key}={config.tokenizer or config.path} has no tokenizer files. Set policy.tokenizer.")
+        if tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False)).strip() != "a b":
+            # Its config names a class that does not fit its file, as in the R1 distillations of Llama.
+            tokenizer = pretrained.load(PreTrainedTokenizerFast, key, config.tokenizer or config.path)
+        # Of a generation config, only its stop ids count: its top-k or penalties would bias the gradient.
+        sources = [tokenizer, model, whole]
+        with suppress(UserError):
+            sources.append(pretrained.load(GenerationConfig, "policy.path", config.path))
+        ids: list[int] = []
+        for source in sources:
+            stops = getattr(source, "eos_token_id", None)
+            ids += [] if stops is None else [stops] if isinstance(stops, int) else stops
+        marks = (getattr(whole, f"{kind}_token_id", None) for kind in ("image", "video"))
+        placeholders = tuple(mark for mark in marks if mark is not None and mark < model.vocab_size)
+        stop_ids, context = tuple(dict.fromkeys([*ids, *placeholders])), getattr(model, "max_position_embeddings", None)
+        return cls(tokenizer, stop_ids, model.vocab_size, context, whole, placeholders)

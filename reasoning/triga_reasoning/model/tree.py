@@ -1,0 +1,119 @@
+"""The tuned path's layout: one row that holds each prompt once, followed by its completions, and its attention mask."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from triga.device import upload
+from triga.tuning.padding import round_up
+from triga_reasoning.model.packing import Ids
+
+BLOCK = 128
+"""FlexAttention skips or computes squares of this many tokens a side."""
+
+
+class TreeRow(NamedTuple):
+    """The prompt `a b` with the completions `x y .` and `z .` is laid out so, if the row is padded to 7 tokens:
+
+        index      0 1 2 3 4 5 6
+        ids        a b x y z 0 0
+        positions  0 1 2 3 2 0 0
+        ends       5 5 4 4 5 6 7
+        predictors 1 2 3, 1 4
+
+    A completion's last token predicts nothing, and is left out. A token is seen by itself and by those after it, up
+    to its end. So `z` sees `a b z`, and padding sees only itself. All are on the host.
+    """
+
+    ids: Tensor
+    positions: Tensor
+    ends: Tensor
+    predictors: Tensor
+    """[completion tokens]: the index of the token whose output predicts each."""
+
+
+def padded_width(tokens: int, device: torch.device) -> int:
+    """A row of a single block would be compiled apart, so a GPU's has at least two. A CPU's kernel has no blocks."""
+    return round_up(tokens, 8) if device.type == "cpu" else max(2 * BLOCK, round_up(tokens, BLOCK))
+
+
+def pack_trees(prompts: Sequence[Ids], completions: Sequence[Ids], device: torch.device) -> TreeRow:
+    """A prompt that repeats stands in the row once, and so does a completion that repeats under it."""
+    trees: dict[Ids, dict[Ids, list[int]]] = {}
+    for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+        trees.setdefault(prompt, {}).setdefault(completion[:-1], []).append(number)
+
+    ids: list[int] = []
+    positions: list[int] = []
+    ends: list[int] = []
+    predictors: dict[int, list[int]] = {}
+    for prompt, branches in trees.items():
+        ids += prompt
+        positions += range(len(prompt))
+        ends += [len(ids) + sum(map(len, branches))] * len(prompt)
+        prompts_last = len(ids) - 1
+        for branch, numbers in branches.items():
+            start = len(ids)
+            ids += branch
+            positions += range(len(prompt), len(prompt) + len(branch))
+            ends += [len(ids)] * len(branch)
+            predictors |= dict.fromkeys(numbers, [prompts_last, *range(start, len(ids))])  # noqa: RUF024
+
+    padding = range(len(ids), padded_width(len(ids), device))
+    ids += [0] * len(padding)
+    positions += [0] * len(padding)
+    ends += [index + 1 for index in padding]
+    in_order = [index for number in range(len(prompts)) for index in predictors[number]]
+    return TreeRow(*map(torch.tensor, (ids, positions, ends, in_order)))
+
+
+class TreeMask(NamedTuple):
+    """Who attends to whom in a `TreeRow`. It holds only tensors, so that one compiled graph serves every row."""
+
+    ends: Tensor
+    blocks: tuple[Tensor, ...]
+    """The tables of a `BlockMask`, in the order of its arguments. There are none where FlexAttention is not used."""
+
+    @classmethod
+    def of(cls, row: TreeRow, device: torch.device) -> "TreeMask":
+        tables = block_tables(row.ends) if device.type != "cpu" else ()
+        return cls(upload(row.ends, device), tuple(upload(table, device) for table in tables))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Query, key and value are [1, heads, tokens, size].
+
+        A CPU has no backward pass for FlexAttention, and so fills in a dense mask.
+        """
+        ends, width = self.ends, query.shape[2]
+
+        def is_visible(batch: Any, head: Any, query_index: Tensor, key_index: Tensor) -> Tensor:
+            return (key_index <= query_index) & (query_index < ends[key_index])
+
+        if self.blocks and torch.compiler.is_compiling():
+            mask = BlockMask((width, width), *self.blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=is_visible)  # type: ignore[misc, arg-type]
+            return flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
+        index = torch.arange(width, device=query.device)
+        dense = is_visible(None, None, index[:, None], index)
+        # With shared heads and a mask, a GPU could fall back to a kernel that holds every score.
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+        return scaled_dot_product_attention(query, key, value, dense, scale=scale)
+
+
+def block_tables(ends: Tensor) -> tuple[Tensor, ...]:
+    """List the squares of the mask that are partly and wholly seen, by queries and then by keys, without making it."""
+    by_block = ends.view(-1, BLOCK)
+    keys = torch.arange(len(by_block))
+    queries = keys[:, None]
+    any_seen = (keys <= queries) & (by_block.amax(1) > queries * BLOCK)
+    all_seen = (keys < queries) & (by_block.amin(1) >= (queries + 1) * BLOCK)
+    partly_seen = any_seen & ~all_seen
+    tables = []
+    for chosen in (partly_seen, all_seen, partly_seen.T, all_seen.T):
+        counts = chosen.sum(1)
+        chosen_first = chosen.int().argsort(dim=1, descending=True, stable=True)
+        tables += [counts, chosen_first]
+    return tuple(table.int().contiguous()[None, None] for table in tables)

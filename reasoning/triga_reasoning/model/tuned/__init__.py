@@ -1,0 +1,1 @@
+"""A language model's tuned path, which `policy.compile` switches on."""

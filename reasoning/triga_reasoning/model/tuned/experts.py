@@ -1,0 +1,54 @@
+"""A mixture's experts on the tuned path.
+
+transformers' own can be compiled only with bfloat16 weights. These take any, and run in the precision of autocast.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import ExpertsInterface
+
+NAME = "triga"
+
+
+@torch.library.custom_op("triga::grouped_mm", mutates_args=())
+def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """This is torch's own, which the compiler calls as it is. `ends` says where each expert's tokens end."""
+    return torch.nn.functional.grouped_mm(left, right, offs=ends).contiguous()
+
+
+@_grouped_mm.register_fake
+def _(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    experts = ends.shape if right.dim() == 2 else ()
+    return left.new_empty(*experts, left.shape[0], right.shape[-1])
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    tokens, weights, ends = ctx.saved_tensors
+    gradient = gradient.contiguous()
+    return _grouped_mm(gradient, weights.mT, ends), _grouped_mm(gradient.T, tokens, ends).mT, None
+
+
+_grouped_mm.register_autograd(_backward, setup_context=_save_inputs)
+
+
+def _forward(experts: Any, states: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    """`states` is [tokens, width]. `chosen` and `shares` are [tokens, experts for each]."""
+    kind = states.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
+    expert_of_pair, order = chosen.flatten().sort(stable=True)
+    numbers = torch.arange(experts.num_experts, device=states.device)
+    ends = (expert_of_pair <= numbers[:, None]).sum(1, dtype=torch.int32)
+    by_expert = states[order // chosen.shape[1]].to(dtype)
+    gate, up = _grouped_mm(by_expert, experts.gate_up_proj.to(dtype).mT, ends).chunk(2, 1)
+    outputs = _grouped_mm(experts.act_fn(gate) * up, experts.down_proj.to(dtype).mT, ends)
+    by_token = outputs[order.argsort()].unflatten(0, chosen.shape)
+    return (by_token * shares[..., None]).sum(1).to(states.dtype)
+
+
+ExpertsInterface.register(NAME, _forward)

@@ -1,0 +1,118 @@
+"""The full-size recipes: planned as they are, and run on real simulators with the tiny checkpoints."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from common import metrics, same, train, weights
+from driving import hosted
+from jobs import run
+from serving import request, served
+from triga import builders, cli
+from triga.config import recipes
+from triga_envs import End, machine
+from vlas import FAMILIES, tiny
+
+FULL_SIZE = {name: family for name in recipes.shipped() for family in FAMILIES if name.endswith(f"_{family}")}
+NO_DOWNLOAD = ["env.id=PickCube-v1", "env.kwargs.control_mode=pd_ee_delta_pose", "policy.instruction=lift the cube"]
+VARIED = {
+    "libero": ["env.reach_reward=1", "env.id=spatial/0"],
+    "maniskill": NO_DOWNLOAD,
+    "metaworld": ["env.id=reach-v3", "env.image_size=64", "env.effects=false", "env.sparse=false"],
+}
+RUNNABLE = [name for name in FULL_SIZE if name.partition("_")[0] in VARIED and "_sft_" not in name]
+
+
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_each_is_planned_within_80_gb_with_no_download(name, capsys):
+    path = ["policy.path=owner/model"] * ("Set policy.path" in recipes.shipped()[name].summary)
+    gpus = recipes.shipped()[name].needs.partition(" x ")[0]
+    assert cli.main(["plan", name, f"cluster.gpus_per_node={gpus}", "cluster.nodes=1", *path]) == 0
+    printed = capsys.readouterr().out
+    counts = re.search(r"about (\S+) M trainable and (\S+) M frozen", printed).groups()
+    published = 3_240 if "pi0" in name else 7_540
+    assert sum(float(count.replace(",", "")) for count in counts) == pytest.approx(published, rel=0.05)
+    small = recipes.load(name, [*path, "smoke=true"])
+    assert "_sft_" in name or builders.env(small).rules().limit(None, evaluation=False) <= 8 * small.env.chunk
+    assert 5 < max(map(float, re.search(r"the fullest GPU +(.*)", printed)[1].split())) < 80
+
+
+@pytest.mark.vla
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_each_takes_steps_in_its_simulator(name, test_data, tmp_path):
+    settings = [*tiny(test_data, FULL_SIZE[name]), "smoke=true", *VARIED[name.partition("_")[0]], "rollout.groups=1"]
+    settings += ["env.num_envs=1", "eval.episodes=1", "run.save_every=1"]
+    lines = train(tmp_path / "learning", name, *settings)
+    assert [line["step"] for line in lines] == [0, 1, 2] and all(line["grad_norm"] > 0 for line in lines[1:])
+    assert not same(weights(tmp_path / "learning", 1), weights(tmp_path / "learning", 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.vla] * (name != "libero_ppo_pi0")) for name in RUNNABLE]
+)
+def test_at_learning_rate_0_nothing_is_clipped(name, test_data, tmp_path):
+    settings = [*tiny(test_data, FULL_SIZE[name]), "smoke=true", *VARIED[name.partition("_")[0]], "optim.lr=0"]
+    settings += ["optim.value_lr=0"] * ("_ppo_" in name)
+    lines = train(tmp_path / "still", name, *settings, "run.eval_every=0")
+    print(name, "logprob_gap", [line["logprob_gap"] for line in lines])
+    assert all(line["logprob_gap"] < 1e-3 and line["clip_fraction"] == 0 < line["grad_norm"] for line in lines)
+
+
+@pytest.mark.vla
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_on_two_ranks_under_ray_and_exports(family, vla, tmp_path):
+    settings = [vla(family), "run.steps=2", "optim.epochs=2", "optim.eps=1e-4", "optim.lr=1e-4"]
+    alone = train(tmp_path / "alone", *settings)
+    run(tmp_path / "ray", *settings, "placement.trainer=cpu:2")
+    assert (tmp_path / "ray/checkpoints/step_2/policy.2-of-2.safetensors").exists()
+    for expected, line in zip(alone, metrics(tmp_path / "ray"), strict=True):
+        assert line["logprob_gap"] < 1e-3 and line["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.01)
+    assert cli.main(["export", str(tmp_path / "ray"), "--to", str(tmp_path / "export")]) == 0
+
+
+CLIENT = """
+import json, sys
+import numpy as np
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+
+policy = WebsocketClientPolicy("127.0.0.1", int(sys.argv[1]), api_key="secret")
+for line in sys.stdin:
+    request = dict(np.load(line.strip()))
+    print(json.dumps(policy.infer({**request, "prompt": str(request["prompt"])})["actions"].tolist()), flush=True)
+"""
+
+
+@pytest.mark.vla
+def test_openpis_client_drives_a_libero_episode_as_the_evaluation_does(test_data, tmp_path):
+    uv, python = machine.uv(), tmp_path / "client/bin/python"
+    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, tmp_path / "client"], check=True)
+    subprocess.run([uv, "pip", "install", "-q", "--python", python, "openpi-client", "typing-extensions"], check=True)
+    settings = [*tiny(test_data, "openvla_oft"), "smoke=true", *VARIED["libero"], "eval.protocol=openpi"]
+    settings += ["eval.episodes=1", "eval.record=0", "env.max_steps=220", "env.train_max_steps=8", "run.steps=1"]
+    train(tmp_path / "run", "libero_ppo_openvla_oft", *settings, "env.wrist_camera=true", "policy.cameras=2")
+    (expected,) = json.loads((tmp_path / "run/eval/step_1.json").read_text())["episodes"]
+    assert cli.main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
+
+    config, pipes = (
+        recipes.load(str(tmp_path / "run/config.yaml")),
+        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
+    )
+    with (
+        served(tmp_path / "export", "--api-key", "secret") as port,
+        subprocess.Popen([python, "-c", CLIENT, str(port)], text=True, env={"no_proxy": "*"}, **pipes) as client,
+        hosted(builders.env(config).factory(), builders.env(config).rules()) as libero,
+    ):
+        (obs,), end, rewards = libero.reset({0: (0, 0)}, evaluation=True).values(), End.OPEN, []
+        while end == End.OPEN:
+            np.savez(tmp_path / "request.npz", **request(obs))
+            print(tmp_path / "request.npz", file=client.stdin, flush=True)
+            (step,) = libero.step({0: np.array(json.loads(client.stdout.readline()), np.float32)}).values()
+            obs, end, rewards = step["obs"], step["end"], [*rewards, *step["rewards"]]
+    print(f"served: {len(rewards)} steps, return {sum(rewards)}; evaluated: {expected}")
+    assert len(rewards) == expected["length"] and abs(expected["return"]) > 0.01
+    assert sum(rewards) == pytest.approx(expected["return"], abs=1e-4)

@@ -1,0 +1,106 @@
+"""The real LIBERO, against the way its evaluation scripts run it."""
+
+import io
+import pickle
+import re
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+from scipy.spatial.transform import Rotation
+
+import stock
+from driving import apart, hosted, same
+from triga import UserError
+from triga_envs import End
+from triga_envs.adapters import libero
+from triga_envs.adapters.libero import tasks
+from triga_envs.host.rules import Rules
+from triga_envs.protocol import HELD_OUT
+
+ACTIONS = np.random.default_rng(0).uniform(-1, 1, (6, 7)).astype("f")
+
+
+@pytest.mark.simulators
+@pytest.mark.parametrize(
+    ("suite", "number", "seed"),
+    [
+        ("libero_spatial", 4, 7),  # a drawer starts open, which makes each of a script's resets draw more
+        *(
+            pytest.param(*case, marks=pytest.mark.simulators)
+            for case in [("libero_object", 3, 0), ("libero_goal", 7, 0)]
+        ),
+        *(pytest.param(*case, marks=pytest.mark.simulators) for case in [("libero_10", 8, 0), ("libero_90", 39, 7)]),
+    ],
+)
+def test_episodes_are_the_scripts_bit_for_bit(suite, number, seed):
+    """Two slots share a scene, and run the second trial and the first side by side."""
+    instruction, trials = apart(stock.libero_episodes, suite, number, seed, [[0] * 6 + [-1]] * 2, 96, [ACTIONS] * 2)
+    make = partial(libero.make, f"{suite}/{number}", image_size=96, settle_steps=2, script_seed=seed)
+    with hosted(make, Rules(3), slots=2) as driver:
+        seen = [driver.reset({0: (0, 1), 1: (0, 0)})]
+        for chunk in ACTIONS.reshape(2, 3, 7):
+            seen.append({slot: reply["obs"] for slot, reply in driver.step({0: chunk, 1: chunk}).items()})
+    for slot, trial in ((0, 1), (1, 0)):
+        for ours, theirs in zip((obs[slot] for obs in seen), trials[trial][::3], strict=True):
+            assert same(ours["image"], theirs["agentview_image"]) and ours["instruction"] == instruction
+            assert same(ours["wrist_image"], theirs["robot0_eye_in_hand_image"])
+            position, turn, fingers = np.split(ours["state"], [3, 6])
+            assert same(
+                [*position, *fingers], [*np.float32([*theirs["robot0_eef_pos"], *theirs["robot0_gripper_qpos"]])]
+            )
+            np.testing.assert_allclose(Rotation.from_rotvec(turn).as_quat(), theirs["robot0_eef_quat"], atol=1e-5)
+    assert not same(seen[0][0]["image"], seen[0][1]["image"])
+
+
+@pytest.mark.parametrize(
+    ("selection", "count"),
+    [("libero_spatial", 10), ("90", 90), ("LIBERO-Long", 10), ("goal+object/3+goal/1", 11), ("libero_130", 130)],
+)
+def test_suites_and_mixtures(selection, count):
+    chosen = tasks.select(selection)
+    assert len(chosen) == count and all(task.initial_states().shape[0] == 50 for task in chosen)
+    assert all(task.definition.is_file() and re.fullmatch("[a-z ]+", task.instruction) for task in chosen)
+
+
+@pytest.mark.parametrize(
+    ("selection", "hint"),
+    [("libero_spacial", "Did you mean spatial"), ("goal/10", "0 to 9"), ("goal/turn_on_stove", "turn_on_the_stove")],
+)
+def test_a_mistyped_selection(selection, hint):
+    with pytest.raises(UserError, match=hint):
+        tasks.select(selection)
+
+
+def test_missing_assets_are_named_and_initial_states_run_no_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "root", lambda: tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(UserError, match="link_assets --fetch libero"):
+        tasks.require_assets()
+    with pytest.raises(UserError, match="not an array"):
+        tasks._ArrayReader(io.BytesIO(pickle.dumps(print))).load()
+
+
+def test_mujoco_versions_that_change_libero_are_named():
+    assert [len(tasks.departures(version)) for version in ("2.3.7", "3.3.0", "3.3.3", "3.4.0", "3.10.1")] == [
+        0,
+        0,
+        1,
+        2,
+        2,
+    ]
+
+
+@pytest.mark.simulators
+def test_every_task_runs_and_switching_leaks_no_memory():
+    make = partial(libero.make, "libero_130", image_size=32, wrist_camera=False, settle_steps=2, reach_reward=1)
+    with hosted(make, Rules(2)) as driver:
+        process, resident = psutil.Process(driver.env.pids[0]), []
+        for task in [*range(130), 0, 10, 0, 10, 0]:
+            first, (reply,) = driver.play((task, HELD_OUT + task), ACTIONS[:2], 2)
+            assert reply["end"] == End.OPEN and all(reply["rewards"]) and first["image"].std() > 5
+            resident += [process.memory_info().rss >> 20] * (task == 0)
+    print(f"Resident memory on the first task, before and after all the others: {resident} MB")
+    # MuJoCo keeps up to 500 MB of meshes that it has read. One scene that stayed would add over 1,000.
+    assert driver.env.restarts == 0 and max(resident) < resident[0] + 600 and resident[-1] < resident[-3] + 100

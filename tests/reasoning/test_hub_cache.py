@@ -1,0 +1,42 @@
+"""A cache that holds only some of a data set's files is never taken as whole."""
+
+import huggingface_hub
+import pytest
+
+from triga import UserError, pretrained
+
+COMMIT = "0" * 40
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """The folder of a data set in a cache that another program has begun to fill. The hub is out of reach."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "datasets--some--sums"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(COMMIT)
+    (folder := repository / "snapshots" / COMMIT).mkdir(parents=True)
+    (folder / "train-00000-of-00002.parquet").touch()
+    return folder
+
+
+def fetch():
+    return pretrained.fetch("data.train", "some/sums", kind="dataset")
+
+
+def test_the_rest_is_fetched_where_the_hub_can_be_reached(snapshot, monkeypatch):
+    def download(name, local_files_only=False, **options):
+        if not local_files_only:
+            (snapshot / "train-00001-of-00002.parquet").touch()
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert len(list(fetch().iterdir())) == 2
+
+
+def test_without_the_hub_a_gap_is_refused_and_a_doubt_is_named(snapshot, caplog):
+    with pytest.raises(UserError, match="has only 1 of the 2 files train-"):
+        fetch()
+    (snapshot / "train-00001-of-00002.parquet").touch()
+    assert fetch() == snapshot and "it may lack files" in caplog.text

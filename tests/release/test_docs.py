@@ -1,0 +1,93 @@
+"""The README's commands run, the manual's compose, and links lead somewhere."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from common import ROOT, metrics
+from test_megatron_settings import MIXTURE
+from triga import cli
+from triga.config import recipes
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
+WITH_VENV = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def commands(*pages):
+    blocks = [block for page in pages for block in re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)]
+    return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", commands(PAGES[0]), ids=lambda command: " ".join(command[:3]))
+def test_the_readmes_commands(command, tmp_path):
+    trains = bool(re.search(r"train|quickstart", " ".join(command)))
+    settings = ["smoke=true", f"run.dir={tmp_path}"] if trains else []
+    if "requirements/install.sh" in command:  # The doctor has tests of its own.
+        command = ["bash", "-c", " ".join(command).replace("&&", "--no-doctor &&")]
+    result = subprocess.run([*command, *settings], cwd=ROOT, env=os.environ | WITH_VENV, capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    if trains:
+        assert metrics(tmp_path)[-1]["step"] == 2
+        robot = recipes.load(str(tmp_path / "config.yaml")).env.name != "problems"
+        assert robot == any(video.stat().st_size > 1000 for video in tmp_path.glob("episodes/step_2/*.mp4"))
+
+
+@pytest.mark.parametrize(
+    "command", [c for c in commands(*PAGES[1:]) if c[:2] in (["triga", "train"], ["triga", "plan"])], ids=" ".join
+)
+def test_the_manuals_commands_compose(command, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert recipes.load(command[2], command[3:]).run.steps > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+def test_a_tutorial_runs_in_its_smoke_form(page, tmp_path):
+    script = "".join(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL))
+    script = re.sub(r"(?m)^triga train .*", r"\g<0> smoke=true", script)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        script = script.replace("8765", str(free.getsockname()[1]))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    options = {"cwd": tmp_path, "env": os.environ | WITH_VENV, "capture_output": True, "text": True, "timeout": 900}
+    result = subprocess.run(["bash", "-ec", f"trap 'kill $(jobs -p) 2> /dev/null || true' EXIT\n{script}"], **options)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert [metrics(file.parent)[-1]["step"] for file in tmp_path.rglob("metrics.jsonl")] in ([2], [2, 2])
+
+
+@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert target.exists() and anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles),
+        ]
+
+
+def test_the_reference_is_current_and_explains_every_key():
+    page = runpy.run_path(ROOT / "docs/reference.py")["page"]()
+    assert page == (ROOT / "docs/config.md").read_text(), "run: python docs/reference.py"
+    assert "|  |" not in page
+
+
+@pytest.mark.parametrize("name", recipes.shipped())
+def test_every_recipe_is_planned_on_the_hardware_that_it_names(name, tmp_path, capsys):
+    recipe, (*_, gpus) = recipes.shipped()[name], [0, *map(int, re.findall(r"(\d+) x", recipes.shipped()[name].needs))]
+    settings = [f"cluster.nodes={max(1, gpus // 8)}", f"cluster.gpus_per_node={min(8, gpus)}"]
+    settings += ["policy.path=owner/model"] * ("policy.path" in recipe.summary)
+    settings += ["data.train=generated:min/train"] * (name == "math_grpo")
+    if recipes.load(name, settings).env.name == "problems":  # its own config.json would be a download
+        (tmp_path / "config.json").write_text(json.dumps(MIXTURE))
+        settings += [f"policy.path={tmp_path}"]
+    assert cli.main(["plan", name, *settings]) == 0 and "the fullest node" in capsys.readouterr().out

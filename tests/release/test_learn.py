@@ -1,0 +1,86 @@
+"""The small recipes, trained in full: bash tests/run.sh learn"""
+
+import json
+import subprocess
+import sys
+
+import imageio_ffmpeg
+import pytest
+
+from common import ROOT, metrics, triga
+
+pytestmark = pytest.mark.learn
+
+
+def run(folder, *command):
+    """Held-out success before and after."""
+    subprocess.run([*command, f"run.dir={folder}"], check=True, cwd=ROOT)
+    lines = metrics(folder)
+    return lines[0]["eval/success"], lines[-1]["eval/success"]
+
+
+def evaluate(folder, *overrides):
+    return json.loads(triga("eval", folder, "eval.record=0", *overrides, check=True).stdout)["success"]
+
+
+@pytest.fixture(scope="module")
+def vla(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vla")
+    return folder, *run(folder, "bash", "examples/quickstart.sh")
+
+
+def test_ppo_takes_the_small_vla_beyond_its_demonstrations(vla):
+    folder, before, after = vla
+    assert before <= 0.65 and after >= 0.95
+    first, last = (json.loads((folder / f"eval/step_{n}.json").read_text()) for n in (0, metrics(folder)[-1]["step"]))
+    assert [e["seed"] for e in first["episodes"]] == [e["seed"] for e in last["episodes"]] == list(range(100))
+    videos = list(folder.glob("episodes/*/*.mp4"))
+    assert len(videos) >= 2 and all(imageio_ffmpeg.count_frames_and_secs(video)[0] > 12 for video in videos)
+
+
+@pytest.mark.parametrize("control", ["env.blank_images=true", "env.kwargs.wrong_instruction=true"])
+def test_the_small_vla_needs_its_image_and_its_instruction(vla, control):
+    assert evaluate(vla[0], control) <= 1 / 3
+
+
+def test_without_rewards_there_is_no_gain(tmp_path):
+    before, after = run(tmp_path, "bash", "examples/quickstart.sh", "env.kwargs.reward_mode=none", "eval.record=0")
+    assert 0 < before <= 0.65 and after <= before
+
+
+def test_grpo_teaches_smollm_the_minimum_and_not_only_the_format(tmp_path):
+    before, after = run(tmp_path, sys.executable, "examples/reasoning/train.py", "eval.record=200")
+    assert before < 0.5 and after >= 0.85
+
+    def accuracy_when_well_formed(step):
+        transcripts = [json.loads(path.read_text()) for path in (tmp_path / f"episodes/step_{step}").iterdir()]
+        named = [t["correct"] for t in transcripts if t["answer"] in t["task"][len("min(") : -1].split(", ")]
+        return sum(named) / len(named)
+
+    assert accuracy_when_well_formed(metrics(tmp_path)[-1]["step"]) > accuracy_when_well_formed(0) + 0.2
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_grpo_teaches_the_minimum_in_float16(seed, tmp_path):
+    command = [sys.executable, "tests/cpu/half_products.py", "train", "arithmetic_grpo_smollm"]
+    before, after = run(tmp_path, *command, "trainer.precision=float16", f"run.seed={seed}")
+    assert before < 0.5 and after >= 0.92
+
+
+def test_ppo_pushes_the_cube(tmp_path):
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", "maniskill_ppo_mlp")
+    assert before < 0.1 and after >= 0.9
+
+
+@pytest.mark.parametrize("recipe", ["metaworld_ppo_mlp", "gymnasium_ppo_mlp"])
+def test_ppo_reaches_the_goal_and_balances_the_pole(recipe, tmp_path):
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe)
+    assert before < 0.1 and after >= 0.9
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize(("recipe", "success"), [("arithmetic_grpo_smollm", 0.85), ("maniskill_ppo_mlp", 0.9)])
+def test_two_ranks_on_ray_reach_what_one_process_does(recipe, success, lag, tmp_path):
+    apart = ["placement.trainer=cpu:2", f"run.max_lag={lag}"]
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe, *apart)
+    assert before < 0.5 and after >= success and metrics(tmp_path)[-1]["lag"] == lag

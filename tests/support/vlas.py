@@ -1,0 +1,58 @@
+"""What the tests of the published VLAs share: the tiny checkpoints, and policies and observations to go with them."""
+
+import shutil
+
+import numpy as np
+import torch
+
+from triga.config import recipes
+from triga.device import Compute
+from triga.ragged import Ragged
+from triga.runtime import roles
+from triga_envs import Spec
+
+FAMILIES = ("openvla", "openvla_oft", "pi0", "pi05")
+LIBERO = {"image": (256, 256, 3), "wrist_image": (256, 256, 3), "state": (8,), "instruction": ()}
+L1 = ["policy.head=l1", "policy.cameras=2", "policy.proprio=true", "policy.stop_token=true"]
+
+
+def tiny(data, family, path=None):
+    """The settings that swap a recipe's checkpoint for the tiny one."""
+    folder = data / "vla" / family
+    tokenizer = [f"policy.tokenizer={folder / 'tokenizer.model'}"] if family.startswith("pi") else []
+    return [f"policy.path={path or folder / 'checkpoint'}", *tokenizer]
+
+
+def copy(data, family, folder, *extras):
+    """A checkpoint to change, with any further files of its fixture in it."""
+    shutil.copytree(data / "vla" / family / "checkpoint", folder, copy_function=shutil.copyfile)
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755)
+    for name in extras:
+        shutil.copyfile(data / "vla" / family / name, folder / name)
+    return folder
+
+
+def libero(chunk, upside_down=True):
+    return Spec(["task"], range(1), range(1), 1, LIBERO, (7,), chunk, upside_down=upside_down)
+
+
+def build(recipe, *settings, upside_down=True, device="cpu"):
+    """A recipe's policy for LIBERO's observations, without LIBERO."""
+    config = recipes.load(str(recipe), settings)
+    compute = Compute(torch.device(device), Compute.detect(config.trainer.precision, gpu=False).dtype)
+    return roles.build_policy(config, libero(config.env.chunk, upside_down), compute, meta_init=device == "meta")
+
+
+def words(texts):
+    rows = [text.encode() for text in texts]
+    return Ragged.of(torch.tensor([*b"".join(rows)], dtype=torch.uint8), torch.tensor([*map(len, rows)]))
+
+
+def observations(texts, seed=0):
+    """Smooth random frames, as LIBERO's are."""
+    rng, count = np.random.default_rng(seed), len(texts)
+    frames = torch.from_numpy(rng.integers(0, 256, (2, count, 8, 8, 3), dtype=np.uint8))
+    main, wrist = frames.repeat_interleave(32, 2).repeat_interleave(32, 3)
+    state = torch.from_numpy(rng.uniform(-0.5, 0.5, (count, 8)).astype(np.float32))
+    return {"image": main, "wrist_image": wrist, "state": state, "instruction": words(texts)}
