@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 
+import psutil
 import pytest
 
 from common import metrics, trace, train
@@ -99,6 +101,7 @@ def test_two_nodes_of_a_job_finish_together_though_one_is_late(robot, tmp_path):
         leader.ends(0)
 
 
+@pytest.mark.cluster
 def test_a_node_that_never_joins_is_named_on_the_others(robot, tmp_path):
     first, second, _ = pytorch_job(3)
     with Job(tmp_path, robot, env=second) as follower:
@@ -106,6 +109,18 @@ def test_a_node_that_never_joins_is_named_on_the_others(robot, tmp_path):
         assert "node 2 of 3 did not join" in run(tmp_path, robot, "cluster.wait_s=3", env=first, status=1)
         assert "on node 0: node 2 of 3 did not join" in follower.ends(1)
     assert "node 0 at 127.0.0.1" in run(tmp_path, robot, "cluster.wait_s=0.1", env=second, status=1)
+
+
+@pytest.mark.cluster
+def test_the_others_end_when_node_0_is_killed(robot, tmp_path):
+    first, second, _ = pytorch_job(3)
+    with Job(tmp_path, robot, env=first) as leader, Job(tmp_path, robot, env=second) as follower:
+        leader.until(lambda: "Waiting for node" in leader.output)
+        connections = psutil.Process(follower.process.pid).net_connections
+        follower.until(lambda: any(each.status == psutil.CONN_ESTABLISHED for each in connections()))
+        time.sleep(1)  # for its greeting
+        leader.process.kill()
+        assert "went away without a word" in follower.ends(1)
 
 
 @pytest.fixture(scope="module")

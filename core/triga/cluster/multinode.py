@@ -1,22 +1,30 @@
 """The same command on every node, as a PyTorchJob, PAI-DLC or Slurm starts it.
 
-Node 0 leads: it runs the command. The others lend it their machines, and exit as it does. They talk in lines of JSON
-over one connection each. Ray's token is not sent over it, but left in the run folder, which all nodes must see.
+Node 0 leads: it runs the command. The others lend it their machines, and exit as it does. They meet in torch's
+`TCPStore`, on node 0. Ray's token is not put there, but in the run folder, which all nodes must see.
+
+    node/RANK      a node's GPUs and address, once it has come
+    invitation     the address of node 0's Ray, and the file that holds its token
+    joined/RANK    that node is in Ray
+    error, stop    some node cannot go on, or has been told to stop
+    ending         node 0's exit status and message
+    left/RANK      that node needs the store no longer
 """
 
 import json
 import logging
+import math
 import os
 import re
 import secrets
-import select
 import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +36,7 @@ from triga_envs.machine import STOP_SIGNALS, gpu_count
 
 log = logging.getLogger(__name__)
 
+_POLL_S = 0.1
 _FAREWELL_S = 20
 """How long a node that has failed waits for the others to connect, so as to tell them."""
 
@@ -75,184 +84,224 @@ def detect(env: Mapping[str, str]) -> Job | None:
     return job
 
 
-class _Link:
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self._lines = connection.makefile("rb", buffering=0)
-        # A node that loses power closes nothing.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):
-            with suppress(AttributeError):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), 10)
+class _LeaderGone(RunError):
+    """Node 0 no longer answers, and has not said how it ended."""
 
-    def send(self, **message: Any) -> None:
-        with suppress(OSError):
-            self.socket.sendall(json.dumps(message).encode() + b"\n")
 
-    def receive(self) -> dict[str, Any]:
-        """Return the next message. It is empty once the other end has gone, or if that is no Triga."""
-        with suppress(OSError, ValueError):
-            message = json.loads(self._lines.readline(2**16))
-            return message if isinstance(message, dict) else {}
-        return {}
+class _Store:
+    """A job's `TCPStore`, with JSON values. Node 0 serves it on `listener`."""
 
-    def ip(self, rank: int) -> str:
-        """Return this end's address. Ray takes 127.0.0.1 for a cluster of one, so nodes on one machine get its
-        neighbours."""
-        ip = self.socket.getsockname()[0]
-        return f"127.0.0.{2 + rank % 250}" if ip.startswith("127.") else ip
+    def __init__(self, job: Job, listener: socket.socket | None = None) -> None:
+        from torch.distributed import DistError, TCPStore
+
+        self._lost, self._job = DistError, job
+        with self._reaching():
+            self._store = TCPStore(
+                "127.0.0.1" if listener and not job.host.startswith("127.") else job.host,
+                job.port,
+                is_master=listener is not None,
+                timeout=timedelta(minutes=2),
+                wait_for_workers=False,
+                master_listen_fd=listener.detach() if listener else None,
+            )
+
+    def set(self, name: str, value: Any = True) -> None:
+        with self._reaching():
+            self._store.set(name, json.dumps(value))
+
+    def get(self, name: str) -> Any:
+        """Return a value without waiting. It is None if no node has set it."""
+        with self._reaching():
+            return json.loads(self._store.get(name)) if self._store.check([name]) else None
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except self._lost:
+            raise _LeaderGone(f"node 0 at {self._job.host}:{self._job.port} went away without a word.") from None
+
+
+def _poll(condition: Callable[[], Any], seconds: float) -> Any:
+    """Return the condition's first true value, or its last once the seconds are over."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    return value
+
+
+def _ray_ip(own_ip: str, rank: int) -> str:
+    """Ray takes 127.0.0.1 for a cluster of one, so nodes that share a machine get the loopback addresses after it."""
+    return f"127.0.0.{2 + rank % 250}" if own_ip.startswith("127.") else own_ip
 
 
 class Leader:
+    """Node 0's side of the meeting."""
+
     def __init__(self, job: Job, wait_s: float) -> None:
-        self._job, self._wait_s, self._began = job, wait_s, time.monotonic()
-        self._links: dict[int, _Link] = {}
-        self._gpus: dict[int, int] = {}
-        self._joined: set[int] = set()
-        self._errors: list[str] = []
-        self._invitation: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._job, self._wait_s = job, wait_s
+        self._deadline = time.monotonic() + wait_s
         try:
-            self._server = socket.create_server((job.host if job.host.startswith("127.") else "", job.port))
+            listener = socket.create_server((job.host if job.host.startswith("127.") else "", job.port))
         except OSError as error:
             raise UserError(f"node 0 cannot listen on port {job.port}: {error.strerror}. Set MASTER_PORT.") from None
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._store = _Store(job, listener)
+        self._dismissed = threading.Event()
+        self._watcher = threading.Thread(target=self._relay_stop, daemon=True)
+        self._watcher.start()
 
     def gather(self, gpus: int) -> str:
-        """Wait for every node, each with at least `gpus`. Returns the address at which they reach this one."""
-        if (missing := self._wait(2)) and not self._errors:
-            say(f"Waiting for {missing} of {self._job.size} to join, for up to cluster.wait_s={self._wait_s:g} s.")
-        missing = self._wait(self._began + self._wait_s - time.monotonic(), heed_errors=True)
-        self.check()
-        if missing:
+        """Wait for every node, each with at least `gpus`. Return the address at which they reach this one."""
+
+        def all_came() -> bool:
+            self.check()
+            return not self._missing("node")
+
+        if not _poll(all_came, 2):
+            say(f"Waiting for {self._named_missing()} to join, for up to cluster.wait_s={self._wait_s:g} s.")
+        if not _poll(all_came, self._deadline - time.monotonic()):
             raise RunError(
-                f"{missing} of {self._job.size} did not join {self._job.host}:{self._job.port} within "
+                f"{self._named_missing()} did not join {self._job.host}:{self._job.port} within "
                 f"cluster.wait_s={self._wait_s:g} s."
             )
-        for rank, count in sorted(self._gpus.items()):
-            if count < gpus:
+        self.check()
+        nodes = {rank: self._store.get(f"node/{rank}") for rank in range(1, self._job.size)}
+        for rank, node in nodes.items():
+            if (count := node["gpus"]) < gpus:
                 raise UserError(f"node {rank} has {count} GPUs, not {gpus}. Set cluster.gpus_per_node={count}.")
-        if max(self._gpus.values()) > gpu_count():
+        if max(node["gpus"] for node in nodes.values()) > gpu_count():
             log.warning(f"node 0 has {gpu_count()} GPUs, so no more are used on any node, though others have more.")
-        return self._links[1].ip(0)
+        with socket.socket(type=socket.SOCK_DGRAM) as route:  # Connecting it only chooses a route, and sends nothing.
+            route.connect((nodes[1]["ip"], self._job.port))
+            return _ray_ip(route.getsockname()[0], 0)
 
     @contextmanager
     def inviting(self, address: str, token: str, folder: Path) -> Iterator[None]:
         """Have the nodes join the Ray at `address`, also any that is restarted later."""
+
+        def all_joined() -> bool:
+            self.check()
+            return not self._missing("joined")
+
         secret = folder.resolve() / f".token_{secrets.token_hex(4)}"
         secret.touch(0o600)
         try:
             secret.write_text(token, "utf-8")
-            with self._lock:
-                self._invitation = {"address": address, "secret": str(secret)}
-                for link in self._links.values():
-                    link.send(**self._invitation)
-            deadline = time.monotonic() + max(self._wait_s, ray_node.START_S)
-            while missing := sorted(self._links.keys() - self._joined):
-                self.check()
-                if time.monotonic() > deadline:
-                    raise RunError(f"node {spans(missing)} answered, but could not join the Ray at {address}.")
-                time.sleep(0.05)
+            self._store.set("invitation", {"address": address, "secret": str(secret)})
+            if not _poll(all_joined, max(self._wait_s, ray_node.START_S)):
+                raise RunError(f"node {spans(self._missing('joined'))} answered, but could not join Ray at {address}.")
             yield
         finally:
             secret.unlink()
 
     def check(self) -> None:
-        if self._errors:
-            raise UserError(self._errors[0])
+        """Raise what another node has reported."""
+        if error := self._store.get("error"):
+            raise UserError(error)
 
     def dismiss(self, status: int, message: str) -> None:
-        left = self._began + self._wait_s - time.monotonic()
-        self._wait(0 if status > 128 else min(left, _FAREWELL_S) if status else left)
-        for link in list(self._links.values()):
-            link.send(status=status, message=message[:4000])
-        with suppress(OSError):
-            self._server.shutdown(socket.SHUT_RDWR)
-        self._server.close()
+        """Tell the other nodes how the command has ended, and keep the store open until they have read that."""
+        self._dismissed.set()
+        self._watcher.join()
+        self._store.set("ending", {"status": status, "message": message[:4000]})
+        if status < 128:  # After a signal, nobody waits for the nodes that have yet to come.
+            left_s = self._deadline - time.monotonic()
+            _poll(lambda: not self._missing("node"), min(left_s, _FAREWELL_S) if status else left_s)
+        _poll(lambda: self._missing("left") == self._missing("node"), _FAREWELL_S)
 
-    def _wait(self, seconds: float, *, heed_errors: bool = False) -> str:
-        """Returns the names of the nodes that are still missing."""
-        deadline = time.monotonic() + seconds
-        while len(self._links) < self._job.size - 1 and time.monotonic() < deadline:
-            if heed_errors and self._errors:
-                break
-            time.sleep(0.05)
-        missing = [rank for rank in range(1, self._job.size) if rank not in self._links]
-        return f"node{'s' * (len(missing) > 1)} {spans(missing)}" if missing else ""
+    def _missing(self, stage: str) -> list[int]:
+        """Return the ranks that have not set their key for this stage."""
+        return [rank for rank in range(1, self._job.size) if not self._store.get(f"{stage}/{rank}")]
 
-    def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=self._serve, args=[_Link(self._server.accept()[0])], daemon=True).start()
+    def _named_missing(self) -> str:
+        missing = self._missing("node")
+        return f"{'nodes' if len(missing) > 1 else 'node'} {spans(missing)} of {self._job.size}"
 
-    def _serve(self, link: _Link) -> None:
-        message = link.receive()
-        rank, gpus = message.get("rank"), message.get("gpus")
-        if not (isinstance(rank, int) and isinstance(gpus, int) and 0 < rank < self._job.size):
-            return
-        self._heed(rank, message)
-        with self._lock:
-            self._gpus[rank], self._links[rank] = gpus, link
-            if self._invitation:
-                link.send(**self._invitation)
-        while message := link.receive():
-            self._heed(rank, message)
-        if rank not in self._joined:
-            self._errors.append(f"node {rank} went away before it had joined. See its output.")
-
-    def _heed(self, rank: int, message: Mapping[str, Any]) -> None:
-        if "error" in message:
-            self._errors.append(f"on node {rank}: {message['error']}")
-        elif "joined" in message:
-            self._joined.add(rank)
-        elif "stop" in message:
-            os.kill(os.getpid(), signal.SIGTERM)
+    def _relay_stop(self) -> None:
+        """A signal to any node stops the run as one to node 0 does."""
+        while not self._dismissed.wait(_POLL_S):
+            if self._store.get("stop"):
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
 
 
 def abandon(error: UserError) -> None:
-    """If this is a node of a job, spare the others their wait for it."""
+    """If this is a node of a job, report the error to the others, so that they do not wait for it."""
     with suppress(UserError, RunError):
         job = detect(os.environ)
         if job and job.rank:
-            _connect(job, _FAREWELL_S).send(rank=job.rank, gpus=0, error=str(error))
+            store, ip = _connect(job, _FAREWELL_S)
+            store.set("error", f"on node {job.rank}: {error}")
+            store.set(f"node/{job.rank}", {"gpus": 0, "ip": ip})
+            store.set(f"left/{job.rank}")
         elif job:
             Leader(job, _FAREWELL_S).dismiss(2, str(error))
 
 
 def follow(job: Job, wait_s: float) -> None:
-    """Serve the leader until it ends. Returns if it succeeded, and otherwise raises what it reports."""
-    link = _connect(job, wait_s)
-    link.send(rank=job.rank, gpus=gpu_count())
+    """Serve the leader until it ends. Return if it succeeded, and otherwise raise what it reports."""
+    store, ip = _connect(job, wait_s)
     # A node that is told to stop stays until the leader has saved the step, which needs its workers.
     for number in set(STOP_SIGNALS) - {signal.SIGINT}:
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: link.send(stop=True))
+            signal.signal(number, lambda *_: store.set("stop"))
+    store.set(f"left/{job.rank}", False)  # This node may have been restarted.
+    store.set(f"node/{job.rank}", {"gpus": gpu_count(), "ip": ip})
     with ExitStack() as stack:
-        message = link.receive()
-        if "address" in message:
-            if token := _read(Path(message["secret"]), link):
-                ray = ray_node.start(link.ip(job.rank), token, gpu_count(), rank=job.rank, join=message["address"])
-                joined = stack.enter_context(ray)
-                link.send(joined=True)
-                say(f"Node {job.rank} of {job.size} has joined. Progress is on node 0.")
-                while not select.select([link.socket], [], [], 1)[0]:
-                    joined.check()
-            else:
-                folder = Path(message["secret"]).parent
-                link.send(error=f"run.dir={folder} is not there. Put it on a file system that all nodes share.")
-            message = link.receive()
-    status, text = message.get("status", 1), f"on node 0: {message.get('message', 'it went away without a word.')}"
+        try:
+            _poll(lambda: store.get("ending") or store.get("invitation"), math.inf)
+            node = None if store.get("ending") else _join_ray(store, job, ip, stack)
+            while not (ending := store.get("ending")):
+                if node:
+                    node.check()
+                time.sleep(5 * _POLL_S)
+        except _LeaderGone:
+            raise
+        except BaseException:
+            if not store.get(f"joined/{job.rank}"):
+                store.set("error", f"node {job.rank} went away before it had joined. See its output.")
+            store.set(f"left/{job.rank}")
+            raise
+        store.set(f"left/{job.rank}")
+    status, text = ending["status"], f"on node 0: {ending['message']}"
+    if status > 128:
+        raise Stopped(text, status - 128)
     if status:
-        raise Stopped(text, status - 128) if status > 128 else UserError(text) if status == 2 else RunError(text)
+        raise UserError(text) if status == 2 else RunError(text)
 
 
-def _connect(job: Job, wait_s: float) -> _Link:
+def _join_ray(store: _Store, job: Job, ip: str, stack: ExitStack) -> ray_node.Node | None:
+    """Start this node's Ray, which `stack` ends. Return None if the token's file never shows here."""
+    invitation = store.get("invitation")
+    secret = Path(invitation["secret"])
+
+    def read_token() -> str:
+        with suppress(OSError):
+            return secret.read_text("utf-8")
+        return ""
+
+    if not (token := _poll(read_token, ray_node.VISIBLE_S)):
+        advice = "Put it on a file system that all nodes share."
+        store.set("error", f"on node {job.rank}: run.dir={secret.parent} is not there. {advice}")
+        return None
+    starting = ray_node.start(_ray_ip(ip, job.rank), token, gpu_count(), rank=job.rank, join=invitation["address"])
+    node = stack.enter_context(starting)
+    store.set(f"joined/{job.rank}")
+    say(f"Node {job.rank} of {job.size} has joined. Progress is on node 0.")
+    return node
+
+
+def _connect(job: Job, wait_s: float) -> tuple[_Store, str]:
+    """Return the job's store, and this node's address on the way to it.
+
+    The store would wait for node 0 by itself, but prints a stack trace for each attempt that fails.
+    """
     deadline, told = time.monotonic() + wait_s, False
     while True:
         try:
-            connection = socket.create_connection((job.host, job.port), timeout=5)
-            connection.settimeout(None)
-            return _Link(connection)
+            with socket.create_connection((job.host, job.port), timeout=5) as probe:
+                ip = probe.getsockname()[0]
+            return _Store(job), ip
         except OSError as error:
             where = f"node 0 at {job.host}:{job.port}"
             if time.monotonic() > deadline:
@@ -261,13 +310,3 @@ def _connect(job: Job, wait_s: float) -> _Link:
                 say(f"Waiting for {where}, for up to cluster.wait_s={wait_s:g} s.")
             told = True
             time.sleep(0.5)
-
-
-def _read(secret: Path, link: _Link) -> str:
-    deadline = time.monotonic() + ray_node.VISIBLE_S
-    while time.monotonic() < deadline:
-        with suppress(OSError):
-            return secret.read_text("utf-8")
-        if select.select([link.socket], [], [], 0.5)[0]:
-            break
-    return ""
