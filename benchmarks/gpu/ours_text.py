@@ -61,7 +61,7 @@ def train(job: Job, completion_tokens: int) -> Timings:
 
     def update(batch: Batch) -> int:
         # Every batch is labelled as version 0, which is on-policy only for step 1.
-        trainer.update(batch, 1)
+        trainer.train_step(batch, 1)
         return len(batch.tokens.logprob)
 
     return time_calls(workload.calls(job), lambda call: _batch(job, call, sizes), update)

@@ -94,7 +94,7 @@ def _update(job: Job, recipe: tuple[str, ...], rows: int, epochs: int) -> Timing
 
     def update(batch: Batch) -> int:
         # The engine labels every batch as version 0, which is on-policy only for step 1.
-        trainer.update(batch, 1)
+        trainer.train_step(batch, 1)
         return rows * config.optim.epochs
 
     with asyncio.Runner() as loop:

@@ -117,6 +117,8 @@ class Footprint:
     """The parameters that lie in a mixture's experts."""
     largest_tensor: int = 0
     """The elements of the largest tensor that trains."""
+    trains_only_adapters: bool = False
+    """Whether LoRA adapters are all that changes its actions, so that a KL reference needs no second model."""
 
 
 @dataclass(frozen=True)
@@ -201,10 +203,10 @@ class TorchTrainerBuilder(TrainerBuilder[TorchTrainerConfig]):
 
     def rank_memory(self, size: Footprint, ranks: int, bytes_per_element: int) -> RankMemory:
         settings, config = self.settings, self.config
-        shards = settings.shard_size or ranks
+        shards = settings.shards(ranks)
         weights = 4 * size.trainable + bytes_per_element * (size.frozen - size.replicated)
-        if config.algorithm.kl_coef and not getattr(config.policy, "lora_rank", 0):
-            weights *= 2  # The reference is a second model, unless it is the same one without its adapters.
+        if config.algorithm.kl_coef and not size.trains_only_adapters:
+            weights *= 2  # The KL reference is a second model.
         adam_moments = 8 * size.trainable
         held = (weights + adam_moments) / shards + bytes_per_element * size.replicated
         gradients = 4 * size.trainable / shards

@@ -80,7 +80,9 @@ class Ragged:
         """
         lengths = self.lengths[:, None]
         width = int(lengths.max()) if width is None else width
-        places = torch.arange(width, device=lengths.device) - left * (width - lengths)
+        places = torch.arange(width, device=lengths.device)
+        if left:
+            places = places - (width - lengths)
         valid = (places >= 0) & (places < lengths)
         zeroed = torch.cat([self.values, self.values.new_zeros(1, *self.values.shape[1:])])
         sources = torch.where(valid, self.offsets[:-1, None] + places, -1)

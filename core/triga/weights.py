@@ -15,11 +15,11 @@ class ShapeMismatch(UserError):
     """Weights have other names or shapes than the policy that they are for."""
 
 
-def buckets(tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], limit_bytes: int) -> Iterator[Bucket]:
+def buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: int) -> Iterator[Bucket]:
     """The tensors in order, at most `limit_bytes` at a time. A larger tensor goes alone."""
     bucket: Bucket = {}
     used = 0
-    for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
+    for name, tensor in tensors:
         if bucket and used + tensor.nbytes > limit_bytes:
             yield bucket
             bucket, used = {}, 0
@@ -58,18 +58,18 @@ def unpack(layout: Layout, packed: Tensor) -> Bucket:
 
 def check_fit(targets: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], *, complete: bool) -> None:
     """Raise if a name or a shape does not fit the targets. With `complete`, every target must be among `shapes`."""
-    faults = {
+    problems = {
         "unexpected": [name for name in shapes if name not in targets],
         "missing": [name for name in targets if complete and name not in shapes],
         "of another shape": [name for name in shapes if name in targets and tuple(shapes[name]) != targets[name].shape],
     }
-    if any(faults.values()):
+    if any(problems.values()):
         listed = "; ".join(
-            f"{len(names)} {fault}, such as {', '.join(names[:3])}" for fault, names in faults.items() if names
+            f"{len(names)} {fault}, such as {', '.join(names[:3])}" for fault, names in problems.items() if names
         )
         message = f"the weights do not fit the policy as it is set ({listed})."
-        if faults["of another shape"]:
-            name = faults["of another shape"][0]
+        if problems["of another shape"]:
+            name = problems["of another shape"][0]
             message += (
                 f" {name} is {list(shapes[name])}, and the policy's is {list(targets[name].shape)}: they were trained "
                 "with another size of policy, observation or action."

@@ -22,7 +22,9 @@ class GaussianPolicy(Policy):
 
     log_std: Tensor
     discrete: Tensor
+    """The indices of the action's dimensions that are choices, and not real numbers."""
     barred: Tensor
+    """[discrete dimensions, most choices]: true at the logits that a dimension with fewer choices does not use."""
     rows_alone = 256
 
     def __init__(self, config: GaussianConfig, spec: Spec) -> None:

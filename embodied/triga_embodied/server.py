@@ -45,7 +45,7 @@ class _Server:
         reads = getattr(policy, "reads", spec.shapes)
         self._keys = {"prompt" if key == "instruction" else f"observation/{key}": key for key in reads}
 
-    def admit(self, connection: websockets.ServerConnection, request: Request) -> Response | None:
+    def authorize(self, connection: websockets.ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         given = ",".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape")
@@ -53,7 +53,7 @@ class _Server:
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Send the header `Authorization: Api-Key KEY`.\n")
         return None
 
-    async def talk(self, connection: websockets.ServerConnection) -> None:
+    async def serve_client(self, connection: websockets.ServerConnection) -> None:
         """A client's noise is keyed by the number of its request, so no other client changes its actions."""
         with suppress(ConnectionClosed):
             await connection.send(_pack(self._metadata()))
@@ -139,7 +139,7 @@ async def serve(config: Config, spec: Spec, policy: Policy, engine: Engine, addr
     limits: dict[str, Any] = {"max_size": MOST_BYTES, "max_queue": 2, "compression": None, "origins": [None]}
     try:
         listening = await websockets.serve(
-            server.talk, address.host, address.port, process_request=server.admit, **limits
+            server.serve_client, address.host, address.port, process_request=server.authorize, **limits
         )
     except OSError as error:
         raise UserError(f"cannot listen on {address.host}, port {address.port}: {error.strerror or error}.") from None

@@ -5,6 +5,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 from triga_envs import machine
 
@@ -68,6 +69,20 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := transposed or difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.55):
         return f"Did you mean {names[nearest[0]]}?"
     return f"Choose from: {', '.join(list(names.values())[:16])}{', ...' if len(names) > 16 else '.'}"
+
+
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 node" or "2 nodes"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    """Raise if a clone without Git LFS has left a pointer in place of this file."""
+    with file.open("rb") as opened:
+        if opened.read(32).startswith(b"version https://git-lfs"):
+            raise UserError(
+                f"{file} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in {file.parent}."
+            )
 
 
 def exited(who: str, request: SystemExit) -> str:

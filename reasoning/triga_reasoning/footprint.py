@@ -27,8 +27,8 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
         raise UserError(
             f"engine.tensor_parallel={config.engine.tensor_parallel} does not divide the model's {heads} heads."
         )
-    if isinstance(config.trainer, MegatronConfig) and (faults := list(config.trainer.validate_model(model))):
-        raise UserError("\n".join(faults))
+    if isinstance(config.trainer, MegatronConfig) and (problems := list(config.trainer.validate_model(model))):
+        raise UserError("\n".join(problems))
     head = model.get("head_dim") or width // heads
     queries, keys = heads * head, (model.get("num_key_value_heads") or heads) * head
     experts = model_config.count_experts(model)
@@ -39,7 +39,7 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
     adapters = policy.lora_rank * layers * (4 * width + 2 * (queries + keys) + 3 * (width + inner) * (experts or 1))
     kept = 10 * width + 3 * (queries + keys) + 4 * inner * (model.get("num_experts_per_tok") or 1)
     kept = 2 * width * layers + kept if config.trainer.may_recompute else kept * layers
-    tokens = (config.data.max_prompt_tokens + config.rollout.max_new_tokens) * config.rollout.turns
+    tokens = config.max_episode_tokens
     # The plain head has a chunk of logits at a time: three copies in float32, and their gradient. The compiled head
     # keeps them all in 16 bits, and adds their gradient.
     plain = 8 * min(vocabulary, LOGITS // max(tokens, config.trainer.planned_tokens))
@@ -52,5 +52,6 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
         activations_per_token=kept + logits,
         cache_per_decision=2 * keys * layers * tokens + 8 * vocabulary,
         largest_tensor=0 if adapters else max(width * vocabulary, 2 * width * inner * experts),
+        trains_only_adapters=bool(adapters),
         experts=layers * 3 * width * inner * experts,
     )

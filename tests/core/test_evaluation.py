@@ -110,10 +110,10 @@ def watch(path):
 
 def test_a_video_shows_the_instruction_and_the_outcome(tmp_path):
     for name, caption, success in (("a", "open the drawer", True), ("b", "'; rm %{x} \\n ü", False), ("c", "", False)):
-        film = Video(str(tmp_path / name), caption, 5)
+        video = Video(str(tmp_path / name), caption, 5)
         for step in range(3):
-            film.add(np.full((31, 33, 3), 99, dtype=np.uint8), step, success and step == 2)
-        film.write()
+            video.add(np.full((31, 33, 3), 99, dtype=np.uint8), step, success and step == 2)
+        video.write()
     won, lost, mute = (watch(tmp_path / name) for name in "abc")
     assert len(won) == 2 + 5 and won[0, :28].max() > 200 > mute[0, :12].max() and abs(won - lost)[0, :28].max() > 100
     assert won[-1, -3, -3].argmax() == 1 and lost[-1, -3, -3].argmax() == 0 and lost[0, -3, -3].max() < 60

@@ -12,7 +12,7 @@ def gradient(recipe, *settings):
     config = recipes.load(str(recipe), ["optim.beta1=0", "optim.max_grad_norm=1e9", *settings])
     spec, batch = collect(config)
     trainer = build(config, spec)
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     return moments(trainer)
 
 

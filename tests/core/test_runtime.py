@@ -54,7 +54,7 @@ def test_batches_come_in_order_and_never_lag_too_far(robot, lag, variant, tmp_pa
             time.sleep(0.002)
         assert len(finished) == 2 * min(step + lag, 7)
 
-    spy(monkeypatch, TorchTrainer, "update", slowly)
+    spy(monkeypatch, TorchTrainer, "train_step", slowly)
     lines = train(tmp_path, robot, variant, f"run.max_lag={lag}", "run.steps=7", "run.eval_every=0", "env.shards=2")
     assert [line["lag"] for line in lines] == [min(lag, step) for step in range(7)]
     assert [set(batch.decisions.version.tolist()) for batch in batches] == [{max(0, n - lag)} for n in range(7)]
@@ -85,7 +85,7 @@ def test_in_bfloat16_a_stale_batch_is_still_clipped_against_its_sampler(text):
     config = recipes.load(str(text), ["trainer.precision=bfloat16", "optim.lr=0.1", "trainer.max_logprob_gap=0.05"])
     spec, batch = collect(config)
     trainer = build(config, spec)
-    fresh, stale = trainer.update(batch, 1).metrics, trainer.update(batch, 2).metrics
+    fresh, stale = trainer.train_step(batch, 1).metrics, trainer.train_step(batch, 2).metrics
     assert fresh["clip_fraction"] == 0 and stale["clip_fraction"] > 0.1 and stale["logprob_gap"] > 0.05
 
 
@@ -95,7 +95,7 @@ def test_after_a_sync_an_engine_is_like_a_fresh_one(text, sleep, lora_rank, tmp_
     config = recipes.load(str(text), ["optim.lr=0.1", f"policy.lora_rank={lora_rank}", "trainer.bucket_mb=0.001"])
     spec, batch = collect(config)
     compute, trainer = Compute.detect("float32", gpu=False), build(config, spec)
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     trainer.save(tmp_path)
     resumed = build(config, spec)
     resumed.restore(tmp_path, resume=True)
@@ -122,7 +122,7 @@ def test_a_sleeping_trainer_holds_nothing_on_its_device(text):
     config = recipes.load(str(text), ["algorithm.kl_coef=0.1"])
     spec, batch = collect(config)
     trainer = build(config, spec)
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     trainer.sleep()
     held = [
         *trainer._policy.parameters(),
@@ -184,7 +184,7 @@ def test_the_trace_has_every_roles_phases_and_survives_a_kill(robot, tmp_path):
     assert {span["name"] for span in spans["runner"]} == {"step", "collect", "train", "sync", "eval", "save"}
     assert {"act", "load"} <= {span["name"] for span in spans["engine 0"]} and len(spans["env 0"]) > 20
     line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
-    update = [span for span in spans["trainer 0"] if span["name"] == "update"]
+    update = [span for span in spans["trainer 0"] if span["name"] == "train_step"]
     assert len(update) == 3 and 0 < update[-1]["dur"] / 1e6 <= line["time/train"] + 1e-4
     assert 0 < line["perf/trainer_busy"] <= line["time/train"] / line["time/step"] + 0.01
     assert 0 < line["perf/engine_busy"] < 1 and 0 < line["perf/env_busy"] < 1

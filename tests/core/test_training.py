@@ -110,7 +110,7 @@ def test_resampling_fills_the_batch_with_groups_that_differ(text, tmp_path, monk
     )
     seen, update = [], TorchTrainer.update
     monkeypatch.setattr(
-        TorchTrainer, "update", lambda self, batch, step: seen.append(batch) or update(self, batch, step)
+        TorchTrainer, "train_step", lambda self, batch, step: seen.append(batch) or update(self, batch, step)
     )
     lines = train(tmp_path / "run", text, "algorithm=dapo", f"reward.function={tmp_path}/some.py:r", "run.eval_every=0")
     assert all((batch.episodes.total_reward.view(2, 4).std(1) > 0).all() for batch in seen)
@@ -135,7 +135,7 @@ def test_shards_do_not_change_a_run(recipe, horizon, tmp_path):
 
 def test_buckets_are_bounded():
     tensors = {name: torch.zeros(size) for name, size in zip("abcde", (1, 2, 9, 2, 2), strict=True)}
-    assert ["".join(bucket) for bucket in buckets(tensors, limit_bytes=12)] == ["ab", "c", "d", "e"]
+    assert ["".join(bucket) for bucket in buckets(tensors.items(), limit_bytes=12)] == ["ab", "c", "d", "e"]
 
 
 def test_tensorboard_and_wandb_get_the_metrics(robot, tmp_path):

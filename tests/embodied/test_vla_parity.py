@@ -78,11 +78,11 @@ def test_the_authors_greedy_tokens(family, name, test_data, arrays, cases):
     close(plain.act(obs, KEYS, 0).chunks, expected["actions"], 1e-6)
 
     inputs = decisions.inputs
-    pixels = [(expected["cropped"] / 255 - mean) / std for mean, std in policy.colours]
+    pixels = [(expected["cropped"] / 255 - mean) / std for mean, std in policy.pixel_statistics]
     close(torch.cat(pixels, -1).permute(0, 3, 1, 2), expected["pixel_values"], 1e-6)
     close(policy.encode_images(inputs["frames"]), expected["patch_features"], 1e-4)
-    close(policy.embed_observations(inputs)[0], expected["projected"], 1e-4)
-    close(hidden := policy.read(inputs), expected["action_hidden"], 5e-4)
+    close(policy.embed_observations(policy.inputs_type(**inputs))[0], expected["projected"], 1e-4)
+    close(hidden := policy.action_hidden_states(policy.inputs_type(**inputs)), expected["action_hidden"], 5e-4)
     logits, tolerance = policy.language_model.lm_head(hidden), 1e-3 if family == "openvla" else 2e-3
     close(logits[..., 31744:32000], expected["action_logits"], tolerance)
     close(logits.logsumexp(-1), expected["full_logsumexp"], 1e-3)
@@ -104,8 +104,8 @@ def test_rlinfs_logprobs_values_and_gradients(family, test_data, arrays, cases, 
     close(policy.robot.commands(from_bins(expected["tokens"] - 31744, 256), obs), expected["actions"], 1e-6)
 
     inputs = greedy.inputs | {"frames": expected["resized"][:, None], "bins": expected["tokens"].flatten(1) - 31744}
-    close(policy.embed_observations(inputs)[0], expected["projected"], 1e-4)
-    close(hidden := policy.read(inputs), expected["action_hidden"], 5e-4)
+    close(policy.embed_observations(policy.inputs_type(**inputs))[0], expected["projected"], 1e-4)
+    close(hidden := policy.action_hidden_states(policy.inputs_type(**inputs)), expected["action_hidden"], 5e-4)
     logits = policy.language_model.lm_head(hidden, policy.action_ids)
     close(logits, expected["action_logits"], 1e-3 if family == "openvla" else 2e-3)
     scores = {name: column.values for name, column in policy.score(inputs, 1.6, True).items()}
@@ -122,7 +122,11 @@ def test_a_separate_adapter_is_merged_only_if_named(test_data, arrays, cases, tm
         policy = build("libero_grpo_openvla_oft", f"policy.path={path}", *RLINF, upside_down=False)
         inputs = policy.observe(observed(plain["images"], cases("openvla_oft")))
         inputs |= {"frames": plain["resized"][:, None], "bins": plain["tokens"].flatten(1) - 31744}
-        close(policy.language_model.lm_head(policy.read(inputs), policy.action_ids), expected["action_logits"], 2e-3)
+        close(
+            policy.language_model.lm_head(policy.action_hidden_states(policy.inputs_type(**inputs)), policy.action_ids),
+            expected["action_logits"],
+            2e-3,
+        )
         close(policy.score(inputs, 1.6, False)["logprob"].values, expected["logprobs"], 5e-4)
     assert caplog.text.count("lora_adapter folder, which is not applied") == 1
 
@@ -134,10 +138,12 @@ def test_the_l1_head_with_wrist_camera_and_state(test_data, arrays, cases):
     inputs = policy.observe(obs)
     assert torch.equal(inputs["frames"], expected["cropped"])
     close(inputs["state"], expected["state_normalized"], 1e-6)
-    for actual, name in zip(policy.embed_observations(inputs), ("projected", "proprio_token"), strict=True):
+    for actual, name in zip(
+        policy.embed_observations(policy.inputs_type(**inputs)), ("projected", "proprio_token"), strict=True
+    ):
         close(actual, expected[name], 1e-4)
-    close(policy.read(inputs), expected["action_hidden"], 5e-4)
-    close(policy.decide(inputs, KEYS, 0)[0], expected["normalized_actions"], 5e-4)
+    close(policy.action_hidden_states(policy.inputs_type(**inputs)), expected["action_hidden"], 5e-4)
+    close(policy.decide(policy.inputs_type(**inputs), KEYS, 0)[0], expected["normalized_actions"], 5e-4)
     close(policy.act(obs, KEYS, 0).chunks, expected["libero_actions"], 5e-4)
     plain = build("libero_grpo_openvla_oft", *settings, "policy.gripper=none")
     close(plain.act(obs, KEYS, 0).chunks, expected["actions"], 5e-4)
@@ -158,7 +164,7 @@ def outputs_of(module):
 def test_openpis_actions(family, name, test_data, arrays, cases):
     expected = arrays(f"{family}/reference") | arrays(f"{family}/{name}")
     policy = whole_chunks(family, test_data, cases, *["policy.state_in_prompt=true"] * (name == "state_prompt"))
-    policy.draw = lambda keys, count: (expected["noise"][:, None], torch.zeros(2))
+    policy.draw_noise = lambda keys, count: (expected["noise"][:, None], torch.zeros(2))
     obs = observed(expected["raw_images"], cases(family), expected["state"])
     prefixes, velocities = outputs_of(policy.prefix), outputs_of(policy.action_out_proj)
     decisions = policy.act(obs, KEYS, 0)
@@ -169,7 +175,7 @@ def test_openpis_actions(family, name, test_data, arrays, cases):
         close(policy.robot.state(obs), expected["state_normalized"][:, :8], 1e-6)
     close(torch.stack([output for _, output in velocities], 1), expected["velocities"], 5e-3)
     close(decisions.chunks, expected["actions"], 1e-3)
-    close(policy.decide(decisions.inputs, KEYS, 0)[0], expected["normalized_actions"], 1e-3)
+    close(policy.decide(policy.inputs_type(**decisions.inputs), KEYS, 0)[0], expected["normalized_actions"], 1e-3)
 
 
 @pytest.mark.parametrize("family", ["pi0", "pi05"])
@@ -182,20 +188,23 @@ def test_openpis_layers_and_supervised_loss(family, test_data, arrays, cases):
     )
     suffixes, conditions = outputs_of(expert), outputs_of(expert.norm)
     inputs = policy.observe(observed(expected["raw_images"], cases(family), expected["state"]))
-    context, _ = policy.prefix(inputs)
+    context, _ = policy.run_prefix(policy.inputs_type(**inputs))
     close(towers[0][0][0].permute(0, 3, 1, 2), expected["pixel_values"][:, :2], 1e-6)
     close(projected[0][1], expected["projected"][:, :2], 1e-4)
     close(read[0][1][0][context.valid], expected["prefix_hidden"][expected["prefix_mask"]], 1e-4)
 
-    hidden = policy.expert(inputs, context, expected["probe_x"], expected["probe_t"])
+    hidden = policy.expert(inputs.get("state"), context, expected["probe_x"], expected["probe_t"])
     close(suffixes[0][0][0], expected["probe_suffix_embeddings"], 5e-4)
     close(suffixes[0][1][0], expected["probe_suffix_hidden"], 5e-4)
     close(policy.action_out_proj(hidden), expected["probe_velocity"], 5e-4)
     if family == "pi05":
         close(conditions[0][0][1], expected["probe_time_condition"], 5e-4)
     inputs |= {"actions": expected["sft_target"], "key": KEYS}
-    close(policy.errors(inputs, context, expected["noise"], expected["probe_t"])[0], expected["sft_loss"], 5e-3)
-    policy.draw = lambda keys, count: (
+    errors, _ = policy.flow_matching_errors(
+        policy.inputs_type(**inputs), context, expected["noise"], expected["probe_t"]
+    )
+    close(errors, expected["sft_loss"], 5e-3)
+    policy.draw_noise = lambda keys, count: (
         expected["noise"][:, None],
         ((expected["probe_t"].double() - 1e-3) / 0.999) ** 1.5,
     )
@@ -219,7 +228,7 @@ def test_rlinfs_flow_logprobs_values_and_gradients(family, case, test_data, arra
         about.get("stochastic_step"),
     )
     noise = torch.cat([expected["chain"][:, :1], expected["step_noise"]], 1)
-    policy.draw = lambda keys, count: (noise, torch.full((2,), ((first or 0) + 0.5) / 4))
+    policy.draw_noise = lambda keys, count: (noise, torch.full((2,), ((first or 0) + 0.5) / 4))
     steps, step = [], policy._denoise_step
     policy._denoise_step = lambda *arguments: steps.append(step(*arguments)) or steps[-1]
     with torch.no_grad():

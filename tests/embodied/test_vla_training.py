@@ -67,7 +67,7 @@ def test_tokens_are_drawn_from_the_tempered_softmax(vla):
     policy, hidden = build(vla("openvla")), torch.randn(1, 1, 32, generator=torch.Generator().manual_seed(0))
     evenly = (torch.arange(20_000).double()[:, None] + 0.5) / 20_000
     with torch.no_grad():
-        shares = policy.choose(hidden, evenly, 1.6).flatten().bincount(minlength=256) / 20_000
+        shares = policy.sample_bins(hidden, evenly, 1.6).flatten().bincount(minlength=256) / 20_000
         expected = (policy.language_model.lm_head(hidden)[0, 0, 31744:32000] / 1.6).softmax(0)
     torch.testing.assert_close(shares, expected, atol=1e-4, rtol=0)
 
@@ -93,7 +93,7 @@ def test_frozen_layers_run_once_a_frame_and_the_gradient_is_the_same(name, vla):
         tower = next(module for module in trainer._policy.modules() if type(module).__name__.endswith("Tower"))
         counted = []
         hook = tower.register_forward_hook(lambda _, inputs, __, counted=counted: counted.append(len(inputs[0])))
-        trainer.update(batch, 1)
+        trainer.train_step(batch, 1)
         hook.remove()
         frames.append(sum(counted) // trainer._policy.settings.cameras)
         results[room] = {name: tensor.detach() - before[name] for name, tensor in trainer._policy.tensors().items()}
@@ -166,8 +166,8 @@ def test_forward_and_backward_on_meta_mix_no_devices(variant, monkeypatch):
     policy.to("meta")
     with OneDevice():
         with torch.no_grad():
-            chunks = policy.robot.commands(policy.decide(sampled, keys.to("meta"), 1.0)[0], obs)
-            assert policy.label(policy.robot.targets(chunks, obs, policy.horizon)).keys() < imitated.keys()
+            chunks = policy.robot.commands(policy.decide(policy.inputs_type(**sampled), keys.to("meta"), 1.0)[0], obs)
+            assert policy.imitation_columns(policy.robot.targets(chunks, obs, policy.horizon)).keys() < imitated.keys()
         for inputs in (imitated, sampled):
             sum(column.sum() for column in policy(inputs, 1.0, True).values()).backward()
     tail = "paligemma.model.language_model.layers.2."  # only the critic reads it, and that is detached

@@ -104,7 +104,7 @@ def test_sleep_frees_the_gpu(text, tmp_path):
         build(config, spec, gpu=True),
         HFEngine(config.engine, roles.build_policy(config, spec, compute), compute),
     )
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     act = partial(engine.act, {"prompt": batch.inputs["prompt"]}, seeds.key(torch.arange(8)), 1.0)
     before, awake = asyncio.run(act()), torch.cuda.memory_reserved()
     trainer.sleep()
@@ -113,7 +113,7 @@ def test_sleep_frees_the_gpu(text, tmp_path):
     trainer.wake()
     asyncio.run(engine.wake())
     torch.testing.assert_close(asyncio.run(act()).tokens, before.tokens)
-    assert trainer.update(batch, 2).metrics["grad_norm"] > 0
+    assert trainer.train_step(batch, 2).metrics["grad_norm"] > 0
 
 
 def test_out_of_gpu_memory_halves_the_micro_batches(text, tmp_path, caplog):
@@ -239,12 +239,12 @@ def test_an_update_waits_for_the_gpu_twice(recipe):
     config = recipes.load(str(recipe), ["trainer.microbatch_tokens=40", "optim.minibatch_decisions=4", *EXACTLY])
     spec, batch = collect(config)
     trainer = build(config, spec, gpu=True)
-    trainer.update(batch, 3)
+    trainer.train_step(batch, 3)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True) as waits:
             warnings.simplefilter("always")
-            trainer.update(batch, 4)
+            trainer.train_step(batch, 4)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) == 2, [f"{wait.filename}:{wait.lineno}" for wait in waits]

@@ -126,7 +126,7 @@ def test_the_trial_fills_the_memory_that_there_is_and_the_update_fits(text, tmp_
         with memory_limit(gigabytes * 1e9):
             trainer = build(config, spec, gpu=True)
             fits.append(trainer.memory_dry_run(spec))
-            assert trainer.update(batch, 1).metrics["grad_norm"] > 0
+            assert trainer.train_step(batch, 1).metrics["grad_norm"] > 0
         del trainer
     small, large = fits
     assert (
@@ -148,13 +148,13 @@ def test_sleep_is_into_pinned_memory_and_a_checkpoint_can_be_written_from_it(tex
     config = recipes.load(str(text), ["policy.lora_rank=2", "trainer.max_logprob_gap=9"])
     spec, batch = collect(config)
     trainer = build(config, spec, gpu=True)
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     expected = {name: tensor.detach().cpu() for name, tensor in trainer._policy.tensors().items()}
     (folder := tmp_path / "checkpoints/step_1").mkdir(parents=True)
     trainer.sleep()
     trainer.save(folder)
     trainer.wake()
-    assert same(weights(tmp_path, 1), expected) and trainer.update(batch, 2).metrics["grad_norm"] > 0
+    assert same(weights(tmp_path, 1), expected) and trainer.train_step(batch, 2).metrics["grad_norm"] > 0
     assert {piece.is_pinned() for copy in trainer._offloader._copies.values() for piece in copy.pieces} == {True}
 
 

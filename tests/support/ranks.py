@@ -32,6 +32,18 @@ def build(config, spec, gpu=False):
     return builders.trainer(config).build(policy, compute)
 
 
+def started(config, spec, load=None, gpu=False):
+    """A trainer that has been through all that comes before a step, and its weights from before it slept."""
+    trainer = build(config, spec, gpu)
+    trainer.memory_dry_run(spec)
+    if load:
+        trainer.restore(load, resume=True)
+    before = tensors(trainer)
+    trainer.sleep()
+    trainer.wake()
+    return trainer, before
+
+
 def moments(trainer):
     """Adam's first moments, whole. With `optim.beta1=0` they are the last gradient."""
     state = trainer._optimizer.state()

@@ -88,7 +88,7 @@ class Pair:
         """In buckets so small that they part the tensors which an engine fuses. Each is spoilt once it has gone."""
 
         def lent():
-            for bucket in buckets(self.policy.tensors(), 40_000):
+            for bucket in buckets(self.policy.tensors().items(), 40_000):
                 copies = {name: tensor.clone() for name, tensor in bucket.items()}
                 yield dict(copies)
                 for tensor in copies.values():

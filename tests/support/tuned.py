@@ -68,7 +68,7 @@ def live(config, spec, batch, obs, folder, gpu=False):
 
     trainer = build(config, spec, gpu)
     trainer.memory_dry_run(spec)
-    results, gradients = [trainer.update(batch, 1)], [moments(trainer)]
+    results, gradients = [trainer.train_step(batch, 1)], [moments(trainer)]
     folder.mkdir(exist_ok=True)
     trainer.save(folder)
     if torch.distributed.is_initialized():
@@ -77,7 +77,7 @@ def live(config, spec, batch, obs, folder, gpu=False):
     resumed.restore(folder, resume=True)
     resumed.sleep()
     resumed.wake()
-    results.append(resumed.update(batch, 2))
+    results.append(resumed.train_step(batch, 2))
     gradients.append(moments(resumed))
 
     asyncio.run(engine.load(resumed.weights(), 2))

@@ -12,7 +12,7 @@ from typing import Any
 from triga import builders
 from triga.cluster import estimate, multinode
 from triga.config import Config, TorchTrainerConfig, recipes
-from triga.config.overrides import parse, sweep
+from triga.config.overrides import sweep, typed_keys
 from triga.run import exports, files, progress, resume
 from triga.run.folder import RunFolder, new_path
 from triga.runtime.session import Session, session
@@ -40,7 +40,7 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
             folder = RunFolder(path / str(number) if multirun else path)
             config.run.dir = str(folder.path)
             if config.run.epochs:
-                config.run.steps = _steps_for_epochs(config, any(parse(o).key_or_group == "run.steps" for o in variant))
+                config.run.steps = _steps_for_epochs(config, "run.steps" in typed_keys(variant))
             with folder.claim():
                 changes = resume.check(config, folder)
                 for message in (*config.unused_keys(), *config.env.warnings(config)):
@@ -71,7 +71,7 @@ def _steps_for_epochs(config: Config, limited: bool) -> int:
 def show_plan(recipe: str, overrides: Sequence[str]) -> None:
     config = recipes.load(recipe, overrides)
     with ExitStack() as stack:
-        plan = Session(stack).plan(config, imagined=True)
+        plan = Session(stack).plan(config, hypothetical=True)
     print(estimate.describe(config, plan))
 
 
@@ -104,7 +104,7 @@ def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, ov
         raise UserError(
             f"env={config.env.name} has no task. Export the run, and use `triga eval RECIPE policy.path=DIR`."
         )
-    recipes.restrict_to_one_device(config, {parse(override).key_or_group for override in overrides})
+    recipes.restrict_to_one_device(config, typed_keys(overrides))
     config.run.max_lag = 0
     for message in config.env.warnings(config):
         log.warning(message)

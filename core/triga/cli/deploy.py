@@ -10,7 +10,7 @@ from typing import Any
 from triga import builders
 from triga.builders import Address, ExportOptions
 from triga.config import Config, recipes
-from triga.config.overrides import parse
+from triga.config.overrides import typed_keys
 from triga.run import exports, progress, resume
 from triga.run.folder import RunFolder
 from triga_envs import RunError, Spec, UserError
@@ -26,10 +26,10 @@ def export(target: str, to: str, step: int | None, dtype: str, adapter: bool, ov
         from triga.training import store
 
         spec = _trained_spec(config, folder.checkpoint(step))
-        tensors = store.Whole(store.load(folder.checkpoint(step), "policy"))
+        tensors = store.JoinedTensors(store.load(folder.checkpoint(step), "policy"))
         settings = builders.policy(config).export(spec, tensors, partial, ExportOptions(dtype, adapter))
-        outline, temperature = exports.outline(spec), config.eval_temperature
-        exports.write_card(partial, policy=settings, spec=outline, temperature=temperature, step=step)
+        stored_spec, temperature = exports.spec_to_json(spec), config.eval_temperature
+        exports.write_card(partial, policy=settings, spec=stored_spec, temperature=temperature, step=step)
     progress.say(f"Exported step {step} to {to}")
 
 
@@ -70,8 +70,12 @@ def _open(
     folder = RunFolder(Path(target))
     if card := exports.read_card(folder.path):
         config = recipes.load_export(card, overrides)
-        typed = {parse(override).key_or_group for override in overrides}
-        return config, lambda: exports.spec_of(card["spec"]), builders.policy(config).open_export(folder.path, typed)
+        typed = typed_keys(overrides)
+        return (
+            config,
+            lambda: exports.spec_from_json(card["spec"]),
+            builders.policy(config).open_export(folder.path, typed),
+        )
     if folder.is_run():
         trained = folder.checkpoint((reading or ExitStack()).enter_context(folder.holding(None)))
         config = resume.open_run(folder, overrides)

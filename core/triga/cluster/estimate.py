@@ -11,6 +11,7 @@ from triga.builders import Footprint
 from triga.cluster.placement import Plan, WorkerPlacement, spans
 from triga.config import ROLES, Config
 from triga_envs import Spec
+from triga_envs.errors import counted
 
 PHASES = ("collect", "train", "sync")
 
@@ -115,15 +116,17 @@ def collecting_bytes(config: Config, plan: Plan, spec: Spec) -> float:
 def describe(config: Config, plan: Plan) -> str:
     cluster, trainer = plan.cluster, config.trainer
     size = builders.policy(config).footprint()
-    gpus = f"{_count(cluster.gpus_per_node, 'GPU')}{' each' * (cluster.nodes > 1)}" if cluster.gpus else "no GPU"
+    gpus = counted(cluster.gpus_per_node, "GPU") if cluster.gpus else "no GPU"
+    if cluster.gpus and cluster.nodes > 1:
+        gpus += " each"
     runtime = "in one process" if plan.in_process else "on Ray"
-    title = f"placement={config.placement.name} on {_count(cluster.nodes, 'node')} with {gpus}, {runtime}."
+    title = f"placement={config.placement.name} on {counted(cluster.nodes, 'node')} with {gpus}, {runtime}."
     sections = [[title], _table(_placement_rows(plan)), list(_timing(config, plan)), _table(_batches(config, plan))]
     if size is None:
         sections.append([f"Memory is not estimated: the size of policy={config.policy.name} could not be read."])
     else:
-        counted = f"{size.trainable / 1e6:,.2f} M trainable and {size.frozen / 1e6:,.0f} M frozen parameters"
-        sections.append([f"Estimated GB a worker, for about {counted}:", *_table(_memories(config, plan, size))])
+        parameters = f"{size.trainable / 1e6:,.2f} M trainable and {size.frozen / 1e6:,.0f} M frozen parameters"
+        sections.append([f"Estimated GB a worker, for about {parameters}:", *_table(_memories(config, plan, size))])
         if config.engine.standalone:
             sections[-1].append("The engine's is the least. It fills engine.memory_fraction of a GPU with its cache.")
         advice = "To need less: more ranks, offloading, trainer.microbatch_tokens, engine.batch_decisions."
@@ -156,11 +159,11 @@ def _placement_rows(plan: Plan) -> Iterator[Sequence[str]]:
 
 def _timing(config: Config, plan: Plan) -> Iterator[str]:
     if config.run.max_lag:
-        yield f"Collection overlaps training, at most {_count(config.run.max_lag, 'version')} behind."
+        yield f"Collection overlaps training, at most {counted(config.run.max_lag, 'version')} behind."
     elif plan.sleepers and not plan.in_process:
         yield f"Collection and training take turns. Asleep in the other's phase: {', '.join(plan.sleepers)}."
     else:
-        hint = " Setting run.max_lag=1 would overlap them." * (not plan.sleepers and not plan.in_process)
+        hint = "" if plan.sleepers or plan.in_process else " Setting run.max_lag=1 would overlap them."
         yield f"Collection and training take turns, and nothing sleeps.{hint}"
     if plan.in_process:
         rounded = bool(plan.by_role["engine"][0].gpus) and config.trainer.precision != "float32"
@@ -188,11 +191,11 @@ def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
     slots = spans(sorted({len(shard.slots) for shard in plan.env_shards}))
     yield (
         "a collector",
-        f"{slots} of the {config.slots} environments; {_count(len(plan.env_shards), 'collector')} in all",
+        f"{slots} of the {config.slots} environments; {counted(len(plan.env_shards), 'collector')} in all",
     )
     update = f"at most {limit} decisions" if limit else "the whole step"
-    yield "an update", f"{update}; {_count(config.optim.epochs, 'epoch')}"
-    model = f"; the model in {config.trainer.layout(ranks)}" * (ranks > 1)
+    yield "an update", f"{update}; {counted(config.optim.epochs, 'epoch')}"
+    model = f"; the model in {config.trainer.layout(ranks)}" if ranks > 1 else ""
     measured = config.trainer.microbatch_tokens is None and plan.by_role["trainer"][0].gpus
     tokens = "as many tokens as fit" if measured else f"at most {config.trainer.planned_tokens} tokens"
     yield "a micro-batch", f"{tokens}{model}"
@@ -221,10 +224,6 @@ def _memories(config: Config, plan: Plan, size: Footprint) -> Iterator[Sequence[
 
 def _gb(amount: float) -> str:
     return f"{amount / 1e9:.1f}" if amount else "-"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _table(rows: Iterator[Sequence[str]]) -> list[str]:

@@ -87,7 +87,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
     env_on_gpu = config.env.uses_gpu and cluster.gpus > 0
     preset = _preset(config, cluster) if None in (given["trainer"], given["engine"]) or env_on_gpu else {}
     by_role: dict[str, list[WorkerPlacement]] = {}
-    faults = []
+    problems = []
     for role in ROLES:
         # Unless it is given a place, a CPU environment gets a worker beside each engine.
         if role == "env" and given[role] is None and not env_on_gpu:
@@ -101,7 +101,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
             )
         except ValueError as error:
             by_role[role] = []
-            faults.append(f"{source} {error}")
+            problems.append(f"{source} {error}")
     by_role["env"] = by_role["env"][: _most_collectors(config)]
 
     trained_on = {device for placed in by_role["trainer"] for device in placed.devices}
@@ -112,14 +112,14 @@ def place(config: Config, cluster: Cluster) -> Plan:
         sleepers = ("trainer",) if sharing else ()
     if sleepers and config.run.max_lag:
         cause = f"the trainer shares a GPU with the {sharing[0]}" if sharing else "placement.take_turns=true"
-        part = ", or give the trainer GPUs of its own, as placement=disaggregated does" * (cluster.gpus > 1)
-        faults.append(
+        part = ", or give the trainer GPUs of its own, as placement=disaggregated does" if cluster.gpus > 1 else ""
+        problems.append(
             f"run.max_lag={config.run.max_lag} overlaps collection and training, but they take turns: {cause}. "
             f"Set run.max_lag=0{part}."
         )
-    faults += config.trainer.validate_ranks(len(by_role["trainer"])) if by_role["trainer"] else ()
-    if faults:
-        raise UserError("\n".join(dict.fromkeys(faults)))
+    problems += config.trainer.validate_ranks(len(by_role["trainer"])) if by_role["trainer"] else ()
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
 
     trainer, engine, env = (by_role[role][0] for role in ROLES)
     in_process = (
@@ -148,14 +148,14 @@ def _preset(config: Config, cluster: Cluster) -> dict[str, str]:
         return dict.fromkeys(ROLES, every)
 
     # Engines come first, so that their tensor-parallel groups line up with the nodes.
-    apart = 1 + config.env.uses_gpu + (name == "disaggregated")
-    if total < width + apart - 1:
+    env_gpus = 1 if config.env.uses_gpu else 0
+    trainer_gpus = 1 if name == "disaggregated" else 0
+    if total < (least := width + env_gpus + trainer_gpus):
         raise UserError(
-            f"placement={name} needs at least {width + apart - 1} GPUs, but this cluster has {total}. "
-            "Use placement=collocated."
+            f"placement={name} needs at least {least} GPUs, but this cluster has {total}. Use placement=collocated."
         )
-    collecting = max(total // 2, width + config.env.uses_gpu) if name == "disaggregated" else total
-    engines = max(width, collecting // (1 + config.env.uses_gpu) // width * width)
+    collecting = max(total // 2, width + env_gpus) if name == "disaggregated" else total
+    engines = max(width, collecting // (1 + env_gpus) // width * width)
     collecting = collecting if config.env.uses_gpu else engines
     trainer = every if name == "hybrid" else f"{collecting}-{total - 1}"
     return {"trainer": trainer, "engine": f"0-{engines - 1}", "env": f"{engines}-{collecting - 1}"}

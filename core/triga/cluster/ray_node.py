@@ -103,6 +103,13 @@ def on_start(params: Any, head: bool) -> None:
     params.ray_client_server_port = None  # no flag turns off this server, which takes a fixed port
 
 
+def restore_surroundings(cwd: Path) -> None:
+    """Give a worker the command's working folder, if its node has that, and its real home in place of Ray's own."""
+    os.environ["HOME"] = os.environ.get("TRIGA_HOME", str(Path.home()))
+    with suppress(OSError):
+        os.chdir(cwd)
+
+
 def last_lines(path: Path, since: str = "") -> str:
     """The end of a log, from its last line that starts with `since` if that is near."""
     with suppress(OSError), path.open("rb") as file:

@@ -1,7 +1,6 @@
 """Claiming a plan's nodes and GPUs from Ray, and checking what each node sees before anything loads."""
 
 import asyncio
-import os
 import secrets
 import socket
 import time
@@ -15,10 +14,10 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from triga.cluster.placement import Cluster, Plan
-from triga.cluster.ray_node import RANK_LABEL, VISIBLE_S
+from triga.cluster.ray_node import RANK_LABEL, VISIBLE_S, restore_surroundings
 from triga.config import Config
 from triga.run.progress import say
-from triga_envs.errors import RunError, UserError
+from triga_envs.errors import RunError, UserError, counted
 from triga_envs.machine import cpu_count
 
 
@@ -31,7 +30,8 @@ class Machine:
     cores: int
     gpus: list[str]
     """What CUDA calls the plan's GPUs 0, 1, ... of this node. On a shared cluster they may be any."""
-    seen: dict[str, object]
+    file_sizes: dict[str, object]
+    """What the node finds at each path that the settings name. It is None where there is nothing."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ async def _wait_for(
         most, free = max(gpus.values()), ray.available_resources()
         alive = sum(node["Alive"] for node in ray.nodes())
         awaited = (
-            f"{len(gpus)} node{'s' * (len(gpus) > 1)} with {f'{most} GPUs and ' if most else ''}a CPU free. The "
+            f"{counted(len(gpus), 'node')} with {f'{most} GPUs and ' if most else ''}a CPU free. The "
             f"cluster has {alive}, with {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs free in all"
         )
         if time.monotonic() - began > wait_s:
@@ -107,7 +107,7 @@ async def _inspect(group: PlacementGroup, gpus: Mapping[int, int], config: Confi
     marker = folder.resolve() / f".seen_{secrets.token_hex(4)}"
     marker.touch()
     paths = {f"run.dir={folder}": str(marker)} | {f"{key}={path}": path for key, path in config.paths().items() if path}
-    expected = {setting: look for setting, path in paths.items() if (look := _look(path)) is not None}
+    expected = {setting: sizes for setting, path in paths.items() if (sizes := _file_sizes(path)) is not None}
     try:
         calls = [
             ray.remote(_describe)
@@ -120,33 +120,31 @@ async def _inspect(group: PlacementGroup, gpus: Mapping[int, int], config: Confi
         raise RunError(f"a node could not run Triga. Is it installed on every node?\n{error}") from None
     finally:
         marker.unlink()
-    faults = []
-    for setting, look in expected.items():
-        seen = {f"{node} ({machine.host})": machine.seen[setting] for node, machine in machines.items()}
+    problems = []
+    for setting, sizes in expected.items():
+        seen = {f"{node} ({machine.host})": machine.file_sizes[setting] for node, machine in machines.items()}
         for verb, names in (
             ("does not see", [name for name, found in seen.items() if found is None]),
-            ("has other contents at", [name for name, found in seen.items() if found not in (None, look)]),
+            ("has other contents at", [name for name, found in seen.items() if found not in (None, sizes)]),
         ):
-            faults += [f"node {', '.join(names[:8])} {verb} {setting}."] if names else []
-    if faults:
-        raise UserError("\n".join([*faults, "Put these on a file system that all nodes share, at the same path."]))
+            problems += [f"node {', '.join(names[:8])} {verb} {setting}."] if names else []
+    if problems:
+        raise UserError("\n".join([*problems, "Put these on a file system that all nodes share, at the same path."]))
     return machines
 
 
 def _describe(cwd: Path, marker: Path, paths: Mapping[str, str]) -> Machine:
     """Runs on the node."""
-    with suppress(OSError):
-        os.chdir(cwd)
-    os.environ["HOME"] = os.environ.get("TRIGA_HOME", str(Path.home()))
+    restore_surroundings(cwd)
     deadline = time.monotonic() + VISIBLE_S
     while not marker.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
-    seen = {setting: _look(path) for setting, path in paths.items()}
+    seen = {setting: _file_sizes(path) for setting, path in paths.items()}
     gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name))
     return Machine(socket.gethostname(), ray.util.get_node_ip_address(), cpu_count(), gpus, seen)
 
 
-def _look(name: str) -> object:
+def _file_sizes(name: str) -> object:
     """A file's size, or those of the files in a folder. None if there is neither."""
     path = Path(name).expanduser()
     with suppress(OSError):

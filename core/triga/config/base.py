@@ -20,7 +20,7 @@ from triga.config.sections import (
     RunConfig,
     WarmupConfig,
 )
-from triga_envs.errors import suggest
+from triga_envs.errors import counted, suggest
 
 DEFAULT_MICROBATCH_TOKENS = 4096
 """If `trainer.microbatch_tokens` is unset, this is a CPU's micro-batch, and the size that a GPU's trial aims for
@@ -222,8 +222,12 @@ class TorchTrainerConfig(TrainerConfig):
             yield f"trainer.shard_size={self.shard_size} does not divide the trainer's {ranks} ranks."
 
     def layout(self, ranks: int) -> str:
-        shards = self.shard_size or ranks
-        return f"{shards} shard{'s' * (shards > 1)} x {ranks // shards} replica{'s' * (ranks > shards)}"
+        shards = self.shards(ranks)
+        return f"{counted(shards, 'shard')} x {counted(ranks // shards, 'replica')}"
+
+    def shards(self, ranks: int) -> int:
+        """Return how many of these ranks share one copy of the model."""
+        return self.shard_size or ranks
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast, get_args, get_type_hints
 
 from hydra.core.config_store import ConfigStore
@@ -38,6 +38,11 @@ def parse(text: str, *, sweeping: bool = False) -> Override:
             override.input_line = text
             return override
     raise UserError(f"{text} is not a setting. Write key=value, as in run.steps=10.")
+
+
+def typed_keys(overrides: Iterable[str]) -> set[str]:
+    """Return the dotted keys that these overrides set."""
+    return {parse(override).key_or_group for override in overrides}
 
 
 def _parsed(text: str) -> Override | None:

@@ -114,10 +114,10 @@ def build(recipe: str, overrides: Sequence[str] = ()) -> Config:
 
     tree, left_out = _compose_leaving_out(recipe, name, choices)
     values = {key: value for key, value in values.items() if not (key in left_out and value.is_delete())}
-    faults = list(assign(tree, values))
-    if not faults:
-        faults = [f"{key} is not set, and {recipe} needs it. Add {key}=..." for key in sorted(_missing(tree))]
-    _raise(faults)
+    problems = list(assign(tree, values))
+    if not problems:
+        problems = [f"{key} is not set, and {recipe} needs it. Add {key}=..." for key in sorted(_missing(tree))]
+    _raise(problems)
     config = instantiate(tree)
     if config.smoke:
         # Keys given together with smoke=true keep their values, on the command line or in a file.
@@ -184,9 +184,9 @@ def dump(config: Config) -> str:
     return OmegaConf.to_yaml({"defaults": defaults}) + OmegaConf.to_yaml(literal(asdict(config)))
 
 
-def _raise(faults: list[str]) -> None:
-    if faults:
-        raise UserError("\n".join(faults))
+def _raise(problems: list[str]) -> None:
+    if problems:
+        raise UserError("\n".join(problems))
 
 
 def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:

@@ -176,7 +176,7 @@ class Collector:
             decisions = await self._engine.encode(self._obs, self._from_env(chunks))
         else:
             keys = seeds.key(self._live["key"], turn)
-            decisions = await self._engine.act(self._obs, keys, temperature, alone=not train)
+            decisions = await self._engine.act(self._obs, keys, temperature, batch_invariant=not train)
             step = await self._env.step(slots, self._to_env(decisions.chunks))
             if not train:
                 self._mark_broken_decisions(decisions)

@@ -25,8 +25,8 @@ R = TypeVar("R")
 class Engine(Protocol):
     """No call blocks the event loop. Decisions come back on the device that the observations were on."""
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
-        """With `alone`, no decision's rounding may depend on the others: see `Policy.eval_batch_size`."""
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
+        """With `batch_invariant`, no decision's rounding may depend on the others: see `Policy.eval_batch_size`."""
         ...
 
     async def encode(self, obs: Columns, chunks: Column) -> Decisions: ...
@@ -55,11 +55,11 @@ class HFEngine:
         self._offloader = CpuOffloader(compute)
         self._thread = ThreadPoolExecutor(1, "engine")
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
-        rows = self._policy.eval_batch_size if alone else None
-        exactly = rows and (1 if self._compute.device.type == "cpu" else min(rows, self._config.batch_decisions))
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
+        rows = self._policy.eval_batch_size if batch_invariant else None
+        fixed_rows = rows and (1 if self._compute.device.type == "cpu" else min(rows, self._config.batch_decisions))
         act = partial(self._policy.act, temperature=temperature)
-        return await self._run(lambda: self._decide(obs, keys, act, exactly))
+        return await self._run(lambda: self._decide(obs, keys, act, fixed_rows))
 
     async def encode(self, obs: Columns, chunks: Column) -> Decisions:
         return await self._run(lambda: self._decide(obs, chunks, self._policy.encode))
@@ -92,13 +92,13 @@ class HFEngine:
 
     @torch.no_grad()
     def _decide(
-        self, obs: Columns, given: Column, decide: Callable[..., Decisions], exactly: int | None = None
+        self, obs: Columns, given: Column, decide: Callable[..., Decisions], fixed_rows: int | None = None
     ) -> Decisions:
-        """With `exactly`, the policy always gets that many rows. The last is repeated to fill them."""
+        """With `fixed_rows`, the policy always gets that many rows. The last is repeated to fill them."""
         here = self._compute.device
         home = (given if isinstance(given, Tensor) else given.values).device
-        count, fillers = len(given), -len(given) % (exactly or 1)
-        limit = exactly or self._config.batch_decisions
+        count, fillers = len(given), -len(given) % (fixed_rows or 1)
+        limit = fixed_rows or self._config.batch_decisions
 
         def decide_on_device(obs: Columns, given: Column) -> Decisions:
             decisions = decide(self._policy.to_device(obs, here), given.to(here))

@@ -13,22 +13,22 @@ from triga_envs.actions import ActionRange
 FORMAT = 2
 CARD = "triga.json"
 
-_OUTLINE = ("shapes", "action_shape", "chunk", "choices", "upside_down")
+_STORED_FIELDS = ("shapes", "action_shape", "chunk", "choices", "upside_down")
 
 
-def outline(spec: Spec) -> dict[str, Any]:
+def spec_to_json(spec: Spec) -> dict[str, Any]:
     """What it takes to build a policy without its environment, as JSON."""
     ranges = None if spec.action_ranges is None else [each._asdict() for each in spec.action_ranges]
-    return {"task": spec.tasks[0], **{name: getattr(spec, name) for name in _OUTLINE}, "action_ranges": ranges}
+    return {"task": spec.tasks[0], **{name: getattr(spec, name) for name in _STORED_FIELDS}, "action_ranges": ranges}
 
 
-def spec_of(outline: Mapping[str, Any]) -> Spec:
-    shapes = {name: tuple(shape) for name, shape in outline["shapes"].items()}
-    sizes = (shapes, tuple(outline["action_shape"]), outline["chunk"])
-    rest = {"choices": tuple(outline["choices"]), "upside_down": outline["upside_down"]}
-    stored = outline.get("action_ranges")  # Format 1 has none.
+def spec_from_json(stored_spec: Mapping[str, Any]) -> Spec:
+    shapes = {name: tuple(shape) for name, shape in stored_spec["shapes"].items()}
+    sizes = (shapes, tuple(stored_spec["action_shape"]), stored_spec["chunk"])
+    rest = {"choices": tuple(stored_spec["choices"]), "upside_down": stored_spec["upside_down"]}
+    stored = stored_spec.get("action_ranges")  # Format 1 has none.
     ranges = None if stored is None else tuple(ActionRange(**each) for each in stored)
-    return Spec([outline["task"]], range(1), range(0), 0, *sizes, **rest, action_ranges=ranges)
+    return Spec([stored_spec["task"]], range(1), range(0), 0, *sizes, **rest, action_ranges=ranges)
 
 
 def read_card(folder: Path) -> dict[str, Any] | None:

@@ -195,9 +195,12 @@ class RunFolder:
         return partial
 
     def commit(self, partial: Path, step: int) -> None:
-        """Give a whole checkpoint its name, once it and the metrics up to it are on disk."""
+        """Give a whole checkpoint its name, once it and the metrics up to it are on disk.
+
+        Each of its files has been synced by whoever wrote it, on that worker's own node.
+        """
         with files.writing(self.checkpoint(step)):
-            for path in (*partial.iterdir(), partial, *self.path.glob(self._metrics.name)):
+            for path in (partial, *self.path.glob(self._metrics.name)):
                 files.sync(path)
             partial.rename(self.checkpoint(step))
             files.sync(self.checkpoints)

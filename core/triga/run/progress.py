@@ -95,7 +95,7 @@ def show_evaluation(report: dict[str, Any]) -> None:
     for name in (name for name in report["means"] if name.startswith("pass@")):
         say(f"That is avg@{report['samples']}. {name}: {report['means'][name]:.1%}.")
     name, departures = report["protocol"]["name"], report["protocol"]["departures"]
-    say(f"Protocol: {name}{', but with ' * bool(departures)}{'; '.join(departures)}.")
+    say(f"Protocol: {name}, but with {'; '.join(departures)}." if departures else f"Protocol: {name}.")
     if errors := report["simulator_errors"]:
         say(f"Simulator errors: {errors}. Their episodes were redone, and none counts as a failure.")
     if bad := sum(episode.get("bad", False) for episode in report["episodes"]):

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from triga.config import Config, recipes
-from triga.config.overrides import flatten, parse
+from triga.config.overrides import flatten, typed_keys
 from triga.run import files, fingerprints, progress
 from triga.run.folder import FORMAT, RunFolder
 from triga_envs import UserError
@@ -74,7 +74,7 @@ def run_of_config(recipe: str) -> RunFolder | None:
 
 def load(recipe: str, overrides: Sequence[str]) -> Config:
     """Load the settings for `triga train`. If they name a folder that holds a run, they are fitted to it."""
-    config, typed = recipes.build(recipe, overrides), _typed(overrides)
+    config, typed = recipes.build(recipe, overrides), typed_keys(overrides)
     if (holder := run_of_config(recipe)) is not None:
         _find_moved_files(config, holder, typed)
         config.run.dir = config.run.dir if "run.dir" in typed else str(holder.path)
@@ -89,7 +89,7 @@ def open_run(folder: RunFolder, overrides: Sequence[str]) -> Config:
 
     The settings are checked only if they are overridden, so that a run opens after its data has gone.
     """
-    config, typed = recipes.build(str(folder.config_file), overrides), _typed(overrides)
+    config, typed = recipes.build(str(folder.config_file), overrides), typed_keys(overrides)
     _find_moved_files(config, folder, typed)
     _keep_format_1_behaviour(config, folder, typed)
     if overrides:
@@ -161,10 +161,6 @@ def begin(config: Config, folder: RunFolder, changes: Sequence[Change]) -> None:
     folder.rewind(folder.latest())
     if changes:
         progress.say(f"Changed after step {step}: {'; '.join(map(str, changes))}.")
-
-
-def _typed(overrides: Sequence[str]) -> set[str]:
-    return {parse(override).key_or_group for override in overrides}
 
 
 def _differ(before: Any, after: Any) -> bool:

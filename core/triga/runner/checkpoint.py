@@ -81,7 +81,7 @@ async def save(runtime: Runtime, folder: Path, position: Position) -> None:
         step=position.step,
         issued=position.issued,
         evaluation_due=position.evaluation_due,
-        spec=exports.outline(runtime.spec),
+        spec=exports.spec_to_json(runtime.spec),
     )
 
 
@@ -122,8 +122,8 @@ def _fresh_slots(slots: Columns, total_slots: int) -> Columns:
 
 def spec(folder: Path) -> Spec | None:
     """The outline of the environment that the policy was built for, if the checkpoint has one."""
-    outline = read_state(folder).get("spec")
-    return exports.spec_of(outline) if outline else None
+    stored_spec = read_state(folder).get("spec")
+    return exports.spec_from_json(stored_spec) if stored_spec else None
 
 
 def _episodes(folder: Path) -> dict[str, Tensor]:

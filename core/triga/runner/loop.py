@@ -30,7 +30,7 @@ from triga.runner.pipeline import Pipeline
 from triga.runtime.stopping import Watchdog, protected_task
 from triga.runtime.workers import Runtime
 from triga.seeds import Stream
-from triga.training.protocol import Trainer, UpdateResult
+from triga.training.protocol import StepResult, Trainer
 from triga.tuning import perf
 from triga_envs.errors import RunError, first_line
 
@@ -55,7 +55,7 @@ class Runner:
         """The newest step whose work is in the trainer's weights."""
         self._unlogged: dict[str, Any] = {}
         """The metrics of the newest finished step, until they are written."""
-        self._update: asyncio.Task[None] | None = None
+        self._train_step: asyncio.Task[None] | None = None
         self._longest_update_s, self._flops = 0.0, 0.0
         self._warned_flat = False
 
@@ -148,8 +148,8 @@ class Runner:
                 self._outputs.display.doing("training")
                 position = Position(step, issued, collected.states, self._evaluates(step))
                 # A task of its own, so that an update in another thread or process still counts if the loop ends.
-                self._update = asyncio.create_task(self._train(collected, position))
-                await asyncio.shield(self._update)
+                self._train_step = asyncio.create_task(self._train(collected, position))
+                await asyncio.shield(self._train_step)
             with self._timed(times, "sync"):
                 await self._runtime.publish(step)
         self._unlogged |= times | await self._runtime.monitor.busy()
@@ -164,9 +164,9 @@ class Runner:
     async def _train(self, collected: Rollout, position: Position) -> None:
         step, started = position.step, time.monotonic()
         self._watchdog.busy_until = started + self._config.run.stop_grace_s + 2 * self._longest_update_s
-        result = UpdateResult()
+        result = StepResult()
         if collected.trainable().any():
-            result = await self._runtime.on_trainers(_update, collected, step)
+            result = await self._runtime.on_trainers(_train_step, collected, step)
         self._watchdog.busy_until = 0.0
         self._longest_update_s = max(self._longest_update_s, time.monotonic() - started)
         self._finished, self._flops = position, result.model_flops
@@ -238,9 +238,9 @@ class Runner:
         """Let the work that is under way end, and save the last finished step. Only the trainer need be alive."""
         self._outputs.display.doing("saving")
         async with self._runtime.monitor.watching("trainer"):
-            if self._update:
-                await asyncio.wait([self._update], timeout=max(0.0, self._watchdog.busy_until - time.monotonic()))
-                if not self._update.done():
+            if self._train_step:
+                await asyncio.wait([self._train_step], timeout=max(0.0, self._watchdog.busy_until - time.monotonic()))
+                if not self._train_step.done():
                     raise RunError("the trainer is in an update that takes far longer than those before it")
             with suppress(RunError):  # The save below tries again.
                 await self._saver.finish()
@@ -283,12 +283,12 @@ class Runner:
         metrics[f"time/{phase}"] = round(time.perf_counter() - started, 4)
 
 
-def _update(trainer: Trainer, collected: Rollout, step: int) -> UpdateResult:
+def _train_step(trainer: Trainer, collected: Rollout, step: int) -> StepResult:
     """This and the functions below run in a trainer's worker, so that the batch goes straight there."""
-    return trainer.update(collected.batch(), step)
+    return trainer.train_step(collected.batch(), step)
 
 
-def _imitate(trainer: Trainer, demonstrations: Rollout) -> UpdateResult:
+def _imitate(trainer: Trainer, demonstrations: Rollout) -> StepResult:
     return trainer.warm_up(demonstrations.batch())
 
 

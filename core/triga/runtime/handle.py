@@ -15,7 +15,7 @@ P = ParamSpec("P")
 
 class Worker(Protocol[T_co]):
     async def call(self, method: Callable[Concatenate[T_co, P], Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Call a method on the worker's object, where that lives, as in `worker.call(Trainer.update, batch, step)`.
+        """Call a method on the worker's object, where that lives, as in `worker.call(Trainer.train_step, batch, step)`.
 
         The object's own implementation runs, and is awaited if it is a coroutine. In place of a method, a module's
         function gets the object as its first argument.

@@ -35,13 +35,13 @@ class Session:
         self._node: ray_node.Node | None = None
         self._connected = False
 
-    def plan(self, config: Config, *, imagined: bool = False) -> Plan:
-        """Plan for `config.cluster`, filled in from the real cluster. An `imagined` one may be larger than that."""
-        if not imagined:
+    def plan(self, config: Config, *, hypothetical: bool = False) -> Plan:
+        """Plan for `config.cluster`, filled in from the real cluster. A `hypothetical` one may be larger than that."""
+        if not hypothetical:
             config.engine.require()
             config.trainer.require()
         asked = config.cluster
-        if imagined and asked.nodes and asked.gpus_per_node is not None:
+        if hypothetical and asked.nodes and asked.gpus_per_node is not None:
             found = Cluster(asked.nodes, asked.gpus_per_node)
         elif self._address:
             self._connect(self._address)
@@ -52,7 +52,7 @@ class Session:
             found = Cluster(self.job.size if self.job else 1, gpu_count())
         gpus = found.gpus_per_node if asked.gpus_per_node is None else asked.gpus_per_node
         cluster = Cluster(asked.nodes or found.nodes, gpus)
-        if not (imagined or self._address):  # only a cluster that is already there can grow
+        if not (hypothetical or self._address):  # only a cluster that is already there can grow
             if cluster.nodes > found.nodes:
                 raise UserError(
                     f"cluster.nodes={cluster.nodes}, but this job has {found.nodes}. Set RAY_ADDRESS to a cluster, or "

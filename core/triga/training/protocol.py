@@ -13,7 +13,7 @@ from triga_envs import Spec
 
 
 @dataclass(frozen=True)
-class UpdateResult:
+class StepResult:
     """What came of a step's updates, or of the warm-up's."""
 
     metrics: dict[str, float] = field(default_factory=dict)
@@ -42,11 +42,11 @@ class Trainer(Protocol):
         """
         ...
 
-    def warm_up(self, demonstrations: Batch) -> UpdateResult:
+    def warm_up(self, demonstrations: Batch) -> StepResult:
         """Imitate, before any RL."""
         ...
 
-    def update(self, batch: Batch, step: int) -> UpdateResult:
+    def train_step(self, batch: Batch, step: int) -> StepResult:
         """Make weight version `step` from version `step - 1`."""
         ...
 

@@ -27,7 +27,7 @@ def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> No
     from torch.distributed import fsdp, init_device_mesh  # slow to import, and one device has no need of it
 
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no score is changed in place
-    size, kind = config.shard_size or ranks.count(), compute.device.type
+    size, kind = config.shards(ranks.count()), compute.device.type
     mesh = init_device_mesh(kind, (ranks.count() // size, size), mesh_dim_names=("replica", "shard"))
     options: dict[str, Any] = {"mesh": mesh if size < ranks.count() else mesh["shard"]}
     if config.cpu_offload:

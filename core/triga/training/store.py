@@ -80,7 +80,7 @@ def load(folder: Path, name: str) -> dict[str, list[Tensor]]:
     return dict(pieces)
 
 
-class Whole(Mapping[str, Tensor]):
+class JoinedTensors(Mapping[str, Tensor]):
     """What `load` gives, with each tensor put together when it is asked for."""
 
     def __init__(self, pieces: Mapping[str, list[Tensor]]) -> None:

@@ -23,7 +23,7 @@ from triga.training.loss_scale import LossScale
 from triga.training.memory.frozen_cache import FrozenCache
 from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.training.optimizer import Optimizer, lr_scale
-from triga.training.protocol import UpdateResult
+from triga.training.protocol import StepResult
 from triga.training.reference import Reference
 from triga.training.updates import BaseTrainer, Microbatches, PreparedBatch, UpdateStats, catch_oom
 from triga.tuning.blocks import recompute_first
@@ -56,7 +56,7 @@ class TorchTrainer(BaseTrainer):
             self._recompute(len(policy.blocks()))
 
     @catch_oom()
-    def warm_up(self, demonstrations: Batch) -> UpdateResult:
+    def warm_up(self, demonstrations: Batch) -> StepResult:
         config, imitation = self._config.warmup, PRESETS["sft"]
         demonstrations, outliers = self._without_outliers(demonstrations)
         if not len(demonstrations.episodes):
@@ -86,7 +86,7 @@ class TorchTrainer(BaseTrainer):
         metrics = {"warmup/loss": means["loss/policy"]}
         if skipped:
             metrics["warmup/skipped_updates"] = skipped
-        return UpdateResult(metrics, outliers, far_episodes)
+        return StepResult(metrics, outliers, far_episodes)
 
     def weights(self) -> Iterator[Bucket]:
         autocast_weights = self._policy.autocast_weights()
@@ -114,7 +114,7 @@ class TorchTrainer(BaseTrainer):
 
     def start_saving(self, folder: Path) -> None:
         """Nothing is copied beforehand. The writer reads the trainer's own tensors, which hold still until it ends."""
-        shards = self._settings.shard_size or ranks.count()
+        shards = self._settings.shards(ranks.count())
         files: dict[Path, dict[str, Tensor]] = {}
         for name, tensors in (self._models() | {"optimizer": self._optimizer.state()}).items():
             files |= store.own_file(folder, name, tensors, shards)

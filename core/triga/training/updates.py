@@ -25,7 +25,7 @@ from triga.training.memory import dummy_inputs
 from triga.training.memory.fit import MemoryFit
 from triga.training.memory.trial import MemoryTrial
 from triga.training.optimizer import lr_scale
-from triga.training.protocol import UpdateResult
+from triga.training.protocol import StepResult
 from triga_envs import RunError, Spec, UserError
 from triga_envs.errors import OutOfMemory, first_line
 
@@ -165,11 +165,11 @@ class BaseTrainer(ABC):
         return Microbatches(1, lambda index: inputs, total, self._temperature(algorithm), bool(algorithm.entropy_coef))
 
     @catch_oom()
-    def update(self, batch: Batch, step: int) -> UpdateResult:
+    def train_step(self, batch: Batch, step: int) -> StepResult:
         self.saving.result()
         batch, outliers = self._without_outliers(batch)
         if not len(batch.episodes):
-            return UpdateResult(outliers=outliers)
+            return StepResult(outliers=outliers)
         algorithm, optim = self._config.algorithm, self._config.optim
         on_policy = int(batch.decisions.version.min()) == step - 1
         prepared = self._prepare(batch, step, on_policy)
@@ -202,7 +202,7 @@ class BaseTrainer(ABC):
         if skipped:
             means["skipped_updates"] = skipped
         self.unfinished_updates = 0
-        return UpdateResult(means | metrics, outliers, far_episodes, skipped / len(stats), model_flops)
+        return StepResult(means | metrics, outliers, far_episodes, skipped / len(stats), model_flops)
 
     def _model_flops(self, batch: Batch, prepared: PreparedBatch) -> float:
         flops = self._policy.model_flops(batch.inputs)

@@ -54,11 +54,12 @@ class SmallVLA(GaussianPolicy):
         self.reads = [key for key in spec.shapes if key in ("image", "state", "instruction")]
         warn_of_unread_cameras(config.name, spec, self.reads)
         (proprioception,) = spec.shapes.get("state", (1,))
-        self.read = SentenceEncoder(config.path)
-        self.standardize_sentence = Standardize(self.read.features)
+        self.sentence_encoder = SentenceEncoder(config.path)
+        self.standardize_sentence = Standardize(self.sentence_encoder.features)
         self.standardize_state = Standardize(proprioception)
+        # The image encoder. Stored checkpoints have its weights under this name.
         self.see = nn.Sequential(nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, _CHANNELS, 4, 2, 1))
-        self.film = nn.Linear(self.read.features, 2 * _CHANNELS)
+        self.film = nn.Linear(self.sentence_encoder.features, 2 * _CHANNELS)
         self.heatmaps = nn.Conv2d(_CHANNELS, config.keypoints, 1)
         features = 2 * config.keypoints + proprioception
         self.actor = perceptron(features, config.width, self.outputs, nn.SiLU, gain=0.01)
@@ -69,12 +70,16 @@ class SmallVLA(GaussianPolicy):
         image = obs["image"]
         nothing = partial(torch.zeros, len(image), device=image.device)
         state = obs["state"].float() if "state" in obs else nothing(1)
-        sentence = self.read(obs["instruction"]) if "instruction" in obs else nothing(self.read.features)
+        sentence = (
+            self.sentence_encoder(obs["instruction"])
+            if "instruction" in obs
+            else nothing(self.sentence_encoder.features)
+        )
         return {"image": image, "state": state, "sentence": sentence}
 
     def predict(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
         channels = self.see(inputs["image"].permute(0, 3, 1, 2) / 64 - 2)
-        sentence = self.standardize_sentence(inputs["sentence"]) * self.read.features**-0.25
+        sentence = self.standardize_sentence(inputs["sentence"]) * self.sentence_encoder.features**-0.25
         scale, shift = self.film(sentence)[..., None, None].chunk(2, dim=1)
         keypoints = _spatial_softmax(self.heatmaps((channels * (1 + scale) + shift).relu()))
         features = torch.cat([2 * keypoints, self.standardize_state(inputs["state"])], dim=1)

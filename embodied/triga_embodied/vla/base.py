@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from triga.tuning.padding import ACTING_SIZES, TRAINING_SIZES, bucket_size, padd
 from triga.weights import check_fit
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE, Checkpoint
 from triga_embodied.vla.config import VLAConfig
+from triga_embodied.vla.inputs import VLAInputs
 from triga_embodied.vla.nn.decoder import Layer
 from triga_embodied.vla.nn.linear import Linear, ValueHead
 from triga_embodied.vla.nn.vision import SiglipBlock, TimmBlock
@@ -34,7 +35,10 @@ _PROMPT_MULTIPLE = 16
 """On the tuned path, prompts of unequal lengths are padded to a multiple of this."""
 
 
-class VLA(Policy):
+Inputs = TypeVar("Inputs", bound=VLAInputs)
+
+
+class VLA(Policy, Generic[Inputs]):
     """A token is one dimension of one action. Modules have their published names.
 
     A subclass builds on `meta` what the checkpoint must hold, and on the CPU the heads that it may lack. Then it
@@ -42,6 +46,8 @@ class VLA(Policy):
     """
 
     eval_batch_size = 16
+    inputs_type: type[Inputs]
+    """The family's record of inputs, whose fields are the columns that its decisions keep."""
     low_precision_modules: ClassVar[tuple[str, ...]]
     """The modules whose frozen matrices are held in the precision of the arithmetic."""
     layout: dict[str, Tensor]
@@ -61,26 +67,23 @@ class VLA(Policy):
 
     @abstractmethod
     def observe(self, obs: Columns) -> Columns:
-        """What the network reads: `frames`, the `prompt`'s ids, and any `state`."""
+        """Turn observations into the columns that the network reads: `frames`, `prompt` and any `state`."""
 
     @abstractmethod
-    def decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        """Normalised actions; the further inputs that score them; and their tokens, as `log_probs` gives them."""
+    def decide(self, inputs: Inputs, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+        """Return normalised actions, the further columns that score them again, and what `log_probs` would give."""
 
     @abstractmethod
-    def label(self, targets: Tensor) -> Columns:
-        """The further inputs that score demonstrated actions."""
+    def imitation_columns(self, targets: Tensor) -> Columns:
+        """Return the further columns that score demonstrated actions, given as [decisions, horizon, dimensions]."""
 
     @abstractmethod
-    def log_probs(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        """Score as `score` does, in columns that broadcast to [decisions, horizon, dimensions].
-
-        A `key` among the inputs marks demonstrations.
-        """
+    def log_probs(self, inputs: Inputs, temperature: float, entropy: bool) -> Columns:
+        """Score as `score` does, in columns that broadcast to [decisions, horizon, dimensions]."""
 
     @abstractmethod
-    def run_frozen_modules(self, inputs: Columns) -> Columns:
-        """Return the columns of `frozen_features`."""
+    def run_frozen_modules(self, inputs: Inputs) -> Columns:
+        """Run the frozen modules, and return their outputs under the names of the fields that hold them."""
 
     @abstractmethod
     def pad_prompts(self, prompt: Ragged | prompts.Padded, device: torch.device) -> prompts.Padded:
@@ -113,20 +116,21 @@ class VLA(Policy):
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         inputs = self.observe(obs)
-        decide = self._decide_in_one_graph if self.compiler.enabled else self.decide
+        decide = self._decide_in_one_graph if self.compiler.enabled else self._decide_on_columns
         actions, chosen, tokens = decide(inputs, keys, temperature)
         chunks = self.robot.commands(actions, obs)
         return Decisions(chunks, inputs | chosen, self._lengths(chunks), self._executed(tokens) if temperature else {})
 
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
         assert isinstance(chunks, Tensor)
-        labels = self.label(self.robot.targets(chunks, obs, self.horizon))
+        labels = self.imitation_columns(self.robot.targets(chunks, obs, self.horizon))
         key = torch.arange(len(chunks), device=chunks.device)
         return Decisions(chunks, self.observe(obs) | labels | {"key": key}, self._lengths(chunks), {})
 
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         count = len(inputs["frames"])
-        scored = self.log_probs(self._with_filler_rows(inputs, TRAINING_SIZES), temperature, entropy)
+        padded = self.inputs_type(**self._with_filler_rows(inputs, TRAINING_SIZES))
+        scored = self.log_probs(padded, temperature, entropy)
         tokens = self._executed({name: column[:count] for name, column in scored.items()})
         return {name: Ragged.of(column, self._lengths(inputs["frames"])) for name, column in tokens.items()}
 
@@ -142,7 +146,7 @@ class VLA(Policy):
 
     def frozen_features(self, inputs: Columns) -> Columns:
         count = len(inputs["frames"])
-        outputs = self.run_frozen_modules(self._with_filler_rows(inputs, TRAINING_SIZES))
+        outputs = self.run_frozen_modules(self.inputs_type(**self._with_filler_rows(inputs, TRAINING_SIZES)))
         return {name: _first_rows(column, count) for name, column in outputs.items()}
 
     def model_flops(self, inputs: Columns) -> ModelFlops:
@@ -158,7 +162,9 @@ class VLA(Policy):
     def pretrained(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.checkpoint[name]) for name in self._stored)
 
-    def critic(self, widths: Sequence[int], activation: Callable[[], nn.Module], last_bias: bool) -> ValueHead:
+    def build_value_head(
+        self, widths: Sequence[int], activation: Callable[[], nn.Module], last_bias: bool
+    ) -> ValueHead:
         """A value head of these widths, or of those of the checkpoint's own."""
         like, names = self.checkpoint.like, (f"value_head.mlp.{2 * index}.weight" for index in range(9))
         own = [len(like[name]) for name in names if name in like]
@@ -204,6 +210,9 @@ class VLA(Policy):
             if adapted and isinstance(module, Linear) and module not in frozen:
                 module.add_adapter(rank, alpha or rank)
 
+    def _decide_on_columns(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+        return self.decide(self.inputs_type(**inputs), keys, temperature)
+
     def _decide_in_one_graph(
         self, inputs: Columns, keys: Tensor, temperature: float
     ) -> tuple[Tensor, Columns, Columns]:
@@ -211,7 +220,7 @@ class VLA(Policy):
         dense = self._with_filler_rows(inputs | {"keys": keys}, ACTING_SIZES)
         dense["prompt"] = self.pad_prompts(dense["prompt"], keys.device)
         padded_keys = dense.pop("keys")
-        outputs = self._graphs.call(self.decide, dense, padded_keys, temperature)
+        outputs = self._graphs.call(self._decide_on_columns, dense, padded_keys, temperature)
         return tree_map_only(Tensor, lambda column: column[: len(keys)], outputs)
 
     def _with_filler_rows(self, inputs: Columns, sizes_per_doubling: int) -> Columns:
@@ -230,8 +239,9 @@ class VLA(Policy):
         return torch.full((len(rows),), self.max_tokens, device=rows.device)
 
     def _executed(self, tokens: Columns) -> Columns:
-        shape: Any = (-1, self.robot.chunk, self.robot.action_dims)
-        return {name: column[:, : shape[1], : shape[2]].expand(shape).flatten() for name, column in tokens.items()}
+        """Keep the tokens of the actions that run and of the dimensions that the robot has, end to end."""
+        chunk, dims = self.robot.chunk, self.robot.action_dims
+        return {name: column[:, :chunk, :dims].expand(-1, chunk, dims).flatten() for name, column in tokens.items()}
 
 
 def _blocks_in(module: nn.Module) -> list[nn.Module]:

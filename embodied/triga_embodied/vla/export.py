@@ -1,6 +1,5 @@
 """Writing a trained policy in the layout that its authors' loader reads, with adapters merged."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from triga.training import store
 from triga.weights import buckets, check_fit
 from triga_embodied.vla.base import RL_HEADS, VLA, root
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE
+from triga_embodied.vla.checkpoints.files import write_json
 from triga_embodied.vla.nn.linear import merge
 from triga_embodied.vla.openvla.model import OpenVLA
 
@@ -34,11 +34,11 @@ def write(policy: VLA, trained: Mapping[str, Tensor], folder: Path, dtype: torch
     policy.write_files(folder)
     network = {name: stored(name, like) for name, like in policy.layout.items()}
     if isinstance(policy, OpenVLA):
-        shards = list(buckets(network, _SHARD_BYTES))
+        shards = list(buckets(network.items(), _SHARD_BYTES))
         files = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
         places = {name: file for file, shard in files.items() for name in shard}
         index = {"metadata": {"total_size": sum(like.nbytes for like in network.values())}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+        write_json(folder / "model.safetensors.index.json", index)
     else:
         files = {"model.safetensors": network}
     held = {name: tensor for name, tensor in policy.state_dict().items() if ".lora_" not in name}

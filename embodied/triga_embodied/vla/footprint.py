@@ -33,56 +33,66 @@ class _Part(NamedTuple):
 
 def estimate(policy: VLAConfig, config: Config) -> Footprint:
     settings = files.read_json(Path(files.parts(policy.path)[0]).expanduser() / "config.json", optional=True)
-    chunk, seen = getattr(config.env, "chunk", 1), PATCHES * policy.cameras
+    chunk, patches = getattr(config.env, "chunk", 1), PATCHES * policy.cameras
     horizon, vision = policy.action_horizon or chunk, ("vision", "backbone")
     if isinstance(policy, Pi0Config):
-        siglip, stack, expert, vocabulary = sizes.pi0(settings)
+        siglip, decoder, expert, vocabulary = sizes.pi0(settings)
         suffix = (horizon + 1) * (policy.denoise_steps if policy.noise == "flow_noise" else 1)
-        norms = (2 * expert.depth + 1) * isinstance(policy, Pi05Config)
+        norms = 2 * expert.depth + 1 if isinstance(policy, Pi05Config) else 0
         parts = [
-            _Part(siglip, seen, vision),
-            _Part(stack, seen + _PROMPT, ("backbone",), [(siglip.width, stack.width)], vocabulary * stack.width),
+            _Part(siglip, patches, vision),
+            _Part(
+                decoder, patches + _PROMPT, ("backbone",), [(siglip.width, decoder.width)], vocabulary * decoder.width
+            ),
             _Part(expert, suffix, (), [(expert.width, 3 * expert.width)] * (1 + norms)),
         ]
-        frozen_features = {"vision": 2 * seen * siglip.width, "backbone": _cache(stack) * (seen + _PROMPT)}
+        frozen_features = {
+            "vision": 2 * patches * siglip.width,
+            "backbone": _kv_cache_per_token(decoder) * (patches + _PROMPT),
+        }
     else:
-        dino, siglip, stack, vocabulary, _ = sizes.openvla(settings)
+        dino, siglip, decoder, vocabulary, _ = sizes.openvla(settings)
         joined, suffix = dino.width + siglip.width, horizon * _DIMENSIONS
-        linears = [*itertools.pairwise((joined, 4 * joined, stack.width, stack.width, vocabulary))]
-        parts = [_Part(dino, seen, vision), _Part(siglip, seen, vision)]
-        parts.append(_Part(stack, seen + _PROMPT + suffix, ("backbone",), linears, vocabulary * stack.width))
-        frozen_features = {"vision": 2 * seen * joined, "backbone": 2 * suffix * stack.width}
+        linears = [*itertools.pairwise((joined, 4 * joined, decoder.width, decoder.width, vocabulary))]
+        parts = [_Part(dino, patches, vision), _Part(siglip, patches, vision)]
+        parts.append(_Part(decoder, patches + _PROMPT + suffix, ("backbone",), linears, vocabulary * decoder.width))
+        frozen_features = {"vision": 2 * patches * joined, "backbone": 2 * suffix * decoder.width}
 
     trained = [part for part in parts if policy.freeze not in part.frozen_from]
-    total, loose = (sum(_block(p.size) * p.size.depth + p.outer for p in some) for some in (parts, trained))
+    total, unfrozen = (
+        sum(_block_parameters(p.size) * p.size.depth + p.outer for p in some) for some in (parts, trained)
+    )
     adapters = policy.lora_rank * sum(sum(map(sum, [*p.size.linears * p.size.depth, *p.linears])) for p in trained)
-    head = (_DIMENSIONS + 2) * stack.width**2 * (isinstance(policy, OFTConfig) and policy.head == "l1")
-    tokens = seen + _PROMPT + suffix
-    kept = sum(_kept(part.size, config.trainer.may_recompute) * part.tokens for part in trained)
+    has_l1_head = isinstance(policy, OFTConfig) and policy.head == "l1"
+    has_noise_head = isinstance(policy, Pi0Config) and policy.noise == "flow_noise"
+    head = (_DIMENSIONS + 2) * decoder.width**2 if has_l1_head else 0
+    kv_cache = 0 if isinstance(policy, OFTConfig) else 2 * _kv_cache_per_token(decoder)
+    tokens = patches + _PROMPT + suffix
+    kept = sum(_kept_activations(part.size, config.trainer.may_recompute) * part.tokens for part in trained)
     decisions = _decisions(config, chunk)
     return Footprint(
-        trainable=(adapters or loose) + head,
-        frozen=total if adapters else total - loose,
-        largest_block=max((2 * _block(part.size) + part.outer for part in trained), default=0),
+        trainable=(adapters or unfrozen) + head,
+        frozen=total if adapters else total - unfrozen,
+        largest_block=max((2 * _block_parameters(part.size) + part.outer for part in trained), default=0),
         tokens=tokens,
-        activations_per_token=kept // tokens + 4 * stack.inner,
-        cache_per_decision=tokens
-        * (4 * stack.inner + 8 * stack.width + 2 * _cache(stack) * (policy.name != "openvla_oft")),
-        replicated=total - loose,
+        activations_per_token=kept // tokens + 4 * decoder.inner,
+        cache_per_decision=tokens * (4 * decoder.inner + 8 * decoder.width + kv_cache),
+        trains_only_adapters=bool(adapters) and not (has_l1_head or has_noise_head),
+        replicated=total - unfrozen,
         batch_bytes=decisions * policy.cameras * 3 * SIDE**2,
         frozen_features=decisions * frozen_features.get(policy.freeze, 0),
     )
 
 
-def _block(size: VisionSizes) -> int:
+def _block_parameters(size: VisionSizes) -> int:
     return sum(map(math.prod, size.linears))
 
 
-def _cache(size: DecoderSizes) -> int:
+def _kv_cache_per_token(size: DecoderSizes) -> int:
     return 2 * size.depth * size.kv_heads * size.head_dim
 
 
-def _kept(size: VisionSizes, checkpointing: bool) -> int:
+def _kept_activations(size: VisionSizes, checkpointing: bool) -> int:
     """Count the activations that are kept for each token. The residual stream is float32, and so counts twice."""
     layer = 20 * size.width + 4 * size.inner
     return 2 * size.width * size.depth + layer if checkpointing else layer * size.depth

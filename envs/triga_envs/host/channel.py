@@ -16,7 +16,7 @@ import numpy as np
 
 NOTICE = struct.Struct("!QQ")
 """What goes over the socket: where a message's pickle begins and ends."""
-_PULSE = struct.Struct("!Qq")
+_HEARTBEAT = struct.Struct("!Qq")
 
 
 def unnamed_file() -> int:
@@ -30,12 +30,12 @@ class Channel:
     """A message lasts until either side writes the next."""
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor, self._beats = descriptor, 0
+        self.descriptor, self._heartbeats = descriptor, 0
         self._map(2**16)
 
     def write(self, message: Any) -> bytes:
         """Returns the notice by which the other side reads it."""
-        end = _PULSE.size
+        end = _HEARTBEAT.size
 
         def lay(raw: Any) -> int:
             nonlocal end
@@ -61,14 +61,14 @@ class Channel:
             self._map(end)
         return _Unpickler(self._memory, start, end).load()
 
-    def beat(self, slot: int) -> None:
+    def heartbeat(self, slot: int) -> None:
         """Say that work goes on, and for which slot."""
-        self._beats += 1
-        _PULSE.pack_into(self._memory, 0, self._beats, slot)
+        self._heartbeats += 1
+        _HEARTBEAT.pack_into(self._memory, 0, self._heartbeats, slot)
 
-    def pulse(self) -> tuple[int, int]:
+    def last_heartbeat(self) -> tuple[int, int]:
         """The other side's count of beats, and its last slot."""
-        return _PULSE.unpack_from(self._memory)
+        return _HEARTBEAT.unpack_from(self._memory)
 
     def close(self) -> None:
         self._memory.close()

@@ -136,7 +136,7 @@ class Child:
         Silence is counted in waits, so that a pause of this process does not count.
         """
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        pulse, silence = self._channel.pulse(), 0.0
+        latest, silence = self._channel.last_heartbeat(), 0.0
         loop.add_reader(self._socket, ready.set)
         try:
             while True:
@@ -148,8 +148,8 @@ class Child:
                     return self._socket.recv(NOTICE.size)
                 if self._process.poll() is not None:  # a process of its own may hold the socket open
                     return b""
-                before, pulse = pulse, self._channel.pulse()
-                silence = silence + _PERIOD_S if pulse == before else 0
+                before, latest = latest, self._channel.last_heartbeat()
+                silence = silence + _PERIOD_S if latest == before else 0
                 if silence >= patience_s:
                     self._process.send_signal(signal.SIGUSR1)
                     await asyncio.sleep(_PERIOD_S)
@@ -174,6 +174,6 @@ class Child:
         return self._process.poll()
 
     def _crash(self, what: str, where: str | None = None) -> Crash:
-        beats, slot = self._channel.pulse()
+        heartbeats, slot = self._channel.last_heartbeat()
         stacks = os.pread(self._stacks, 2**14, 0).decode(errors="replace")
-        return Crash(what, where or stacks.partition("\nExtension modules")[0], slot if beats else NO_SLOT)
+        return Crash(what, where or stacks.partition("\nExtension modules")[0], slot if heartbeats else NO_SLOT)

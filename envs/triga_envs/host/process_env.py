@@ -26,7 +26,7 @@ _RESTARTS = 3
 
 
 @dataclass
-class _Trail:
+class _ReplayLog:
     """What it takes to bring an open episode back: see `Slots.replay`."""
 
     start: Start
@@ -34,7 +34,7 @@ class _Trail:
     chunks: list[np.ndarray | None] = field(default_factory=list)
 
 
-class _Supervisor:
+class _ProcessSupervisor:
     """A contiguous run of slots, and whichever process holds them now."""
 
     spec: Spec
@@ -43,11 +43,11 @@ class _Supervisor:
         self.slots, self.restarts = slots, 0
         self._make, self._rules, self._launch = make, rules, launch
         self.child: Child | None = None
-        self._trails: dict[int, _Trail] = {}
+        self._replay_logs: dict[int, _ReplayLog] = {}
         # For each slot that is failing: how often it has, and the most chunks that its episode has lasted.
-        self._strikes: Counter[int] = Counter()
+        self._failures: Counter[int] = Counter()
         self._furthest: Counter[int] = Counter()
-        self._films = True
+        self._records_videos = True
 
     async def start(self) -> Reply:
         self.child = Child(self._launch)
@@ -58,21 +58,25 @@ class _Supervisor:
     async def call(self, method: str, slots: np.ndarray, *args: Any) -> Reply:
         starts = Start.each(slots, args[0]) if method == "reset" else {}
         for slot in starts:
-            self._trails.pop(slot, None)
+            self._replay_logs.pop(slot, None)
         while True:
-            if starts and not self._films:
+            if starts and not self._records_videos:
                 args = (args[0]._replace(record={}),)
             try:
                 reply = await (self.child or await self._restart()).call(method, slots, *args)
                 break
             except Crash as crash:
-                await self._record_crash(crash, {slot: trail.start for slot, trail in self._trails.items()} | starts)
+                await self._record_crash(
+                    crash, {slot: replay_log.start for slot, replay_log in self._replay_logs.items()} | starts
+                )
         if starts:
-            self._trails |= {slot: _Trail(starts[slot], d) for slot, d in zip(starts, reply.digests, strict=True)}
+            self._replay_logs |= {
+                slot: _ReplayLog(starts[slot], d) for slot, d in zip(starts, reply.digests, strict=True)
+            }
         elif method == "step":
-            self._follow(slots, list(args[0]), reply.value.end, reply.digests)
+            self._log_chunks(slots, list(args[0]), reply.value.end, reply.digests)
         else:
-            self._follow(slots, [None] * len(slots), reply.value[1].end, reply.digests)
+            self._log_chunks(slots, [None] * len(slots), reply.value[1].end, reply.digests)
         return reply
 
     async def close(self) -> None:
@@ -80,20 +84,20 @@ class _Supervisor:
         if child:
             await child.close()
 
-    def _follow(self, slots: np.ndarray, chunks: list, ends: np.ndarray, digests: list[int]) -> None:
+    def _log_chunks(self, slots: np.ndarray, chunks: list, ends: np.ndarray, digests: list[int]) -> None:
         for slot, chunk, end, digest in zip(slots.tolist(), chunks, ends.tolist(), digests, strict=True):
-            trail = self._trails[slot] if end == End.OPEN else self._trails.pop(slot)
-            trail.chunks.append(chunk)
-            trail.digest = digest
-            if slot in self._strikes and end != End.LOST and (end or len(trail.chunks) > self._furthest[slot]):
-                del self._strikes[slot], self._furthest[slot]
+            replay_log = self._replay_logs[slot] if end == End.OPEN else self._replay_logs.pop(slot)
+            replay_log.chunks.append(chunk)
+            replay_log.digest = digest
+            if slot in self._failures and end != End.LOST and (end or len(replay_log.chunks) > self._furthest[slot]):
+                del self._failures[slot], self._furthest[slot]
 
     async def _restart(self) -> Child:
         await self.start()
         assert self.child
-        for slot, trail in self._trails.items():
-            start = trail.start if self._films else trail.start._replace(video=None)
-            await self.child.call("replay", slot, start, trail.chunks, trail.digest)
+        for slot, replay_log in self._replay_logs.items():
+            start = replay_log.start if self._records_videos else replay_log.start._replace(video=None)
+            await self.child.call("replay", slot, start, replay_log.chunks, replay_log.digest)
         return self.child
 
     async def _record_crash(self, crash: Crash, episodes: dict[int, Start]) -> None:
@@ -101,16 +105,20 @@ class _Supervisor:
         pid = self.child.pid
         await self.close()
         slot = crash.slot if crash.slot in episodes else min(episodes)
-        self._strikes[slot] += 1
-        self._furthest[slot] = max(self._furthest[slot], len(self._trails[slot].chunks) if slot in self._trails else 0)
+        self._failures[slot] += 1
+        self._furthest[slot] = max(
+            self._furthest[slot], len(self._replay_logs[slot].chunks) if slot in self._replay_logs else 0
+        )
         episode = f"{self.spec.tasks[episodes[slot].task]} with seed {episodes[slot].seed}"
-        if self._strikes[slot] > _RESTARTS:
-            raise RunError(f"the simulator failed {self._strikes[slot]} times in a row on {episode}. It {crash}")
+        if self._failures[slot] > _RESTARTS:
+            raise RunError(f"the simulator failed {self._failures[slot]} times in a row on {episode}. It {crash}")
         self.restarts += 1
         log.warning(f"simulator process {pid}, on {episode}, {crash.what}. Restarting it, and redoing its episodes.")
-        if self._strikes[slot] > 1 and self._films and episodes[slot].video:
-            self._films = False
-            log.warning("that episode was being filmed, which may be the cause. Its process will make no more videos.")
+        if self._failures[slot] > 1 and self._records_videos and episodes[slot].video:
+            self._records_videos = False
+            log.warning(
+                "that episode was being recorded, which may be the cause. Its process will make no more videos."
+            )
 
 
 class ProcessEnv:
@@ -118,7 +126,7 @@ class ProcessEnv:
 
     spec: Spec
 
-    def __init__(self, supervisors: Sequence[_Supervisor]) -> None:
+    def __init__(self, supervisors: Sequence[_ProcessSupervisor]) -> None:
         self._supervisors = supervisors
         self._warned: set[str] = set()
         self._videos = Nonessential("a video could not be written")
@@ -136,7 +144,9 @@ class ProcessEnv:
         cores: Sequence[int | None] = sorted(machine.cores())
         cores = cores if len(cores) == len(shares) else [None] * len(shares)
         pairs = zip(cores, shares, strict=True)
-        env = cls([_Supervisor(make, rules, replace(launch, core=core), share.tolist()) for core, share in pairs])
+        env = cls(
+            [_ProcessSupervisor(make, rules, replace(launch, core=core), share.tolist()) for core, share in pairs]
+        )
         try:
             env.spec, *_ = await env._gather([supervisor.start() for supervisor in env._supervisors])
         except BaseException as error:
@@ -189,9 +199,9 @@ class ProcessEnv:
             for warning in set(reply.warnings) - self._warned:
                 self._warned.add(warning)
                 log.warning(warning)
-            for film in reply.films:
+            for video in reply.videos:
                 with self._videos.attempt():
-                    await asyncio.to_thread(film.write)
+                    await asyncio.to_thread(video.write)
         return [reply.value for reply in replies]
 
 

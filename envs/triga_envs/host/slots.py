@@ -35,23 +35,28 @@ class Start(NamedTuple):
 
 
 class _Episode:
-    """`wording` replaces the simulator's own instruction."""
+    """`own_instruction` replaces the simulator's own instruction."""
 
     def __init__(
-        self, simulator: Simulator, rules: Rules, start: Start, beat: Callable[[], None], wording: str | None
+        self,
+        simulator: Simulator,
+        rules: Rules,
+        start: Start,
+        heartbeat: Callable[[], None],
+        own_instruction: str | None,
     ) -> None:
-        self._simulator, self._rules, self._start, self._beat = simulator, rules, start, beat
-        self._wording = wording
+        self._simulator, self._rules, self._start, self._heartbeat = simulator, rules, start, heartbeat
+        self._own_instruction = own_instruction
         self._limit = rules.limit(simulator.time_limit(start.task), start.evaluation)
         self.task = simulator.tasks[start.task]
         self._rng = np.random.default_rng(start.seed)
         self._steps, self._return = 0, 0.0
         self.end, self.success, self.success_at_end, self.digest = End.OPEN, False, False, 0
-        beat()
+        heartbeat()
         simulator.reset(start.task, start.seed)
-        caption = wording or simulator.instruction or self.task
+        caption = own_instruction or simulator.instruction or self.task
         fps = simulator.steps_a_second / simulator.steps_a_frame
-        self.film = Video(start.video, caption, fps) if start.video else None
+        self.video = Video(start.video, caption, fps) if start.video else None
         self._record_frame()
 
     def __str__(self) -> str:
@@ -63,7 +68,7 @@ class _Episode:
         for index, action in enumerate(chunk):
             if self.end != End.OPEN:
                 break
-            self._beat()
+            self._heartbeat()
             if expert:
                 chunk[index:], action = self._simulator.expert(self._rng)  # the last one fills a chunk that ends early
             rewards.append(self._step(action))
@@ -88,8 +93,8 @@ class _Episode:
         return reward
 
     def observe(self, shapes: Mapping[str, tuple[int, ...]]) -> Mapping[str, Any]:
-        self._beat()
-        obs = _worded(self._simulator.observe(), self._wording)
+        self._heartbeat()
+        obs = _with_instruction(self._simulator.observe(), self._own_instruction)
         if _shapes(obs) != shapes:
             raise UserError(f"{self} observed {_shapes(obs)}, but every observation must be as the first: {shapes}.")
         self.digest = zlib.crc32(repr(self._return).encode())
@@ -99,9 +104,9 @@ class _Episode:
         return self._rules.shown(obs)
 
     def _record_frame(self) -> None:
-        if self.film is None:
+        if self.video is None:
             return
-        self._beat()
+        self._heartbeat()
         try:
             frame = self._simulator.render()
             if frame is not None:
@@ -110,26 +115,26 @@ class _Episode:
             log.warning(f"there will be no videos: {error if isinstance(error, UserError) else repr(error)}")
             frame = None
         if frame is None:
-            self.film = None
+            self.video = None
         else:
-            self.film.add(frame, self._steps, self.success)
+            self.video.add(frame, self._steps, self.success)
 
 
 class Slots:
-    """The `Env` calls, blocking, over simulators keyed by slot. `beat` hears the slot before each piece of work."""
+    """The `Env` calls, blocking, over simulators keyed by slot. `heartbeat` gets the slot before each piece of work."""
 
     def __init__(
-        self, simulators: Mapping[int, Simulator], rules: Rules, beat: Callable[[int], None] = lambda slot: None
+        self, simulators: Mapping[int, Simulator], rules: Rules, heartbeat: Callable[[int], None] = lambda slot: None
     ) -> None:
-        self._simulators, self._rules, self._beat = simulators, rules, beat
+        self._simulators, self._rules, self._heartbeat = simulators, rules, heartbeat
         self._episodes: dict[int, _Episode] = {}
-        self.films: list[Video] = []
+        self.videos: list[Video] = []
         """The videos of the episodes that have ended, for the caller to take."""
         # A first observation gives the shapes, and shows a missing renderer before any model loads.
         first = next(iter(simulators.values()))
-        self._wordings = dict(enumerate(rules.instructions.of(first.tasks))) if rules.instructions else {}
+        self._own_instructions = dict(enumerate(rules.instructions.of(first.tasks))) if rules.instructions else {}
         first.reset(0, 0)
-        obs = _worded(first.observe(), self._wordings.get(0))
+        obs = _with_instruction(first.observe(), self._own_instructions.get(0))
         for key in (key for key in obs if key.endswith("image")):
             _check_frame(f"{first.tasks[0]} observed as its {key}", obs[key])
         self.spec = rules.spec(
@@ -171,15 +176,17 @@ class Slots:
         if episode.end == End.OPEN:
             episode.observe(self.spec.shapes)
         if episode.end != End.OPEN or episode.digest != digest:
-            episode.end, episode.film = End.LOST, None
+            episode.end, episode.video = End.LOST, None
 
     def close(self) -> None:
         for simulator in self._simulators.values():
             simulator.close()
 
     def _begin(self, slot: int, start: Start) -> _Episode:
-        wording = self._wordings.get(start.task)
-        self._episodes[slot] = _Episode(self._simulators[slot], self._rules, start, lambda: self._beat(slot), wording)
+        own_instruction = self._own_instructions.get(start.task)
+        self._episodes[slot] = _Episode(
+            self._simulators[slot], self._rules, start, lambda: self._heartbeat(slot), own_instruction
+        )
         return self._episodes[slot]
 
     def _blank_chunks(self, count: int) -> np.ndarray:
@@ -192,9 +199,9 @@ class Slots:
         for row, episode in enumerate(episodes):
             earned = episode.run(chunks[row], expert)
             executed[row], rewards[row, : len(earned)] = len(earned), earned
-            if episode.end != End.OPEN and episode.film:
-                self.films.append(episode.film)
-                episode.film = None
+            if episode.end != End.OPEN and episode.video:
+                self.videos.append(episode.video)
+                episode.video = None
         return Step(
             obs=self._observe([episode for episode in episodes if episode.end in (End.OPEN, End.TRUNCATED)]),
             rewards=rewards,
@@ -209,8 +216,8 @@ class Slots:
         return {key: _column([row[key] for row in rows]) for key in (rows[0] if rows else ())}
 
 
-def _worded(obs: Mapping[str, Any], wording: str | None) -> Mapping[str, Any]:
-    return obs if wording is None else {**obs, "instruction": wording}
+def _with_instruction(obs: Mapping[str, Any], own_instruction: str | None) -> Mapping[str, Any]:
+    return obs if own_instruction is None else {**obs, "instruction": own_instruction}
 
 
 def _shapes(obs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

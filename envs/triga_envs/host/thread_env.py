@@ -33,9 +33,9 @@ class ThreadEnv:
 
     async def step(self, slots: Array, chunks: Array) -> Step:
         step = await self._run(self._slots.step, slots, chunks)
-        while self._slots.films:
+        while self._slots.videos:
             with self._videos.attempt():
-                await asyncio.to_thread(self._slots.films.pop().write)
+                await asyncio.to_thread(self._slots.videos.pop().write)
         return step
 
     async def demonstrate(self, slots: Array) -> tuple[Array, Step]:

@@ -23,10 +23,10 @@ class Video:
     """Where the video is written, without its suffix."""
     caption: str
     fps: float
-    shots: list[tuple[np.ndarray, int, bool]] = field(default_factory=list)
+    frames: list[tuple[np.ndarray, int, bool]] = field(default_factory=list)
 
     def add(self, frame: np.ndarray, step: int, success: bool) -> None:
-        self.shots.append((np.array(frame), step, success))
+        self.frames.append((np.array(frame), step, success))
 
     def write(self) -> None:
         """The caption stands above each frame, and the step and the outcome below. The last frame is held a second."""
@@ -35,7 +35,7 @@ class Video:
             from PIL import Image, ImageDraw, ImageFont
         except ImportError as error:
             raise UserError(f"{error}. Run `bash requirements/install.sh embodied`.") from None
-        height, width, _ = self.shots[0][0].shape
+        height, width, _ = self.frames[0][0].shape
         scale = math.ceil(_WIDTH / width)
         height, width = height * scale, width * scale
         font = ImageFont.load_default(_FONT)
@@ -49,8 +49,8 @@ class Video:
         # imageio's own writer runs Python between fork and exec, where freeing a library's threads hangs for ever.
         command = [imageio_ffmpeg.get_ffmpeg_exe(), *options, f"file:{self.path}.mp4"]
         pixels = bytearray()
-        for number, (frame, step, success) in enumerate(self.shots, 1):
-            last = number == len(self.shots)
+        for number, (frame, step, success) in enumerate(self.frames, 1):
+            last = number == len(self.frames)
             outcome, colour = ("SUCCESS", _GREEN) if success else ("FAILURE", _RED) if last else ("", _GREY)
             page = Image.new("RGB", size, _GREY)
             page.paste(Image.fromarray(frame.repeat(scale, 0).repeat(scale, 1)), (0, top))

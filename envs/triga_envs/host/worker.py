@@ -27,7 +27,7 @@ class Reply(NamedTuple):
     value: Any
     digests: list[int]
     """A checksum of the last observation and the return, for each slot of the call."""
-    films: list[Video]
+    videos: list[Video]
     warnings: list[str]
 
 
@@ -50,13 +50,13 @@ class _Server(logging.Handler):
 
     def answer(self, notice: bytes) -> bytes:
         try:
-            self._channel.beat(NO_SLOT)
+            self._channel.heartbeat(NO_SLOT)
             method, args = self._channel.read(notice)
             value = self._start(*args) if method == "start" else getattr(self.slots, method)(*args)
             assert self.slots
             digests = [] if method in ("start", "replay") else self.slots.digests(args[0])
-            films, self.slots.films, warnings, self._warnings = self.slots.films, [], self._warnings, []
-            return self._channel.write(Reply(value, digests, films, warnings))
+            videos, self.slots.videos, warnings, self._warnings = self.slots.videos, [], self._warnings, []
+            return self._channel.write(Reply(value, digests, videos, warnings))
         except (UserError, RunError) as error:
             return self._channel.write(error)
         except BaseException:  # a simulator may call sys.exit
@@ -65,9 +65,9 @@ class _Server(logging.Handler):
     def _start(self, make: Callable[[], Simulator], rules: Rules, slots: list[int]) -> Any:
         simulators = {}
         for slot in slots:
-            self._channel.beat(NO_SLOT)
+            self._channel.heartbeat(NO_SLOT)
             simulators[slot] = make()
-        self.slots = Slots(simulators, rules, self._channel.beat)
+        self.slots = Slots(simulators, rules, self._channel.heartbeat)
         return self.slots.spec
 
 

@@ -71,8 +71,8 @@ def _settings(source: str, overrides: Sequence[str]) -> _Settings:
     is_list = source.startswith("[") and source.endswith("]")
     train = parse(f"data.train={source}").value() if is_list else source
     tree = OmegaConf.structured(_Settings(DataConfig(literal(train))))
-    faults = list(assign(tree, parsed))
+    problems = list(assign(tree, parsed))
     settings = instantiate(tree)
-    if faults := faults or list(validate_values(settings)) or list(settings.data.validate()):
-        raise UserError("\n".join(faults))
+    if problems := problems or list(validate_values(settings)) or list(settings.data.validate()):
+        raise UserError("\n".join(problems))
     return settings

@@ -140,16 +140,13 @@ def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
         if value is not None:
             tree.setdefault(key.partition(".")[0], {})[key.partition(".")[2]] = value
     choices = f"text, policy: causal_lm, env: problems, algorithm: {algorithm}, _self_, override engine: {engine}"
-    choices += ", override trainer: megatron" * megatron
-    reward = (
-        [] if ours["reward.function"] else ["The reward is Triga's grader. verl's may mark some answers otherwise."]
-    )
-    comments = [
-        "From verl, with its defaults.",
-        *reward,
-        *["Not carried over:"] * bool(notes),
-        *(f"  {n}" for n in notes),
-    ]
+    if megatron:
+        choices += ", override trainer: megatron"
+    comments = ["From verl, with its defaults."]
+    if not ours["reward.function"]:
+        comments.append("The reward is Triga's grader. verl's may mark some answers otherwise.")
+    if notes:
+        comments += ["Not carried over:", *(f"  {note}" for note in notes)]
     header = "".join(f"# {' '.join(comment.splitlines())}\n" for comment in comments)
     return f"{header}defaults: [{choices}]\n{yaml.safe_dump(tree, allow_unicode=True)}", notes
 
@@ -176,13 +173,8 @@ def _objective(verl: _Settings, algorithm: str) -> dict[str, Any]:
         ),
     }
     if place := "loss" if in_loss else "reward" if in_reward else None:
-        ours |= dict(
-            zip(
-                ("algorithm.kl_coef", "algorithm.kl_estimator", "algorithm.kl_in"),
-                (*penalties[place], place),
-                strict=True,
-            )
-        )
+        coefficient, estimator = penalties[place]
+        ours |= {"algorithm.kl_coef": coefficient, "algorithm.kl_estimator": estimator, "algorithm.kl_in": place}
     if algorithm == "grpo":
         ours["algorithm.group_std"] = verl.take("algorithm.norm_adv_by_std_in_grpo", True)
     if algorithm in ("ppo", "reinforce_pp"):

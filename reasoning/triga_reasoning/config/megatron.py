@@ -13,7 +13,7 @@ from typing import Any
 from triga import UserError
 from triga.config import Config, TrainerConfig
 from triga.config.schema import Count
-from triga_envs.errors import pip_install
+from triga_envs.errors import counted, pip_install
 from triga_reasoning.config.model_config import UNREADABLE, count_experts, read_model_config
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
@@ -107,11 +107,11 @@ class MegatronConfig(TrainerConfig):
             sizes = {key: size for key in keys if (size := getattr(self, key)) > 1}
             if ranks % math.prod(sizes.values()):
                 product = " x ".join(f"trainer.{key}={size}" for key, size in sizes.items())
-                yield f"{product} does not divide the trainer's {ranks} rank{'s' * (ranks > 1)}. See placement.trainer."
+                yield f"{product} does not divide the trainer's {counted(ranks, 'rank')}. See placement.trainer."
 
     def layout(self, ranks: int) -> str:
         sizes = f"{self.tensor_parallel} tensor x {self.pipeline_parallel} pipeline x {self.context_parallel} context"
-        experts = f", and its experts in {self.expert_parallel}" * (self.expert_parallel > 1)
+        experts = f", and its experts in {self.expert_parallel}" if self.expert_parallel > 1 else ""
         return f"{sizes} x {ranks // self.replica_ranks} data parallel{experts}"
 
 

@@ -31,7 +31,9 @@ class RewardConfig:
 
     @property
     def parts(self) -> list[str]:
-        listed = self.function if isinstance(self.function, list) else [self.function] * (self.function is not None)
+        if self.function is None:
+            return [GRADER]
+        listed = self.function if isinstance(self.function, list) else [self.function]
         return list(map(str, listed)) or [GRADER]
 
     def validate(self) -> Iterator[str]:

@@ -36,6 +36,11 @@ class TextConfig(Config):
     tools: list[str] = field(default_factory=list)
     """The functions that the model may call, each as `FILE.py:NAME`."""
 
+    @property
+    def max_episode_tokens(self) -> int:
+        """The most tokens that an episode's prompts and completions can have together, over all its turns."""
+        return (self.data.max_prompt_tokens + self.rollout.max_new_tokens) * self.rollout.turns
+
     def paths(self) -> dict[str, str | None]:
         return super().paths() | {
             "policy.tokenizer": getattr(self.policy, "tokenizer", None),

@@ -66,13 +66,13 @@ class BatchingEngine:
     def __init__(self, model: Model, backend: Backend) -> None:
         self._model, self._backend = model, backend
         self._version, self._has_cache = 0, True
-        self._door = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._running: set[asyncio.Future[list[Completion]]] = set()
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
-        """`alone` is not honoured, as for any language model: the back end chooses what runs together."""
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
+        """`batch_invariant` is not honoured, as for any language model: the back end chooses what runs together."""
         requests = await asyncio.to_thread(list, _requests(obs, keys, temperature))
-        async with self._door:
+        async with self._lock:
             if not self._has_cache:
                 await self._backend.wake_cache()
                 self._has_cache = True
@@ -102,7 +102,7 @@ class BatchingEngine:
             self._version = version
 
     async def restore(self, checkpoint: Path, version: int) -> None:
-        stored, device = store.Whole(store.load(checkpoint, "policy")), self._model.compute.device
+        stored, device = store.JoinedTensors(store.load(checkpoint, "policy")), self._model.compute.device
         tensors = ((name, stored[name].to(device)) for name in stored)
         await self.load(buckets(tensors, _BUCKET_BYTES), version)
 
@@ -119,7 +119,7 @@ class BatchingEngine:
     @asynccontextmanager
     async def _idle(self) -> AsyncIterator[None]:
         """Decisions under way finish first, and new ones wait."""
-        async with self._door:
+        async with self._lock:
             if self._running:
                 await asyncio.wait(self._running)
             yield
@@ -147,5 +147,4 @@ def _images(obs: Columns, count: int) -> list[list[Any]]:
     from triga_reasoning.model.images import unpack
 
     column = obs["images"]
-    rows = column.values.split(column.lengths.tolist()) if isinstance(column, Ragged) else column
-    return [unpack(row) for row in rows]
+    return [unpack(row) for row in column.values.split(column.lengths.tolist())]

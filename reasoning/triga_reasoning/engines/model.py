@@ -24,22 +24,24 @@ class Model:
         assert isinstance(config, TextConfig) and isinstance(config.policy, CausalLMConfig)
         self.policy, self.compute, self._engine = config.policy, compute, config.engine.name
         # It holds no weights. It knows the trainer's names, and making it fetches the checkpoint.
-        self._outline = loading.load(replace(self.policy, lora_rank=0), compute.dtype, meta_init=True).to("meta")
+        self._meta_model = loading.load(replace(self.policy, lora_rank=0), compute.dtype, meta_init=True).to("meta")
         self.folder, self.tokenizer = _folder(self.policy.path), self.policy.tokenizer or _folder(self.policy.path)
         self.dtype = str(compute.dtype).removeprefix("torch.")
         self.image_options = dict(self.policy.image_options)
-        self.sees_images = hasattr(self._outline.config, "vision_config")
+        self.sees_images = hasattr(self._meta_model.config, "vision_config")
         vocabulary = Vocabulary.load(self.policy)
         self.stop_ids, self.max_new_tokens = list(vocabulary.stop_ids), config.rollout.max_new_tokens
-        longest = (config.data.max_prompt_tokens + self.max_new_tokens) * config.rollout.turns
-        self.max_tokens = min(longest, vocabulary.context or longest)
+        self.max_tokens = min(config.max_episode_tokens, vocabulary.context or config.max_episode_tokens)
 
     def as_stored(self, bucket: Bucket) -> Bucket:
         """Copies in the engine's precision, named and split as in a checkpoint: a mixture's experts come apart.
 
         A buffer keeps its type. Rounded, DeepSeek's router bias would choose other experts than the trainer's does.
         """
-        stored, buffers = revert_weight_conversion(self._outline, dict(bucket)), dict(self._outline.named_buffers())
+        stored, buffers = (
+            revert_weight_conversion(self._meta_model, dict(bucket)),
+            dict(self._meta_model.named_buffers()),
+        )
         return {
             name: tensor.to(tensor.dtype if name in buffers else self.compute.dtype, copy=True).contiguous()
             for name, tensor in stored.items()
@@ -60,9 +62,9 @@ class Model:
 
     def _stored_layer(self, layer: str) -> str:
         """An engine adapts only the language model's linear layers, and only those that a checkpoint stores whole."""
-        module, stored = self._outline.get_submodule(layer.replace(".base_layer", "")), {}
-        if isinstance(module, nn.Linear | Conv1D) and module in self._outline.get_decoder().modules():
-            stored = revert_weight_conversion(self._outline, {f"{layer}.weight": module.weight})
+        module, stored = self._meta_model.get_submodule(layer.replace(".base_layer", "")), {}
+        if isinstance(module, nn.Linear | Conv1D) and module in self._meta_model.get_decoder().modules():
+            stored = revert_weight_conversion(self._meta_model, {f"{layer}.weight": module.weight})
         if len(stored) != 1:
             raise UserError(
                 f"policy.lora_rank={self.policy.lora_rank} gives {layer} an adapter, which engine={self._engine} "

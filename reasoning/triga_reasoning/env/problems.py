@@ -66,7 +66,7 @@ class Problems:
         train, self._rows = kept["data.train"], [row for some in kept.values() for row in some]
         problems, held = [problem for problem, _ in self._rows], range(len(train), len(self._rows))
         self._check_golds([problem for problem in problems if problem.gold])
-        self._pictured = any(problem.images for problem in problems)
+        self._has_images = any(problem.images for problem in problems)
         longest = self._prompts.longest if config.tools else max(len(prompt.ids) for _, prompt in train)
         self.spec = Spec(
             [problem.name for problem in problems],
@@ -136,7 +136,7 @@ class Problems:
 
         episodes = [self._episodes[slot] for slot in slots]
         columns = {"prompt": [episode.prompt.ids for episode in episodes]}
-        if self._pictured:
+        if self._has_images:
             columns["bare_prompt"] = [episode.prompt.bare for episode in episodes]
             columns["images"] = [pack(episode.problem.images) for episode in episodes]
         return {name: Packed.of(rows) for name, rows in columns.items() if rows}

@@ -55,7 +55,7 @@ class Prompts:
         new, context = config.rollout.max_new_tokens, self.vocabulary.context or np.inf
         self._limit = self._data.max_prompt_tokens
         self._cause = f"data.max_prompt_tokens={self._data.max_prompt_tokens}"
-        self.longest = int(min(context, (self._limit + new) * config.rollout.turns) - new)
+        self.longest = int(min(context, config.max_episode_tokens) - new)
         """The most tokens in any turn's prompt, which holds the turns before it."""
         if self.longest < self._limit:
             self._limit, self._cause = self.longest, f"the model's {context} tokens less rollout.max_new_tokens={new}"

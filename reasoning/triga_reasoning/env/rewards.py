@@ -6,8 +6,10 @@ import multiprocessing
 import os
 import reprlib
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -27,11 +29,11 @@ class Rewards:
         self._parts, self._weights = config.parts, config.weights or [1.0] * len(config.parts)
         self._functions = {part: _Function(part) for part in self._parts if part != GRADER}
         short = [part.rpartition(":")[2] for part in self._parts]
-        names = (f"reward/{name}" + f"_{at}" * (short.count(name) > 1) for at, name in enumerate(short))
+        names = (f"reward/{name}_{at}" if short.count(name) > 1 else f"reward/{name}" for at, name in enumerate(short))
         self.names = list(names) if len(short) > 1 else []
         # Each has a main thread, which the signals behind many graders' time limits need. They start when first used.
         spawn, processes = multiprocessing.get_context("spawn"), config.processes
-        self._pool = ProcessPoolExecutor(processes, spawn, _prepare) if processes else None
+        self._pool = ProcessPoolExecutor(processes, spawn, _prepare_process) if processes else None
 
     async def __call__(self, problem: Problem, completion: str, correct: bool) -> dict[str, Any]:
         """The `reward`, each part under `names`, and as `details` whatever else the functions returned."""
@@ -58,9 +60,9 @@ class Rewards:
             return float(correct), {}
         values = (problem.data_source, completion, problem.ground_truth, problem.extra_info)
         if not self._pool or self._functions[part].is_async:
-            return await self._functions[part](problem.name, values)
+            return await self._functions[part].call_in_loop(problem.name, values)
         try:
-            return await asyncio.wrap_future(self._pool.submit(_call_apart, part, problem.name, values))
+            return await asyncio.wrap_future(self._pool.submit(_call_in_pool, part, problem.name, values))
         except BrokenProcessPool:
             raise Fault(f"a process that runs {part} died, on or near {problem.name}.") from None
 
@@ -83,17 +85,36 @@ class _Function:
                 f"reward.function: {setting} is called with {', '.join(_KEYWORDS)}, but is {error}."
             ) from None
 
-    async def __call__(self, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
-        arguments = {key: value for key, value in zip(_KEYWORDS, values, strict=True) if key in self._keywords}
-        try:
-            result: Any = self._function(**arguments)
+    def call(self, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
+        """Call it with no event loop running, so that it may start its own."""
+        with self._naming_failures(row):
+            result = self._function(**self._arguments(values))
+        if inspect.isawaitable(result):
+            raise UserError(f"{self._setting} returned something to await. Declare it with `async def`.")
+        return self._score_and_details(row, result)
+
+    async def call_in_loop(self, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
+        with self._naming_failures(row):
+            result = self._function(**self._arguments(values))
             if inspect.isawaitable(result):
                 result = await result
+        return self._score_and_details(row, result)
+
+    def _arguments(self, values: tuple[Any, ...]) -> dict[str, Any]:
+        return {key: value for key, value in zip(_KEYWORDS, values, strict=True) if key in self._keywords}
+
+    @contextmanager
+    def _naming_failures(self, row: str) -> Iterator[None]:
+        try:
+            yield
         except SystemExit as request:
             raise RunError(exited(f"{self._setting}, on {row},", request)) from None
         except Exception as error:
-            frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-            raise RunError(f"{self._setting} failed on {row}:\n{''.join(frames).rstrip()}") from None
+            report = traceback.TracebackException.from_exception(error)
+            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+            raise RunError(f"{self._setting} failed on {row}:\n{''.join(report.format()).rstrip()}") from None
+
+    def _score_and_details(self, row: str, result: Any) -> tuple[float, dict[str, Any]]:
         details = dict(result) if isinstance(result, dict) else {"score": result}
         try:
             score = details.pop("score", None).__float__()
@@ -107,18 +128,12 @@ class _Function:
 _loaded = cache(_Function)
 
 
-def _prepare() -> None:
+def _prepare_process() -> None:
     machine.die_with_parent()
     os.setsid()  # Ctrl-C is for the run, which saves first
     machine.ignore_stop_signals()
     output.never_fail("stdout", "stderr")
 
 
-def _call_apart(setting: str, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
-    """In a process of the pool, and with no event loop running, so that the function may start its own."""
-    call = _loaded(setting)(row, values)
-    try:
-        call.send(None)
-    except StopIteration as done:
-        return done.value
-    raise UserError(f"{setting} returned something to await. Declare it with `async def`.")
+def _call_in_pool(setting: str, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
+    return _loaded(setting).call(row, values)

@@ -36,7 +36,7 @@ def saved(pieces: Mapping[str, list[Tensor]], suffix: str = "") -> Reader:
 
     def read(name: str, expert: int | None) -> Tensor:
         if expert is None:
-            return store.Whole(pieces)[name + suffix]
+            return store.JoinedTensors(pieces)[name + suffix]
         return [row for piece in pieces[name + suffix] for row in piece][expert]
 
     return read

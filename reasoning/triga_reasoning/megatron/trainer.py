@@ -20,7 +20,7 @@ from triga.device import Compute
 from triga.policy import Policy
 from triga.training import ranks, store
 from triga.training.memory.offload import CpuOffloader
-from triga.training.protocol import UpdateResult
+from triga.training.protocol import StepResult
 from triga.training.updates import BaseTrainer, Microbatches
 from triga.tuning.blocks import recompute_first
 from triga.weights import Bucket, buckets, check_fit
@@ -92,7 +92,7 @@ class MegatronTrainer(BaseTrainer):
         self._scorer = Scorer(outline.model.rotary_emb, outline.config.vocab_size, compute.device)
         self._offloader = CpuOffloader(compute)
 
-    def warm_up(self, demonstrations: Batch) -> UpdateResult:
+    def warm_up(self, demonstrations: Batch) -> StepResult:
         raise UserError(refusal("warmup.episodes"))
 
     def weights(self) -> Iterator[Bucket]:

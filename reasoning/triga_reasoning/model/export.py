@@ -26,7 +26,8 @@ def write(
     """The critic is left out."""
     if options.adapter and not policy.lora_rank:
         raise UserError("--adapter needs a run with policy.lora_rank. This one trained the whole model.")
-    dtype, prefix = getattr(torch, options.dtype), "base_model.model." * bool(policy.lora_rank)
+    dtype = getattr(torch, options.dtype)
+    prefix = "base_model.model." if policy.lora_rank else ""
     model = loading.load(replace(policy, lora_rank=0), torch.float32, meta_init=False)
     if policy.lora_rank:
         from peft import get_peft_model
@@ -62,7 +63,7 @@ def _write_tokenizer(policy: CausalLMConfig, config: TextConfig, vocabulary: Voc
         processor.save(folder)
     if not config.data.chat:
         start = re.sub(r"x.*", "", tokenizer.decode(tokenizer.encode("x")), flags=re.DOTALL).strip()
-        tokenizer.chat_template = "{{ bos_token }}" * bool(start) + _BARE
+        tokenizer.chat_template = "{{ bos_token }}" + _BARE if start else _BARE
     elif policy.thinking is not None:
         default = f"{{%- set enable_thinking = enable_thinking | default({str(policy.thinking).lower()}) %}}"
         tokenizer.chat_template = default + tokenizer.chat_template

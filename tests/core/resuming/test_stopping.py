@@ -204,14 +204,14 @@ def test_a_last_ctrl_c_inside_a_save_keeps_the_previous_checkpoint_and_leaves_no
 
 
 def test_restarts_are_renewed_by_progress_and_spent_without_it(robot, tmp_path, monkeypatch):
-    update, strikes = BaseTrainer.update, [2, 3, 4, 5, 6, 6]
+    update, strikes = BaseTrainer.train_step, [2, 3, 4, 5, 6, 6]
 
     def fail_on_cue(trainer, batch, step):
         if strikes and step == strikes[0]:
             raise Fault(f"fault at step {strikes.pop(0)}.")
         return update(trainer, batch, step)
 
-    monkeypatch.setattr(BaseTrainer, "update", fail_on_cue)
+    monkeypatch.setattr(BaseTrainer, "train_step", fail_on_cue)
     with pytest.raises(RunError, match=r"fault at step 6.\n.*restarts are spent.\nSaved step 5"):
         train(tmp_path, robot, "run.steps=9", "run.save_every=0", "run.max_restarts=1")
     assert not strikes and [line["step"] for line in metrics(tmp_path)] == list(range(6))

@@ -19,7 +19,7 @@ EXACT = ["optim.beta1=0", "optim.max_grad_norm=1e9"]
 def gradient(text, *settings):
     spec, batch = collect(recipes.load(str(text), EXACT))
     trainer = build(recipes.load(str(text), [*EXACT, *settings]), spec)
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     return moments(trainer), trainer
 
 
@@ -50,7 +50,7 @@ def test_a_gradient_that_no_scale_mends_is_skipped_and_leaves_the_scale_as_it_wa
     spec, batch = collect(config)
     trainer = build(config, spec)
     before = tensors(trainer)
-    assert trainer.update(batch, 1).skipped_share == 1 and same(tensors(trainer), before)
+    assert trainer.train_step(batch, 1).skipped_share == 1 and same(tensors(trainer), before)
     assert trainer._loss_scale.value == 2**16
 
 

@@ -45,7 +45,7 @@ def trainer_gradient(algorithm, batch, budget):
     policy = Linear()
     trainer = TorchTrainer(config, policy, Compute(torch.device("cpu"), torch.float32))
     sharding.put(policy.weight, NOW, 0)  # away from the reference
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     state = moments(trainer)
     return torch.cat([state.get(f"{name}/exp_avg", torch.zeros(3)) for name in ("weight", "value_head.weight")])
 

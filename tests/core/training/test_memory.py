@@ -105,7 +105,7 @@ def test_out_of_memory_later_halves_what_the_trial_chose(text, tmp_path, monkeyp
             limit_memory(monkeypatch, 7)
         spares.append(trainer._fit.spare_bytes)
 
-    spy(monkeypatch, TorchTrainer, "update", updating)
+    spy(monkeypatch, TorchTrainer, "train_step", updating)
     assert len(train(tmp_path, text, "algorithm.entropy_coef=0.01")) == 3
     assert f"with trainer.microbatch_tokens={chosen // 2}" in caplog.text
     assert spares[0] > 0 == spares[-1]  # The frozen cache does not take what was saved.
@@ -202,7 +202,7 @@ def test_a_checkpoint_that_is_written_during_a_sleep_is_the_same(text, tmp_path,
     config = recipes.load(str(text))
     spec, batch = collect(config)
     trainer, (awake, asleep) = build(config, spec), (tmp_path / f"checkpoints/step_{step}" for step in (1, 2))
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     awake.mkdir(parents=True)
     asleep.mkdir()
     trainer.save(awake)

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import same, write_model
-from ranks import build, collect, moments, on_ranks, relative_error, tensors
+from ranks import build, collect, moments, on_ranks, relative_error, started, tensors
 from triga import RunError, UserError
 from triga.config import recipes
 from triga.training import store
@@ -48,14 +48,8 @@ EXACT = ["optim.beta1=0", "optim.max_grad_norm=0.05", "optim.eps=1e-4", "trainer
 
 
 def update(config, spec, batch, step=1, load=None, save=None, gpu=False):
-    trainer = build(config, spec, gpu)
-    trainer.memory_dry_run(spec)
-    if load:
-        trainer.restore(load, resume=True)
-    before = tensors(trainer)
-    trainer.sleep()
-    trainer.wake()
-    metrics = trainer.update(batch, step).metrics
+    trainer, before = started(config, spec, load, gpu)
+    metrics = trainer.train_step(batch, step).metrics
     if save:
         save.mkdir(exist_ok=True)
         trainer.save(save)
@@ -181,7 +175,7 @@ def narrow_copies(config, spec, batch):
         return scores
 
     trainer._policy.score = score
-    trainer.update(batch, 1)
+    trainer.train_step(batch, 1)
     return len(alive)
 
 

@@ -49,7 +49,7 @@ def transfers(recipe, monkeypatch, *settings):
         patch.setattr(torch.optim.AdamW, "step", lambda self: None)  # its fused kernel knows no `meta`
         trainer = builders.trainer(config).build(policy.to(META), Compute(META, torch.float32))
         with Transfers() as mode:
-            trainer.update(batch, 1)
+            trainer.train_step(batch, 1)
     return mode.counts
 
 

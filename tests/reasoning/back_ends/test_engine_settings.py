@@ -60,7 +60,7 @@ def test_it_has_a_worker_of_its_own_and_may_span_gpus(engine, text):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "qwen3_moe"])
 def test_the_trainers_tensors_become_the_checkpoints_a_bucket_at_a_time(architecture, text, tmp_path):
     model, policy = model_and_policy(text, write_model(tmp_path, architecture))
-    stored = {name: t for bucket in buckets(policy.tensors(), 1) for name, t in model.as_stored(bucket).items()}
+    stored = {name: t for bucket in buckets(policy.tensors().items(), 1) for name, t in model.as_stored(bucket).items()}
     assert same(stored, load_file(tmp_path / "model.safetensors"))
 
 

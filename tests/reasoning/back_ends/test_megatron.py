@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from common import metrics, same, triga, write_model
 from jobs import learns_arithmetic, run
-from ranks import build, collect, on_ranks, relative_error, tensors
+from ranks import build, collect, on_ranks, relative_error, started, tensors
 from standalone import settings, write_wide_model
 from test_sharding import EXACT, SEVEN
 from triga import UserError
@@ -66,15 +66,9 @@ def write_varied(folder, name):
 
 def update(config, spec, batch, folder, step=1, load=None, gpu=False):
     """What the trainer streams before and after one update. The rest is in the checkpoint."""
-    trainer = build(config, spec, gpu)
-    trainer.memory_dry_run(spec)
-    if load:
-        trainer.restore(load, resume=True)
-    before = tensors(trainer)
-    trainer.sleep()
-    trainer.wake()
+    trainer, before = started(config, spec, load, gpu)
     logprobs = trainer._logprobs(trainer._loader(batch, 1), torch.tensor(0), reference=False).cpu()
-    result = trainer.update(batch, step).metrics
+    result = trainer.train_step(batch, step).metrics
     trainer.release()
     folder.mkdir(parents=True, exist_ok=True)
     trainer.save(folder)
@@ -82,7 +76,7 @@ def update(config, spec, batch, folder, step=1, load=None, gpu=False):
 
 
 def stored(result, name):
-    return dict(store.Whole(store.load(result["folder"], name)))
+    return dict(store.JoinedTensors(store.load(result["folder"], name)))
 
 
 def check(actual, expected, tolerance=1e-4):
@@ -214,9 +208,9 @@ def after_a_nan(config, spec, batch):
     logging.getLogger("triga").addHandler(said := BufferingHandler(100))
     trainer = build(config, spec)
     before, rewards = tensors(trainer), batch.actions.reward
-    spoiled = trainer.update(replace(batch, actions=replace(batch.actions, reward=rewards * torch.nan)), 1).metrics
+    spoiled = trainer.train_step(replace(batch, actions=replace(batch.actions, reward=rewards * torch.nan)), 1).metrics
     unchanged = same(before, tensors(trainer))
-    return spoiled, unchanged, trainer.update(batch, 1).metrics, [record.getMessage() for record in said.buffer]
+    return spoiled, unchanged, trainer.train_step(batch, 1).metrics, [record.getMessage() for record in said.buffer]
 
 
 def test_a_gradient_that_is_not_finite_is_skipped_and_plain_layers_are_announced(bench, tmp_path):
@@ -253,7 +247,7 @@ def test_sglang_follows_a_run_that_resumes_under_another_layout_and_is_exported(
     assert all(any(line["grad_norm"] > 0 for line in half) for half in (lines[:2], lines[2:]))
     assert triga("export", tmp_path / "run", "--to", tmp_path / "export", "--dtype", "float32").returncode == 0
     exported, original = (load_file(folder / "model.safetensors") for folder in (tmp_path / "export", model))
-    assert same(exported, dict(store.Whole(store.load(tmp_path / "run/checkpoints/step_4", "policy"))))
+    assert same(exported, dict(store.JoinedTensors(store.load(tmp_path / "run/checkpoints/step_4", "policy"))))
     assert relative_error(exported, original) > 0.01  # so an engine with stale weights would have shown
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Concatenate
@@ -14,7 +14,7 @@ from typing import Any, Concatenate
 import psutil
 import ray
 
-from triga.cluster.ray_node import last_lines
+from triga.cluster.ray_node import last_lines, restore_surroundings
 from triga.runtime.handle import Local, P
 from triga.runtime.trace import Heartbeat, Tracer
 from triga_envs.errors import Fault, RunError, UserError
@@ -62,10 +62,8 @@ class _Warnings(logging.Handler):
 
 class Host:
     def __init__(self, setup: Setup) -> None:
-        home = {"HOME": os.environ.get("TRIGA_HOME", str(Path.home()))}
-        os.environ.update({**_interfaces(), **setup.defaults, **os.environ, **home, **setup.env})
-        with suppress(OSError):
-            os.chdir(setup.cwd)
+        os.environ.update({**_interfaces(), **setup.defaults, **os.environ, **setup.env})
+        restore_surroundings(setup.cwd)
         with setup.log.open("ab") as log:
             for descriptor in (1, 2):
                 os.dup2(log.fileno(), descriptor)

@@ -72,24 +72,24 @@ class Sender:
     """Sends the weights from a trainer's worker. Every rank has one, because gathering a bucket takes them all."""
 
     trainer: Trainer
-    neighbours: Sequence[Worker[Receiver]]
+    ipc_receivers: Sequence[Worker[Receiver]]
     """The receivers on this rank's own GPU, which get the weights by CUDA IPC."""
-    listeners: Sequence[Worker[Receiver]]
+    broadcast_receivers: Sequence[Worker[Receiver]]
     broadcasts: Sequence[Broadcast]
     loop: asyncio.AbstractEventLoop
 
     def send(self) -> None:
         """Blocks, and so is for another thread than the loop's."""
         for bucket in self.trainer.weights():
-            if self.neighbours or self.listeners:
+            if self.ipc_receivers or self.broadcast_receivers:
                 self._send(*pack(bucket))
             bucket.clear()  # before the next is gathered
-        for call in [self._deliver(receiver, None) for receiver in (*self.neighbours, *self.listeners)]:
+        for call in [self._deliver(receiver, None) for receiver in (*self.ipc_receivers, *self.broadcast_receivers)]:
             call.result()
 
     def _send(self, layout: Layout, packed: Tensor) -> None:
-        calls = [self._deliver(receiver, layout, ipc_handle(packed)) for receiver in self.neighbours]
-        calls += [self._deliver(receiver, layout) for receiver in self.listeners]
+        calls = [self._deliver(receiver, layout, ipc_handle(packed)) for receiver in self.ipc_receivers]
+        calls += [self._deliver(receiver, layout) for receiver in self.broadcast_receivers]
         for broadcast in self.broadcasts:
             broadcast.run(packed)
         for call in calls:

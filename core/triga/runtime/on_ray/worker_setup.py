@@ -70,8 +70,8 @@ class _RemoteEngine:
     worker: Remote
     device: torch.device
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, alone: bool = False) -> Decisions:
-        return (await self.worker.call(Engine.act, obs, keys, temperature, alone)).to(self.device)
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
+        return (await self.worker.call(Engine.act, obs, keys, temperature, batch_invariant)).to(self.device)
 
     async def encode(self, obs: Columns, chunks: Column) -> Decisions:
         return (await self.worker.call(Engine.encode, obs, chunks)).to(self.device)
@@ -181,12 +181,12 @@ def host_trainer(
         )
         policy = roles.build_policy(config, spec, compute, meta_init=sharding.is_needed(config.trainer))
         trainer = builders.trainer(config).build(policy, compute)
-        neighbours, listeners = (
+        ipc_receivers, broadcast_receivers = (
             [engines[rank].at("receiver") for route in routes if route.shared == shared for rank in route.engines]
             for shared in (True, False)
         )
         broadcasts = [rendezvous.broadcast(route, compute, 0) for route in routes if not route.shared]
-    sender = Sender(trainer, neighbours, listeners, broadcasts, asyncio.get_running_loop())
+    sender = Sender(trainer, ipc_receivers, broadcast_receivers, broadcasts, asyncio.get_running_loop())
     thread = ThreadPoolExecutor(1)
     context.objects.update(
         trainer=Local(context.tracer.watch(trainer), thread), sender=Local(context.tracer.watch(sender), thread)

@@ -90,7 +90,7 @@ class Checkpoint:
         if (self.folder / "adapter_config.json").exists():
             raise UserError(f"policy.path={self.path} is only an adapter. Write policy.path=BASE+{self.path}.")
         run = (self.folder / "run.json").exists()
-        hint = f" It is a run: `triga export {self.path} --to DIR` makes a checkpoint of it." * run
+        hint = f" It is a run: `triga export {self.path} --to DIR` makes a checkpoint of it." if run else ""
         raise UserError(f"policy.path={self.path} holds no .safetensors file.{hint}")
 
     def _adapt(self, folder: Path) -> None:
@@ -121,7 +121,7 @@ def _index(file: Path) -> Iterator[tuple[str, Tensor]]:
         yield from ((key, tensor.to("meta")) for key, tensor in _unpickle(file).items())
         return
     try:
-        with safe_open(files.real(file), "pt") as opened:
+        with safe_open(files.readable(file), "pt") as opened:
             for key in opened.keys():  # noqa: SIM118
                 stored = opened.get_slice(key)
                 if stored.get_dtype() not in _TYPES:
@@ -140,7 +140,7 @@ def _read(file: Path, key: str) -> Tensor:
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
     try:
-        tensors = torch.load(files.real(file), "cpu", weights_only=True, mmap=True)
+        tensors = torch.load(files.readable(file), "cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
         tensors = None
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):

@@ -1,12 +1,13 @@
 """Finding a checkpoint's files, and reading the small ones. Nothing here imports torch."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from triga import pretrained
 from triga_envs import UserError
+from triga_envs.errors import refuse_lfs_pointer
 
 _WANTED = ("*.json", "*.safetensors", "*_checkpoint.pt", "*.model", "*.py", "params/_METADATA")
 """The Python files are only ever copied into an export, where the authors' loaders want them."""
@@ -53,15 +54,12 @@ def _orbax(path: str) -> str:
     )
 
 
-def real(file: Path) -> Path:
+def readable(file: Path) -> Path:
     """The file, if it is there and is not a stand-in for one."""
     try:
-        with file.open("rb") as opened:
-            head = opened.read(32)
+        refuse_lfs_pointer(file)
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from None
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(f"{file} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in {file.parent}.")
     return file
 
 
@@ -69,9 +67,13 @@ def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not file.exists():
         return {}
     try:
-        contents = json.loads(real(file).read_bytes())
+        contents = json.loads(readable(file).read_bytes())
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from None
     if not isinstance(contents, dict):
         raise UserError(f"{file} must hold a JSON object.")
     return contents
+
+
+def write_json(file: Path, contents: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(contents, indent=2) + "\n", "utf-8")

@@ -1,13 +1,12 @@
 """The statistics that scale a checkpoint's actions and state, in OpenVLA's files and in openpi's."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from triga_embodied.vla.checkpoints.files import read_json
+from triga_embodied.vla.checkpoints.files import read_json, write_json
 from triga_envs.errors import UserError, suggest
 
 Figures = Mapping[str, Any]
@@ -69,8 +68,8 @@ def write_openvla(folder: Path, key: str, statistics: Statistics) -> None:
     """OpenVLA's own loader reads them from config.json, and its evaluation scripts from the file beside it."""
     entry = {key: {_OPENVLA[name]: figures for name, figures in statistics.items()}}
     config = read_json(folder / "config.json")
-    _write(folder / "config.json", config | {"norm_stats": (config.get("norm_stats") or {}) | entry})
-    _write(folder / "dataset_statistics.json", entry)
+    write_json(folder / "config.json", config | {"norm_stats": (config.get("norm_stats") or {}) | entry})
+    write_json(folder / "dataset_statistics.json", entry)
 
 
 def write_openpi(folder: Path, key: str, statistics: Statistics) -> None:
@@ -79,8 +78,4 @@ def write_openpi(folder: Path, key: str, statistics: Statistics) -> None:
     entry = {_OPENPI[name]: {field: figures.get(field) for field in known} for name, figures in statistics.items()}
     for place in (folder / "assets" / key, folder / key):
         place.mkdir(parents=True, exist_ok=True)
-        _write(place / "norm_stats.json", {"norm_stats": entry})
-
-
-def _write(file: Path, contents: Mapping[str, Any]) -> None:
-    file.write_text(json.dumps(contents, indent=2) + "\n", "utf-8")
+        write_json(place / "norm_stats.json", {"norm_stats": entry})

@@ -58,7 +58,8 @@ class Norm(nn.Module):
     def forward(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor | None]:
         x = rms_norm(x, x.shape[-1:], eps=self._eps)
         if self._kind != "adaptive":
-            return x * (self.weight.float() + (self._kind == "gemma")), None
+            weight = self.weight.float()
+            return x * (1 + weight if self._kind == "gemma" else weight), None
         scale, shift, gate = self.dense(condition).float()[:, None].chunk(3, -1)
         return x * (1 + scale) + shift, gate
 

@@ -30,7 +30,7 @@ class Linear(nn.Linear):
         self.scale = self._scale = alpha / rank
 
     def enable_adapters(self, on: bool) -> None:
-        self.scale = self._scale * on
+        self.scale = self._scale if on else 0.0
 
     def forward(self, input: Tensor) -> Tensor:
         output = linear(input, self.weight.flatten(1), self.bias)

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,24 @@ from triga_embodied.vla.base import VLA
 from triga_embodied.vla.checkpoints import files, statistics
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
 from triga_embodied.vla.config import VLAConfig
+from triga_embodied.vla.inputs import VLAInputs
 from triga_embodied.vla.nn.decoder import Decoder
 from triga_embodied.vla.nn.linear import Float32Linear, Projector, container
 from triga_embodied.vla.nn.vision import TimmTower
 from triga_embodied.vla.robot import prompts
 from triga_envs import Spec
+
+
+@dataclass(frozen=True)
+class OpenVLAInputs(VLAInputs):
+    """The inputs of OpenVLA and OFT. An action has a token for each of its dimensions."""
+
+    bins: Tensor | None = None
+    """[decisions, tokens]: the bin of each action token, once it is chosen. OFT's L1 head has none."""
+    actions: Tensor | None = None
+    """[decisions, horizon, dimensions]: the normalised actions of OFT's L1 head, once they are chosen."""
+    hidden: Tensor | None = None
+    """[decisions, tokens, width]: the backbone's state for each action token, if that is already known."""
 
 
 def to_bins(actions: Tensor, count: int) -> Tensor:
@@ -36,9 +50,10 @@ def from_bins(bins: Tensor, count: int) -> Tensor:
     return (2 * (count - 1 - bins).clamp(0, count - 2).double() + 1) / (count - 1) - 1
 
 
-class OpenVLA(VLA):
+class OpenVLA(VLA[OpenVLAInputs]):
+    inputs_type = OpenVLAInputs
     low_precision_modules = ("vision_backbone", "projector", "language_model")
-    colours: Tensor
+    pixel_statistics: Tensor
     """[towers, mean and standard deviation, channels]."""
 
     def __init__(
@@ -49,7 +64,9 @@ class OpenVLA(VLA):
         self.width, self.action_ids = size.llama.width, size.action_ids
         self.bins, joined = size.action_ids.stop - size.action_ids.start, size.dino.width + size.siglip.width
         self.prompt = prompts.LlamaPrompts(checkpoint.folder)
-        self.register_buffer("colours", _colours(checkpoint.folder / "preprocessor_config.json"), persistent=False)
+        self.register_buffer(
+            "pixel_statistics", _pixel_statistics(checkpoint.folder / "preprocessor_config.json"), persistent=False
+        )
         with torch.device("meta"):
             self.vision_backbone: Any = container(
                 featurizer=TimmTower(size.dino, dino=True), fused_featurizer=TimmTower(size.siglip, dino=False)
@@ -60,7 +77,7 @@ class OpenVLA(VLA):
             self.language_model: Any = container(model=llama, lm_head=head)
         self.add_heads(config)
         if config.algorithm.critic:
-            self.value_head = self.critic([self.width, 512, 128, self.horizon], nn.GELU, last_bias=False)
+            self.value_head = self.build_value_head([self.width, 512, 128, self.horizon], nn.GELU, last_bias=False)
             if (values := self.value_head.mlp[-1].out_features) not in (1, self.horizon):
                 raise UserError(f"policy.path has a value head for {values} actions, and a chunk has {self.horizon}.")
         self.load(compute)
@@ -73,8 +90,8 @@ class OpenVLA(VLA):
         return {"nothing": [], "vision": backbone[:1], "backbone": backbone}[self.settings.freeze]
 
     def cost(self, inputs: Columns) -> Tensor:
-        read = sizes.PATCHES * self.settings.cameras + self.horizon * self.robot.action_dims
-        return inputs["prompt"].lengths + read
+        patches, action_tokens = sizes.PATCHES * self.settings.cameras, self.horizon * self.robot.action_dims
+        return inputs["prompt"].lengths + patches + action_tokens
 
     def observe(self, obs: Columns) -> Columns:
         ids = prompts.pack([self.prompt(text) for text in self.robot.instructions(obs)])
@@ -87,45 +104,52 @@ class OpenVLA(VLA):
         yield self.vision_backbone, sizes.PATCHES * self.settings.cameras
         yield self.language_model.model, self.cost(inputs).cpu()
 
-    def label(self, targets: Tensor) -> Columns:
+    def imitation_columns(self, targets: Tensor) -> Columns:
         return {"bins": to_bins(targets, self.bins).flatten(1)}
 
-    def run_frozen_modules(self, inputs: Columns) -> Columns:
+    def run_frozen_modules(self, inputs: OpenVLAInputs) -> Columns:
         if self.settings.freeze == "backbone":
-            return {"hidden": self.read(inputs)}
-        return {"features": self.encode_images(inputs["frames"])}
+            return {"hidden": self.action_hidden_states(inputs)}
+        return {"image_features": self.encode_images(inputs.frames)}
 
-    def decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        llama, (x, valid) = self.language_model.model, self.embed(inputs)
+    def decide(self, inputs: OpenVLAInputs, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+        llama = self.language_model.model
+        x, valid = self.embed(inputs)
         draws = seeds.uniform(keys, self.max_tokens)
         hidden, context = llama(x, valid, causal=True, keep=True, last_tokens=1)
         context = context.with_room(self.max_tokens - 1)
         states, chosen = [], []
         for number, draw in enumerate(draws.split(1, 1)):
             states.append(hidden)
-            chosen.append(self.choose(hidden, draw, temperature))
+            chosen.append(self.sample_bins(hidden, draw, temperature))
             if number < self.max_tokens - 1:
                 hidden = llama.step(self.embed_tokens(chosen[-1] + self.action_ids.start), context, x.shape[1] + number)
-        bins = {"bins": torch.cat(chosen, 1)}
-        tokens = self.log_probs(bins | {"hidden": torch.cat(states, 1)}, temperature, False) if temperature else {}
-        return from_bins(bins["bins"], self.bins)[:, None], bins, tokens
+        bins = torch.cat(chosen, 1)
+        tokens = {}
+        if temperature:
+            tokens = self.log_probs(replace(inputs, bins=bins, hidden=torch.cat(states, 1)), temperature, False)
+        return from_bins(bins, self.bins)[:, None], {"bins": bins}, tokens
 
-    def log_probs(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        hidden = inputs["hidden"] if "hidden" in inputs else self.read(inputs)
-        tokens = self.likelihoods(hidden, inputs, temperature, entropy)
+    def log_probs(self, inputs: OpenVLAInputs, temperature: float, entropy: bool) -> Columns:
+        hidden = self.action_hidden_states(inputs) if inputs.hidden is None else inputs.hidden
+        tokens = self.head_log_probs(hidden, inputs, temperature, entropy)
         tokens = {name: column.unflatten(1, (self.horizon, -1)) for name, column in tokens.items()}
         return tokens | ({"value": self.value_head(hidden[:, 0])[..., None]} if self.value_head else {})
 
-    def likelihoods(self, hidden: Tensor, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        """RL draws from the action ids alone. Imitation also teaches that no other id is right, since the authors'
-        decoder looks at them all."""
-        ids = slice(0, None) if "key" in inputs else self.action_ids
+    def head_log_probs(self, hidden: Tensor, inputs: OpenVLAInputs, temperature: float, entropy: bool) -> Columns:
+        """Return each action token's log-prob and, if asked, its entropy, as [decisions, tokens].
+
+        RL draws from the action ids alone. Imitation also teaches that no other id is right, since the authors' decoder
+        looks at them all.
+        """
+        assert inputs.bins is not None
+        ids = slice(0, None) if inputs.are_demonstrations else self.action_ids
         logprobs = (self.language_model.lm_head(hidden, ids) / temperature).log_softmax(-1)
-        chosen = inputs["bins"] + self.action_ids.start - ids.start
+        chosen = inputs.bins + self.action_ids.start - ids.start
         tokens = {"logprob": logprobs.gather(-1, chosen[..., None])[..., 0]}
         return tokens | ({"entropy": -(logprobs.exp() * logprobs).sum(-1)} if entropy else {})
 
-    def choose(self, hidden: Tensor, draws: Tensor, temperature: float) -> Tensor:
+    def sample_bins(self, hidden: Tensor, draws: Tensor, temperature: float) -> Tensor:
         logits = self.language_model.lm_head(hidden, self.action_ids)
         if not temperature:
             return logits.argmax(-1)
@@ -135,19 +159,22 @@ class OpenVLA(VLA):
     def encode_images(self, frames: Tensor) -> Tensor:
         """[decisions, cameras x patches, both towers' features]."""
         pixels, towers = frames.flatten(0, 1) / 255, self.vision_backbone.children()
-        features = [tower((pixels - mean) / std) for tower, (mean, std) in zip(towers, self.colours, strict=True)]
+        features = [
+            tower((pixels - mean) / std) for tower, (mean, std) in zip(towers, self.pixel_statistics, strict=True)
+        ]
         return torch.cat(features, -1).unflatten(0, frames.shape[:2]).flatten(1, 2)
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
         return embedding(ids, self.language_model.model.embed_tokens.weight)
 
-    def embed_observations(self, inputs: Columns) -> list[Tensor]:
+    def embed_observations(self, inputs: OpenVLAInputs) -> list[Tensor]:
         """The tokens between the start of the prompt and its text."""
-        return [self.projector(inputs["features"] if "features" in inputs else self.encode_images(inputs["frames"]))]
+        features = self.encode_images(inputs.frames) if inputs.image_features is None else inputs.image_features
+        return [self.projector(features)]
 
-    def embed(self, inputs: Columns, *after: Tensor) -> tuple[Tensor, Tensor | None]:
+    def embed(self, inputs: OpenVLAInputs, *after: Tensor) -> tuple[Tensor, Tensor | None]:
         """The sequence, and where it is valid. Padding goes before the text, so that every row ends together."""
-        ids, valid = self.pad_prompts(inputs["prompt"], inputs["frames"].device)
+        ids, valid = self.pad_prompts(inputs.prompt, inputs.frames.device)
         before = [self.embed_tokens(torch.full_like(ids[:, :1], prompts.LLAMA_START)), *self.embed_observations(inputs)]
         x = torch.cat([part.float() for part in (*before, self.embed_tokens(ids[:, 1:]), *after)], 1)
         if valid is None:
@@ -156,9 +183,10 @@ class OpenVLA(VLA):
         sides = [sum(part.shape[1] for part in side) for side in (before, after)]
         return x, nn.functional.pad(is_text[:, 1:], sides, value=True)
 
-    def read(self, inputs: Columns) -> Tensor:
+    def action_hidden_states(self, inputs: OpenVLAInputs) -> Tensor:
         """[decisions, tokens, width]: the hidden state that predicts each action token."""
-        x, valid = self.embed(inputs, self.embed_tokens(inputs["bins"][:, :-1] + self.action_ids.start))
+        assert inputs.bins is not None
+        x, valid = self.embed(inputs, self.embed_tokens(inputs.bins[:, :-1] + self.action_ids.start))
         return self.language_model.model(x, valid, causal=True, last_tokens=self.max_tokens)[0]
 
     def write_files(self, folder: Path) -> None:
@@ -169,7 +197,7 @@ class OpenVLA(VLA):
         statistics.write_openvla(folder, self.robot.key, self.robot.statistics)
 
 
-def _colours(file: Path) -> Tensor:
+def _pixel_statistics(file: Path) -> Tensor:
     """The file's `means` and `stds` are ImageNet's. The ones applied, here, were rounded to bfloat16."""
     try:
         return torch.tensor([[tower["mean"], tower["std"]] for tower in files.read_json(file)["tvf_normalize_params"]])

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from triga.ragged import Columns
 from triga_embodied import normal
 from triga_embodied.vla.config import OFTConfig
 from triga_embodied.vla.nn.linear import Float32Linear, Projector, container
-from triga_embodied.vla.openvla.model import OpenVLA, from_bins
+from triga_embodied.vla.openvla.model import OpenVLA, OpenVLAInputs, from_bins
 
 log = logging.getLogger("triga.vla")
 
@@ -81,42 +82,46 @@ class OFT(OpenVLA):
         state = {"state": self.robot.state(obs).clamp(-1, 1).float()} if self.settings.proprio else {}
         return super().observe(obs) | state
 
-    def label(self, targets: Tensor) -> Columns:
-        return {"actions": targets.clamp(-1, 1).float()} if self._regresses else super().label(targets)
+    def imitation_columns(self, targets: Tensor) -> Columns:
+        return {"actions": targets.clamp(-1, 1).float()} if self._regresses else super().imitation_columns(targets)
 
-    def decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        hidden = self.read(inputs)
+    def decide(self, inputs: OpenVLAInputs, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+        hidden = self.action_hidden_states(inputs)
+        chosen: Columns
         if self._regresses:
             actions = self._means(hidden)
             if temperature:
                 actions = actions + self._std(temperature) * seeds.normal(keys, hidden.shape[1]).view_as(actions)
             chosen = {"actions": actions}
         else:
-            chosen = {"bins": self.choose(hidden, seeds.uniform(keys, hidden.shape[1]), temperature)}
+            chosen = {"bins": self.sample_bins(hidden, seeds.uniform(keys, hidden.shape[1]), temperature)}
             actions = from_bins(chosen["bins"], self.bins).unflatten(1, (self.horizon, -1))
-        return actions, chosen, self.log_probs(chosen | {"hidden": hidden}, temperature, False) if temperature else {}
+        tokens = self.log_probs(replace(inputs, hidden=hidden, **chosen), temperature, False) if temperature else {}
+        return actions, chosen, tokens
 
-    def likelihoods(self, hidden: Tensor, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+    def head_log_probs(self, hidden: Tensor, inputs: OpenVLAInputs, temperature: float, entropy: bool) -> Columns:
         if not self._regresses:
-            return super().likelihoods(hidden, inputs, temperature, entropy)
-        errors = inputs["actions"] - self._means(hidden)
-        if "key" in inputs:
+            return super().head_log_probs(hidden, inputs, temperature, entropy)
+        assert inputs.actions is not None
+        errors = inputs.actions - self._means(hidden)
+        if inputs.are_demonstrations:
             tokens = {"logprob": -errors.abs(), "entropy": torch.zeros_like(errors)}
         else:
             std = self._std(temperature).expand_as(errors)
             tokens = {"logprob": normal.logprob(errors, std.log()), "entropy": normal.entropy(std.log())}
         return {name: column.flatten(1) for name, column in tokens.items() if entropy or name != "entropy"}
 
-    def embed_observations(self, inputs: Columns) -> list[Tensor]:
-        state = [self.proprio_projector(inputs["state"])[:, None]] if self.settings.proprio else []
+    def embed_observations(self, inputs: OpenVLAInputs) -> list[Tensor]:
+        state = [self.proprio_projector(inputs.state)[:, None]] if self.settings.proprio else []
         return super().embed_observations(inputs) + state
 
-    def read(self, inputs: Columns) -> Tensor:
-        """A slot is a zero vector. The outputs begin one token before the slots, so the last is never read."""
-        frames, count = inputs["frames"], self.horizon * self.robot.action_dims
-        slots = torch.zeros(len(frames), count, self.width, device=frames.device)
+    def action_hidden_states(self, inputs: OpenVLAInputs) -> Tensor:
+        """Each action token's input is a zero vector. Its output is read one place earlier, as in a causal model."""
+        frames, count = inputs.frames, self.horizon * self.robot.action_dims
+        placeholders = torch.zeros(len(frames), count, self.width, device=frames.device)
         stop = self.embed_tokens(torch.full((len(frames), int(self.settings.stop_token)), _STOP, device=frames.device))
-        hidden, _ = self.language_model.model(*self.embed(inputs, slots, stop), last_tokens=1 + count + stop.shape[1])
+        x, valid = self.embed(inputs, placeholders, stop)
+        hidden, _ = self.language_model.model(x, valid, last_tokens=1 + count + stop.shape[1])
         return hidden[:, :count]
 
     def _means(self, hidden: Tensor) -> Tensor:

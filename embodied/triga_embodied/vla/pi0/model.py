@@ -1,8 +1,8 @@
 """π0 and π0.5: a small Gemma, the expert, attends to the prefix and turns noise into a chunk."""
 
-import json
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from triga_embodied.vla.base import VLA
 from triga_embodied.vla.checkpoints import files, statistics
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
 from triga_embodied.vla.config import Pi0Config, Pi05Config
+from triga_embodied.vla.inputs import VLAInputs
 from triga_embodied.vla.nn.decoder import Decoder, KVCache
 from triga_embodied.vla.nn.linear import Float32Linear, container
 from triga_embodied.vla.pi0 import flow
@@ -28,6 +29,22 @@ from triga_embodied.vla.pi0.paligemma import PaliGemma
 from triga_embodied.vla.robot import prompts
 from triga_embodied.vla.sizes import FLOW_DIMS
 from triga_envs import Spec
+
+
+@dataclass(frozen=True)
+class Pi0Inputs(VLAInputs):
+    """The inputs of π0 and π0.5. States and actions are padded to 32 dimensions."""
+
+    chain: Tensor | None = None
+    """[decisions, scored steps + 1, horizon, 32]: a sampled decision's noisy actions, around its scored steps."""
+    first: Tensor | None = None
+    """[decisions]: the index of the denoising step at which the `chain` begins."""
+    actions: Tensor | None = None
+    """[decisions, horizon, 32]: a demonstration's normalised actions."""
+    prefix_cache: Ragged | None = None
+    """Rows of [tokens, layers, 2, kv heads, head size]: a frozen prefix's keys and values, if they are cached."""
+    prefix_mean: Tensor | None = None
+    """[decisions, width]: that prefix's mean hidden state, for a critic that reads it."""
 
 
 class DenoiseStep(NamedTuple):
@@ -42,13 +59,14 @@ class DenoiseStep(NamedTuple):
     """[decisions, horizon, width]: the expert's last states."""
 
 
-class Pi0(VLA):
+class Pi0(VLA[Pi0Inputs]):
     """π0 reads the state and the time as tokens. π0.5 has the time in its norms, and any state in its prompt.
 
     A decision keeps the `chain` of noisy actions around its scored steps, and the index of the `first` of those:
     one step under Flow-SDE, and all under Flow-Noise. Log-probs, entropies and values follow RLinf's definitions.
     """
 
+    inputs_type = Pi0Inputs
     low_precision_modules = ("paligemma_with_expert",)
     settings: Pi0Config
 
@@ -56,7 +74,8 @@ class Pi0(VLA):
         self, settings: Pi0Config, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
     ) -> None:
         super().__init__(settings, config, spec, checkpoint)
-        if max(self.robot.action_dims, self.robot.state_dims * settings.uses_state) > FLOW_DIMS:
+        state_dims = self.robot.state_dims if settings.uses_state else 0
+        if max(self.robot.action_dims, state_dims) > FLOW_DIMS:
             raise UserError(f"policy={settings.name} takes {FLOW_DIMS} dimensions at most. See policy.state_dims.")
         size = sizes.pi0(files.read_json(checkpoint.folder / "config.json", optional=True))
         self._adaptive, self._width = isinstance(settings, Pi05Config), size.expert.width
@@ -83,7 +102,7 @@ class Pi0(VLA):
         self.noise_head = flow.NoiseHead(width, settings.min_std, settings.max_std) if learned else None
         if config.algorithm.critic:
             widths = [size.prefix.width, 1024, 512, 256, 1] if from_prefix else [width, 512, 256, 128, 1]
-            self.value_head = self.critic(widths, nn.ReLU, last_bias=True)
+            self.value_head = self.build_value_head(widths, nn.ReLU, last_bias=True)
         self.load(compute)
 
     @property
@@ -104,7 +123,7 @@ class Pi0(VLA):
         written: Any = state.cpu() if state is not None and self._adaptive else [None] * len(texts)
         ids = prompts.pack(list(map(self.prompt, texts, written)))
         inputs = {"frames": self.robot.frames(obs, self.device), "prompt": ids}
-        return inputs if state is None or self._adaptive else inputs | {"state": _widen(state)}
+        return inputs if state is None or self._adaptive else inputs | {"state": _pad_dimensions(state)}
 
     def pad_prompts(self, prompt: Ragged | prompts.Padded, device: torch.device) -> prompts.Padded:
         return prompts.pad(prompt, device, multiple=self.prompt_multiple, width=self.prefix.padded_to)
@@ -116,30 +135,31 @@ class Pi0(VLA):
         yield self.prefix.model.language_model, prefix_tokens
         yield self.paligemma_with_expert.gemma_expert.model, self.cost(inputs).cpu() - prefix_tokens
 
-    def label(self, targets: Tensor) -> Columns:
-        return {"actions": _widen(targets)}
+    def imitation_columns(self, targets: Tensor) -> Columns:
+        return {"actions": _pad_dimensions(targets)}
 
-    def run_frozen_modules(self, inputs: Columns) -> Columns:
+    def run_frozen_modules(self, inputs: Pi0Inputs) -> Columns:
         if self.settings.freeze == "vision":
-            return {"features": self.prefix.encode_images(inputs["frames"])}
-        context, summary = self._read_prefix(inputs)
+            return {"image_features": self.prefix.encode_images(inputs.frames)}
+        assert isinstance(inputs.prompt, Ragged)
+        context, prefix_mean = self.run_prefix(inputs)
         layers = torch.stack(list(context.layers), 2)
         # The valid tokens are worked out again on the host, where finding them does not wait for the device.
-        written = inputs["prompt"].lengths.cpu()[:, None]
+        prompt_lengths = inputs.prompt.lengths.cpu()[:, None]
         patches = sizes.PATCHES * self.settings.cameras
         text_start = layers.shape[1] - self.prefix.padded_to if self.prefix.padded_to else patches
         places = torch.arange(layers.shape[1])
-        valid = (places < patches) | ((places >= text_start) & (places < text_start + written))
+        valid = (places < patches) | ((places >= text_start) & (places < text_start + prompt_lengths))
         rows, tokens = upload(valid.nonzero().T, layers.device)
         cache = Ragged.of(layers[rows, tokens], valid.sum(1))
-        return {"cache": cache} | ({} if summary is None else {"summary": summary})
+        return {"prefix_cache": cache} | ({} if prefix_mean is None else {"prefix_mean": prefix_mean})
 
-    def draw(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def draw_noise(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """[decisions, count, horizon, 32] normal draws, and a uniform one for each decision."""
         noise = seeds.normal(keys, count * self.horizon * FLOW_DIMS).view(len(keys), count, self.horizon, FLOW_DIMS)
         return noise, seeds.uniform(seeds.key(keys), 1)[:, 0]
 
-    def decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+    def decide(self, inputs: Pi0Inputs, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
         """Denoise a chunk, and keep the part of the chain that is scored.
 
         Four steps lead through x0 ... x4. Under Flow-SDE, a decision that draws step 2 as its noisy one keeps
@@ -147,14 +167,14 @@ class Pi0(VLA):
         """
         step_count = self.settings.denoise_steps
         every_step_is_noisy = self.noise_head is not None
-        context, summary = self._context(inputs)
-        noise, uniform = self.draw(keys, 1 + step_count if temperature else 1)
+        context, prefix_mean = self._context(inputs)
+        noise, uniform = self.draw_noise(keys, 1 + step_count if temperature else 1)
         first = torch.zeros_like(keys) if every_step_is_noisy else (uniform * step_count).long()
-        state = {"state": inputs["state"]} if "state" in inputs else {}
 
         chain, steps = [noise[:, 0]], []
         for index in range(step_count):
-            step = self._denoise_step(state, context, chain[-1], torch.full_like(first, index), temperature or 1.0)
+            indices = torch.full_like(first, index)
+            step = self._denoise_step(inputs.state, context, chain[-1], indices, temperature or 1.0)
             actions = step.deterministic
             if temperature:
                 sampled = step.mean + step.std * noise[:, 1 + index]
@@ -171,68 +191,84 @@ class Pi0(VLA):
         means = torch.stack([step.mean for step in steps], 1)[rows, scored_steps]
         stds = torch.stack([step.std for step in steps], 1)[rows, scored_steps]
         hidden = torch.stack([step.hidden for step in steps], 1)
-        tokens = self._tokens(kept_chain, means, stds, entropy=False) | self._value(hidden, summary)
+        tokens = self._tokens(kept_chain, means, stds, entropy=False) | self._value(hidden, prefix_mean)
         return chain[-1], {"chain": kept_chain, "first": first}, tokens
 
-    def log_probs(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        context, summary = self._context(inputs)
-        if "key" in inputs:
-            noise, uniform = self.draw(inputs["key"], 1)
-            errors, hidden = self.errors(inputs, context, noise[:, 0], flow.training_time(uniform))
-            tokens = {"logprob": -errors.mean((1, 2), keepdim=True)}
-            tokens |= {"entropy": torch.zeros_like(errors)} if entropy else {}
-            return tokens | self._value(hidden[:, None], summary)
-        # The chain is known, so all its steps go through the expert together.
-        chain, count = inputs["chain"], inputs["chain"].shape[1] - 1
-        steps = (inputs["first"][:, None] + torch.arange(count, device=chain.device)).flatten()
+    def log_probs(self, inputs: Pi0Inputs, temperature: float, entropy: bool) -> Columns:
+        if inputs.are_demonstrations:
+            return self._score_demonstrations(inputs, entropy)
+        return self._score_chain(inputs, temperature, entropy)
+
+    def _score_demonstrations(self, inputs: Pi0Inputs, entropy: bool) -> Columns:
+        """The flow-matching loss, negated, stands in for a demonstration's log-prob."""
+        assert inputs.key is not None
+        context, prefix_mean = self._context(inputs)
+        noise, uniform = self.draw_noise(inputs.key, 1)
+        errors, hidden = self.flow_matching_errors(inputs, context, noise[:, 0], flow.training_time(uniform))
+        tokens = {"logprob": -errors.mean((1, 2), keepdim=True)}
+        tokens |= {"entropy": torch.zeros_like(errors)} if entropy else {}
+        return tokens | self._value(hidden[:, None], prefix_mean)
+
+    def _score_chain(self, inputs: Pi0Inputs, temperature: float, entropy: bool) -> Columns:
+        """The chain is known, so all its steps go through the expert together, each as a row of its own."""
+        assert inputs.chain is not None and inputs.first is not None
+        context, prefix_mean = self._context(inputs)
+        chain, state = inputs.chain, inputs.state
+        count = chain.shape[1] - 1
+        indices = (inputs.first[:, None] + torch.arange(count, device=chain.device)).flatten()
         if count > 1:
-            context = tree_map_only(Tensor, lambda part: part.repeat_interleave(count, 0), context)
-            inputs = {"state": inputs["state"].repeat_interleave(count, 0)} if "state" in inputs else {}
-        step = self._denoise_step(inputs, context, chain[:, :-1].flatten(0, 1), steps, temperature)
+            context, state = tree_map_only(Tensor, lambda part: part.repeat_interleave(count, 0), (context, state))
+        step = self._denoise_step(state, context, chain[:, :-1].flatten(0, 1), indices, temperature)
         means, stds, hidden = (part.unflatten(0, (-1, count)) for part in (step.mean, step.std, step.hidden))
-        return self._tokens(chain, means, stds, entropy) | self._value(hidden, summary)
+        return self._tokens(chain, means, stds, entropy) | self._value(hidden, prefix_mean)
 
-    def errors(self, inputs: Columns, context: KVCache, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-        """The squared errors of flow matching, and the expert's hidden states."""
-        actions = inputs["actions"]
-        hidden = self.expert(inputs, context, actions.lerp(noise, time[:, None, None]), time)
-        return (self.action_out_proj(hidden) - (noise - actions)).square(), hidden
+    def flow_matching_errors(
+        self, inputs: Pi0Inputs, context: KVCache, noise: Tensor, time: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the squared errors of the predicted velocity, and the expert's hidden states."""
+        assert inputs.actions is not None
+        noisy_actions = inputs.actions.lerp(noise, time[:, None, None])
+        hidden = self.expert(inputs.state, context, noisy_actions, time)
+        return (self.action_out_proj(hidden) - (noise - inputs.actions)).square(), hidden
 
-    def expert(self, inputs: Columns, context: KVCache, x: Tensor, time: Tensor) -> Tensor:
-        """[decisions, horizon, width]: the hidden states of noisy actions `x`."""
-        tokens, clock = self.action_in_proj(x), flow.embed_time(time, self._width)
+    def expert(self, state: Tensor | None, context: KVCache, x: Tensor, time: Tensor) -> Tensor:
+        """Run the action expert on the noisy actions `x`, and return their [decisions, horizon, width] states."""
+        tokens, time_embedding = self.action_in_proj(x), flow.embed_time(time, self._width)
         decoder = self.paligemma_with_expert.gemma_expert.model
         if self._adaptive:
-            return decoder(tokens, past=context, condition=silu(self.time_mlp_out(silu(self.time_mlp_in(clock)))))[0]
-        tokens = torch.cat([tokens, clock[:, None].expand_as(tokens)], -1)
+            return decoder(
+                tokens, past=context, condition=silu(self.time_mlp_out(silu(self.time_mlp_in(time_embedding))))
+            )[0]
+        tokens = torch.cat([tokens, time_embedding[:, None].expand_as(tokens)], -1)
         tokens = self.action_time_mlp_out(silu(self.action_time_mlp_in(tokens)))
         is_action = torch.arange(1 + self.horizon, device=x.device) > 0
-        tokens = torch.cat([self.state_proj(inputs["state"])[:, None], tokens], 1)
+        tokens = torch.cat([self.state_proj(state)[:, None], tokens], 1)
         return decoder(tokens, attention_mask=is_action[:, None] | ~is_action, past=context)[0][:, 1:]
 
     def write_files(self, folder: Path) -> None:
         config = files.read_json(self.checkpoint.folder / "config.json", optional=True)
-        (folder / "config.json").write_text(
-            json.dumps(config | {"action_horizon": self.horizon}, indent=2) + "\n", "utf-8"
-        )
+        files.write_json(folder / "config.json", config | {"action_horizon": self.horizon})
         shutil.copyfile(self.prompt.file, folder / prompts.PALIGEMMA)
         statistics.write_openpi(folder, self.robot.key, self.robot.statistics)
 
-    def _context(self, inputs: Columns) -> tuple[KVCache, Tensor | None]:
-        if "cache" not in inputs:
-            return self._read_prefix(inputs)
-        cache, valid = prompts.pad(inputs["cache"], inputs["frames"].device, multiple=self.prompt_multiple)
-        return KVCache(valid, cache.unbind(2)), inputs.get("summary")
+    def run_prefix(self, inputs: Pi0Inputs) -> tuple[KVCache, Tensor | None]:
+        """Return the prefix's keys and values, and its mean hidden state if the critic reads that."""
+        prompt = self.pad_prompts(inputs.prompt, inputs.frames.device)
+        return self.prefix(inputs.frames, prompt, inputs.image_features)
 
-    def _read_prefix(self, inputs: Columns) -> tuple[KVCache, Tensor | None]:
-        return self.prefix(inputs | {"prompt": self.pad_prompts(inputs["prompt"], inputs["frames"].device)})
+    def _context(self, inputs: Pi0Inputs) -> tuple[KVCache, Tensor | None]:
+        """Return what `run_prefix` gives, from the cache if there is one."""
+        if inputs.prefix_cache is None:
+            return self.run_prefix(inputs)
+        cache, valid = prompts.pad(inputs.prefix_cache, inputs.frames.device, multiple=self.prompt_multiple)
+        return KVCache(valid, cache.unbind(2)), inputs.prefix_mean
 
     def _denoise_step(
-        self, inputs: Columns, context: KVCache, x: Tensor, index: Tensor, temperature: float
+        self, state: Tensor | None, context: KVCache, x: Tensor, index: Tensor, temperature: float
     ) -> DenoiseStep:
         delta = 1 / self.settings.denoise_steps
         time = 1 - index.double() * delta
-        hidden = self.expert(inputs, context, x, time)
+        hidden = self.expert(state, context, x, time)
         velocity = self.action_out_proj(hidden)
         deterministic = x - delta * velocity
         if self.noise_head:
@@ -247,15 +283,19 @@ class Pi0(VLA):
         if self.noise_head:
             deviations, log_stds = torch.cat([chain[:, :1], deviations], 1), pad(log_stds, (0, 0, 0, 0, 1, 0))
         tokens = {"logprob": normal.logprob(deviations, log_stds).mean(1)}
-        return tokens | ({"entropy": normal.entropy(log_stds).mean(1) * bool(self.noise_head)} if entropy else {})
+        if entropy and self.noise_head:
+            tokens["entropy"] = normal.entropy(log_stds).mean(1)
+        elif entropy:
+            tokens["entropy"] = torch.zeros_like(tokens["logprob"])
+        return tokens
 
-    def _value(self, hidden: Tensor, summary: Tensor | None) -> Columns:
+    def _value(self, hidden: Tensor, prefix_mean: Tensor | None) -> Columns:
         """hidden: [decisions, steps, horizon, width]. A sampler has every step's, and a trainer the scored ones'."""
         if self.value_head is None:
             return {}
-        read = hidden.mean(2) if summary is None else summary[:, None]
+        read = hidden.mean(2) if prefix_mean is None else prefix_mean[:, None]
         return {"value": self.value_head(read.detach()).mean(1, True)}  # as in RLinf, its errors leave the flow alone
 
 
-def _widen(x: Tensor) -> Tensor:
+def _pad_dimensions(x: Tensor) -> Tensor:
     return pad(x.float(), (0, FLOW_DIMS - x.shape[-1]))

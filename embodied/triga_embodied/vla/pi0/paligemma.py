@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from triga.ragged import Columns
 from triga_embodied.vla.nn.decoder import Decoder, KVCache
 from triga_embodied.vla.nn.linear import Linear, container
 from triga_embodied.vla.nn.vision import SiglipTower
@@ -40,19 +39,21 @@ class PaliGemma(nn.Module):
         features = self.model.vision_tower.vision_model(frames.flatten(0, 1) / 255 * 2 - 1)
         return features.unflatten(0, frames.shape[:2]).flatten(1, 2)
 
-    def forward(self, inputs: Columns) -> tuple[KVCache, Tensor | None]:
+    def forward(
+        self, frames: Tensor, prompt: prompts.Padded, image_features: Tensor | None = None
+    ) -> tuple[KVCache, Tensor | None]:
         """Return the prefix's keys and values, and with `output` also its mean hidden state."""
-        seen = self.model.multi_modal_projector.linear(
-            inputs["features"] if "features" in inputs else self.encode_images(inputs["frames"])
-        )
-        ids, written = prompts.pad(inputs["prompt"], seen.device, width=self.padded_to)
-        words = nn.functional.embedding(ids, self.lm_head.weight).float() * self._width**0.5
-        filled = torch.arange(seen.shape[1], device=ids.device) < inputs["frames"].shape[1] * PATCHES
-        valid = None if written is None else torch.cat([filled.expand(len(ids), -1), written], 1)
-        hidden, context = self.model.language_model(torch.cat([seen.float(), words], 1), valid, keep=True)
+        features = self.encode_images(frames) if image_features is None else image_features
+        image_tokens = self.model.multi_modal_projector.linear(features)
+        ids, text_valid = prompt
+        text_tokens = nn.functional.embedding(ids, self.lm_head.weight).float() * self._width**0.5
+        has_camera = torch.arange(image_tokens.shape[1], device=ids.device) < frames.shape[1] * PATCHES
+        valid = None if text_valid is None else torch.cat([has_camera.expand(len(ids), -1), text_valid], 1)
+        hidden, context = self.model.language_model(torch.cat([image_tokens.float(), text_tokens], 1), valid, keep=True)
         if not self._output:
             return context, None
-        if valid is None or written is None:
+        if valid is None or text_valid is None:
             return context, hidden.mean(1)
-        counted = torch.cat([valid[:, : len(filled)], written | bool(self.padded_to)], 1)[..., None]
+        counted_text = torch.ones_like(text_valid) if self.padded_to else text_valid
+        counted = torch.cat([valid[:, : len(has_camera)], counted_text], 1)[..., None]
         return context, (hidden * counted).sum(1) / counted.sum(1)

@@ -31,9 +31,11 @@ class Robot(nn.Module):
 
     def __init__(self, config: VLAConfig, spec: Spec, folder: Path, run_config: Config) -> None:
         super().__init__()
-        self._config, self._task, self._turned = config, spec.tasks[0], spec.upside_down != config.rotate
+        self._config, self._task, self._rotates = config, spec.tasks[0], spec.upside_down != config.rotate
         self.cameras, self.chunk = CAMERAS[: config.cameras], spec.chunk
-        self.reads = [*self.cameras, *["state"] * (config.uses_state or config.delta_dims > 0)]
+        self.reads = list(self.cameras)
+        if config.uses_state or config.delta_dims > 0:
+            self.reads.append("state")
         self.state_dims = self._check(spec)
         if config.instruction is None and "instruction" in spec.shapes:
             self.reads.append("instruction")
@@ -60,7 +62,7 @@ class Robot(nn.Module):
 
         def prepare(frames: Tensor) -> Tensor:
             frames = frames.to(torch.uint8)
-            frames = frames.flip(1, 2) if self._turned else frames
+            frames = frames.flip(1, 2) if self._rotates else frames
             frames = images.jpeg(frames) if self.host_cameras else frames
             frames = images.RESIZES[self._config.resize](upload(frames, device))
             return images.crop(frames, self._config.crop) if self._config.crop < 1 else frames
@@ -98,12 +100,9 @@ class Robot(nn.Module):
         if len(spec.action_shape) != 1 or any(spec.choices):
             raise UserError(f"policy={config.name} needs an environment whose actions are vectors of real numbers.")
         if absent := [key for key in self.reads if key not in spec.shapes]:
-            fewer = (
-                f" If it was trained with fewer, set policy.cameras={CAMERAS.index(absent[0])}."
-                if absent[0] in CAMERAS[1:]
-                else ""
-            )
-            fix = " On LIBERO, set env.wrist_camera=true." * (absent[0] == "wrist_image") + fewer
+            fix = " On LIBERO, set env.wrist_camera=true." if absent[0] == "wrist_image" else ""
+            if absent[0] in CAMERAS[1:]:
+                fix += f" If it was trained with fewer, set policy.cameras={CAMERAS.index(absent[0])}."
             raise UserError(f"policy={config.name} needs `{absent[0]}`, but {self._task} gives {[*spec.shapes]}.{fix}")
         if config.action_dims and len(config.action_dims) != spec.action_shape[0]:
             count = len(config.action_dims)

@@ -95,7 +95,7 @@ def _open(file: Path) -> Any:
     import sentencepiece
     import tokenizers
 
-    path = str(files.real(file))
+    path = str(files.readable(file))
     try:
         if file.suffix != ".json":
             return sentencepiece.SentencePieceProcessor(model_file=path)

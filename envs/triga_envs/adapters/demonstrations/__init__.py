@@ -17,12 +17,12 @@ def make(path: str, columns: Mapping[str, str], chunk: int) -> Simulator:
 def read(path: str, columns: tuple[tuple[str, str], ...]) -> Recording:
     """`columns` pairs an observation's key, or `action`, with the data set's name for it."""
     place = Path(path).expanduser()
-    hdf5 = [place] if place.is_file() else sorted(file for end in ("hdf5", "h5") for file in place.rglob(f"*.{end}"))
     try:
         if (place / "meta/info.json").is_file():
             from triga_envs.adapters.demonstrations.lerobot import LeRobot
 
             return LeRobot(place, dict(columns))
+        hdf5 = [place] if place.is_file() else sorted([*place.rglob("*.hdf5"), *place.rglob("*.h5")])
         if hdf5:
             from triga_envs.adapters.demonstrations.hdf5 import Hdf5
 

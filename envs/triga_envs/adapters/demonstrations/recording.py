@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from triga_envs.errors import UserError, suggest
+from triga_envs.errors import UserError, refuse_lfs_pointer, suggest
 from triga_envs.protocol import End
 from triga_envs.simulator import Outcome, Simulator
 
@@ -106,6 +106,6 @@ def reading(file: Path) -> Iterator[None]:
     except (UserError, ModuleNotFoundError):
         raise
     except Exception as error:
-        if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
-            raise UserError(f"{file} is a Git LFS pointer, and not the file itself. Run `git lfs pull`.") from None
+        with suppress(OSError):
+            refuse_lfs_pointer(file)
         raise UserError(f"{file} cannot be read: {type(error).__name__}: {error}") from None

@@ -31,10 +31,10 @@ class Batched:
         self._success, self._success_at_end = self._tensor(np.zeros((2, count), dtype=bool))
         self._together = not (partial_resets and task.partial_resets)
         self._states: Tensor | None = None
-        self._filming: dict[int, Video] = {}
-        self.films: list[Video] = []
+        self._open_videos: dict[int, Video] = {}
+        self.videos: list[Video] = []
         self._env._set_episode_rng = lambda seed, rows: None  # it would replace every slot's generator
-        self._wording = rules.instructions.of([task.name]) * count if rules.instructions else None
+        self._own_instruction = rules.instructions.of([task.name]) * count if rules.instructions else None
         controllers = self._env.agent.controller
         for controller in controllers.values() if isinstance(controllers, dict) else [controllers]:
             controller.reset = partial(self._reset_controller, controller.reset)
@@ -71,13 +71,13 @@ class Batched:
         self._success[slots] = self._success_at_end[slots] = False
         if self._grouped and not starts.evaluation:
             self._check_groups(slots)
-        texts = self._wording or self._task.instructions()
+        texts = self._own_instruction or self._task.instructions()
         self._instructions = texts and _padded(texts, self._device)
-        for row in self._filming.keys() & set(rows):
-            del self._filming[row]
+        for row in self._open_videos.keys() & set(rows):
+            del self._open_videos[row]
         for row, path in starts.record.items():
-            self._filming[row] = Video(path, texts[row] if texts else self._task.name, env.control_freq)
-        if self._filming:
+            self._open_videos[row] = Video(path, texts[row] if texts else self._task.name, env.control_freq)
+        if self._open_videos:
             self._record_frame(slots)
         return self._pack(self._task.observe(), slots)
 
@@ -99,7 +99,7 @@ class Batched:
             now = self._early[slots].where(over, End.OPEN)
             now = now.where((now != End.OPEN) | (self._steps[slots] < self._limit[slots]), End.TRUNCATED)
             end = now.where(running, end)
-            if self._filming:
+            if self._open_videos:
                 self._record_frame(slots[running])
             # An episode that is cut short inside the chunk is observed at once, before its slot moves on.
             last = index == chunks.shape[1] - 1
@@ -112,8 +112,10 @@ class Batched:
                     kept[key] = rows if last else rows.clone()
             if not going:
                 break
-        if self._filming:
-            self.films += [self._filming.pop(row) for row in slots[end != End.OPEN].tolist() if row in self._filming]
+        if self._open_videos:
+            self.videos += [
+                self._open_videos.pop(row) for row in slots[end != End.OPEN].tolist() if row in self._open_videos
+            ]
         return Step(
             obs=self._pack(kept, slots[end != End.TERMINATED]) if kept else {},
             rewards=rewards,
@@ -159,7 +161,7 @@ class Batched:
             )
 
     def _record_frame(self, slots: Tensor) -> None:
-        if not (rows := [row for row in slots.tolist() if row in self._filming]):
+        if not (rows := [row for row in slots.tolist() if row in self._open_videos]):
             return
         try:
             frames = self._task.render()
@@ -167,10 +169,10 @@ class Batched:
             log.warning(f"there will be no videos: {error}")
             frames = None
         if frames is None:
-            self._filming.clear()
+            self._open_videos.clear()
             return
         for row in rows:
-            self._filming[row].add(frames[row].cpu().numpy(), int(self._steps[row]), bool(self._success[row]))
+            self._open_videos[row].add(frames[row].cpu().numpy(), int(self._steps[row]), bool(self._success[row]))
 
 
 def _padded(texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
