@@ -56,12 +56,12 @@ def float_columns(table: Columns) -> list[Tensor]:
 
 
 def seem_finite(tensors: Iterable[Tensor]) -> bool:
-    """A quick test, with one read of the device. It also fails for finite numbers whose sum overflows."""
+    """Test quickly, with one read of the device, that all the numbers are finite. A sum that overflows fails too."""
     return bool(torch.as_tensor(sum(tensor.sum() for tensor in tensors)).isfinite())
 
 
 def nonfinite_rows(tensors: Iterable[Tensor], rows: int, device: torch.device) -> Tensor:
-    """[rows]: whether any of the tensors has a NaN or an infinity in that row."""
+    """Return [rows], true where any of the tensors has a NaN or an infinity in that row."""
     found = torch.zeros(rows, dtype=torch.bool, device=device)
     for tensor in tensors if rows else ():
         found |= ~tensor.reshape(rows, -1).isfinite().all(1)
@@ -77,7 +77,7 @@ def _distances(measurements: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def outliers(measurements: Tensor, ratio: float) -> Tensor:
-    """[rows]: whether a row of [rows, features] has a reading that is too far out to be real.
+    """Return [rows], true where a row of [rows, features] has a reading that is too far out to be real.
 
     A usual distance counts as at least 1, so that a sensor which is mostly still, such as a contact force, has none.
     """
@@ -121,7 +121,10 @@ class BadValueLog:
             )
 
     def note_step(self, step: int, episodes: EpisodeTable, skipped_share: float) -> None:
-        """A step is spoiled if over half of its episodes were left out, or over half of its updates skipped."""
+        """Name a step's bad values, and count it if they have spoiled it.
+
+        A step is spoiled if over half of its episodes were left out, or over half of its updates skipped.
+        """
         self.note_episodes(f"step {step}", episodes)
         if skipped_share:
             self._cause = "the gradient is not finite. Try a lower optim.lr, or trainer.precision=float32."

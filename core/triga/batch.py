@@ -18,17 +18,17 @@ class EpisodeTable(Table):
 
     num_decisions: Tensor
     number: Tensor
-    """Its place in the run's schedule, which identifies it."""
+    """The episode's place in the run's schedule, which identifies it."""
     group: Tensor
     task: Tensor
-    """An index into `Spec.tasks`."""
+    """The episode's task, as an index into `Spec.tasks`."""
     seed: Tensor
     end: Tensor
-    """A `triga_envs.End`."""
+    """How the episode ended, or that it is still open, as a `triga_envs.End`."""
     bootstrap: Tensor
     """The critic's value after its last action, or 0 if it terminated there."""
     flaw: Tensor
-    """A `triga.bad_values.Flaw`."""
+    """The kind of bad value that the episode met, if any, as a `triga.bad_values.Flaw`."""
     length: Tensor
     """Its environment steps, or for text its tokens. This and the rest count from its start, in whichever batch."""
     total_reward: Tensor
@@ -39,17 +39,17 @@ class EpisodeTable(Table):
 
 @dataclass(frozen=True)
 class DecisionTable(Table):
-    """Every column is [decisions]."""
+    """A row for each call of the policy. Every column is [decisions]."""
 
     num_actions: Tensor
-    """The actions of its chunk that ran."""
+    """How many actions of the decision's chunk the environment ran."""
     version: Tensor
     """The version of the weights that decided."""
 
 
 @dataclass(frozen=True)
 class ActionTable(Table):
-    """Every column is [actions]."""
+    """A row for each action that the environment ran. Every column is [actions]."""
 
     num_tokens: Tensor
     reward: Tensor
@@ -66,7 +66,7 @@ class TokenTable(Table):
 
 @dataclass(frozen=True)
 class Batch:
-    """A table for each level, with no padding."""
+    """The data of one training step, as a table each of episodes, decisions, actions and tokens, with no padding."""
 
     episodes: EpisodeTable
     decisions: DecisionTable

@@ -31,7 +31,7 @@ class Compute:
 
     @classmethod
     def detect(cls, precision: str, *, gpu: bool) -> "Compute":
-        """With `gpu`, the first that is visible. A GPU that a cluster declares and does not have gives the CPU."""
+        """Choose the device and the precision. With `gpu` it is the first visible GPU, or the CPU if there is none."""
         cuda = gpu and torch.cuda.is_available()
         if gpu and not cuda and gpu_count():
             raise UserError(
@@ -105,7 +105,7 @@ def full_precision() -> Iterator[None]:
 
 
 def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """A copy that the host does not wait for. A plain one would wait for all the device's queued work."""
+    """Copy a tensor to a device without making the host wait. A plain copy would wait for all the queued work."""
     kind = torch.device(device).type
     if tensor.device.type != "cpu" or kind == "cpu":
         return tensor.to(device)
@@ -129,7 +129,7 @@ def capture_graph(function: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDA
 
 
 def side_group(device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """A group for collectives on `device`, whose members need not share a default process group."""
+    """Return a group for collectives on `device`, whose members need not share a default process group."""
     if device.type != "cuda":
         return dist.ProcessGroupGloo(store, rank, size, timeout)
     options = dist.ProcessGroupNCCL.Options()
@@ -138,7 +138,7 @@ def side_group(device: torch.device, store: dist.Store, rank: int, size: int, ti
 
 
 def ipc_handle(tensor: Tensor) -> Callable[[], Tensor]:
-    """A function to pickle and call once in another process on the same device. A GPU's memory is not copied."""
+    """Return a function to pickle and call once in another process on the same device. A GPU's memory is not copied."""
     if not tensor.is_cuda:
         return lambda: tensor
     rebuild, handle = reduce_tensor(tensor)

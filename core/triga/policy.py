@@ -16,15 +16,15 @@ class Decisions(NamedTuple):
     """One decision for each observation. Its tokens are shared equally among the actions of its chunk."""
 
     chunks: Column
-    """What the environment runs."""
+    """The actions that the environment is to run, a chunk for each decision."""
     inputs: Columns
-    """What `Policy.score` needs."""
+    """The columns that `Policy.score` needs to score these decisions again."""
     lengths: Tensor
-    """[decisions]: tokens in each."""
+    """[decisions]: the number of tokens in each decision."""
     tokens: Columns
     """[tokens]: `logprob`, and `value` if the policy has a critic. Only sampled decisions need them."""
     version: int = 0
-    """The weights that decided. The engine fills it in."""
+    """The version of the weights that decided. The engine fills it in."""
 
     def to(self, device: torch.device) -> "Decisions":
         chunks, lengths = self.chunks.to(device), self.lengths.to(device)
@@ -37,7 +37,7 @@ class SharedPrefixes(NamedTuple):
     ids: Tensor
     """A number for each decision's prefix, which is equal for decisions that begin alike."""
     lengths: Tensor
-    """In tokens, which are part of each decision's `Policy.cost`."""
+    """The number of tokens in each decision's prefix. They are part of its `Policy.cost`."""
 
 
 class ModelFlops(NamedTuple):
@@ -46,7 +46,7 @@ class ModelFlops(NamedTuple):
     update: Tensor
     """The operations in each forward and backward pass."""
     frozen: Tensor
-    """In the frozen layers, which need to run only once a step."""
+    """The operations in the frozen layers, which need to run only once a step."""
 
 
 class Policy(nn.Module, ABC):
@@ -67,7 +67,7 @@ class Policy(nn.Module, ABC):
     host_columns: tuple[str, ...] = ()
     """The observations and inputs that `act` and `score` take on the host, where reading them does not wait."""
     compiler = Compiler(enabled=False)
-    """It is enabled while the policy is on the tuned path."""
+    """The policy's `torch.compile` wrapper, which is enabled while it is on the tuned path."""
 
     @property
     def eval_batch_size(self) -> int | None:
@@ -87,25 +87,28 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
-        """An expert's chunks as if they were this policy's decisions, for imitation.
+        """Turn an expert's chunks into this policy's decisions, so that they can be imitated.
 
         For a loss that draws noise, give an input named `key`. The trainer fills it afresh for every update.
         """
 
     @abstractmethod
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        """Ragged columns with a row of tokens for each decision: `logprob`, `value` with a critic, and `entropy`
-        if asked. All float32."""
+        """Score decisions again.
+
+        Return ragged float32 columns with a row of tokens for each: `logprob`, `value` with a critic, and `entropy` if
+        it is asked for.
+        """
 
     def forward(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         return self.score(inputs, temperature, entropy)
 
     def cost(self, inputs: Columns) -> Tensor | int:
-        """The tokens that scoring each decision takes, against `trainer.microbatch_tokens`."""
+        """Return the tokens that scoring each decision takes, which count against `trainer.microbatch_tokens`."""
         return self.max_tokens
 
     def shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
-        """A policy that packs a micro-batch without padding gives these, so that it is filled by its packed cost."""
+        """Return the prefixes that decisions share, if this policy packs each of them only once into a micro-batch."""
         return None
 
     def model_flops(self, inputs: Columns) -> ModelFlops | None:
@@ -135,7 +138,10 @@ class Policy(nn.Module, ABC):
         return set()
 
     def blocks(self) -> Sequence[nn.Module]:
-        """The repeated layers: the units of sharding, compiling and recomputation. Every rank must run them all."""
+        """Return the repeated layers, which are sharded, compiled and recomputed one by one.
+
+        Every rank must run them all.
+        """
         return ()
 
     def frozen_modules(self) -> Sequence[nn.Module]:
@@ -155,7 +161,9 @@ class Policy(nn.Module, ABC):
         return {}
 
     def pretrained(self) -> Iterator[tuple[str, Tensor]]:
-        """A policy that is built for the `meta` device may leave parameters there, so that no rank holds them all.
+        """Yield the pretrained weights that were left on the `meta` device.
+
+        A policy that is built for the `meta` device may leave parameters there, so that no rank holds them all.
 
         This yields their values, a few at a time, under the names of `named_parameters` and `named_buffers`.
         """
@@ -180,7 +188,10 @@ def matrices_in(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
 
 
 def flops_per_token(weights: Iterable[Tensor], *, backward: bool) -> int:
-    """A weight of a matrix costs two operations forward, two for its input's gradient, and two for its own."""
+    """Count the operations that one token takes in these weights.
+
+    A weight of a matrix costs two operations forward, two for its input's gradient, and two for its own.
+    """
     matrices = [weight for weight in weights if weight.dim() > 1]
     if not backward:
         return sum(2 * weight.numel() for weight in matrices)

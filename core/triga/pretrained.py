@@ -19,7 +19,7 @@ _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py"
 
 
 def validate_path(key: str, path: str) -> Iterator[str]:
-    """What can be told about a model's name without a network: a hub name is `name` or `owner/name`."""
+    """Yield what can be told about a model's name without a network: a hub name is `name` or `owner/name`."""
     if Path(path).expanduser().is_file():
         yield f"{key}={path} is a file. Give the folder that holds the model."
     elif not Path(path).expanduser().is_dir() and (path.startswith(("/", ".", "~")) or path.count("/") > 1):
@@ -27,7 +27,10 @@ def validate_path(key: str, path: str) -> Iterator[str]:
 
 
 def fetch(key: str, path: str, patterns: Sequence[str] | None = None, *, kind: str = "model") -> Path:
-    """A folder as it is, or else the hub's files that match `patterns`, with no request if they are cached."""
+    """Return a model's or a data set's folder.
+
+    From a hub it fetches the files that match `patterns`, unless they are cached.
+    """
     if (folder := Path(path).expanduser()).is_dir():
         return folder
     if fault := next(validate_path(key, path), None):
@@ -47,7 +50,10 @@ def cached(path: str) -> Path | None:
 
 
 def _from_hub(key: str, path: str, patterns: tuple[str, ...], kind: str) -> Path:
-    """The cache is known to be whole only if it has the repository's list of files. Other programs leave none."""
+    """Fetch files from the Hugging Face hub, with no request if the cache is whole.
+
+    The cache is known to be whole only if it has the repository's list of files. Other programs leave none.
+    """
     from huggingface_hub import get_cached_repo_tree, snapshot_download
 
     options: dict[str, Any] = {"repo_type": kind, "allow_patterns": list(patterns) or None}
@@ -81,7 +87,10 @@ def _check_unverified_cache(key: str, path: str, folder: Path, kind: str) -> Non
 
 @cache
 def _from_modelscope(key: str, path: str, patterns: tuple[str, ...], kind: str) -> Path:
-    """Its client cannot tell a whole cache from a part of one, so the cache is only the fallback."""
+    """Fetch files from ModelScope.
+
+    Its client cannot tell a whole cache from a part of one, so the cache is only the fallback.
+    """
     try:
         from modelscope_hub.compat import snapshot_download
     except ImportError:
@@ -101,12 +110,14 @@ def _from_modelscope(key: str, path: str, patterns: tuple[str, ...], kind: str) 
 
 
 def source(key: str, path: str) -> str:
-    """What a library that knows only folders and the Hugging Face hub takes for this model."""
+    """Return what a library that knows only folders and the Hugging Face hub takes for this model."""
     return str(fetch(key, path, _MODEL_FILES) if path.startswith(MODELSCOPE) else Path(path).expanduser())
 
 
 def load(loader: Any, key: str, path: str, **options: Any) -> Any:
-    """`loader.from_pretrained`, with no request if the files are cached, and none of the checkpoint's code run."""
+    """Call `loader.from_pretrained`, with no request if the files are cached, and without running the checkpoint's
+    code.
+    """
     from safetensors import SafetensorError
     from transformers.utils import logging as transformers_logging
 

@@ -18,12 +18,12 @@ def offsets_of(lengths: Tensor) -> Tensor:
 
 
 def segment_ids(offsets: Tensor) -> Tensor:
-    """The segment of each element."""
+    """Return the segment of each element."""
     return torch.repeat_interleave(offsets.diff())
 
 
 def segment_elements(offsets: Tensor, segments: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """The elements of the given segments, in that order; with `lengths`, only so many from the start of each."""
+    """Return the elements of the given segments, in that order; with `lengths`, only so many from the start of each."""
     chosen = offsets_of(offsets.diff()[segments] if lengths is None else lengths)
     shift = (offsets[segments] - chosen[:-1])[segment_ids(chosen)]
     return shift + torch.arange(len(shift), device=shift.device)
@@ -46,7 +46,7 @@ class Ragged:
 
     @classmethod
     def from_padded(cls, padded: Tensor, lengths: Tensor) -> "Ragged":
-        """The first lengths[i] entries of each row of [rows, width]."""
+        """Take the first lengths[i] entries of each row of a padded [rows, width] tensor."""
         return cls.of(padded[torch.arange(padded.shape[1], device=lengths.device) < lengths[:, None]], lengths)
 
     @property
@@ -61,20 +61,21 @@ class Ragged:
         return len(self.offsets) - 1
 
     def __getitem__(self, rows: Tensor) -> "Ragged":
-        """Rows by index or by mask."""
+        """Select rows, by index or by mask."""
         rows = torch.arange(len(self), device=self.offsets.device)[rows]
         elements = upload(segment_elements(self.offsets, rows), self.values.device)
         return Ragged.of(self.values[elements], self.lengths[rows])
 
     def head(self, lengths: Tensor) -> "Ragged":
-        """The first lengths[i] entries of each row."""
+        """Keep only the first lengths[i] entries of each row."""
         if torch.equal(lengths, self.lengths):
             return self
         rows = torch.arange(len(self), device=lengths.device)
         return Ragged.of(self.values[segment_elements(self.offsets, rows, lengths)], lengths)
 
     def padded(self, width: int | None = None, *, left: bool = False) -> tuple[Tensor, Tensor]:
-        """[rows, width, ...] with zeros after each row's entries, or before; and [rows, width], true at its entries.
+        """Return the rows padded with zeros to [rows, width, ...], and a [rows, width] mask that is true at their
+        entries.
 
         The second is on the device of the offsets, which may be the host while the values are on a GPU.
         """
@@ -92,7 +93,7 @@ class Ragged:
         return Ragged(upload(self.values, device), upload(self.offsets, device))
 
     def tuples(self) -> list[tuple[int, ...]]:
-        """The rows on the host, hashable, so that equal ones can be found."""
+        """Return the rows on the host, hashable, so that equal ones can be found."""
         return [tuple(row.tolist()) for row in self.values.cpu().split(self.lengths.tolist())]
 
 

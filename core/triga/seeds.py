@@ -15,7 +15,7 @@ class Stream(IntEnum):
 
 
 def _mix(x: Tensor) -> Tensor:
-    """SplitMix64, in int64 arithmetic that wraps. The masks make the shifts logical."""
+    """Hash with SplitMix64, in int64 arithmetic that wraps. The masks make the shifts logical."""
     x = x - 0x61C8864680B583EB
     x = (x ^ ((x >> 30) & (2**34 - 1))) * -0x40A7B892E31B1A47
     x = (x ^ ((x >> 27) & (2**37 - 1))) * -0x6B2FB644ECCEEE15
@@ -23,7 +23,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def key(*parts: int | Tensor) -> Tensor:
-    """A 64-bit hash of the parts, which broadcast."""
+    """Hash some numbers into a 64-bit key, which seeds random draws. Tensors among them broadcast."""
     state = torch.tensor(0)
     for part in parts:
         state = _mix(state ^ part)
@@ -31,16 +31,16 @@ def key(*parts: int | Tensor) -> Tensor:
 
 
 def uniform(keys: Tensor, count: int) -> Tensor:
-    """[keys, count] float64 draws inside (0, 1)."""
+    """Return [keys, count] float64 draws, uniform inside (0, 1)."""
     bits = key(keys[:, None], torch.arange(count, device=keys.device)) & (2**52 - 1)
     return (bits.double() + 0.5) / 2**52
 
 
 def normal(keys: Tensor, count: int) -> Tensor:
-    """[keys, count] float32 standard normal draws."""
+    """Return [keys, count] float32 draws from the standard normal."""
     return torch.special.ndtri(uniform(keys, count)).float()
 
 
 def permutations(keys: Tensor, count: int) -> Tensor:
-    """[keys, count]: each row a shuffle of 0 to count - 1."""
+    """Return [keys, count], where each row is a shuffle of 0 to count - 1."""
     return uniform(keys, count).argsort(dim=1, stable=True)

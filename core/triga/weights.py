@@ -16,7 +16,7 @@ class ShapeMismatch(UserError):
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: int) -> Iterator[Bucket]:
-    """The tensors in order, at most `limit_bytes` at a time. A larger tensor goes alone."""
+    """Yield the tensors in order, at most `limit_bytes` at a time. A larger tensor goes alone."""
     bucket: Bucket = {}
     used = 0
     for name, tensor in tensors:
@@ -33,7 +33,7 @@ def buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: int) -> Iterator
 
 
 def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
-    """An order in which the tensors can lie end to end: the widest types first, so that each is aligned."""
+    """Return an order in which the tensors can lie end to end: the widest types first, so that each is aligned."""
     return sorted(((name, t.dtype, t.shape) for name, t in tensors.items()), key=lambda entry: -entry[1].itemsize)
 
 
@@ -51,7 +51,7 @@ def pack(bucket: Bucket) -> tuple[Layout, Tensor]:
 
 
 def unpack(layout: Layout, packed: Tensor) -> Bucket:
-    """Views of `packed`."""
+    """Return the tensors that `pack` laid end to end, as views of `packed`."""
     parts = zip(layout, packed.split(byte_sizes(layout)), strict=True)
     return {name: part.view(dtype).view(shape) for (name, dtype, shape), part in parts}
 

@@ -137,6 +137,9 @@ class VLABuilder(RobotPolicyBuilder[VLAConfig]):
         return {key: policy.horizon if key == "horizon" else getattr(settings, key) for key in keys}
 
     def open_export(self, folder: Path, typed: Collection[str]) -> None:
-        """The settings already are the export's conventions, and its weights load as any checkpoint's do."""
+        """Point `policy.path` at an export.
+
+        The settings already are the export's conventions, and its weights load as any checkpoint's do.
+        """
         self.settings.path = str(folder)
         self.settings.conventions = "config"

@@ -98,7 +98,10 @@ def _driver() -> str:
 
 
 def _shared_memory() -> str:
-    """Simulators need an unnamed file. Ray and NCCL need /dev/shm, which containers keep small."""
+    """Check the shared memory.
+
+    Simulators need an unnamed file. Ray and NCCL need /dev/shm, which containers keep small.
+    """
     try:
         channel = Channel(unnamed_file())
         channel.read(channel.write(np.ones(2**24, dtype=np.uint8)))

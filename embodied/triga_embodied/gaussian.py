@@ -42,11 +42,11 @@ class GaussianPolicy(Policy):
 
     @abstractmethod
     def prepare(self, obs: Columns) -> Columns:
-        """What `predict` needs. Frozen layers run here, once for each observation."""
+        """Turn observations into the inputs of `predict`. Frozen layers run here, once for each observation."""
 
     @abstractmethod
     def predict(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
-        """[decisions, outputs], and with a critic, values, [decisions, chunk]."""
+        """Return the outputs, as [decisions, self.outputs], and a critic's [decisions, chunk] values or None."""
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         inputs = self.prepare(obs)

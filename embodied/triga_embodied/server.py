@@ -54,7 +54,10 @@ class _Server:
         return None
 
     async def serve_client(self, connection: websockets.ServerConnection) -> None:
-        """A client's noise is keyed by the number of its request, so no other client changes its actions."""
+        """Answer one client's requests until it leaves.
+
+        A client's noise is keyed by the number of its request, so no other client changes its actions.
+        """
         with suppress(ConnectionClosed):
             await connection.send(_pack(self._metadata()))
             for number in itertools.count():

@@ -40,5 +40,5 @@ def limitations(back_ends: dict[str, str]) -> Iterator[str]:
 
 
 def _program(name: str) -> str | None:
-    """Triga adds its venv's programs to an engine's PATH."""
+    """Find a program on the PATH, or among the venv's programs, which Triga adds to an engine's PATH."""
     return shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))

@@ -14,9 +14,9 @@ class ActionRange(NamedTuple):
 
     low: float | None
     high: float | None
-    """Either bound is None where the environment has none."""
+    """The upper bound. Either bound is None where the environment has none."""
     dtype: str
-    """NumPy's name for its type."""
+    """NumPy's name for the type in which the environment takes this dimension."""
 
 
 class ActionScale:

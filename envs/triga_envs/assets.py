@@ -18,11 +18,14 @@ PLACES = {"libero": ".cache/libero/assets", "maniskill": ".maniskill", "sapien":
 """Each part of the folder, and where its simulator looks for it under the home folder. SAPIEN's holds PhysX's GPU
 library."""
 _BRIDGE = ("bridge_v2_real2sim", "widowx250s")
-"""What the shipped ManiSkill recipes need."""
+"""The assets that the shipped ManiSkill recipes need."""
 
 
 def fetch(simulator: str, folder: Path) -> None:
-    """A part gets its name only once it is whole. A download that was cut short goes on where it stopped."""
+    """Download a simulator's assets.
+
+    A part gets its name only once it is whole. A download that was cut short goes on where it stopped.
+    """
     part, partial = folder / simulator, folder / f".{simulator}.partial"
     if simulator == "sapien":
         maniskill.fetch_physx(part)
@@ -40,7 +43,10 @@ def fetch(simulator: str, folder: Path) -> None:
 
 
 def link(folder: Path) -> Iterator[str]:
-    """Says what it did for each part. It replaces links and empty folders, and never files."""
+    """Link a folder of assets to where its simulator looks, and say what was done.
+
+    Links and empty folders are replaced, and files never.
+    """
     for name in (name for name in PLACES if (folder / name).is_dir()):
         part, place = (folder / name).resolve(), Path.home() / PLACES[name]
         if place.resolve() != part:

@@ -47,7 +47,7 @@ class Stopped(Exception):
 
 
 def pip_install(python: str, packages: str) -> str:
-    """A command that works here. uv's venvs have no pip."""
+    """Return a command that works here. uv's venvs have no pip."""
     uv = machine.uv()
     return f"`{uv} pip install --python {python} {packages}`" if uv else f"`{python} -m pip install {packages}`"
 
@@ -61,7 +61,7 @@ def not_installed(what: str, package: str) -> UserError:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to a mistyped one, or else lists some."""
+    """Return a sentence that offers the known name nearest to a mistyped one, or else lists some."""
     names = {option.lower(): option for option in sorted(known)}
     if not names:
         return ""
@@ -92,5 +92,5 @@ def exited(who: str, request: SystemExit) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's error says, to go inside a sentence."""
+    """Return what another library's error says, to go inside a sentence."""
     return str(error).strip().partition("\n")[0].removesuffix(".")

@@ -32,7 +32,9 @@ def make(
     camera: str | None = None,
     cameras_by_name: bool = True,
 ) -> Simulator:
-    """`name` is an id, or `FILE.py:NAME` or `module:NAME`, where NAME makes an environment or a `Simulator`.
+    """Build a simulator from a Gymnasium environment.
+
+    `name` is an id, or `FILE.py:NAME` or `module:NAME`, where NAME makes an environment or a `Simulator`.
 
     `longest` lifts the time limit that an id is registered with.
     """

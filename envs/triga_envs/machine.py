@@ -30,12 +30,12 @@ GRAPHICS_DRIVER = (
 
 
 def cores() -> set[int]:
-    """The affinity mask. Empty where the system has none."""
+    """Return the affinity mask. Empty where the system has none."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
 def cpu_count() -> int:
-    """The cores that this process may use, by its affinity mask and its cgroup's quota."""
+    """Return the cores that this process may use, by its affinity mask and its cgroup's quota."""
     count = len(cores()) or os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
         with suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
@@ -45,7 +45,7 @@ def cpu_count() -> int:
 
 
 def gpu_count() -> int:
-    """The NVIDIA GPUs that this process may use, found without loading CUDA."""
+    """Return the NVIDIA GPUs that this process may use, found without loading CUDA."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -74,7 +74,7 @@ def cache_folder() -> Path:
 
 
 def uv() -> str | None:
-    """The command for uv: the user's, or else the one that the installer keeps off the PATH."""
+    """Return the command for uv: the user's, or else the one that the installer keeps off the PATH."""
     own = cache_folder() / "uv/bin/uv"
     return "uv" if shutil.which("uv") else str(own) if own.exists() else None
 
@@ -100,7 +100,10 @@ def return_freed_memory() -> None:
 
 
 def ignore_stop_signals() -> None:
-    """A job scheduler signals every process, but the parent still needs its helpers in order to save."""
+    """Ignore the signals that ask a program to end.
+
+    A job scheduler signals every process, but the parent still needs its helpers in order to save.
+    """
 
     def restore() -> None:
         for number in STOP_SIGNALS:
@@ -119,7 +122,10 @@ def die_with_parent(by: int = signal.SIGKILL) -> None:
 
 @contextmanager
 def adopting_orphans() -> Iterator[None]:
-    """Meanwhile, descendants whose parents end can be waited for. A container's first process may never do that."""
+    """Adopt the descendants whose parents end, for as long as the body runs.
+
+    Meanwhile, descendants whose parents end can be waited for. A container's first process may never do that.
+    """
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
         yield

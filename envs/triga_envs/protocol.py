@@ -17,7 +17,7 @@ Array = Any
 """A NumPy array; a torch tensor if `Spec.device` is not the CPU."""
 
 HELD_OUT = 2**24
-"""Seeds below this belong to evaluation."""
+"""The first seed of training episodes. Seeds below it belong to evaluation."""
 
 
 class Packed(NamedTuple):
@@ -63,7 +63,7 @@ class Spec:
     """The shape of one row of each observation; `()` for a packed one."""
     action_shape: tuple[int, ...] = ()
     chunk: int = 1
-    """Actions a decision."""
+    """The number of actions that run for each decision."""
     expert: bool = False
     """Whether `demonstrate` works."""
     device: str = "cpu"
@@ -104,7 +104,7 @@ class Step(NamedTuple):
     obs: Obs
     """A row for each slot that is open or truncated. After a truncation, the final observation."""
     rewards: Array
-    """[slots, chunk]. Entries past `executed` mean nothing."""
+    """Each action's reward, as [slots, chunk]. Entries past `executed` mean nothing."""
     executed: Array
     """Actions that ran: fewer than the chunk only if the episode ended inside it."""
     end: Array

@@ -25,7 +25,7 @@ class Simulator(ABC):
 
     action_shape: tuple[int, ...]
     choices: tuple[int, ...] = ()
-    """See `Spec.choices`."""
+    """How many values each dimension of an action can take, as in `Spec.choices`."""
     action_ranges: tuple[ActionRange, ...] = ()
     """See `Spec.action_ranges`. `triga serve` maps its actions by them, as `step` must."""
     tasks: Sequence[str] = ("task",)
@@ -39,7 +39,7 @@ class Simulator(ABC):
     about: Mapping[str, Any] = MappingProxyType({})
     departures: Sequence[str] = ()
     upside_down: bool = False
-    """See `Spec` for these three."""
+    """Whether its frames are turned by 180°. This, `about` and `departures` are passed on to `Spec`."""
 
     @abstractmethod
     def reset(self, task: int, seed: int) -> None:
@@ -50,18 +50,21 @@ class Simulator(ABC):
 
     @abstractmethod
     def observe(self) -> Mapping[str, np.ndarray | str]:
-        """Any of `state` (a vector), `image` and `wrist_image` ([height, width, 3] uint8), and `instruction`."""
+        """Return any of `state` (a vector), `image` and `wrist_image` ([height, width, 3] uint8), and `instruction`."""
 
     def time_limit(self, task: int) -> int | None:
-        """The task's own, in steps."""
+        """Return the task's own time limit, in steps, if it has one."""
         return None
 
     def render(self) -> np.ndarray | None:
-        """An upright [height, width, 3] uint8 frame for a video. Without a renderer, None or a `UserError`."""
+        """Return an upright [height, width, 3] uint8 frame for a video.
+
+        Without a renderer, return None or raise a `UserError`.
+        """
         return None
 
     def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The action to imitate and the action to run, which may add noise."""
+        """Return the expert's action to imitate, and the action to run, which may add noise to it."""
         raise NotImplementedError
 
     @property

@@ -92,7 +92,7 @@ class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
 class StandaloneEngineBuilder(EngineBuilder[StandaloneConfig]):
     @asynccontextmanager
     async def start(self, compute: Compute, *, sleeps: bool) -> AsyncIterator[Engine]:
-        """An engine that `sleeps` allocates its memory so that it can give it back."""
+        """Start vLLM or SGLang. An engine that `sleeps` allocates its memory so that it can give it back."""
         self.settings.require()
         compute.allow_ipc()  # New weights go on from here to the engine's own processes.
         os.environ.update(self.settings.environment())  # The engine reads these as it is imported.

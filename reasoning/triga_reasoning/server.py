@@ -90,7 +90,7 @@ class _Model:
 
 
 def _checked(request: Any) -> dict[str, Any]:
-    """An option that would be ignored is refused."""
+    """Check a chat request. An option that would be ignored is refused."""
     if not isinstance(request, dict):
         raise UserError("the body must be a JSON object.")
     options = {key: value for key, value in request.items() if value is not None}

@@ -7,7 +7,9 @@ from triga.ragged import segment_ids
 
 
 def discounted_sums(terms: Tensor, discount: float, offsets: Tensor) -> Tensor:
-    """x[t] = terms[t] + discount * x[t + 1] within each episode, by doubling: no loop over steps.
+    """Return x, where x[t] = terms[t] + discount * x[t + 1] within each episode.
+
+    It doubles its span on each pass, and so needs no loop over the steps.
 
     terms: [units]. offsets: [episodes + 1].
     """
@@ -20,7 +22,7 @@ def discounted_sums(terms: Tensor, discount: float, offsets: Tensor) -> Tensor:
 
 
 def gae(rewards: Tensor, values: Tensor, bootstrap: Tensor, offsets: Tensor, gamma: float, lam: float) -> Tensor:
-    """Generalised advantage estimation.
+    """Return each unit's advantage, by generalised advantage estimation (GAE).
 
     rewards, values: [units]. bootstrap: [episodes], the value after the last unit, which is 0 after a termination.
     """
@@ -29,13 +31,13 @@ def gae(rewards: Tensor, values: Tensor, bootstrap: Tensor, offsets: Tensor, gam
 
 
 def _over_group(values: Tensor, group: Tensor, reduce: str) -> Tensor:
-    """For each episode, a reduction over its group."""
+    """Reduce the values over each group, and give every episode its own group's result."""
     index = group.unique(return_inverse=True)[1]
     return torch.zeros_like(values).scatter_reduce(0, index, values, reduce, include_self=False)[index]
 
 
 def in_flat_group(returns: Tensor, group: Tensor) -> Tensor:
-    """[episodes]: whether all of the episode's group earned the same, so that it teaches a group method nothing."""
+    """Return [episodes], true where the episode's whole group earned the same, and so gives no advantage."""
     return _over_group(returns, group, "amax") == _over_group(returns, group, "amin")
 
 
@@ -52,7 +54,7 @@ def group_advantages(returns: Tensor, group: Tensor, *, scale: bool) -> Tensor:
 
 
 def leave_one_out(returns: Tensor, group: Tensor) -> Tensor:
-    """Each episode's return less the mean of the others in its group."""
+    """Return each episode's return less the mean of the others in its group."""
     count = _over_group(torch.ones_like(returns), group, "sum")
     return group_advantages(returns, group, scale=False) * count / (count - 1).clamp(min=1)
 

@@ -15,7 +15,7 @@ def ratio(log_ratio: Tensor) -> Tensor:
 def clipped_surrogate(
     ratios: Tensor, advantages: Tensor, low: float, high: float, dual: float | None
 ) -> tuple[Tensor, Tensor]:
-    """PPO's pessimistic loss, and where a clip has cut off the gradient."""
+    """Return PPO's clipped loss for each token, and whether the clip has cut off that token's gradient."""
     plain = -advantages * ratios
     loss = torch.maximum(plain, -advantages * ratios.clamp(1 - low, 1 + high))
     if dual is not None:
@@ -24,7 +24,7 @@ def clipped_surrogate(
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None, delta: float) -> Tensor:
-    """Huber loss. With `clip`, moving further than that from the old value earns nothing."""
+    """Return the critic's Huber loss. With `clip`, moving further than that from the old value earns nothing."""
     loss = huber_loss(values, returns, reduction="none", delta=delta)
     if clip is None:
         return loss
@@ -33,7 +33,7 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None,
 
 
 def kl(logprob: Tensor, reference: Tensor, estimator: str) -> Tensor:
-    """Estimates of KL(policy, reference) from the policy's samples."""
+    """Estimate KL(policy, reference) at each token that the policy sampled, by Schulman's k1, k2 or k3."""
     difference = logprob - reference
     if estimator == "k1":
         return difference

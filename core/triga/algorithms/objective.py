@@ -52,7 +52,7 @@ class CriticInputs(Table):
     returns: Tensor
     old_values: Tensor
     weights: Tensor
-    """Zero but for the first token of each unit."""
+    """Each token's weight in the value loss, which is zero but for the first token of each unit."""
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,10 @@ class Loss:
 
 
 def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_is_one: bool = False) -> Loss:
-    """With `ratio_is_one`, these very scores are the old log-probs. That suits a step's only update."""
+    """Compute a micro-batch's loss from the policy's scores.
+
+    With `ratio_is_one`, these very scores are the old log-probs. That suits a step's only update.
+    """
     clipped = None
     if config.imitates:
         per_token = -scores.logprob

@@ -30,7 +30,10 @@ class _Warnings(logging.Handler):
 
 
 def _lazy(name: str, module: str = "cli.commands") -> Callable[..., None]:
-    """These commands' work is in the files that they write, so a dead stdout does not stop them."""
+    """Return a command's function, which imports its module only when it is called.
+
+    These commands' work is in the files that they write, so a dead stdout does not stop them.
+    """
 
     def run(**arguments: object) -> None:
         output.never_fail("stdout")
@@ -69,7 +72,7 @@ def _add_train_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The `triga` command. Returns its exit status."""
+    """Run the `triga` command, and return its exit status."""
     parser = _Parser(prog="triga", description="Reinforcement learning for robot policies and language models.")
     parser.add_argument("--version", action="version", version=f"triga {version('triga')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -106,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def command() -> int:
-    """`main` for a process that is only this command. After a failure, no thread that has hung keeps it alive."""
+    """Run `main` in a process that is only this command. After a failure, no thread that has hung keeps it alive."""
     status = main()
     if status:
         timer = threading.Timer(_LINGER_S, os._exit, [status])
@@ -116,7 +119,7 @@ def command() -> int:
 
 
 def train_script(default_recipe: str) -> int:
-    """`triga train` with Hydra's flags, for the scripts under examples/."""
+    """Run `triga train` with Hydra's flags, for the scripts under examples/."""
     parser = _Parser(description=f"Train {default_recipe}, or another recipe.")
     parser.add_argument("-cn", "--config-name", dest="recipe", default=default_recipe, metavar="RECIPE")
     _add_train_options(parser)

@@ -60,7 +60,7 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
 
 
 def _steps_for_epochs(config: Config, limited: bool) -> int:
-    """`run.steps` is a limit on them if it was typed, or under smoke."""
+    """Return the steps that `run.epochs` takes. `run.steps` limits them if it was typed, or under `smoke`."""
     tasks, groups = len(builders.env(config).read_spec().train), config.rollout.groups
     if tasks < groups:
         raise UserError(f"run.epochs: the {tasks} training tasks do not fill one step of rollout.groups={groups}.")
@@ -99,7 +99,7 @@ def evaluate(target: str, overrides: Sequence[str]) -> None:
 
 
 def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, overrides: Sequence[str]) -> None:
-    """On one device, wherever the run was trained, unless the overrides place it."""
+    """Run one evaluation, and print its summary. It takes one device, unless the overrides place it."""
     if not config.env.rewarded:
         raise UserError(
             f"env={config.env.name} has no task. Export the run, and use `triga eval RECIPE policy.path=DIR`."

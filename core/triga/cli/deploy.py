@@ -63,7 +63,7 @@ def serve(target: str, overrides: Sequence[str], host: str, port: int, api_key: 
 def _open(
     target: str, overrides: Sequence[str], reading: ExitStack | None = None
 ) -> tuple[Config, Callable[[], Spec], Path | None]:
-    """The settings, the environment's outline, and the folder with the tensors that replace the policy's own.
+    """Return a target's settings, a function that finds its `Spec`, and any folder with trained weights to load.
 
     A run's checkpoint is held until `reading` closes.
     """

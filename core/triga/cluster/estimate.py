@@ -18,7 +18,7 @@ PHASES = ("collect", "train", "sync")
 _PROCESS = 0.4e9
 _CUDA_CONTEXT = 0.6e9
 _LENGTH_PADDING = 1.5
-"""The most by which the tuned path lengthens a cache."""
+"""The largest factor by which the tuned path pads the length of a KV cache."""
 _CORES_A_WORKER = 8
 """The cores that an env worker is assumed to have, since the cluster need not exist."""
 
@@ -36,7 +36,7 @@ class _Needs(NamedTuple):
     held: float
     """What stays on its device between calls, unless it sleeps: its weights, and any optimiser."""
     working: float
-    """What the phase adds on its device."""
+    """The bytes that the phase adds on the worker's device."""
     host: float = 0
 
 
@@ -92,7 +92,7 @@ def _trainer_needs(config: Config, plan: Plan, size: Footprint, phase: str, byte
 
 
 def _bucket_bytes(config: Config, size: Footprint) -> float:
-    """What weight sync adds to a worker. A bucket is held twice, and a larger tensor goes alone."""
+    """Return what weight sync adds to a worker. A bucket is held twice, and a larger tensor goes alone."""
     return max(min(config.trainer.bucket_mb * 2**20, 8 * size.trainable), 4 * size.largest_tensor)
 
 
@@ -141,7 +141,7 @@ def describe(config: Config, plan: Plan) -> str:
 
 
 def _placement_rows(plan: Plan) -> Iterator[Sequence[str]]:
-    """A row for each role and run of nodes that look alike."""
+    """Yield a row for each role and run of nodes that look alike."""
     yield "role", "ranks", "nodes", "GPUs in each node", "workers a node"
     for role in ROLES:
         nodes = [list(workers) for _, workers in itertools.groupby(plan.by_role[role], lambda placed: placed.node)]

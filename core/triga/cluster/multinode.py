@@ -50,7 +50,7 @@ class Job:
 
 
 def detect(env: Mapping[str, str]) -> Job | None:
-    """The nodes that the environment's variables describe, if there are several and they have no Ray already."""
+    """Return the nodes that the environment's variables describe, if there are several and they have no Ray already."""
 
     def number(*names: str) -> int:
         name = next((name for name in names if name in env), None)
@@ -131,7 +131,10 @@ def _poll(condition: Callable[[], Any], seconds: float) -> Any:
 
 
 def _ray_ip(own_ip: str, rank: int) -> str:
-    """Ray takes 127.0.0.1 for a cluster of one, so nodes that share a machine get the loopback addresses after it."""
+    """Return the address that a node gives to Ray.
+
+    Ray takes 127.0.0.1 for a cluster of one, so nodes that share a machine get the loopback addresses after it.
+    """
     return f"127.0.0.{2 + rank % 250}" if own_ip.startswith("127.") else own_ip
 
 
@@ -218,7 +221,10 @@ class Leader:
         return f"{'nodes' if len(missing) > 1 else 'node'} {spans(missing)} of {self._job.size}"
 
     def _relay_stop(self) -> None:
-        """A signal to any node stops the run as one to node 0 does."""
+        """Send this process SIGTERM once another node has been told to stop.
+
+        A signal to any node stops the run as one to node 0 does.
+        """
         while not self._dismissed.wait(_POLL_S):
             if self._store.get("stop"):
                 os.kill(os.getpid(), signal.SIGTERM)

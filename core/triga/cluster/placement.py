@@ -30,7 +30,7 @@ class WorkerPlacement:
     rank: int
     node: int
     gpus: tuple[int, ...] = ()
-    """Numbered within the node. A CPU worker has none."""
+    """The worker's GPUs, numbered within its node. A CPU worker has none."""
 
     @property
     def name(self) -> str:
@@ -82,7 +82,7 @@ class Plan:
 
 
 def place(config: Config, cluster: Cluster) -> Plan:
-    """The plan, or one `UserError` with every reason why there is none."""
+    """Return the plan, or one `UserError` with every reason why there is none."""
     given = {role: getattr(config.placement, role) for role in ROLES}
     env_on_gpu = config.env.uses_gpu and cluster.gpus > 0
     preset = _preset(config, cluster) if None in (given["trainer"], given["engine"]) or env_on_gpu else {}
@@ -137,7 +137,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
 
 
 def _preset(config: Config, cluster: Cluster) -> dict[str, str]:
-    """What each role would have been set to by hand."""
+    """Return what each role would have been set to by hand."""
     name, width, total = config.placement.name, config.engine.tensor_parallel, cluster.gpus
     if not total:
         return dict.fromkeys(ROLES, "cpu" if name == "single" else f"cpu:{cluster.nodes}")
@@ -215,13 +215,15 @@ def _gpus(ranges: str, cluster: Cluster) -> list[int]:
 
 
 def _most_collectors(config: Config) -> int:
-    """Each collector needs a slot. With whole episodes it also needs a group, since a group stays with one
-    collector."""
+    """Return the most collectors that a step has work for.
+
+    Each collector needs a slot. With whole episodes it also needs a group, since a group stays with one collector.
+    """
     return config.slots if config.rollout.horizon else min(config.slots, config.rollout.groups)
 
 
 def _shards(config: Config, per_worker: int, envs: int, engines: int) -> list[EnvShard]:
-    """`per_worker` in each env worker, or as many more as give every engine a collector."""
+    """Divide the slots among collectors: `per_worker` in each env worker, or more if an engine would get none."""
     count = min(_most_collectors(config), max(envs * per_worker, engines))
     bounds = itertools.pairwise(config.slots * shard // count for shard in range(count + 1))
     serving = min(engines, count)
@@ -229,7 +231,10 @@ def _shards(config: Config, per_worker: int, envs: int, engines: int) -> list[En
 
 
 def _routes(trainers: Sequence[WorkerPlacement], engines: Sequence[WorkerPlacement]) -> list[Route]:
-    """NCCL takes each GPU once, so engines that share one are in different broadcasts."""
+    """Decide how the weights reach each engine.
+
+    NCCL takes each GPU once, so engines that share one are in different broadcasts.
+    """
     owners = {(placed.node, placed.gpus[0]): placed.rank for placed in trainers if placed.gpus}
     seen: Counter[tuple[int, int]] = Counter()
     members: dict[tuple[int, bool, int], list[int]] = {}
@@ -247,6 +252,6 @@ def _routes(trainers: Sequence[WorkerPlacement], engines: Sequence[WorkerPlaceme
 
 
 def spans(numbers: Sequence[int]) -> str:
-    """Ascending numbers as ranges: 0-3,6."""
+    """Write ascending numbers as ranges, such as 0-3,6."""
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

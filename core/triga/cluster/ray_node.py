@@ -32,7 +32,7 @@ _SOCKET_ROOM = 30
 @dataclass(frozen=True)
 class Node:
     address: str
-    """The cluster's."""
+    """The address of the cluster that this node belongs to."""
     process: subprocess.Popen[bytes]
     folder: Path
 
@@ -41,7 +41,7 @@ class Node:
 
 
 def environment(ip: str, token: str) -> dict[str, str]:
-    """What a node and its driver need, before they import Ray."""
+    """Return what a node and its driver need, before they import Ray."""
     return {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": token,
@@ -91,7 +91,7 @@ def start(ip: str, token: str, gpus: int, *, rank: int = 0, join: str | None = N
 
 
 def on_start(params: Any, head: bool) -> None:
-    """`ray start` calls this, and then clears up if its owner is killed. Otherwise Ray's agents would linger."""
+    """Arrange for Ray's processes to end if their owner is killed. `ray start` calls this hook."""
 
     def clear_up(*_: Any) -> None:
         _kill(psutil.Process().children(recursive=True))
@@ -111,7 +111,7 @@ def restore_surroundings(cwd: Path) -> None:
 
 
 def last_lines(path: Path, since: str = "") -> str:
-    """The end of a log, from its last line that starts with `since` if that is near."""
+    """Return the end of a log, from its last line that starts with `since` if that is near."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
         lines = list(filter(str.strip, file.read().decode(errors="replace").splitlines()))[-12:]

@@ -44,7 +44,7 @@ class Reservation:
 
 
 def reachable(address: str) -> None:
-    """Ray itself would retry for many minutes."""
+    """Raise at once if nothing listens at a cluster's address. Ray itself would retry for many minutes."""
     host, _, port = address.rpartition(":")
     if host and port.isdecimal():
         try:
@@ -54,7 +54,7 @@ def reachable(address: str) -> None:
 
 
 def survey() -> Cluster:
-    """The nodes with GPUs, each counted with as many as the poorest has; or if there are none, those with CPUs."""
+    """Count the nodes with GPUs, each with as many as the poorest has. If there are none, count those with CPUs."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if gpus := [int(node["GPU"]) for node in nodes if node.get("GPU", 0) >= 1]:
         return Cluster(len(gpus), min(gpus))
@@ -65,7 +65,7 @@ def survey() -> Cluster:
 async def reserve(
     plan: Plan, config: Config, folder: Path, check: Callable[[], None], *, ranked: bool
 ) -> AsyncIterator[Reservation]:
-    """A placement group with a bundle on each node that the plan uses. `ranked` nodes know their own numbers.
+    """Reserve a placement group with a bundle on each node that the plan uses. `ranked` nodes know their own numbers.
 
     A group that is waiting is also the request to an autoscaler. Removing it kills every worker in it.
     """
@@ -134,7 +134,7 @@ async def _inspect(group: PlacementGroup, gpus: Mapping[int, int], config: Confi
 
 
 def _describe(cwd: Path, marker: Path, paths: Mapping[str, str]) -> Machine:
-    """Runs on the node."""
+    """Describe the node on which this task runs, with the files that it finds at `paths`."""
     restore_surroundings(cwd)
     deadline = time.monotonic() + VISIBLE_S
     while not marker.exists() and time.monotonic() < deadline:
@@ -145,7 +145,7 @@ def _describe(cwd: Path, marker: Path, paths: Mapping[str, str]) -> Machine:
 
 
 def _file_sizes(name: str) -> object:
-    """A file's size, or those of the files in a folder. None if there is neither."""
+    """Return a file's size, or those of the files in a folder. None if there is neither."""
     path = Path(name).expanduser()
     with suppress(OSError):
         if path.is_dir():

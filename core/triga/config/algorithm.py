@@ -100,7 +100,7 @@ class AlgorithmConfig:
             yield f"algorithm={self.name} uses no reward to put a KL penalty in. Set algorithm.kl_in=loss."
 
     def unused_keys(self) -> Iterator[str]:
-        """The options that have no effect, given the others."""
+        """Yield the options that have no effect, given the others."""
         if not self.critic:
             yield from ("gae_lambda", "value_coef", "value_clip", "huber_delta")
         if self.advantage not in ("gae", "return"):

@@ -39,15 +39,15 @@ class Component:
     """For an environment or a policy, the keys that say which task or model it is. A resume cannot change them."""
 
     def validate(self, config: Config) -> Iterator[str]:
-        """What is wrong with this section, as far as can be told without loading anything."""
+        """Yield what is wrong with this section, as far as can be told without loading anything."""
         yield from ()
 
     def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
-        """The keys here that have no effect, each with the setting that is the cause."""
+        """Yield the keys here that have no effect, each with the setting that is the cause."""
         yield from ()
 
     def warnings(self, config: Config) -> Iterator[str]:
-        """What is allowed here, but is likely to disappoint."""
+        """Yield what is allowed here, but is likely to disappoint."""
         yield from ()
 
     def worker_variables(self, role: str) -> dict[str, str]:
@@ -55,7 +55,7 @@ class Component:
         return {}
 
     def paths(self) -> dict[str, str | None]:
-        """The keys here that may name a file or a folder, which every node must then see."""
+        """Return the keys of this section that may name a file or a folder, which every node must then see."""
         return {}
 
 
@@ -98,7 +98,7 @@ class EnvConfig(Component):
         return False
 
     def departures(self, protocol: EvalProtocol) -> Iterator[str]:
-        """The settings here that make an evaluation differ from the protocol."""
+        """Yield the settings here that make an evaluation differ from the protocol."""
         yield from ()
 
     def smoke_limits(self) -> dict[str, int]:
@@ -172,7 +172,10 @@ class TrainerConfig(Component):
 
     @property
     def bucket_bytes(self) -> int:
-        """Half of `bucket_mb`, since a bucket is held twice while it is packed."""
+        """The most bytes in one bucket of weight sync.
+
+        That is half of `bucket_mb`, since packing holds a bucket twice.
+        """
         return int(self.bucket_mb * 2**19)
 
     @property
@@ -188,11 +191,11 @@ class TrainerConfig(Component):
         """Raise a `UserError` if something that it needs is not installed."""
 
     def validate_ranks(self, ranks: int) -> Iterator[str]:
-        """Why it cannot run on this many ranks."""
+        """Yield each reason why the trainer cannot run on this many ranks."""
         yield from ()
 
     def layout(self, ranks: int) -> str:
-        """How the model lies on them, in words."""
+        """Say in words how the model is spread over this many ranks."""
         raise NotImplementedError
 
 
@@ -259,7 +262,7 @@ class Config:
 
     @property
     def env_settings(self) -> dict[str, Any]:
-        """The protocol's, but for those that a key under `env` sets."""
+        """The evaluation protocol's settings for the environment. A key that is set under `env` overrides them."""
         offered = self.protocol.env if self.protocol else {}
         return {**offered, **{key: own for key in offered if (own := getattr(self.env, key, None)) is not None}}
 
@@ -269,7 +272,7 @@ class Config:
         return usual if self.eval.temperature is None else self.eval.temperature
 
     def paths(self) -> dict[str, str | None]:
-        """The keys that may name a file or a folder, which every node must then see."""
+        """Return the keys that may name a file or a folder, which every node must then see."""
         own = {"algorithm.loss": self.algorithm.loss.rpartition(":")[0]} if self.algorithm.loss else {}
         return self.policy.paths() | self.env.paths() | own
 
@@ -284,7 +287,7 @@ class Config:
         return keys | {"run.seed"} if self.policy.frozen_from_seed else keys
 
     def smoke_limits(self) -> dict[str, int]:
-        """The most that `smoke=true` leaves of each size."""
+        """Return the most that `smoke=true` leaves of each size."""
         return {
             "run.steps": 2,
             "rollout.groups": 2,
@@ -305,7 +308,7 @@ class Config:
         }
 
     def validate(self) -> Iterator[str]:
-        """Settings that are each allowed, but cannot go together."""
+        """Yield a message for each combination of settings that cannot go together."""
         algorithm, rollout = self.algorithm, self.rollout
         yield from algorithm.validate()
         if algorithm.grouped and rollout.group_size < 2:
@@ -333,7 +336,7 @@ class Config:
             yield from component.validate(self)
 
     def unused_keys(self) -> Iterator[str]:
-        """A message for each key that differs from its default, and yet has no effect."""
+        """Yield a message for each key that differs from its default, and yet has no effect."""
         algorithm = f"algorithm={self.algorithm.name}"
         idle = [(f"algorithm.{key}", f"{algorithm} as it is set") for key in self.algorithm.unused_keys()]
         if not self.algorithm.critic:

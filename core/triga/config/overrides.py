@@ -23,7 +23,9 @@ _ITEM = re.compile(r"""\s*(?:'[^']*'|"[^"]*")\s*(?=[\]},]|$)|[^\[\]{},]+""")
 
 
 def parse(text: str, *, sweeping: bool = False) -> Override:
-    """Hydra's grammar takes few characters without quotes, so what it refuses is tried again with quotes added.
+    """Parse one key=value override.
+
+    Hydra's grammar takes few characters without quotes, so what it refuses is tried again with quotes added.
 
     A list, a dictionary or a sweep gets them around each item that needs them, and any other value around the whole.
     """
@@ -90,7 +92,7 @@ def instantiate(tree: DictConfig) -> Any:
 
 
 def sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """Every combination of the overrides' values, as in `optim.lr=1e-4,3e-4 run.seed=range(3)`."""
+    """Return every combination of the overrides' values, as in `optim.lr=1e-4,3e-4 run.seed=range(3)`."""
     axes = []
     for override in (parse(text, sweeping=True) for text in overrides):
         if not override.is_sweep_override():
@@ -103,7 +105,7 @@ def sweep(overrides: Sequence[str]) -> list[list[str]]:
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by dotted key."""
+    """Turn nested settings into one dictionary with dotted keys."""
     flat = {}
     for key, value in tree.items():
         nested = isinstance(value, Mapping) and value
@@ -161,7 +163,7 @@ def _takes_text(tree: DictConfig, key: str) -> bool:
 
 
 def _unset_value(tree: DictConfig, key: str) -> Any:
-    """`~key` gives null where that is allowed, and otherwise the default."""
+    """Return the value that `~key` gives: null where that is allowed, and otherwise the default."""
     kind, default = _field(tree, key)
     return None if kind is Any or type(None) in get_args(kind) else default
 

@@ -91,7 +91,10 @@ def validate(config: Config) -> None:
 
 @contextmanager
 def _forgetting_stored_files() -> Iterator[None]:
-    """Hydra copies its whole store at each composition, so a sweep would slow down with every file left in it."""
+    """Remove the recipe files that the body has put into Hydra's store.
+
+    Hydra copies its whole store at each composition, so a sweep would slow down with every file left in it.
+    """
     shipped()
     store = ConfigStore.instance().repo
     before = set(store)
@@ -133,7 +136,7 @@ def build(recipe: str, overrides: Sequence[str] = ()) -> Config:
 
 
 def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
-    """The settings that run an export: its policy, on one device, with no critic and no environment."""
+    """Return the settings that run an export: its policy, on one device, with no critic and no environment."""
     shipped()
     values = {override.key_or_group: override for override in map(parse, overrides)}
     choices = {"policy": str(card["policy"].get("name")), "algorithm": "grpo", "placement": "single"}
@@ -153,7 +156,7 @@ def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
 
 
 def _installed_engine() -> str:
-    """A standalone one if there is any."""
+    """Return the name of a standalone engine that is installed, or else `hf`."""
     store = ConfigStore.instance()
     for engine in (instantiate(store.load(f"engine/{name}").node) for name in store.list("engine")):
         with suppress(UserError):
@@ -176,7 +179,7 @@ def restrict_to_one_device(config: Config, pinned: Collection[str]) -> None:
 
 
 def dump(config: Config) -> str:
-    """A recipe that gives exactly this config."""
+    """Return a recipe that gives exactly this config."""
     chosen = [{group: getattr(config, group).name} for group in GROUPS]
     # The base has already chosen an engine, a trainer and a placement.
     defaults = [_BASES[type(config)], *chosen[:3], "_self_"]

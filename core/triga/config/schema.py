@@ -40,7 +40,7 @@ Fraction = Annotated[float, within(0, 1)]
 
 
 def validate_values(section: Any, prefix: str = "") -> Iterator[str]:
-    """A message for each value, in a dataclass and those inside it, that breaks its rule. None breaks no rule."""
+    """Yield a message for each value, in a dataclass and those inside it, that breaks its rule. None breaks no rule."""
     hints = get_type_hints(type(section), include_extras=True)
     for name in (field.name for field in fields(section)):
         value = getattr(section, name)

@@ -35,9 +35,9 @@ class _Log:
     tokens: list[Columns] = field(default_factory=list)
     episodes: list[Columns] = field(default_factory=list)
     history: list[Columns] = field(default_factory=list)
-    """The chunks that ran, if episodes may be left open."""
+    """The chunks that have run, from which an episode that is left open can be replayed."""
     count: int = 0
-    """The decisions that have not been forgotten."""
+    """The number of decisions so far, without those of episodes that were lost."""
 
     def forget(self, numbers: Tensor) -> None:
         """Strike out these episodes' decisions, by giving them a number that no episode has."""
@@ -47,7 +47,7 @@ class _Log:
 
 
 class Collector:
-    """Holds the slots `slots` of a run's `total_slots`."""
+    """Runs episodes in one environment, which holds the `slots` of a run's `total_slots`."""
 
     def __init__(self, env: Env, engine: Engine, slots: range, total_slots: int) -> None:
         self._env, self._engine, self._slots, self._total_slots = env, engine, slots, total_slots
@@ -198,7 +198,10 @@ class Collector:
         return lost
 
     def _mark_broken_decisions(self, decisions: Decisions) -> None:
-        """An evaluation keeps no tokens to check later. A chunk of ids cannot be a NaN, so its log-probs tell."""
+        """In an evaluation, mark the episodes whose policy gave a number that is not finite.
+
+        An evaluation keeps no tokens to check later. A chunk of ids cannot be a NaN, so its log-probs tell.
+        """
         outputs = bad_values.float_columns({"chunks": decisions.chunks})
         if isinstance(decisions.chunks, Ragged):
             outputs = bad_values.float_columns(decisions.tokens)
@@ -256,7 +259,7 @@ class Collector:
             log.tokens.append({k: Ragged.of(v, decisions.lengths).head(ran) for k, v in decisions.tokens.items()})
 
     async def _value(self, obs: Columns, log: _Log, temperature: float | None) -> Tensor:
-        """The critic's estimate for each observation; zeros if the decisions being logged have no values."""
+        """Return the critic's value for each observation, or zeros if there is no critic."""
         if temperature is None or not log.tokens or "value" not in log.tokens[0]:
             return torch.zeros(size(obs), device=self._device)
         decisions = await self._engine.act(obs, self._arange(size(obs)), temperature)
@@ -316,7 +319,10 @@ def _assemble(log: _Log) -> Batch:
 
 
 def _with_policy_flaws(batch: Batch, token_outputs: list[Tensor]) -> Batch:
-    """The policy saw only finite numbers, so an output that is not finite is its own flaw, whatever followed."""
+    """Mark the episodes in which the policy gave a log-prob or a value that is not finite.
+
+    The policy saw only finite numbers, so an output that is not finite is its own flaw, whatever followed.
+    """
     bootstrap = batch.episodes.bootstrap
     if bad_values.seem_finite([bootstrap, *token_outputs]):
         return batch

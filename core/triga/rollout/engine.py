@@ -26,7 +26,10 @@ class Engine(Protocol):
     """No call blocks the event loop. Decisions come back on the device that the observations were on."""
 
     async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
-        """With `batch_invariant`, no decision's rounding may depend on the others: see `Policy.eval_batch_size`."""
+        """Sample a decision for each observation.
+
+        With `batch_invariant`, no decision's rounding may depend on the others: see `Policy.eval_batch_size`.
+        """
         ...
 
     async def encode(self, obs: Columns, chunks: Column) -> Decisions: ...
@@ -94,7 +97,10 @@ class HFEngine:
     def _decide(
         self, obs: Columns, given: Column, decide: Callable[..., Decisions], fixed_rows: int | None = None
     ) -> Decisions:
-        """With `fixed_rows`, the policy always gets that many rows. The last is repeated to fill them."""
+        """Run `decide` in batches that the engine's limit allows.
+
+        With `fixed_rows`, the policy always gets that many rows. The last is repeated to fill them.
+        """
         here = self._compute.device
         home = (given if isinstance(given, Tensor) else given.values).device
         count, fillers = len(given), -len(given) % (fixed_rows or 1)

@@ -23,7 +23,10 @@ def training_episodes(
     shuffle: bool = True,
     multiple: int = 1,
 ) -> Columns:
-    """Groups go through the training tasks, as many each epoch as make a `multiple`. A group shares task and seed."""
+    """Return the training episodes with these numbers.
+
+    A group shares its task and its seed. Each epoch takes as many of the tasks as make a `multiple`.
+    """
     group, length = numbers // group_size, len(spec.train) // multiple * multiple
     epochs, epoch = (group // length).unique(return_inverse=True)
     orders = seeds.permutations(seeds.key(run_seed, stream, 0, epochs), len(spec.train))
@@ -37,7 +40,7 @@ def training_episodes(
 
 
 def evaluation_episodes(spec: Spec, count: int, samples: int = 1) -> Columns:
-    """A fixed list, the same for every step and every `run.seed`: task by task, each with seeds from 0.
+    """Return an evaluation's episodes, task by task, with seeds from 0. The list is the same for every step and run.
 
     The held-out tasks share `count` evenly, and a shorter list is part of a longer one. Each episode is there
     `samples` times in a row, with another key for the policy.

@@ -17,7 +17,7 @@ _STORED_FIELDS = ("shapes", "action_shape", "chunk", "choices", "upside_down")
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
-    """What it takes to build a policy without its environment, as JSON."""
+    """Return what it takes to build a policy without its environment, as JSON."""
     ranges = None if spec.action_ranges is None else [each._asdict() for each in spec.action_ranges]
     return {"task": spec.tasks[0], **{name: getattr(spec, name) for name in _STORED_FIELDS}, "action_ranges": ranges}
 
@@ -47,7 +47,7 @@ def write_card(folder: Path, **contents: Any) -> None:
 
 @contextmanager
 def writing(destination: Path) -> Iterator[Path]:
-    """A folder to fill. It gets its name only once it is whole, and never replaces anything."""
+    """Give a folder for an export to fill. It gets its name only once it is whole, and never replaces anything."""
     final = destination.expanduser().resolve()
     if final.exists() and (not final.is_dir() or any(final.iterdir())):
         raise UserError(f"--to {destination} is there already. Name a new folder, or an empty one.")

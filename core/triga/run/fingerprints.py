@@ -50,7 +50,10 @@ def of_model_settings(place: str) -> str | None:
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """Hidden files, Python's caches and run folders are left out, since they change by themselves."""
+    """List the files in a folder, at any depth.
+
+    Hidden files, Python's caches and run folders are left out, since they change by themselves.
+    """
     found = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]

@@ -27,14 +27,14 @@ _STATE = "state.json"
 
 
 def new_path(recipe: str) -> Path:
-    """A path under runs/ that no run has."""
+    """Return a path under runs/ that no run has."""
     stem = f"runs/{Path(recipe).stem}_{time.strftime('%Y%m%d_%H%M%S')}"
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     return next(Path(name) for name in names if not Path(name).exists())
 
 
 def _by_step(folder: Path) -> dict[int, Path]:
-    """The entries named step_N or step_N.json, in order."""
+    """Return the entries named step_N or step_N.json, in order."""
     found = ((re.fullmatch(r"step_(\d+)(\.json)?", path.name), path) for path in folder.glob("step_*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
@@ -120,7 +120,7 @@ class RunFolder:
             self.checkpoints.mkdir(exist_ok=True)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The whole lines. A last line with no end was cut short by a kill."""
+        """Read the lines of `metrics.jsonl`. A last line with no end was cut short by a kill, and is left out."""
         lines = self._metrics.read_text("utf-8").split("\n")[:-1] if self._metrics.exists() else []
         try:
             return [json.loads(line) for line in lines if line.strip()]
@@ -159,7 +159,7 @@ class RunFolder:
         return list(_by_step(self.checkpoints))
 
     def latest(self) -> int | None:
-        """The step of the newest checkpoint."""
+        """Return the step of the newest checkpoint."""
         return max(self.saved_steps(), default=None)
 
     def checkpoint(self, step: int) -> Path:
@@ -206,7 +206,10 @@ class RunFolder:
             files.sync(self.checkpoints)
 
     def remove_old_checkpoints(self, keep: int) -> None:
-        """One that is being read stays until a later call, as does one that cannot be removed."""
+        """Remove all checkpoints but the newest `keep`.
+
+        One that is being read stays until a later call, as does one that cannot be removed.
+        """
         for old in list(_by_step(self.checkpoints).values())[:-keep]:
             with suppress(OSError):
                 with (old / _STATE).open("ab") as state:

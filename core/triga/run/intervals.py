@@ -4,7 +4,7 @@ import math
 
 
 def wilson(successes: float, count: int, z: float = 1.959964) -> tuple[float, float]:
-    """A 95% interval for a success rate."""
+    """Return a 95% interval for a success rate."""
     centre = (successes + z**2 / 2) / (count + z**2)
     half = z * math.sqrt(successes * (count - successes) / count + z**2 / 4) / (count + z**2)
     return max(0.0, centre - half), min(1.0, centre + half)

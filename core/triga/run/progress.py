@@ -42,7 +42,10 @@ class Display:
             say(f"{phase} ...")
 
     def start_clock(self) -> None:
-        """Time remaining is judged by the steps alone, not by what came before them."""
+        """Start the clock from which the time left is estimated.
+
+        Time remaining is judged by the steps alone, not by what came before them.
+        """
         self._started = time.monotonic()
 
     def show(self, metrics: dict[str, Any]) -> None:
@@ -103,7 +106,7 @@ def show_evaluation(report: dict[str, Any]) -> None:
 
 
 def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
-    """Success before and after, and where the files are."""
+    """Print the success before and after a run, and where its files are."""
     evaluated = [line for line in lines if "eval/success" in line]
     measured = evaluated or [line for line in lines if line.get("success") is not None]
     ends = measured[:1] + measured[1:][-1:]

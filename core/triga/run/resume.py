@@ -164,7 +164,10 @@ def begin(config: Config, folder: RunFolder, changes: Sequence[Change]) -> None:
 
 
 def _differ(before: Any, after: Any) -> bool:
-    """A dictionary is a key of its own only while it is empty. Values are compared as `run.json` holds them."""
+    """Return whether a setting has changed.
+
+    A dictionary is a key of its own only while it is empty. Values are compared as `run.json` holds them.
+    """
     old, new = (json.loads(files.to_json(value)) for value in (before, after))
     return old != new and not (old in ({}, None) and new in ({}, None))
 
@@ -187,7 +190,10 @@ def _written_settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def _stored_inputs(folder: RunFolder) -> Inputs:
-    """Keys that are newer than the run get their defaults. Format 1 has no fingerprints, so today's stand in."""
+    """Return the settings and files that a stored run last had.
+
+    Keys that are newer than the run get their defaults. Format 1 has no fingerprints, so today's stand in.
+    """
     known, stored = folder.identity(), recipes.build(str(folder.config_file))
     _keep_format_1_behaviour(stored, folder, (), quietly=True)
     if known["format"] == 1:
@@ -200,7 +206,10 @@ def _stored_inputs(folder: RunFolder) -> Inputs:
 def _keep_format_1_behaviour(
     config: Config, folder: RunFolder, typed: Collection[str], *, quietly: bool = False
 ) -> None:
-    """A recipe or a default may have been corrected since a run began. The run keeps what it had, unless told."""
+    """Give a run of format 1 the environment settings that it began with.
+
+    A recipe or a default may have been corrected since a run began. The run keeps what it had, unless told.
+    """
     if _first_format(folder) > 1:
         return
     written = _written_settings(folder)
@@ -220,7 +229,10 @@ def _last_place(folder: RunFolder) -> tuple[Path, Path]:
 
 
 def _is_copy(folder: RunFolder) -> bool:
-    """A copy needs an id of its own, or a tracker would draw it over the original."""
+    """Return whether this folder is a copy of a run that is still where it was.
+
+    A copy needs an id of its own, or a tracker would draw it over the original.
+    """
     original = _last_place(folder)[1] if folder.has_results() else folder.path
     return RunFolder(original).is_run() and not original.samefile(folder.path)
 
@@ -295,7 +307,10 @@ def _refuse_other_weights(folder: RunFolder, before: Inputs, now: Inputs) -> Non
 
 
 def _refuse_lost_checkpoints(folder: RunFolder, before: Inputs) -> None:
-    """A run that was killed before its first save may start again. One whose checkpoints were deleted may not."""
+    """Refuse to start a run again if its checkpoints have been deleted.
+
+    A run that was killed before its first save may start again. One whose checkpoints were deleted may not.
+    """
     reached = max((line["step"] for line in folder.metrics()), default=0)
     first_save = min(before.settings["run.save_every"] or before.settings["run.steps"], before.settings["run.steps"])
     if not folder.checkpoints.exists() and reached >= max(1, first_save):

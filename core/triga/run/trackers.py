@@ -65,7 +65,10 @@ def chosen(config: Config, folder: RunFolder) -> Iterator[AbstractContextManager
 
 @contextmanager
 def _nonessential(name: str, tracker: AbstractContextManager[Tracker]) -> Iterator[Tracker]:
-    """A tracker that fails to start, to write or to close costs a warning, and the run goes on."""
+    """Wrap a tracker so that it cannot end the run.
+
+    A tracker that fails to start, to write or to close costs a warning, and the run goes on.
+    """
     guard, started = Nonessential(f"the metrics could not be copied to {name}"), None
     with guard.attempt():
         started = tracker.__enter__()

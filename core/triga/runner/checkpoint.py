@@ -28,9 +28,9 @@ class Position:
     """How far a run has come. Batches that were collected ahead of it are redone on resume."""
 
     step: int
-    """The last whose update has finished."""
+    """The last training step whose updates have finished."""
     issued: int = 0
-    """The groups that were drawn up to that step's end."""
+    """The number of groups that had been drawn from the schedule by that step's end."""
     states: Sequence[State] = ()
     """Each collector's episodes in flight, as that step's batch left them."""
     evaluation_due: bool = False
@@ -121,7 +121,7 @@ def _fresh_slots(slots: Columns, total_slots: int) -> Columns:
 
 
 def spec(folder: Path) -> Spec | None:
-    """The outline of the environment that the policy was built for, if the checkpoint has one."""
+    """Return the outline of the environment that the policy was built for, if the checkpoint has one."""
     stored_spec = read_state(folder).get("spec")
     return exports.spec_from_json(stored_spec) if stored_spec else None
 

@@ -43,9 +43,9 @@ class Rollout:
     states: Sequence[State] = ()
     """Under a horizon, each collector's episodes in flight at the batch's end. It may have gone on since."""
     kept_groups: Tensor | None = None
-    """The groups to train on, if not all."""
+    """The groups to train on, if dynamic sampling has dropped some."""
     restarts: int = 0
-    """The simulators that were restarted while it was collected."""
+    """The number of simulators that were restarted while this was collected."""
 
     @staticmethod
     def concat(parts: Sequence["Rollout"]) -> "Rollout":
@@ -106,7 +106,7 @@ Put = Callable[[Batch], ObjectRef[Batch]]
 async def _run(
     collector: Collector, put: Put, episodes: Columns, temperature: float | None, train: bool, record: Mapping[int, str]
 ) -> Rollout:
-    """This runs in the collector's worker, as does `_advance`."""
+    """Run episodes, and store their batch. This runs in the collector's worker, as does `_advance`."""
     restarts = collector.restarts
     batch = await collector.run(episodes, temperature, train=train, record=record)
     return _summarize(batch, put, collector.restarts - restarts)

@@ -69,14 +69,17 @@ async def evaluate(
 
 
 def _score(results: Sequence[bool], samples: int) -> dict[str, Any]:
-    """Attempts at one episode are not independent, so the interval counts them as one."""
+    """Return the success rate of some attempts, with its 95% interval.
+
+    Attempts at one episode are not independent, so the interval counts them as one.
+    """
     successes, count = sum(results), len(results)
     interval = wilson(successes / samples, count // samples)
     return {"success": successes / count, "successes": successes, "count": count, "interval": interval}
 
 
 def _protocol(config: Config, spec: Spec, count: int) -> dict[str, Any]:
-    """How this was measured, and each way in which that differs from what the protocol's name promises."""
+    """Return how this was measured, and each way in which that differs from what the protocol's name promises."""
     protocol = config.protocol or EvalProtocol("default")
     departures = [*config.env.departures(protocol), *spec.departures]
     if count != spec.eval_episodes:

@@ -60,7 +60,10 @@ class Runner:
         self._warned_flat = False
 
     async def run(self, resumed: Position | None) -> None:
-        """`resumed` is where the checkpoint that the workers have loaded stands, if there is one."""
+        """Train to the last step.
+
+        `resumed` is where the checkpoint that the workers have loaded stands, if there is one.
+        """
         self._watchdog.rescue = self._rescue
         with self._watchdog.deferring_signals():
             try:
@@ -156,7 +159,10 @@ class Runner:
         self._unlogged |= self._meter.step_metrics(self._unlogged, self._flops, *await self._runtime.usage())
 
     def _check_policy(self, episodes: EpisodeTable, version: int) -> None:
-        """In float16 the same signs come from an overflow, which leaves the weights as good as they were."""
+        """Raise `Diverged` if the policy's own outputs were not finite in most episodes.
+
+        In float16 the same signs come from an overflow, which leaves the weights as good as they were.
+        """
         broken = (episodes.flaw == Flaw.POLICY).double().mean() > 0.5
         if broken and version > 0 and self._config.trainer.precision != "float16":
             raise Diverged(version)
@@ -219,7 +225,7 @@ class Runner:
             self._unlogged = {}
 
     async def _start_saving(self) -> None:
-        """The checkpoint is written while the next batch is collected."""
+        """Start a checkpoint, which is written while the next batch is collected."""
         assert self._finished
         self._outputs.display.doing("saving")
         await self._runtime.wake_trainers()
@@ -251,7 +257,10 @@ class Runner:
                 await self._save_finished_step()
 
     async def _save_finished_step(self) -> None:
-        """No older checkpoint is removed, in case what ended the run has also harmed this one."""
+        """Save the last finished step, as a run ends early.
+
+        No older checkpoint is removed, in case what ended the run has also harmed this one.
+        """
         finished, runtime = self._finished, self._runtime
         if finished is None or finished.step == self._folder.latest():
             return
@@ -284,7 +293,10 @@ class Runner:
 
 
 def _train_step(trainer: Trainer, collected: Rollout, step: int) -> StepResult:
-    """This and the functions below run in a trainer's worker, so that the batch goes straight there."""
+    """Train on a step's batch.
+
+    This and the functions below run in a trainer's worker, so that the batch goes straight there.
+    """
     return trainer.train_step(collected.batch(), step)
 
 

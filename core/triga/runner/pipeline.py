@@ -10,14 +10,14 @@ from triga.runtime.workers import Runtime
 
 
 class Pipeline:
-    """`done` steps lie behind, and drew `issued` groups."""
+    """Issues batches ahead of the trainer. It starts after `done` steps, which have drawn `issued` groups."""
 
     def __init__(self, config: Config, runtime: Runtime, done: int, issued: int) -> None:
         self._config, self._runtime, self._done, self._issued = config, runtime, done, issued
         self._pending: deque[asyncio.Task[tuple[Rollout, int]]] = deque()
 
     async def next(self) -> tuple[Rollout, int]:
-        """The next step's data, and the groups drawn up to its end. The last step's weights must be published.
+        """Return the next step's data, and the groups drawn up to its end. The last step's weights must be published.
 
         No batch is issued at any other time, so none can be collected by weights more than `max_lag` behind.
         """

@@ -45,7 +45,10 @@ class _Supervisor:
         self.began = False
 
     def run(self) -> None:
-        """The restarts are renewed whenever the run has got further since its last fault."""
+        """Train, and restart after each fault until `run.max_restarts` are spent.
+
+        The restarts are renewed whenever the run has got further since its last fault.
+        """
         run, restarts, reached = self._config.run, 0, self._folder.latest()
         while True:
             gc.collect()  # an earlier attempt's model is held by reference cycles

@@ -26,7 +26,10 @@ _SMALL = 100_000
 
 @asynccontextmanager
 async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
-    """At lag 0 engine and trainer share their weights where they can. Otherwise each has its own."""
+    """Start every role in this process.
+
+    At lag 0 engine and trainer share their weights where they can. Otherwise each has its own.
+    """
     tracers = {role: Tracer() for role in ROLES}
     heartbeats: dict[str, Callable[[], Awaitable[Heartbeat]]] = {
         f"{role} 0": partial(Local(tracer).call, Tracer.heartbeat) for role, tracer in tracers.items()

@@ -51,7 +51,7 @@ class Monitor:
             raise errors.exceptions[0] from None
 
     async def busy(self) -> dict[str, float]:
-        """The share of the time since the last call that each role's workers spent inside a call."""
+        """Return the share of the time since the last call that each role's workers spent inside a call."""
         heartbeats = dict(zip(self._workers, await asyncio.gather(*map(self._take, self._workers)), strict=True))
         shares: dict[str, list[float]] = {}
         for name, before in self._measured.items():

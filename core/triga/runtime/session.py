@@ -129,7 +129,7 @@ def _token() -> str:
 
 @contextmanager
 def session(wait_s: float) -> Iterator[Session | None]:
-    """On a job's other nodes this gives None, once node 0 has succeeded."""
+    """Open the command's cluster. On a job's other nodes this gives None, once node 0 has succeeded."""
     with ExitStack() as stack:
         stack.enter_context(handling_signals(stop_at_once))  # so that all below is closed in order
         opened = Session(stack)

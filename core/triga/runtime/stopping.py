@@ -66,7 +66,7 @@ class Watchdog:
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self.signal: int | None = None
-        """The first that asked the run to stop."""
+        """The first signal that asked the run to stop."""
         self.grace_s = 0.0
         """How long after a signal the work in hand may go on."""
         self.busy_until = 0.0
@@ -121,7 +121,10 @@ class Watchdog:
             self._deferring = False
 
     def wind_up(self) -> None:
-        """The watched task calls this once it is ending, so that it is not cancelled in its clean-up."""
+        """Stop cancelling the watched task.
+
+        The watched task calls this once it is ending, so that it is not cancelled in its clean-up.
+        """
         self._winding_up = True
         _protected.set(True)
 
@@ -130,7 +133,10 @@ class Watchdog:
         return Stopped(f"Stopped by {signal.Signals(self.signal).name}.", self.signal)
 
     def _listen(self) -> None:
-        """Python runs handlers on the main thread only, but writes each signal's number to a socket from any."""
+        """Install the signal handlers, and the socket through which the watchdog hears of signals.
+
+        Python runs handlers on the main thread only, but writes each signal's number to a socket from any.
+        """
         stack = self._stack
         stack.enter_context(handling_signals(self._handle))
         stack.callback(signal.signal, _NUDGE, signal.signal(_NUDGE, self._interrupt))

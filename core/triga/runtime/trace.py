@@ -20,7 +20,7 @@ _MOST_SPANS = 5000
 class Span(NamedTuple):
     name: str
     lane: int
-    """Spans that overlap are in different lanes."""
+    """The span's row in the trace. Spans that overlap are in different lanes."""
     start: float
     """When it began, in seconds since the epoch."""
     seconds: float
@@ -63,7 +63,7 @@ class Tracer:
                     self._closed.append(Span(name, lane, self._epoch + start, seconds))
 
     def watch(self, target: T) -> T:
-        """The target, with a span around each call of a method."""
+        """Return the target, with a span around each call of a method."""
         return cast(T, _Watched(target, self))
 
     def heartbeat(self) -> Heartbeat:
@@ -96,7 +96,10 @@ class _Watched:
 
     @contextmanager
     def _call(self, name: str) -> Iterator[None]:
-        """A user's policy or loss runs inside these calls, and must not end the process."""
+        """Put a span around one call, and turn a `sys.exit` inside it into an error.
+
+        A user's policy or loss runs inside these calls, and must not end the process.
+        """
         with self._tracer.span(name):
             try:
                 yield

@@ -54,7 +54,10 @@ class Runtime:
     async def on_trainers_without_waking(
         self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """This involves no other role, and so works after an engine has died."""
+        """Call a method on every rank, even while it sleeps.
+
+        No other role is involved, so it works after an engine has died.
+        """
         results = await asyncio.gather(*(trainer.call(method, *args, **kwargs) for trainer in self.trainers))
         return results[0]
 
@@ -82,7 +85,7 @@ class Runtime:
         await self.transfer(version)
 
     async def _wake_only(self, *awake: str) -> None:
-        """Where roles take turns, the others leave the device before these come back to it."""
+        """Wake these roles. Where roles take turns, the others leave the device before these come back to it."""
         before, self.asleep = self.asleep, set(self.sleepers) - set(awake)
         leaving, returning = self.asleep - before, before - self.asleep
         await asyncio.gather(

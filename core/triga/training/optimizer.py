@@ -12,7 +12,7 @@ from triga.training import sharding
 
 
 def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
-    """The factor on the learning rates at a step, counted from 1: a linear rise, then the decay."""
+    """Return the factor on the learning rates at a step, counted from 1: a linear rise, then the decay."""
     if step <= config.warmup_steps:
         return step / config.warmup_steps
     if config.decay == "constant":
@@ -62,7 +62,7 @@ class Optimizer:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """Moments and step counts, as `parameter name/field`."""
+        """Return Adam's moments and step counts, under names of the form `parameter name/field`."""
         return {
             f"{name}/{field}": tensor
             for name, parameter in self.parameters.items()
@@ -70,7 +70,7 @@ class Optimizer:
         }
 
     def allocate(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """A `state` of zeros with those of these keys that are this optimiser's, for a checkpoint to fill."""
+        """Make a `state` of zeros for a checkpoint to fill, with those of its keys that belong to this optimiser."""
         for name, _, field in (key.rpartition("/") for key in keys):
             if (parameter := self.parameters.get(name)) is not None:
                 zeros = torch.zeros((), device=parameter.device) if field == "step" else torch.zeros_like(parameter)
@@ -79,7 +79,7 @@ class Optimizer:
 
     @contextmanager
     def at_full_size(self) -> Iterator[None]:
-        """Before the first step, hold what later micro-batches will find there: a gradient and two moments."""
+        """Hold the memory that training will need for each parameter: a gradient and two moments."""
         parameters = list(self.parameters.values())
         missing = [parameter for parameter in parameters if parameter not in self._adam.state]
         _moments = [torch.empty_like(sharding.local(parameter)) for parameter in missing * 2]

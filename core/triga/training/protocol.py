@@ -51,7 +51,7 @@ class Trainer(Protocol):
         ...
 
     def weights(self) -> Iterator[Bucket]:
-        """What training changes, in bounded buckets, under Hugging Face names, in the types that engines hold."""
+        """Yield what training changes, in bounded buckets, under Hugging Face names, in the types that engines hold."""
         ...
 
     def release(self) -> None:

@@ -42,7 +42,7 @@ def all_reduce_max(value: float) -> float:
 
 
 def all_reduce_named(terms: Mapping[str, Tensor]) -> dict[str, float]:
-    """Sums over ranks, of which some may lack a name."""
+    """Sum named values over the ranks, of which some may lack a name."""
     mine = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True)) if terms else {}
     every = [mine] * count()
     if count() > 1:

@@ -22,7 +22,7 @@ class Reference:
         self.module = policy if self._adapters else copy.deepcopy(policy, shared)
 
     def tensors(self) -> dict[str, Tensor]:
-        """What the reference holds apart from the policy."""
+        """Return what the reference holds apart from the policy."""
         return {} if self._adapters else self.module.tensors()
 
     @contextmanager

@@ -66,7 +66,7 @@ def _fill(policy: Policy, device: torch.device) -> None:
 
 
 def reshard(policy: Policy) -> None:
-    """After a forward pass with no backward pass, which leaves the outermost parameters gathered."""
+    """Shard the outermost parameters again, which a forward pass with no backward pass leaves gathered."""
     if hasattr(policy, "reshard"):
         policy.reshard()  # type: ignore[operator]
 
@@ -76,7 +76,7 @@ def is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, sharing their memory."""
+    """Return this rank's rows, sharing their memory."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 

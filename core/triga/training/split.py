@@ -14,7 +14,7 @@ _FULL_ENOUGH = 0.85
 
 
 def minibatches(count: int, size: int | None, key: Tensor) -> list[Tensor]:
-    """A shuffle of `count` decisions, in near-equal parts of at most `size`.
+    """Return a shuffle of `count` decisions, in near-equal parts of at most `size`.
 
     Each part is sorted, which keeps a group's members together for whatever they share.
     """
@@ -31,7 +31,7 @@ def microbatches(
     *,
     bucketed: bool = False,
 ) -> list[list[Tensor]]:
-    """For each rank, runs of indices into `costs`.
+    """Divide decisions into each rank's micro-batches, which are runs of indices into `costs`.
 
     Unless `rank_of` says where each goes, ranks get near-equal totals. A run fits the budget even if padded to its
     longest member; a decision over the budget goes alone. Given `groups`, a run ends between two if it can. All ranks

@@ -26,7 +26,7 @@ _TYPES |= {f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)}
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], make: Callable[[str], Tensor] | None = None) -> None:
-    """A safetensors file, one tensor at a time. The library's own writer first copies them all to the host.
+    """Write a safetensors file, one tensor at a time. The library's own writer first copies them all to the host.
 
     With `make`, which gives each value when it is due, `tensors` need only have the types and shapes.
     """
@@ -60,7 +60,10 @@ def own_file(folder: Path, name: str, tensors: Mapping[str, Tensor], shards: int
 
 
 def save_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> None:
-    """Every rank gives other tensors, or further rows of those that earlier ranks gave."""
+    """Write this rank's file of a checkpoint.
+
+    It holds other tensors than the earlier ranks', or further rows of theirs.
+    """
     write(_files(folder, name, ranks.count())[ranks.rank()], tensors)
 
 

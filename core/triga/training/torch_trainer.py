@@ -113,7 +113,10 @@ class TorchTrainer(BaseTrainer):
         self.saving.result()
 
     def start_saving(self, folder: Path) -> None:
-        """Nothing is copied beforehand. The writer reads the trainer's own tensors, which hold still until it ends."""
+        """Write a checkpoint in the background.
+
+        Nothing is copied beforehand. The writer reads the trainer's own tensors, which hold still until it ends.
+        """
         shards = self._settings.shards(ranks.count())
         files: dict[Path, dict[str, Tensor]] = {}
         for name, tensors in (self._models() | {"optimizer": self._optimizer.state()}).items():
@@ -127,7 +130,10 @@ class TorchTrainer(BaseTrainer):
             store.write(path, tensors, lambda name, tensors=tensors: self._offloader.read(tensors[name]))  # type: ignore[misc]
 
     def restore(self, folder: Path, *, resume: bool) -> None:
-        """The precision and the KL penalty may have changed since, so the files for those may be absent."""
+        """Load a checkpoint.
+
+        The precision and the KL penalty may have changed since, so the files for those may be absent.
+        """
         store.fill(self._policy.tensors(), store.load(folder, "policy"))
         if not resume:
             return
@@ -145,7 +151,9 @@ class TorchTrainer(BaseTrainer):
             )
 
     def _models(self) -> dict[str, dict[str, Tensor]]:
-        """What a checkpoint holds. Without a warm-up, the reference is the policy as built, and needs no file.
+        """Return the models that a checkpoint holds.
+
+        Without a warm-up, the reference is the policy as built, and needs no file.
 
         The parameters are the optimiser's, because a pass that was cut short leaves FSDP's gathered ones in the model.
         """

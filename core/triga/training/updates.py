@@ -352,7 +352,10 @@ class BaseTrainer(ABC):
         return terms, gap
 
     def _check_gap(self, gap: float) -> None:
-        """A gap that is not finite is no disagreement. Its update has no finite gradient either, and is skipped."""
+        """Stop the run if the sampler's and the trainer's log-probs disagree.
+
+        A gap that is not finite is no disagreement. Its update has no finite gradient either, and is skipped.
+        """
         limit = self._config.trainer.max_logprob_gap
         if math.isfinite(gap) and gap > limit:
             raise RunError(
@@ -362,13 +365,16 @@ class BaseTrainer(ABC):
 
 
 def _episodes_with(batch: Batch, decisions: Tensor) -> Tensor:
-    """From a mask over the decisions to a mask over the episodes that hold any of them."""
+    """Turn a mask over the decisions into a mask over the episodes that hold any of them."""
     offsets = batch.offsets("episode", "decision")
     return segment_sum(decisions.to(offsets.device).long(), offsets) > 0
 
 
 def _with_fillers(planned: Sequence[Tensor]) -> list[Tensor]:
-    """An empty micro-batch repeats a decision at weight zero, to keep this rank in step with the others."""
+    """Give each empty micro-batch a filler.
+
+    An empty micro-batch repeats a decision at weight zero, to keep this rank in step with the others.
+    """
     return [indices if len(indices) else torch.arange(1) for indices in planned]
 
 

@@ -69,7 +69,10 @@ class Compiler:
         return result
 
     def _compile(self, function: Function) -> Function:
-        """A method is compiled unbound, so that all the layers of one class share their graphs."""
+        """Return the compiled form of a function.
+
+        A method is compiled unbound, so that all the layers of one class share their graphs.
+        """
         bound_to = [function.__self__] if inspect.ismethod(function) else []
         unbound = function.__func__ if inspect.ismethod(function) else function
         if unbound not in self._compiled:
@@ -112,7 +115,10 @@ def uncompiled() -> Iterator[None]:
 
 
 def _keep_cache_between_runs() -> None:
-    """torch's own cache is in the temporary folder, which a reboot or a new container empties."""
+    """Keep compiled kernels in the user's cache folder.
+
+    torch's own cache is in the temporary folder, which a reboot or a new container empties.
+    """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):  # torch sets it to its default

@@ -83,7 +83,10 @@ class Graphs:
 
 @contextmanager
 def _no_autocast_cache() -> Iterator[None]:
-    """A graph must cast its weights itself. A cached cast would be freed, or outdated by new weights."""
+    """Turn off autocast's cache of cast weights.
+
+    A graph must cast its weights itself. A cached cast would be freed, or outdated by new weights.
+    """
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

@@ -64,7 +64,10 @@ class Meter:
     def step_metrics(
         self, metrics: Mapping[str, Any], flops: float, trainers: Sequence[Usage], engines: Sequence[Usage]
     ) -> dict[str, float | None]:
-        """`metrics` are the step's others, and `flops` the arithmetic that its updates needed."""
+        """Return one step's `perf/` metrics.
+
+        `metrics` are the step's others, and `flops` the arithmetic that its updates needed.
+        """
         workers = [*trainers, *engines]
         before, self._compilations = self._compilations, _compilations(workers)
         peaks = [trainer.peak_flops or 0.0 for trainer in trainers]
@@ -79,5 +82,5 @@ class Meter:
 
 
 def _compilations(workers: Sequence[Usage]) -> int:
-    """Workers that share a process share its count."""
+    """Add up the workers' compilations. Workers that share a process share its count."""
     return sum({worker.process: worker.compilations for worker in workers}.values())

@@ -66,7 +66,7 @@ class SmallVLA(GaussianPolicy):
         self.value_head = perceptron(features, config.width, spec.chunk, nn.SiLU, gain=0) if critic else None
 
     def prepare(self, obs: Columns) -> Columns:
-        """Zeros stand in for a state or an instruction that the environment does not give."""
+        """Embed the instruction. Zeros stand in for a state or an instruction that the environment does not give."""
         image = obs["image"]
         nothing = partial(torch.zeros, len(image), device=image.device)
         state = obs["state"].float() if "state" in obs else nothing(1)
@@ -93,7 +93,7 @@ class SmallVLA(GaussianPolicy):
 
 
 def _spatial_softmax(heatmaps: Tensor) -> Tensor:
-    """[batch, keypoints, height, width] to each keypoint's expected position in [-1, 1]: [batch, 2 * keypoints]."""
+    """Turn [batch, keypoints, height, width] heat maps into [batch, 2 * keypoints] expected positions in [-1, 1]."""
     weights = heatmaps.float().flatten(2).softmax(2).view_as(heatmaps)
     rows, columns = (torch.linspace(-1, 1, side, device=heatmaps.device) for side in heatmaps.shape[2:])
     return torch.cat([(weights.sum(3) * rows).sum(2), (weights.sum(2) * columns).sum(2)], dim=1)

@@ -63,7 +63,10 @@ class LiberoBuilder(SimulatorBuilder[LiberoConfig]):
         return partial(libero.make, self.settings.id, **options)
 
     def host_bytes(self, slots: int, cores: int) -> int:
-        """A process shares a scene among its slots, but each slot may be on another scene."""
+        """Estimate the simulators' memory.
+
+        A process shares a scene among its slots, but each slot may be on another scene.
+        """
         one_scene = re.fullmatch(r"(libero.)?(spatial|goal)|[^+,]+/[^+,]+", self.settings.id.lower())
         further_scenes = 0 if one_scene else slots - min(slots, self.settings.processes or cores)
         return super().host_bytes(slots, cores) + further_scenes * _SCENE_MB * 2**20

@@ -49,7 +49,10 @@ class ManiSkillConfig(SimulatorConfig):
 
     @property
     def steps_in_processes(self) -> bool:
-        """On a GPU, all its slots are one batched scene in the env worker."""
+        """Whether the physics runs in child processes.
+
+        On a GPU, all its slots are one batched scene in the env worker.
+        """
         return "cpu" in (self.device, self.physics) or bool(self.python)
 
     def validate(self, config: Config) -> Iterator[str]:

@@ -106,7 +106,7 @@ class VLA(Policy, Generic[Inputs]):
         return _PROMPT_MULTIPLE if self.compiler.enabled else 1
 
     def use_compiler(self, compiler: Compiler) -> None:
-        """The frozen blocks are compiled too."""
+        """Take the tuned path, on which the frozen blocks are compiled too."""
         self.compiler = compiler
         self._graphs = Graphs(compiler)
         compile_blocks(_blocks_in(self), compiler)
@@ -150,7 +150,10 @@ class VLA(Policy, Generic[Inputs]):
         return {name: _first_rows(column, count) for name, column in outputs.items()}
 
     def model_flops(self, inputs: Columns) -> ModelFlops:
-        """Only the blocks' matrices are counted. At a few hundred tokens, attention adds about a fiftieth."""
+        """Count the arithmetic of scoring these decisions.
+
+        Only the blocks' matrices are counted. At a few hundred tokens, attention adds about a fiftieth.
+        """
         trained = set(self.blocks())
         update, frozen = torch.zeros(2, len(inputs["frames"]), dtype=torch.float64)
         for module, tokens in self.tokens_by_module(inputs):
@@ -165,7 +168,7 @@ class VLA(Policy, Generic[Inputs]):
     def build_value_head(
         self, widths: Sequence[int], activation: Callable[[], nn.Module], last_bias: bool
     ) -> ValueHead:
-        """A value head of these widths, or of those of the checkpoint's own."""
+        """Return a value head of these widths, or of those of the checkpoint's own."""
         like, names = self.checkpoint.like, (f"value_head.mlp.{2 * index}.weight" for index in range(9))
         own = [len(like[name]) for name in names if name in like]
         last_bias = f"value_head.mlp.{2 * len(own) - 2}.bias" in like if own else last_bias
@@ -200,7 +203,10 @@ class VLA(Policy, Generic[Inputs]):
                 targets[name].copy_(value)
 
     def _choose_trained(self, whole: set[str]) -> None:
-        """With LoRA, every linear layer that is not frozen gets an adapter, but for the modules that train `whole`."""
+        """Choose which parameters train.
+
+        With LoRA, every linear layer that is not frozen gets an adapter, but for the modules that train `whole`.
+        """
         frozen = {inner for module in self.frozen_modules() for inner in module.modules()}
         rank, alpha = self.settings.lora_rank, self.settings.lora_alpha
         for name, module in list(self.named_modules()):

@@ -88,7 +88,7 @@ class VLAConfig(PolicyConfig):
 
     @property
     def action_horizon(self) -> int | None:
-        """Actions in one pass. None is `env.chunk`."""
+        """The number of actions that one pass predicts. None stands for `env.chunk`."""
         return getattr(self, "horizon", 1)
 
     @property

@@ -20,7 +20,10 @@ _SHARD_BYTES = 5 * 10**9
 
 
 def write(policy: VLA, trained: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-    """`policy` is built for `meta`, and one tensor is in memory at a time. Those that changed are stored as `dtype`."""
+    """Write a trained VLA's files into `folder`.
+
+    `policy` is built for `meta`, and one tensor is in memory at a time. Those that changed are stored as `dtype`.
+    """
     check_fit(policy.tensors(), {name: trained[name].shape for name in trained}, complete=True)
     scales = policy.robot.state_dict(prefix="robot.")
     if not all(torch.allclose(trained[name], scale, rtol=1e-9, atol=1e-12) for name, scale in scales.items()):

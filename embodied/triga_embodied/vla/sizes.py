@@ -23,13 +23,13 @@ class VisionSizes:
 
     @property
     def linears(self) -> list[tuple[int, int]]:
-        """A block's, as (inputs, outputs)."""
+        """The shapes of one block's linear layers, as (inputs, outputs)."""
         return [(self.width, 3 * self.width), (self.width, self.width), *[(self.width, self.inner)] * 2]
 
 
 @dataclass(frozen=True)
 class DecoderSizes(VisionSizes):
-    """A Llama or a Gemma."""
+    """The sizes of a Llama or a Gemma."""
 
     kv_heads: int
     head_dim: int
@@ -94,7 +94,10 @@ def openvla(config: Mapping[str, Any]) -> OpenVLASizes:
 
 
 def pi0(config: Mapping[str, Any]) -> Pi0Sizes:
-    """openpi never reads this file, so nothing in it can be trusted but `dimensions`, which small models have."""
+    """Return the sizes of π0's three networks, from its config.json.
+
+    openpi never reads this file, so nothing in it can be trusted but `dimensions`, which small models have.
+    """
     own = config.get("dimensions")
     if not own:
         prefix = DecoderSizes(2048, 18, 8, 16384, 1, 256)

@@ -31,7 +31,7 @@ _DATA = {
 }
 _CAMERAS = {"image": "head", "wrist_image": "left_wrist", "right_wrist_image": "right_wrist"}
 _RENDERS = 3
-"""A frame lags the physics by up to this many."""
+"""The number of renders by which a frame can lag the physics."""
 
 
 def make(task: str, **options: Any) -> Simulator:
@@ -83,7 +83,7 @@ class Behavior(Simulator):
         return self._limit
 
     def reset(self, task: int, seed: int) -> None:
-        """OmniGibson takes no seed. This one chooses the instance."""
+        """Begin an episode. OmniGibson takes no seed, so the seed chooses one of the task's instances."""
         instances = self._test if seed < HELD_OUT else self._train
         self._env.reset()
         self._load(instances[seed % len(instances)])

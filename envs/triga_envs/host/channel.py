@@ -27,14 +27,14 @@ def unnamed_file() -> int:
 
 
 class Channel:
-    """A message lasts until either side writes the next."""
+    """Shared memory for messages between two processes. A message lasts until either side writes the next."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor, self._heartbeats = descriptor, 0
         self._map(2**16)
 
     def write(self, message: Any) -> bytes:
-        """Returns the notice by which the other side reads it."""
+        """Put a message into the shared memory, and return the notice by which the other side reads it."""
         end = _HEARTBEAT.size
 
         def lay(raw: Any) -> int:
@@ -67,7 +67,7 @@ class Channel:
         _HEARTBEAT.pack_into(self._memory, 0, self._heartbeats, slot)
 
     def last_heartbeat(self) -> tuple[int, int]:
-        """The other side's count of beats, and its last slot."""
+        """Return the other side's count of heartbeats, and the slot that it last worked on."""
         return _HEARTBEAT.unpack_from(self._memory)
 
     def close(self) -> None:

@@ -54,7 +54,7 @@ class Launch:
 
 
 def interpreter(path: str) -> str:
-    """The Python at a path, or in the venv there, once it has shown that it can hold a simulator."""
+    """Return the Python at a path, or in the venv there, once it has shown that it can hold a simulator."""
     found = Path(path).expanduser().absolute()  # not resolved: a venv's interpreter is a link out of the venv
     found = found / "bin/python" if found.is_dir() else found
     probe = "import sys; print(*sys.version_info[:2]); import numpy"
@@ -102,7 +102,7 @@ class Child:
             os.sched_setaffinity(self.pid, {launch.core})
 
     async def call(self, method: str, *args: Any) -> Reply:
-        """After a `Crash`, the process is of no more use."""
+        """Call a method of the child's simulators. After a `Crash`, the process is of no more use."""
         self._busy = True
         try:
             self._socket.send(self._channel.write((method, args)))

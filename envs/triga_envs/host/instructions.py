@@ -34,5 +34,5 @@ class Instructions:
 
 
 def _plain(task: str) -> str:
-    """A task's name without its version or punctuation, so that `Door_Open-v2` is `door-open-v3`."""
+    """Return a task's name without its version or punctuation, so that `Door_Open-v2` is `door-open-v3`."""
     return re.sub(r"-v\d+$|[\W_]", "", task.lower())

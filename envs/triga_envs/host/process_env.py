@@ -22,7 +22,7 @@ from triga_envs.simulator import Simulator
 log = logging.getLogger("triga.envs")
 
 _RESTARTS = 3
-"""For one episode, unless it gets further in between."""
+"""The most times that a simulator is restarted for one episode, unless that gets further in between."""
 
 
 @dataclass
@@ -135,7 +135,7 @@ class ProcessEnv:
     async def start(
         cls, make: Callable[[], Simulator], rules: Rules, slots: int, processes: int, launch: Launch | None = None
     ) -> "ProcessEnv":
-        """`make` is pickled, and called in a child once for each slot."""
+        """Start the simulators' processes. `make` is pickled, and called in a child once for each slot."""
         launch = launch or Launch()
         if launch.python:
             launch = replace(launch, python=await asyncio.to_thread(interpreter, launch.python))
@@ -186,7 +186,7 @@ class ProcessEnv:
         return _join(await self._gather([k.call(method, slots[at], *arguments(at)) for k, at in shares if at.any()]))
 
     async def _gather(self, calls: list) -> list:
-        """The calls' values. If one fails, the others are over before it is raised."""
+        """Return the calls' values. If one fails, the others are over before it is raised."""
         tasks = [asyncio.ensure_future(call) for call in calls]
         try:
             replies = await asyncio.gather(*tasks)

@@ -30,7 +30,7 @@ class Rules:
         return EARLY_ENDS[self.eval_early_end if evaluation and self.eval_early_end else self.early_end]
 
     def spec(self, tasks: Sequence[str], limits: Sequence[int | None], trials: int, **offered: Any) -> Spec:
-        """Every task is both trained and evaluated on, from different seeds."""
+        """Return the environment's `Spec`. Every task is both trained and evaluated on, from different seeds."""
         trained = [self.limit(limit, False) or 0 for limit in limits]
         return Spec(
             tasks=list(tasks),
@@ -44,5 +44,5 @@ class Rules:
         )
 
     def shown(self, obs: Mapping[str, Any]) -> dict[str, Any]:
-        """An observation as the policy gets it."""
+        """Return an observation as the policy gets it."""
         return {key: 0 * value if self.blank_images and key.endswith("image") else value for key, value in obs.items()}

@@ -21,7 +21,7 @@ _LONG, _ENDLESS = 2_000, 100_000
 
 
 class Start(NamedTuple):
-    """One row of `Starts`."""
+    """How one episode begins: a row of `Starts`."""
 
     task: int
     seed: int
@@ -35,7 +35,7 @@ class Start(NamedTuple):
 
 
 class _Episode:
-    """`own_instruction` replaces the simulator's own instruction."""
+    """One episode in one simulator. If `own_instruction` is given, it replaces the simulator's."""
 
     def __init__(
         self,
@@ -63,7 +63,10 @@ class _Episode:
         return f"{self.task}, with seed {self._start.seed} at step {self._steps},"
 
     def run(self, chunk: np.ndarray, expert: bool) -> list[float]:
-        """The rewards of the actions that ran. With `expert`, its actions are written into `chunk` instead."""
+        """Run a chunk, and return the rewards of the actions that ran.
+
+        With `expert`, its actions are written into `chunk` instead.
+        """
         rewards = []
         for index, action in enumerate(chunk):
             if self.end != End.OPEN:
@@ -162,7 +165,7 @@ class Slots:
         return labels, self._run(slots, labels, expert=True)
 
     def digests(self, slots: np.ndarray) -> list[int]:
-        """Checksums of each episode's return and last observation."""
+        """Return checksums of each episode's return and last observation."""
         return [self._episodes[slot].digest for slot in slots]
 
     def replay(self, slot: int, start: Start, chunks: Sequence[np.ndarray | None], digest: int) -> None:

@@ -15,7 +15,7 @@ _THREAD = ThreadPoolExecutor(1, "simulator")
 
 
 class ThreadEnv:
-    """It has the blocking calls of `Slots`."""
+    """An `Env` that runs the blocking calls of an object like `Slots` in a thread of this process."""
 
     spec: Spec
     restarts = 0
@@ -42,7 +42,7 @@ class ThreadEnv:
         raise NotImplementedError
 
     async def close(self) -> None:
-        """Does not wait, for the thread may be stuck."""
+        """Have the simulator close. This does not wait, for its thread may be stuck."""
         _THREAD.submit(self._slots.close)
 
     @staticmethod

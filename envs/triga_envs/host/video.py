@@ -12,7 +12,7 @@ from triga_envs.errors import UserError
 
 _ENCODING_S = 300
 _WIDTH = 256
-"""Narrower frames are enlarged, to leave room for the text."""
+"""The least width of a video, in pixels. Narrower frames are enlarged, to leave room for the text."""
 _FONT, _LINE, _MARGIN = 13, 16, 6
 _GREY, _GREEN, _RED = (32, 32, 32), (16, 120, 48), (168, 32, 32)
 
@@ -29,7 +29,10 @@ class Video:
         self.frames.append((np.array(frame), step, success))
 
     def write(self) -> None:
-        """The caption stands above each frame, and the step and the outcome below. The last frame is held a second."""
+        """Encode the video.
+
+        The caption stands above each frame, and the step and the outcome below. The last frame is held a second.
+        """
         try:
             import imageio_ffmpeg
             from PIL import Image, ImageDraw, ImageFont

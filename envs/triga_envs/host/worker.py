@@ -72,7 +72,10 @@ class _Server(logging.Handler):
 
 
 def main(link: int, memory: int, stacks: int) -> None:
-    """The arguments are file descriptors. Where this process crashes or hangs is written to `stacks`."""
+    """Answer the parent's calls until it goes away.
+
+    The arguments are file descriptors. Where this process crashes or hangs is written to `stacks`.
+    """
     ignore_stop_signals()
     die_with_parent()
     output.never_fail("stdout", "stderr")

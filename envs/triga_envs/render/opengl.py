@@ -40,7 +40,10 @@ class Renderer(NamedTuple):
 
 
 def choose(devices: Sequence[Device], gpu: bytes | None) -> int:
-    """The EGL device that is this GPU; without one, the software device. EGL does not number them as CUDA does."""
+    """Return the EGL device that is this GPU; without one, the software device.
+
+    EGL does not number them as CUDA does.
+    """
     if gpu is None:
         found = [n for n, device in enumerate(devices) if device.software]
         if not found:
@@ -123,7 +126,7 @@ class FrameRenderer:
         self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
 
     def paint(self, scene: Any, side: int) -> np.ndarray:
-        """[side, side, 3] uint8, with the bottom row first."""
+        """Render one camera as [side, side, 3] uint8, with the bottom row first."""
         viewport, frame = mujoco.MjrRect(0, 0, side, side), np.empty((side, side, 3), dtype=np.uint8)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         mujoco.mjr_render(viewport, scene, self._context)

@@ -18,7 +18,7 @@ def software_folder() -> Path:
 
 
 def software_driver() -> Path | None:
-    """The manifest of the fetched driver, if a fetch has finished."""
+    """Return the manifest of the fetched driver, if a fetch has finished."""
     return (
         next(software_folder().glob("share/vulkan/icd.d/lvp_icd.*.json"), None)
         if (software_folder() / "ready").exists()

@@ -20,7 +20,7 @@ log = logging.getLogger("triga.data")
 @dataclass
 class _Reward:
     function: str | None = None
-    """With one, as in training, rows need no answer."""
+    """The user's reward function. With one, as in training, rows need no answer."""
 
 
 @dataclass

@@ -15,7 +15,7 @@ _VARIABLE = re.compile(r"\$(?:\{(?P<braced>\w+)(?::?[-=](?P<fallback>(?:[^{}]|\{
 
 
 def words(script: Path) -> list[str]:
-    """A variable that is not set stays, as `${NAME}`."""
+    """Split a shell script into words, with its variables filled in. A variable that is not set stays, as `${NAME}`."""
     try:
         text = script.read_text("utf-8-sig").replace("\\\n", " ")
     except (OSError, UnicodeError) as error:
@@ -45,7 +45,7 @@ def _expand(raw: str, variables: Mapping[str, str]) -> str:
 
 
 def _total(match: re.Match[str], variables: Mapping[str, str]) -> str:
-    """A sum of products of whole numbers, as in $((1024 * 8)). Anything else stays."""
+    """Work out a sum of products of whole numbers, as in $((1024 * 8)). Anything else stays as it is."""
     terms = [[variables.get(f.strip(), f.strip()) for f in term.split("*")] for term in match[1].split("+")]
     whole = all(factor.isdecimal() for term in terms for factor in term)
     return str(sum(math.prod(map(int, term)) for term in terms)) if whole else match[0]

@@ -70,7 +70,7 @@ _AS_HERE |= {"data.truncation": "error", "trainer.resume_mode": "auto", _ACTOR +
 
 
 class _Settings:
-    """verl's. Whatever is never taken was not carried over."""
+    """The settings of a verl command. Whatever is never taken from them was not carried over."""
 
     def __init__(self, words: Sequence[str]) -> None:
         from triga.config.overrides import parse  # slow to import, and every command loads this module
@@ -94,7 +94,7 @@ class _Settings:
 
 
 def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
-    """The recipe, and a line for each key that it could not carry over."""
+    """Return the recipe, and a line for each key that it could not carry over."""
     import yaml
 
     script = Path(arguments[0]).expanduser()
@@ -152,7 +152,10 @@ def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def _objective(verl: _Settings, algorithm: str) -> dict[str, Any]:
-    """verl's own `clip_ratio` does nothing unless the two below are unset by hand."""
+    """Convert verl's settings for the loss, the KL penalty and the reward.
+
+    verl's own `clip_ratio` does nothing unless the two below are unset by hand.
+    """
     ours = {
         "algorithm.ratio": "token",
         "algorithm.clip_low": verl.take(_ACTOR + "clip_ratio_low", 0.2),

@@ -57,7 +57,9 @@ class StandaloneConfig(EngineConfig):
             )
 
     def environment(self) -> dict[str, str]:
-        """`variables`, but for those that the user has set. Neither engine works with torch's expandable segments.
+        """Return the engine's environment variables, where the user's own take precedence.
+
+        Neither engine works with torch's expandable segments.
 
         They run `ninja` by name, which pip puts beside this interpreter, where the PATH need not lead.
         """
@@ -70,7 +72,7 @@ class StandaloneConfig(EngineConfig):
             raise UserError(f"engine.kwargs.{name} is not an argument of engine={self.name}. {suggest(name, known)}")
 
     def serve_command(self, folder: Path, host: str, port: int, api_key: str | None) -> Command:
-        """The engine's own OpenAI server, for the model in `folder`."""
+        """Return the engine's own OpenAI server, for the model in `folder`."""
         raise NotImplementedError
 
 
@@ -92,7 +94,10 @@ class VLLMConfig(StandaloneConfig):
                 yield f"{section}.temperature={temperature}, but engine=vllm samples only between 0.01 and 2."
 
     def environment(self) -> dict[str, str]:
-        """FlashInfer's sampler is compiled by nvcc when it first runs. vLLM's own needs no compiler."""
+        """Return vLLM's environment variables.
+
+        FlashInfer's sampler is compiled by nvcc when it first runs. vLLM's own needs no compiler.
+        """
         chosen = "VLLM_USE_FLASHINFER_SAMPLER" in os.environ or shutil.which("nvcc")
         return super().environment() | ({} if chosen else {"VLLM_USE_FLASHINFER_SAMPLER": "0"})
 
@@ -120,7 +125,10 @@ class SGLangConfig(StandaloneConfig):
     variables: ClassVar[Mapping[str, str]] = {"SGLANG_HOST_IP": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
     def worker_variables(self, role: str) -> dict[str, str]:
-        """SGLang sets these in its own process, and NCCL needs both ends of a broadcast to agree on them."""
+        """Return NCCL's variables for trainers and engines.
+
+        SGLang sets these in its own process, and NCCL needs both ends of a broadcast to agree on them.
+        """
         return {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"} if role in ("trainer", "engine") else {}
 
     def arguments(self) -> dict[str, Any]:
@@ -139,7 +147,7 @@ class SGLangConfig(StandaloneConfig):
 
 
 def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
-    """Keywords as a command line. Those that are false or unset are left out."""
+    """Turn keywords into a command line's flags. Those that are false or unset are left out."""
     for name, value in arguments.items():
         flag = f"--{name.replace('_', '-')}"
         if value is True:

@@ -61,7 +61,10 @@ class MegatronConfig(TrainerConfig):
             )
 
     def worker_variables(self, role: str) -> dict[str, str]:
-        """Megatron overlaps communication with arithmetic only if a GPU runs kernels in the order of their launch."""
+        """Return the variable that Megatron's ranks need.
+
+        Megatron overlaps communication with arithmetic only if a GPU runs kernels in the order of their launch.
+        """
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if role == "trainer" else {}
 
     def validate(self, config: Config) -> Iterator[str]:
@@ -78,7 +81,7 @@ class MegatronConfig(TrainerConfig):
                 yield from self.validate_model(read_model_config(config.policy.path, fetch=False))  # type: ignore[attr-defined]
 
     def validate_model(self, model: Mapping[str, Any]) -> Iterator[str]:
-        """`model` is a config.json."""
+        """Yield each reason why a model, given as its config.json, cannot be trained in this layout."""
         if model.get("model_type") not in ARCHITECTURES:
             yield refusal(f"the architecture {model.get('model_type')}, only {', '.join(ARCHITECTURES)}")
             return
@@ -116,7 +119,7 @@ class MegatronConfig(TrainerConfig):
 
 
 def _unsupported(model: Mapping[str, Any]) -> Iterator[str]:
-    """The keys for which Megatron would compute something else than transformers does."""
+    """Yield the keys for which Megatron would compute something else than transformers does."""
     usual = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False}
     if model["model_type"] == "deepseek_v3":
         chosen, groups = model.get("num_experts_per_tok", 8), model.get("topk_group", 4)

@@ -55,7 +55,7 @@ class _Candidate(NamedTuple):
 
 
 def answer_text(value: Any) -> str | None:
-    """A gold answer as text, whether a file holds it as text or as a number."""
+    """Return a gold answer as text, whether a file holds it as text or as a number."""
     if isinstance(value, str):
         text = value.strip()
         return unicodedata.normalize("NFKC", text) if _WIDE_NUMBER.fullmatch(text) else text or None
@@ -118,7 +118,7 @@ def _check_gradable(answer: _Candidate, *, is_solution: bool) -> None:
 
 
 def _candidates(columns: Mapping[str, Any], choices: Sequence[Any] = ()) -> list[_Candidate]:
-    """The columns that hold one answer. A letter stands for that one of the `choices`."""
+    """Return the columns that hold one answer. A letter stands for that one of the `choices`."""
     lettered = {letter: choice for letter, choice in zip("ABCDEFGHIJ", choices, strict=False) if letter not in choices}
     found = []
     for column, value in columns.items():
@@ -130,7 +130,7 @@ def _candidates(columns: Mapping[str, Any], choices: Sequence[Any] = ()) -> list
 
 
 def _best(group: list[_Candidate]) -> _Candidate | None:
-    """A short answer, or else a marked one."""
+    """Choose one tier's answer: a short one, or else one that is marked in a worked solution."""
     usable = [candidate for candidate in group if not candidate.prose]
     short = [candidate for candidate in usable if not candidate.worked]
     # A `label` beside a solution may only say whether that is right, so it wins by agreeing or not at all.

@@ -58,14 +58,14 @@ class Row:
                 self._named.setdefault(fold(key), {})[key] = held
 
     def find(self, *names: str) -> dict[str, Any]:
-        """The columns with these names, in that order, as the row spells them."""
+        """Return the columns with these names, in that order, as the row spells them."""
         return {key: value for name in names for key, value in self._named.get(fold(name), {}).items()}
 
     def get(self, *names: str) -> Any:
         return next((value for value in self.find(*names).values() if value is not None), None)
 
     def chosen(self, setting: str, name: str) -> dict[str, Any]:
-        """The column that a setting names. Its exact spelling tells `Answer` from `answer`."""
+        """Return the column that a setting names. Its exact spelling tells `Answer` from `answer`."""
         if not (found := self.find(name)):
             raise BadRow(f"has no column for data.{setting}={name}. Its columns are: {', '.join(self.columns)}.")
         return {name: found[name]} if name in found else found
@@ -83,7 +83,7 @@ def ambiguous(what: str, columns: Collection[str]) -> BadRow:
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """`Final Answer`, `finalAnswer` and `final_answer` are one name."""
+    """Reduce a column's name so that `Final Answer`, `finalAnswer` and `final_answer` are the same."""
     return re.sub(r"[\W_]", "", name.casefold()) or name
 
 

@@ -45,7 +45,7 @@ class DataConfig:
         return {source.key: source.place for source in self._sources("train") + self._sources("eval")}
 
     def validate(self) -> Iterator[str]:
-        """What can be told without a network and without reading a row."""
+        """Yield what can be told without a network and without reading a row."""
         if not self._sources("train"):
             yield "data.train names no source."
         for name, splits in (("train", TRAIN), ("eval", HELD_OUT)):
@@ -56,7 +56,7 @@ class DataConfig:
                     yield str(error)
 
     def load(self, *, graded: bool) -> dict[str, list[Problem]]:
-        """The problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer."""
+        """Read the problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer."""
         keys = (self.question_key, self.answer_key, self.image_key)
         options = ReadOptions(graded, *keys, self.decimal_comma, self.drop_unanswered)
         train = self._sources("train")
@@ -74,7 +74,10 @@ class DataConfig:
 
 
 def _joined(parts: list[list[Problem]]) -> list[Problem]:
-    """Among several sources, a name begins with its source's position, since their files may be called the same."""
+    """Join the problems of several sources.
+
+    Among several sources, a name begins with its source's position, since their files may be called the same.
+    """
     if len(parts) == 1:
         return parts[0]
     return [

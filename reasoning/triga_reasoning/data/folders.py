@@ -47,7 +47,7 @@ def _data_files(folder: Path) -> list[str]:
 
 
 def _declared(readme: Path, names: list[str]) -> Layout:
-    """The hub's `configs`, less those whose files were not downloaded."""
+    """Return the hub's `configs`, less those whose files were not downloaded."""
     front = _FRONT_MATTER.match(read_text(str(readme))) if readme.is_file() else None
     subsets: dict[str, dict[str, list[str]]] = {}
     default = None
@@ -88,7 +88,7 @@ def _preference(name: str) -> int:
 
 
 def _place(stem: str) -> tuple[str, str] | None:
-    """The subset and the split of `main/train-00000-of-00002`, `train_socratic` or `train/algebra/1`."""
+    """Return the subset and the split of `main/train-00000-of-00002`, `train_socratic` or `train/algebra/1`."""
     parts = stem.split("/")
     for depth, part in enumerate(parts):
         words = re.findall(r"[^\W_]+", _SHARD.sub("", part.lower()))

@@ -8,7 +8,7 @@ SETS = ("generated:min/train", "generated:min/test")
 
 
 def problems(source: str) -> list[Problem]:
-    """The smaller of two two-digit numbers. 100 pairs are held out, each in both orders."""
+    """Make problems that ask for the smaller of two two-digit numbers. 100 pairs are held out, each in both orders."""
     pairs = [(a, b) for a in range(10, 100) for b in range(a + 1, 100)]
     random.Random(0).shuffle(pairs)
     chosen = pairs[:100] if source.endswith("test") else pairs[100:]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 IMAGE = "<image>"
-"""An image's place in a text."""
+"""The marker for an image's place in a text."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Problem:
     """The contents of image files, in the order of the prompt's `image` parts."""
 
     def messages(self, instruction: str) -> list[dict[str, Any]]:
-        """The prompt as chat messages. Only a plain question gets the instruction."""
+        """Return the prompt as chat messages. Only a plain question gets the instruction."""
         if not isinstance(self.prompt, str):
             return self.prompt
         question = f"{self.prompt}\n\n{instruction}" if instruction else self.prompt
@@ -37,7 +37,7 @@ class Problem:
 
 
 def as_content(text: str) -> str | list[dict[str, str]]:
-    """A message's content: parts if the text has places for images, or else the text."""
+    """Return a message's content: parts if the text has places for images, or else the text."""
     if IMAGE not in text:
         return text
     pieces = filter(None, re.split(f"({IMAGE})", text))
@@ -45,5 +45,5 @@ def as_content(text: str) -> str | list[dict[str, str]]:
 
 
 def as_text(content: str | list[dict[str, str]]) -> str:
-    """The inverse of `as_content`."""
+    """Turn a message's content back into one text, with a marker for each image."""
     return content if isinstance(content, str) else "".join(part.get("text", IMAGE) for part in content)

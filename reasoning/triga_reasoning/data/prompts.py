@@ -14,13 +14,13 @@ class Prompt(NamedTuple):
     """The question or the messages, in the form of `Problem.prompt`."""
     images: tuple[bytes, ...]
     text: str
-    """All the text in it."""
+    """All the text of the prompt's messages, joined."""
     reply: str | None
     """A last message by the assistant, which the model must not be shown."""
 
 
 def read(row: Row, options: ReadOptions, folder: Path) -> Prompt:
-    """Images that are given by a relative path are looked for in `folder`."""
+    """Read a row's prompt and its images. Images that are given by a relative path are looked for in `folder`."""
     if options.question_key:
         columns = row.chosen("question_key", options.question_key)
     else:
@@ -55,7 +55,10 @@ def image_columns(row: Row, options: ReadOptions) -> dict[str, Any]:
 
 
 def _question(row: Row, columns: dict[str, Any]) -> Any:
-    """Messages that wait for a reply were made for training, so they win over the text that they were made from."""
+    """Choose the column that holds the question.
+
+    Messages that wait for a reply were made for training, so they win over the text that they were made from.
+    """
     texts = {name: value for name, value in columns.items() if isinstance(value, str) and value.strip()}
     chats = {name: value for name, value in columns.items() if _is_chat(value)}
     rivals = {name: chat for name, chat in chats.items() if not _replied(chat)} or texts or chats
@@ -76,7 +79,10 @@ def _replied(messages: list[dict[str, Any]]) -> bool:
 
 
 def _message(given: dict[str, Any], inline: list[Any]) -> dict[str, Any]:
-    """A message whose content is text, without the nulls that parquet pads it with. Its images go to `inline`."""
+    """Return a message whose content is text, without the nulls that parquet pads it with.
+
+    Its images go to `inline`.
+    """
     message = {key: value for key, value in given.items() if value is not None}
     content = message.get("content")
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list):

@@ -18,7 +18,7 @@ MAX_ROW_BYTES = 32 * 2**20
 
 
 def problems(folder: Path, names: list[str], options: ReadOptions) -> list[Problem]:
-    """The problems in these files of the folder. A bad row is an error that names it."""
+    """Return the problems in these files of the folder. A bad row is an error that names it."""
     found, dropped = [], []
     for name in names:
         file = folder / name
@@ -38,7 +38,7 @@ def problems(folder: Path, names: list[str], options: ReadOptions) -> list[Probl
 
 
 def _filled(file: Path, options: ReadOptions) -> Iterator[tuple[str, Row]]:
-    """The rows that are not empty, each with its line, and its position too if it shares that line."""
+    """Yield the rows that are not empty, each with its line, and its position too if it shares that line."""
     previous = None
     for position, (line, columns) in enumerate(files.rows(file, options), 1):
         if any(value.strip() if isinstance(value, str) else value is not None for value in columns.values()):

@@ -21,7 +21,7 @@ TRAIN, HELD_OUT = ("train",), ("test", "validation")
 _HUB_NAME = re.compile(r"(modelscope:)?\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (*SUFFIXES, SPREADSHEET_TEXT)
 _FETCHED = ["README.md", *(f"*{suffix}" for suffix in (*SUFFIXES, ".png", ".jpg", ".jpeg", ".webp"))]
-"""A dataset's script is never downloaded."""
+"""The files that are downloaded of a data set. Its script is never among them."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Source:
 
     @cached_property
     def place(self) -> str:
-        """The text without its subset and split."""
+        """The source's path or name, without its subset and split."""
         place, colon, _ = self.text.rpartition(":")
         whole = not colon or place in ("generated", "modelscope") or Path(self.text).expanduser().exists()
         return self.text if whole else place
@@ -71,7 +71,7 @@ class Source:
         return rows.problems(self._folder, names, options)
 
     def held_out(self, options: ReadOptions) -> list[Problem]:
-        """The test or validation split beside the one that is trained on, if there is one."""
+        """Return the test or validation split beside the one that is trained on, if there is one."""
         if not self._is_dataset:
             return []
         splits, (trained, _) = self._splits(TRAIN), self._choose(TRAIN)
@@ -97,7 +97,7 @@ class Source:
         return [word for word in self.text[len(self.place) + 1 :].split("/") if word]
 
     def _splits(self, wanted: tuple[str, ...]) -> dict[str, list[str]]:
-        """The files of the chosen subset, by split. `all` joins the subsets, unless one is called that."""
+        """Return the files of the chosen subset, by split. `all` joins the subsets, unless one is called that."""
         subsets, default = self._layout
         if not subsets:
             raise UserError(
@@ -124,7 +124,7 @@ class Source:
         )
 
     def _choose(self, wanted: tuple[str, ...]) -> tuple[str, list[str]]:
-        """The split that is named, or else a wanted one, or else the only one, and its files."""
+        """Return the split that is named, or else a wanted one, or else the only one, and its files."""
         splits = self._splits(wanted)
         named = [word for word in self._choice if word in splits or word not in ("all", *self._layout.subsets)]
         for split in named or [*wanted, *(splits if len(splits) == 1 else ())]:

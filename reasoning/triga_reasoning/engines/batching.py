@@ -31,7 +31,7 @@ class Completion(NamedTuple):
     ids: Sequence[int]
     """The sampled ids, with the stop token if one ended the completion."""
     logprobs: Sequence[float]
-    """Their log-probs, at the request's temperature."""
+    """The log-probs of the sampled ids, at the request's temperature."""
 
 
 class Backend(Protocol):
@@ -70,7 +70,10 @@ class BatchingEngine:
         self._running: set[asyncio.Future[list[Completion]]] = set()
 
     async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
-        """`batch_invariant` is not honoured, as for any language model: the back end chooses what runs together."""
+        """Sample a completion for each prompt.
+
+        `batch_invariant` is not honoured, as for any language model: the back end chooses what runs together.
+        """
         requests = await asyncio.to_thread(list, _requests(obs, keys, temperature))
         async with self._lock:
             if not self._has_cache:
@@ -112,13 +115,16 @@ class BatchingEngine:
             self._has_cache = False
 
     async def wake(self) -> None:
-        """The cache waits for the first decision, so that the trainer still has room while it sends its weights."""
+        """Bring the weights back to the GPU.
+
+        The cache waits for the first decision, so that the trainer still has room while it sends its weights.
+        """
         async with self._idle():
             await self._backend.wake_weights()
 
     @asynccontextmanager
     async def _idle(self) -> AsyncIterator[None]:
-        """Decisions under way finish first, and new ones wait."""
+        """Run the body while no request does. Decisions under way finish first, and new ones wait."""
         async with self._lock:
             if self._running:
                 await asyncio.wait(self._running)

@@ -34,7 +34,7 @@ class Model:
         self.max_tokens = min(config.max_episode_tokens, vocabulary.context or config.max_episode_tokens)
 
     def as_stored(self, bucket: Bucket) -> Bucket:
-        """Copies in the engine's precision, named and split as in a checkpoint: a mixture's experts come apart.
+        """Return copies in the engine's precision, named and split as in a checkpoint: a mixture's experts come apart.
 
         A buffer keeps its type. Rounded, DeepSeek's router bias would choose other experts than the trainer's does.
         """
@@ -48,7 +48,7 @@ class Model:
         }
 
     def write_adapter(self, tensors: Bucket, folder: Path) -> None:
-        """The trainer's LoRA matrices, as peft would save them."""
+        """Write the trainer's LoRA matrices as peft would save them."""
         stored, targets = {}, set()
         for name, tensor in tensors.items():
             layer, _, matrix = name.removesuffix(".default.weight").rpartition(".")
@@ -61,7 +61,10 @@ class Model:
         save_file(stored, folder / "adapter_model.safetensors")
 
     def _stored_layer(self, layer: str) -> str:
-        """An engine adapts only the language model's linear layers, and only those that a checkpoint stores whole."""
+        """Return the name that a checkpoint has for an adapted layer.
+
+        An engine adapts only the language model's linear layers, and only those that a checkpoint stores whole.
+        """
         module, stored = self._meta_model.get_submodule(layer.replace(".base_layer", "")), {}
         if isinstance(module, nn.Linear | Conv1D) and module in self._meta_model.get_decoder().modules():
             stored = revert_weight_conversion(self._meta_model, {f"{layer}.weight": module.weight})
@@ -74,5 +77,8 @@ class Model:
 
 
 def _folder(path: str) -> str:
-    """Given a hub name, an engine would ask the hub about files that are already here."""
+    """Return a model's local folder.
+
+    Given a hub name, an engine would ask the hub about files that are already here.
+    """
     return str(Path(cached_file(pretrained.source("policy.path", path), "config.json", local_files_only=True)).parent)

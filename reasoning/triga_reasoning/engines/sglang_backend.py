@@ -20,7 +20,7 @@ from triga_reasoning.engines.batching import Completion, Request
 from triga_reasoning.engines.model import Model
 
 _RESERVED = 8
-"""SGLang keeps a few tokens of its context from every request."""
+"""The number of tokens of its context that SGLang keeps back from every request."""
 
 
 class SGLang:
@@ -104,7 +104,10 @@ class SGLang:
         await self._call(self._engine.load_lora_adapter, self._adapter, str(folder))
 
     async def clear_cache(self) -> None:
-        """SGLang refuses until it is idle, which may be a step after its last answer: it starts each step ahead."""
+        """Empty the prefix cache.
+
+        SGLang refuses until it is idle, which may be a step after its last answer: it starts each step ahead.
+        """
         for _ in range(100):
             if await self._call(lambda: self._engine.flush_cache().success):
                 return
@@ -122,7 +125,10 @@ class SGLang:
         await self._call(self._engine.resume_memory_occupation)
 
     async def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """SGLang reports a failure in what it returns: an object with `success`, or a pair that starts with it."""
+        """Call a blocking method in the engine's thread, and raise if it fails.
+
+        SGLang reports a failure in what it returns: an object with `success`, or a pair that starts with it.
+        """
         result = await asyncio.wrap_future(self._thread.submit(partial(method, *arguments, **options)))
         if not (result[0] if isinstance(result, tuple) else getattr(result, "success", True)):
             raise RunError(f"SGLang's {method.__name__} failed: {result}")

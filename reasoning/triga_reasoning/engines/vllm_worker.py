@@ -18,7 +18,10 @@ BACKEND = "triga"
 
 class Extension:
     def end_with(self, owner: int) -> None:
-        """vLLM's processes outlive an owner that is killed, and keep its GPU. They all end when one worker does."""
+        """End this worker when the process `owner` ends.
+
+        vLLM's processes outlive an owner that is killed, and keep its GPU. They all end when one worker does.
+        """
 
         def watch(process: psutil.Process) -> None:
             process.wait()
@@ -39,7 +42,7 @@ class Transfer(WeightTransferEngine):
     init_info_cls, update_info_cls = WeightTransferInitInfo, Update
 
     def init_transfer_engine(self, init_info: Any) -> None:
-        """There is nothing to connect."""
+        """Do nothing, since the weights come with each call, and there is nothing to connect."""
 
     def start_weight_update(self) -> None:
         initialize_layerwise_reload(self.model)
@@ -53,7 +56,7 @@ class Transfer(WeightTransferEngine):
         finalize_layerwise_reload(self.model, self.model_config)
 
     def shutdown(self) -> None:
-        """Nor anything to close."""
+        """Do nothing, since there is no connection to close."""
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, Transfer)

@@ -96,7 +96,7 @@ class Problems:
         results = await asyncio.gather(*map(self._turn, slots.tolist(), chunks.rows()))
 
         def column(name: str, kind: type = float) -> np.ndarray:
-            """An episode that goes on has zeros."""
+            """Collect one field of the results. An episode that goes on has a zero there."""
             return np.array([result.get(name, 0) for result in results], dtype=kind)
 
         over, episodes = np.array(list(map(bool, results))), [self._episodes[slot] for slot in slots]
@@ -118,7 +118,7 @@ class Problems:
         )
 
     async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
-        """The row's worked solution, or else its bare answer, and a stop token."""
+        """Answer as an expert, with the row's worked solution or else its bare answer, and a stop token."""
         completions = []
         for problem in (self._episodes[slot].problem for slot in slots):
             text = problem.gold if self._whole else problem.solution or f"\\boxed{{{problem.gold}}}"
@@ -142,7 +142,10 @@ class Problems:
         return {name: Packed.of(rows) for name, rows in columns.items() if rows}
 
     async def _turn(self, slot: int, ids: np.ndarray) -> dict[str, Any]:
-        """The verdict and the reward; nothing if the episode goes on."""
+        """Take one completion.
+
+        Return its verdict and its reward, or nothing if it calls a tool and the episode goes on.
+        """
         episode, stop = self._episodes[slot], int(ids[-1])
         finished, asked = stop in self._stop_ids, episode.prompt.ids
         said = self._tokenizer.decode(ids[:-1] if finished else ids, skip_special_tokens=True)

@@ -74,7 +74,7 @@ class Prompts:
         return kept
 
     def after_tools(self, replies: Sequence[str], stop: int) -> np.ndarray:
-        """The ids between a completion, which ended with `stop`, and the model's next turn."""
+        """Return the ids between a completion, which ended with `stop`, and the model's next turn."""
         replies = list(map(self._without_special_tokens, replies))
         said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
         text = self._chat([*said, *({"role": "tool", "content": reply} for reply in replies)]).partition(_SAID)[2]
@@ -82,7 +82,10 @@ class Prompts:
         return np.array(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int64)
 
     def _without_special_tokens(self, text: str) -> str:
-        """A tool may echo the model, and must not end a turn. Taking one token out can join the halves of another."""
+        """Remove the special tokens from a tool's reply.
+
+        A tool may echo the model, and must not end a turn. Taking one token out can join the halves of another.
+        """
         added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
         specials = sorted({*self._tokenizer.all_special_tokens, *added})
         while found := next((special for special in specials if special and special in text), None):

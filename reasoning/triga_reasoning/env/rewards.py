@@ -23,7 +23,10 @@ _KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 class Rewards:
-    """`names` are the measures under which several parts are logged."""
+    """Computes a completion's reward.
+
+    If that has several parts, `names` are the metrics under which they are logged.
+    """
 
     def __init__(self, config: RewardConfig) -> None:
         self._parts, self._weights = config.parts, config.weights or [1.0] * len(config.parts)
@@ -36,7 +39,7 @@ class Rewards:
         self._pool = ProcessPoolExecutor(processes, spawn, _prepare_process) if processes else None
 
     async def __call__(self, problem: Problem, completion: str, correct: bool) -> dict[str, Any]:
-        """The `reward`, each part under `names`, and as `details` whatever else the functions returned."""
+        """Return the `reward`, each part under `names`, and as `details` whatever else the functions returned."""
         results = await asyncio.gather(*(self._part(part, problem, completion, correct) for part in self._parts))
         scores = [score for score, _ in results]
         details = {key: value for _, more in results for key, value in more.items()}
@@ -48,7 +51,7 @@ class Rewards:
         }
 
     def close(self) -> None:
-        """A shutdown alone would wait for a function that has hung."""
+        """Kill the reward processes. A shutdown alone would wait for a function that has hung."""
         if self._pool:
             processes = list(self._pool._processes.values())
             self._pool.shutdown(wait=False, cancel_futures=True)

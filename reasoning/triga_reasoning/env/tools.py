@@ -30,7 +30,7 @@ class Tools:
             self._functions[function.__name__] = function
 
     async def answer(self, completion: str) -> list[str]:
-        """A reply to each call outside <think>. What goes wrong is the model's to read."""
+        """Return a reply to each call outside <think>. What goes wrong is the model's to read."""
         spoken = completion.rpartition("</think>")[2].partition("<think>")[0]
         return await asyncio.gather(*map(self._call, _CALL.findall(spoken)[:_MOST_CALLS]))
 

@@ -17,10 +17,10 @@ _DEGREES = re.compile(r"([\d.]+) ?\^\\circ")
 
 
 class _Parser(_Latex2Sympy):
-    """math-verify's, less the readings that are unsafe or wrong."""
+    """math-verify's parser of LaTeX, without the readings that are unsafe or wrong."""
 
     def parse_number(self, text: str) -> sympy.Expr:
-        """The original hands the text to eval, and rounds decimals."""
+        """Read a number exactly. math-verify hands the text to eval, and rounds decimals."""
         return sympy.Rational(*Fraction(text).as_integer_ratio())
 
     def create_symbol(self, text: str, enforce_case: bool = False) -> sympy.Expr:
@@ -28,25 +28,25 @@ class _Parser(_Latex2Sympy):
         return {"e": sympy.E, "i": sympy.I}.get(name) or sympy.Symbol(name)
 
     def convert_postfix_list(self, arr: list[Any], i: int = 0) -> sympy.Expr:
-        """The original reads 2(3) as a mixed number, 5."""
+        """Read neighbouring terms as a product. math-verify reads 2(3) as a mixed number, 5."""
         return sympy.Mul(*map(self.convert_postfix, arr), evaluate=False)
 
     def convert_expr(self, expr: Any) -> sympy.Expr:
-        """Evaluated at once, so that a division by zero cannot cancel."""
+        """Evaluate an expression at once, so that a division by zero cannot cancel."""
         value = super().convert_expr(expr).doit()
         if value.has(sympy.zoo, sympy.nan, sympy.oo, -sympy.oo):
             raise ValueError("undefined")
         return value
 
     def convert_func(self, func: Any) -> sympy.Expr:
-        """The original takes the complex cube root of a negative number."""
+        """Take an odd root of a negative number as real. math-verify takes the complex one."""
         if func.FUNC_SQRT() and func.root:
             base, degree = self.convert_expr(func.base), self.convert_expr(func.root)
             return -sympy.root(-base, degree) if base.is_negative and degree.is_odd else sympy.root(base, degree)
         return super().convert_func(func)
 
     def convert_func_arg(self, arg: Any) -> sympy.Expr:
-        """Without brackets, the original takes all of 2/2 in ln 2/2. Nothing says where such an argument ends."""
+        """Refuse a function's argument whose end is unclear, as in ln 2/2. math-verify takes all of 2/2."""
         if not hasattr(arg, "expr") and (arg.mp_nofunc().getChildCount() > 1 or re.search(r"[^{]\(", arg.getText())):
             raise ValueError("ambiguous")
         return super().convert_func_arg(arg)

@@ -49,7 +49,7 @@ def _states(statement: Answer, value: Answer, algebra: Algebra) -> bool:
 
 
 def _coordinates(members: Sequence[Answer]) -> list[Answer]:
-    """The value of each unknown that a list names, in alphabetical order. Roots x_1 and x_2 are one unknown."""
+    """Return the value of each unknown that a list names, in alphabetical order. Roots x_1 and x_2 are one unknown."""
     named = {}
     for member in members:
         match member:

@@ -21,7 +21,7 @@ _AFTERTHOUGHT = re.compile(
 
 
 def final_answer(completion: str) -> str | None:
-    """The last box or #### line outside <think>. None if it is unclosed, or only one of several candidates."""
+    """Return the last box or #### line outside <think>. None if it is unclosed, or only one of several candidates."""
     *thoughts, rest = completion.split("</think>")
     text = "".join(part[: max(0, part.find("<think>"))] for part in thoughts) + rest
     if "<think>" in rest or (boxes := _boxes(text)) is None:
@@ -44,7 +44,10 @@ def final_answer(completion: str) -> str | None:
 
 
 def _joins_candidates(between: str) -> bool:
-    """Any other prose between two answers makes the later one a correction."""
+    """Return whether the text between two answers offers them both.
+
+    Any other prose between two answers makes the later one a correction.
+    """
     is_hedge = len(between) <= _CLAUSE and _HEDGE.search(between) and not _CORRECTION.search(between)
     return bool(is_hedge or _FILLER.fullmatch(between))
 

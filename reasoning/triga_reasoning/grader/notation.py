@@ -60,7 +60,7 @@ _SYNONYMS = _rules(
 
 
 def plain(text: str) -> str:
-    """Without fonts, spacing and delimiters, and with every argument in braces."""
+    """Rewrite an answer without fonts, spacing and delimiters, and with every argument in braces."""
     if text.isdecimal():
         return text
     for spelling, usual in _SPELLINGS.items():
@@ -75,5 +75,5 @@ def plain(text: str) -> str:
 
 
 def squeezed(text: str) -> str:
-    """Without spaces, except those that part two digits."""
+    """Remove all spaces, except those that part two digits."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)

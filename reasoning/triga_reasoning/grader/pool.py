@@ -61,7 +61,10 @@ class Pool:
         self._workers: dict[int, _Worker] = {}
 
     async def equal(self, answer: str, gold: str) -> bool:
-        """Raises TimeoutError, or ChildProcessError if the worker fails. Waiting for a worker is not timed."""
+        """Have a worker compare two answers.
+
+        It raises TimeoutError, or ChildProcessError if the worker fails. Waiting for a free worker is not timed.
+        """
         return await asyncio.wrap_future(self._threads.submit(self._equal, answer, gold))
 
     async def close(self) -> None:

@@ -86,7 +86,7 @@ def number(text: str) -> Fraction | None:
 
 
 def measured(text: str) -> tuple[str, str]:
-    """A value, and its unit spelt out, which is empty if it has none."""
+    """Return a value, and its unit spelt out, which is empty if it has none."""
     if price := re.fullmatch(r"(-?) ?\\\$ ?([^$]*)", text):
         value, rest = measured(price[1] + price[2])
         return value, rest if "dollar" in rest else f"dollar {rest}".strip()

@@ -23,7 +23,10 @@ Answer = Group | str
 
 
 def read(text: str, depth: int = 0) -> Answer:
-    """`text` is plain. What has no structure comes back as it is."""
+    """Parse an answer, as `plain` gives it, into tuples, sets and equations.
+
+    One with no structure comes back as it is.
+    """
 
     def group(kind: str, parts: Iterable[str]) -> Group:
         return Group(kind, tuple(read(part, depth + 1) for part in parts))
@@ -65,7 +68,7 @@ def is_name(answer: Answer) -> bool:
 
 
 def alphabetical(names: Iterable[str]) -> list[str]:
-    """The order of coordinates: Latin letters, then Greek."""
+    """Return the order of coordinates: Latin letters, then Greek."""
     return sorted(names, key=lambda name: (len(name), name))
 
 
@@ -96,7 +99,7 @@ def _members(text: str) -> list[str]:
 
 
 def _inequality(sides: tuple[Answer, ...], signs: list[str]) -> Group | None:
-    """In ascending order, and as an interval if it bounds one variable by constants."""
+    """Put an inequality in ascending order, or turn it into an interval if it bounds one variable by constants."""
     if set(signs) <= {">", "\\ge"}:
         sides, signs = sides[::-1], [{">": "<", "\\ge": "\\le"}[sign] for sign in reversed(signs)]
     if not set(signs) <= {"<", "\\le"} or len(signs) != len(sides) - 1:
@@ -112,7 +115,7 @@ def _inequality(sides: tuple[Answer, ...], signs: list[str]) -> Group | None:
 
 
 def _union(alternatives: tuple[Answer, ...]) -> Group | None:
-    """If each puts the same variable in an interval."""
+    """Join alternatives into a union, if each of them puts the same variable in an interval."""
     ranges = [each.items for each in alternatives if isinstance(each, Group) and each.kind == "in"]
     if len(ranges) < len(alternatives) or len({name for name, _ in ranges}) > 1:
         return None

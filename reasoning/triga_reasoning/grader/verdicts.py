@@ -9,7 +9,7 @@ from triga_reasoning.grader.extraction import final_answer
 from triga_reasoning.grader.pool import Pool
 
 _LONG = 4096
-"""Characters. A longer completion is read off the event loop."""
+"""The number of characters above which a completion is read off the event loop."""
 
 
 class Verdict(NamedTuple):
@@ -27,8 +27,11 @@ class Grader:
         self._pool = Pool(timeout_s, memory_mb, processes)
 
     async def grade(self, completion: str, gold: str, *, whole: bool = False) -> Verdict:
-        """With `whole`, the completion is the answer, and needs no box. It gets no algebra, which would pay for
-        repeating a sum."""
+        """Grade a completion against the gold answer.
+
+        With `whole`, the completion is the answer, and needs no box. It gets no algebra, which would pay for repeating
+        a sum.
+        """
         if len(completion) > _LONG:
             verdict, is_open = await asyncio.to_thread(_quickly, completion, gold, whole)
         else:
@@ -44,7 +47,7 @@ class Grader:
 
     @staticmethod
     def unusable(golds: Sequence[str]) -> list[int]:
-        """The indices of those that, boxed, are not correct against themselves."""
+        """Return the indices of the gold answers that, if a model boxed them, would not count as correct."""
         failing = {gold for gold in set(golds) if not grade(f"\\boxed{{{gold}}}", gold).correct}
         return [index for index, gold in enumerate(golds) if gold in failing]
 
@@ -59,7 +62,7 @@ def grade(completion: str, gold: str, *, whole: bool = False) -> Verdict:
 
 
 def _quickly(completion: str, gold: str, whole: bool) -> tuple[Verdict, bool]:
-    """A verdict, and whether algebra could change it."""
+    """Grade by the quick rules. Return the verdict, and whether algebra could change it."""
     wanted_algebra = False
 
     def note(*_: object) -> bool:

@@ -24,7 +24,10 @@ if not HAS_TRANSFORMER_ENGINE:
 
 
 def stages(layers: int, count: int) -> list[range]:
-    """The first stage, which also holds the embedding, is never one of the longer."""
+    """Divide the layers among the pipeline's stages.
+
+    The first stage, which also holds the embedding, is never one of the longer.
+    """
     return [range(*bounds) for bounds in itertools.pairwise(layers * stage // count for stage in range(count + 1))]
 
 
@@ -120,7 +123,10 @@ def _settings(model: Any, config: MegatronConfig, runs: list[range], dtype: torc
 
 
 def _layer(source: Any, settings: Any, fast: bool) -> Any:
-    """Norms are never fused into a linear layer, so the weights have the same names with Transformer Engine."""
+    """Return the specification of one transformer layer.
+
+    Norms are never fused into a linear layer, so the weights have the same names with Transformer Engine.
+    """
     backend = LocalSpecProvider()
     if fast:
         from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
@@ -143,7 +149,10 @@ def _layer(source: Any, settings: Any, fast: bool) -> Any:
 
 
 def _forget_routing(mixture: Any, *_: Any) -> None:
-    """The dispatcher keeps its last routing, which would hold on to all of a recomputed layer's activations."""
+    """Clear what a mixture's dispatcher keeps after a forward pass.
+
+    The dispatcher keeps its last routing, which would hold on to all of a recomputed layer's activations.
+    """
     mixture.token_dispatcher.probs = None
 
 

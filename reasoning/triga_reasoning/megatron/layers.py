@@ -30,7 +30,10 @@ class Attention(nn.Module):
         self._group = pg_collection.cp
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_inputs: AttentionInputs, **_: Any) -> Tensor:
-        """[width, rows, heads, size] each, to [width, rows, heads x size]."""
+        """Attend.
+
+        Queries, keys and values are each [width, rows, heads, size], and the result is [width, rows, heads x size].
+        """
         key, value = (part.repeat_interleave(query.shape[2] // part.shape[2], 2) for part in (key, value))
         query, key, value = (self._trade(part, split=2, join=0) for part in (query, key, value))
         query, key, value = (
@@ -58,7 +61,10 @@ def _rotate(heads: Tensor, attention_inputs: AttentionInputs) -> Tensor:
 
 
 def _replicated(config: Any, *shape: int) -> nn.Parameter:
-    """Each tensor-parallel rank applies it to its part of the sequence, so Megatron must add up their gradients."""
+    """Make a parameter that every tensor-parallel rank holds whole.
+
+    Each tensor-parallel rank applies it to its part of the sequence, so Megatron must add up their gradients.
+    """
     weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
     weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return weight

@@ -65,7 +65,7 @@ class TensorMapping:
     blocks: int
     """Several tensors are each cut into this many blocks of rows, which then take turns."""
     copy: bool = False
-    """A tied output layer on another stage than the embedding."""
+    """Whether this is a tied output layer, on another stage than the embedding that it copies."""
 
     @property
     def group(self) -> Any:
@@ -84,7 +84,7 @@ class TensorMapping:
         return [getattr(getattr(module, leaf), f"weight{number}") for number in range(module.num_local_experts)]
 
     def cut(self, read: Reader) -> Iterator[Tensor]:
-        """This rank's values, one for each of `held`."""
+        """Return this rank's values, one for each of `held`."""
         rank, size = self.group.rank(), self.group.size()
         if self.split == "experts":
             ((name, (experts, *_)),) = self.shapes.items()
@@ -98,7 +98,7 @@ class TensorMapping:
         yield whole if self.split == "whole" else whole.chunk(size, int(self.split == "columns"))[rank]
 
     def join(self, values: Sequence[Tensor], *, all_experts: bool = True) -> dict[str, Tensor]:
-        """The inverse of `cut`, for every rank of the stage to call."""
+        """Put transformers' tensors together again, as the inverse of `cut`. Every rank of the stage must call it."""
         whole = torch.stack(list(values)) if self.split == "experts" else values[0]
         if self.group.size() > 1 and self.split != "whole" and (all_experts or self.split != "experts"):
             parts = whole.new_empty(self.group.size(), *whole.shape)
@@ -114,7 +114,10 @@ class TensorMapping:
 def tensor_mappings(
     model: Any, tensors: Mapping[str, Tensor], tensor_parallel: int, pipeline_parallel: int
 ) -> list[TensorMapping]:
-    """Every stage's. `model` is a transformers config, and `tensors` need only have that model's names and shapes."""
+    """Map each Megatron tensor, on every stage, to its tensors in transformers.
+
+    `model` is a transformers config, and `tensors` need only have that model's names and shapes.
+    """
     found, last = [], pipeline_parallel - 1
 
     def add(name: str, stage: int, pattern: str, split: Split, copy: bool = False) -> None:

@@ -17,7 +17,7 @@ from torch.optim.adamw import adamw
 from triga.config import OptimConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-"""torch's names, as checkpoints have them."""
+"""The names of Adam's two moments, as torch and the checkpoints have them."""
 
 
 class _AdamW(torch.optim.Optimizer):
@@ -102,7 +102,7 @@ class Optimizer:
 
     @torch.no_grad()
     def get(self, parameter: Tensor, field: str) -> Tensor:
-        """The inverse of `put`, for every replica to call."""
+        """Gather a parameter's optimiser state whole, as the inverse of `put`. Every replica must call it."""
         whole = torch.zeros_like(parameter, dtype=torch.float32)
         if parameter in self._ranges:
             span, fields = self._ranges[parameter]
@@ -112,7 +112,7 @@ class Optimizer:
 
 
 def replicas(*, expert: bool) -> Any:
-    """The group of ranks that hold the same parameters as this one."""
+    """Return the group of ranks that hold the same parameters as this one."""
     if expert:
         return parallel_state.get_expert_data_parallel_group()
     return parallel_state.get_data_parallel_group(with_context_parallel=True)

@@ -55,7 +55,7 @@ class Scorer:
         )
 
     def _stage(self, model: Any, packing: Packing) -> Tensor:
-        """[this rank's width, rows, hidden]."""
+        """Run this pipeline stage, and return [this rank's width, rows, hidden]."""
         ids, positions = packing.ids, packing.positions
         positions = torch.arange(ids.shape[1], device=ids.device)[None] if positions is None else positions
         angles = self._rotary(ids.new_empty(0, dtype=model.config.params_dtype), positions)
@@ -91,7 +91,10 @@ class Scorer:
         }
 
     def _log_probs(self, weight: Tensor, temperature: float, entropy: bool, rows: Tensor, ids: Tensor) -> Tensor:
-        """[1 or 2, tokens]. Ranks exchange three numbers a token, and never logits."""
+        """Return [1 or 2, tokens]: the log-probs, and the entropies if asked.
+
+        Ranks exchange three numbers a token, and never logits.
+        """
         first = self._tensor.rank() * len(weight)
         logits = F.linear(rows, weight[: self._vocabulary - first]).float() / temperature
         local = (ids - first).clamp(0, logits.shape[1] - 1)

@@ -14,7 +14,7 @@ from triga_reasoning.model import loading
 
 
 def published(path: str) -> Reader:
-    """A Hugging Face checkpoint. Most store each expert apart, and its gate apart from its up projection."""
+    """Read a Hugging Face checkpoint. Most store each expert apart, and its gate apart from its up projection."""
     opened = [safe_open(file, "pt") for file in loading.files(path)]
     if not opened:
         raise UserError(refusal(f"policy.path={path}, which has no safetensors"))
@@ -32,7 +32,7 @@ def published(path: str) -> Reader:
 
 
 def saved(pieces: Mapping[str, list[Tensor]], suffix: str = "") -> Reader:
-    """What `store.load` gives, whichever trainer wrote it."""
+    """Read a run's checkpoint, as `store.load` gives it, whichever trainer wrote it."""
 
     def read(name: str, expert: int | None) -> Tensor:
         if expert is None:

@@ -155,7 +155,10 @@ class MegatronTrainer(BaseTrainer):
         return isinstance(self._outline[next(iter(tensor_mapping.shapes))], nn.Parameter)
 
     def _marked(self, model: Any) -> Any:
-        """Megatron reads from a parameter which ranks add up its gradient, and which count it in the norm."""
+        """Mark each of the model's parameters with how it is split.
+
+        Megatron reads from a parameter which ranks add up its gradient, and which count it in the norm.
+        """
         for tensor_mapping in self._mine:
             for tensor in tensor_mapping.held(model):
                 vars(tensor).update(
@@ -172,7 +175,7 @@ class MegatronTrainer(BaseTrainer):
                 self._optimizer.put(tensor, "value", value)
 
     def _gathered(self) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor on every rank, one after another."""
+        """Yield every tensor whole, on every rank, one after another."""
         device, dtype = self._compute.device, self._compute.dtype
         for tensor_mapping in (each for each in self._tensor_mappings if not each.copy):
             if tensor_mapping.stage == self._pipeline.rank():
@@ -190,7 +193,7 @@ class MegatronTrainer(BaseTrainer):
                 yield name, tensor
 
     def _share(self, field: str) -> dict[str, Tensor]:
-        """What this rank writes. The ranks that end up with the same tensors share them by size."""
+        """Choose the tensors that this rank writes. The ranks that end up with the same tensors share them by size."""
         share: dict[str, Tensor] = {}
         dense = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
         groups = {False: dense, True: replicas(expert=True)}

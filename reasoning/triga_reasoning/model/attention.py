@@ -23,7 +23,7 @@ class Cache:
         self._layers: dict[int, list[Tensor]] = {}
 
     def extend(self, layer: int, *new: Tensor) -> list[Tensor]:
-        """Append keys and values to a layer's first `length`, and return all that it then has."""
+        """Append keys and values after a layer's first `length`, and return all that the layer then has."""
         end, held = self.length + new[0].shape[2], self._layers.get(layer) or [part[:, :, :0] for part in new]
         if end > held[0].shape[2]:
             held = self._layers[layer] = [pad(part, (0, 0, 0, end + _SPARE - part.shape[2])) for part in held]
@@ -41,12 +41,12 @@ class FixedCache(NamedTuple):
     """One layer's part of the tuned path's cache. It is given to the layer in place of a mask."""
 
     keys: Tensor
-    """[sequences, heads, cache length, size], as are the values."""
+    """The cached keys, as [sequences, heads, cache length, size]. The values have the same shape."""
     values: Tensor
     sequences: Tensor
     """[new tokens]: the sequence that each is written into."""
     positions: Tensor
-    """[new tokens]: and its place in that sequence."""
+    """[new tokens]: each one's place in the sequence that it is written into."""
     mask: TreeMask | Tensor
     """A row of prompts attends to itself. Single tokens attend to the cache, under [sequences, 1, 1, cache length]."""
 
@@ -59,7 +59,10 @@ class FixedCache(NamedTuple):
 
 
 def _attend_one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """The queries that share a key head stand in for tokens, so the keys are not copied for each."""
+    """Attend from one new token in each sequence.
+
+    The queries that share a key head stand in for tokens, so the keys are not copied for each.
+    """
     rows, heads, _, size = query.shape
     folded = query.reshape(rows, key.shape[1], -1, size)
     return scaled_dot_product_attention(folded, key, value, mask, scale=scale).reshape(rows, heads, 1, -1)

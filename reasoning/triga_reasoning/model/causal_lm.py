@@ -85,13 +85,16 @@ class CausalLM(Policy):
         return {name.removeprefix("model."): tensor for name, tensor in super().tensors().items()}
 
     def autocast_weights(self) -> set[nn.Parameter]:
-        """The output layer is often tied to the embeddings, so those are rounded with it."""
+        """Return the weights that mixed precision rounds.
+
+        The output layer is often tied to the embeddings, so those are rounded with it.
+        """
         outer = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
         decay_rates = {module.A_log for module in self.modules() if hasattr(module, "A_log")}  # read in float32
         return (matrices_in(self.blocks()) | {layer.weight for layer in outer}) - decay_rates
 
     def blocks(self) -> Sequence[nn.Module]:
-        """Without a vision tower's, which a rank with no image would not run."""
+        """Return the decoder's layers. A vision tower's are left out, since a rank with no image would not run them."""
         text = self.model.get_decoder() if self._image_processor else self.model
         return [module for module in text.modules() if isinstance(module, GradientCheckpointingLayer)]
 
@@ -156,7 +159,10 @@ class CausalLM(Policy):
         return states
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
-        """Each distinct prompt is read once, and a finished sequence leaves the batch."""
+        """Sample a completion for each prompt.
+
+        Each distinct prompt is read once, and a finished sequence leaves the batch.
+        """
         draws = seeds.uniform(keys, self.max_tokens)
         if self._fixed_decoder and self.packs_trees:
             ids, lengths, columns = self._fixed_decoder.generate(obs["prompt"].tuples(), draws, temperature)
@@ -199,7 +205,8 @@ class CausalLM(Policy):
         *,
         hidden: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Logits and values for each distinct prefix, and for each completion token, the prefix that predicts it.
+        """Return logits and values for each distinct prefix, and for each completion token, the prefix that predicts
+        it.
 
         The last is on the host.
         """
@@ -217,7 +224,7 @@ class CausalLM(Policy):
         return logits, values, predictor
 
     def vision_inputs(self, ids: Tensor, mask: Tensor, packed_images: Sequence[Tensor]) -> dict[str, Any]:
-        """The model's arguments for rows with these packed images."""
+        """Return the model's arguments for rows with these packed images."""
         options = move(self._image_processor.pixels(packed_images), ids.device) if self._image_processor else {}
         if "image_grid_thw" in options:
             kinds = (ids == self.model.config.image_token_id).int()
@@ -228,7 +235,10 @@ class CausalLM(Policy):
     def run(
         self, cells: Tensor, ids: Tensor, use_cache: bool = False, *, hidden: bool = False, **options: Any
     ) -> tuple[Tensor, Any, Any]:
-        """Float32 logits, or else `hidden` states, and values at `cells` of the flattened rows; and the model's cache.
+        """Run the model.
+
+        Return float32 logits, or else `hidden` states, and values, at the `cells` of the flattened rows; and the
+        model's cache.
 
         The cells are chosen in a hook on the output layer. The model's own forward pass still runs whole, with
         whatever it does to logits afterwards, such as capping or scaling them.
@@ -278,7 +288,10 @@ def _in_chunks(
 
 
 def _as_float32(module: nn.Module, ids: Any, embeddings: Tensor) -> Tensor:
-    """The residual stream of an engine with 16-bit weights is float32, as the trainer's is."""
+    """Cast the embeddings to float32.
+
+    The residual stream of an engine with 16-bit weights is float32, as the trainer's is.
+    """
     return embeddings.float()
 
 
@@ -293,7 +306,7 @@ def _images(columns: Columns) -> Sequence[Tensor]:
 
 
 def _sample(logprobs: Tensor, draws: Tensor) -> Tensor:
-    """Invert each row's cumulative distribution at its uniform draw."""
+    """Draw a token for each row, by inverting its cumulative distribution at its uniform draw."""
     cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])[:, 0]
     return tokens.clamp(max=logprobs.shape[1] - 1)  # A row of NaNs falls past the end. Its log-prob gives it away.

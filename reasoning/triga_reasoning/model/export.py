@@ -23,7 +23,7 @@ _BARE = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
 def write(
     policy: CausalLMConfig, config: TextConfig, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions
 ) -> None:
-    """The critic is left out."""
+    """Write a trained language model as a Hugging Face folder, without its critic."""
     if options.adapter and not policy.lora_rank:
         raise UserError("--adapter needs a run with policy.lora_rank. This one trained the whole model.")
     dtype = getattr(torch, options.dtype)
@@ -55,7 +55,7 @@ def write(
 
 
 def _write_tokenizer(policy: CausalLMConfig, config: TextConfig, vocabulary: Vocabulary, folder: Path) -> None:
-    """With a chat template that, left to itself, gives the prompts that the model was trained on."""
+    """Write the tokenizer, with a chat template that by default gives the prompts that the model was trained on."""
     tokenizer: Any = vocabulary.tokenizer
     if vocabulary.model.model_type in images.VLM_TYPES:
         processor = images.ImageProcessor(policy, vocabulary.model)

@@ -10,7 +10,10 @@ from triga.policy import ModelFlops, SharedPrefixes, flops_per_token
 
 
 def count(model: Any, blocks: Sequence[nn.Module], prompts: SharedPrefixes, completion_lengths: Tensor) -> ModelFlops:
-    """The decisions that have the same prompt share its cost. A vision tower is not counted."""
+    """Count the arithmetic of scoring some completions.
+
+    The decisions that have the same prompt share its cost. A vision tower is not counted.
+    """
     settings = model.config.get_text_config()
     weights = [weight for block in blocks for weight in block.parameters()]
     per_token: float = flops_per_token((weight for weight in weights if weight.dim() == 2), backward=True)

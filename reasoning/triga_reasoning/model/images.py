@@ -28,7 +28,7 @@ def pack(files: Sequence[bytes]) -> np.ndarray:
 
 
 def unpack(row: Tensor | np.ndarray) -> list[Image.Image]:
-    """Upright, and with any transparency on white, as a diagram is drawn."""
+    """Decode a row's images. They come upright, and with any transparency on white, as a diagram is drawn."""
     stream, images = io.BytesIO((row.cpu().numpy() if isinstance(row, Tensor) else row).tobytes()), []
     while size := int.from_bytes(stream.read(8), "little"):
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(stream.read(size)))).convert("RGBA")
@@ -38,7 +38,7 @@ def unpack(row: Tensor | np.ndarray) -> list[Image.Image]:
 
 class ImageProcessor:
     def __init__(self, config: CausalLMConfig, model: Any) -> None:
-        """model: its transformers config."""
+        """Load the image processor of a model, whose transformers config is `model`."""
         self._token, self._processor = model.image_token_id, None
         options = {**config.image_options, "backend": "pil"}  # so that torchvision's presence changes no pixel
         self.image_processor = pretrained.load(AutoImageProcessor, "policy.path", config.path, **options)
@@ -54,7 +54,9 @@ class ImageProcessor:
             self._processor.image_processor = self.image_processor
 
     def expand(self, text: str, ids: Sequence[int], images: list[Image.Image]) -> list[int]:
-        """A prompt, given as both text and ids, with all the tokens of each image in place of its one."""
+        """Replace each image's one token in a prompt, which is given as both text and ids, with all that image's
+        tokens.
+        """
         if (places := list(ids).count(self._token)) != len(images):
             raise ValueError(f"its prompt has places for {places} images, and it has {len(images)}")
         if self._processor:
@@ -64,7 +66,7 @@ class ImageProcessor:
         return [copy for id in ids for copy in [id] * (next(cells) if id == self._token else 1)]
 
     def pixels(self, rows: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The model's arguments for these rows of packed images, in order."""
+        """Return the model's arguments for these rows of packed images, in order."""
         images = [found for found in map(unpack, rows) if found]
         return dict(self.image_processor(images, return_tensors="pt")) if images else {}
 

@@ -20,7 +20,10 @@ from triga_reasoning.model.images import VLM_TYPES
 
 
 def settings(config: CausalLMConfig) -> Any:
-    """The model's transformers config. An architecture that transformers has never uses the checkpoint's code."""
+    """Return the model's transformers config.
+
+    An architecture that transformers has never uses the checkpoint's code.
+    """
     try:
         found = pretrained.load(AutoConfig, "policy.path", config.path)
     except UserError:
@@ -37,7 +40,7 @@ def settings(config: CausalLMConfig) -> Any:
 
 
 def load(config: CausalLMConfig, dtype: torch.dtype, *, meta_init: bool) -> Any:
-    """Trainable weights in float32, and frozen ones in the precision of the arithmetic.
+    """Load a model, with its trainable weights in float32, and its frozen ones in the precision of the arithmetic.
 
     If `meta_init`, the checkpoint's parameters stay on `meta`, for `stream` to give. That takes safetensors.
     """
@@ -63,7 +66,7 @@ def load(config: CausalLMConfig, dtype: torch.dtype, *, meta_init: bool) -> Any:
 
 
 def lora(config: CausalLMConfig, model: Any) -> Any:
-    """peft's settings. A vision tower gets no adapters, since engines apply none there."""
+    """Return peft's settings for LoRA. A vision tower gets no adapters, since engines apply none there."""
     from peft import LoraConfig
 
     # A state-space mixer reads some of its layers' weights directly, which would bypass their adapters.
@@ -88,7 +91,7 @@ def _add_adapters(config: CausalLMConfig, model: Any) -> None:
 
 
 def stream(path: str, model: Any) -> Iterator[tuple[str, Tensor]]:
-    """The checkpoint's tensors under `model`'s names, a layer at a time.
+    """Yield the checkpoint's tensors under `model`'s names, a layer at a time.
 
     They go through transformers' own conversions, which rename tensors and stack the experts of a mixture.
     """
@@ -115,7 +118,7 @@ def stream(path: str, model: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def files(path: str) -> list[str]:
-    """The checkpoint's safetensors files, fetched if they are not cached. None if it has none."""
+    """Return the checkpoint's safetensors files, fetched if they are not cached. None if it has none."""
     source = pretrained.source("policy.path", path)
     for offline in (True, False):
         with suppress(OSError):

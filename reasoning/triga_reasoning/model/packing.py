@@ -15,7 +15,7 @@ _IN_PROMPT = -1
 
 class Packing(NamedTuple):
     ids: Tensor
-    """[rows, width], padded on the right."""
+    """The token ids, as [rows, width], padded on the right."""
     positions: Tensor | None
     mask: Tensor | None
     """[rows, 1, width, width]: who attends to whom. None, like `positions`, if each row is one plain sequence."""
@@ -47,7 +47,9 @@ def pack(
     hidden_size: int = 1024,
     multiple: int = 1,
 ) -> Packing:
-    """With `share`, a row holds several sequences, and a prompt or a completion that repeats stands in it once.
+    """Lay prompts and their completions out in rows.
+
+    With `share`, a row holds several sequences, and a prompt or a completion that repeats stands in it once.
 
     The width is the one that costs a model of `hidden_size` least, padded to a `multiple`.
     The prompt "P Q" with the completions "a b c" and "x y" becomes one row:
@@ -118,7 +120,9 @@ def _arrange(sequences: Sequence[_Sequence], limit: float) -> tuple[list[_Place]
 
 
 def _cheapest(sequences: Sequence[_Sequence], hidden_size: int) -> tuple[list[_Place], list[int]]:
-    """Narrow rows repeat prompts, and uneven ones are padded. Wide ones cost attention the square of their width.
+    """Choose the cheapest way to divide the sequences into rows.
+
+    Narrow rows repeat prompts, and uneven ones are padded. Wide ones cost attention the square of their width.
 
     Under a mask, attention costs a token about as much as the rest of a layer at a width of four times the hidden
     size. With none, the causal kernel skips half of it.

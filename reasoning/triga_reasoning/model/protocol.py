@@ -11,7 +11,7 @@ from triga_reasoning.model.packing import Ids
 
 class LanguageModel(Protocol):
     model: Any
-    """The model of transformers."""
+    """The transformers model that the policy wraps."""
     compiler: Compiler
     shares_groups: bool
 

@@ -15,9 +15,9 @@ from triga_reasoning.model import loading
 class Vocabulary:
     tokenizer: Any
     stop_ids: tuple[int, ...]
-    """The tokenizer's own comes first."""
+    """The ids that end a completion, with the tokenizer's own end token first."""
     size: int
-    """The model's, which the tokenizer's need not equal."""
+    """The size of the model's vocabulary, which the tokenizer's need not equal."""
     context: int | None
     """The most tokens that the model takes, if it says."""
     model: Any

@@ -37,12 +37,18 @@ class TreeRow(NamedTuple):
 
 
 def padded_width(tokens: int, device: torch.device) -> int:
-    """A row of a single block would be compiled apart, so a GPU's has at least two. A CPU's kernel has no blocks."""
+    """Return the width to which a packed row is padded.
+
+    A row of a single block would be compiled apart, so a GPU's has at least two. A CPU's kernel has no blocks.
+    """
     return round_up(tokens, 8) if device.type == "cpu" else max(2 * BLOCK, round_up(tokens, BLOCK))
 
 
 def pack_trees(prompts: Sequence[Ids], completions: Sequence[Ids], device: torch.device) -> TreeRow:
-    """A prompt that repeats stands in the row once, and so does a completion that repeats under it."""
+    """Pack prompts and their completions into one row, as trees.
+
+    A prompt that repeats stands in the row once, and so does a completion that repeats under it.
+    """
     trees: dict[Ids, dict[Ids, list[int]]] = {}
     for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         trees.setdefault(prompt, {}).setdefault(completion[:-1], []).append(number)
@@ -84,7 +90,7 @@ class TreeMask(NamedTuple):
         return cls(upload(row.ends, device), tuple(upload(table, device) for table in tables))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """Query, key and value are [1, heads, tokens, size].
+        """Attend within a packed row of trees. Query, key and value are [1, heads, tokens, size].
 
         A CPU has no backward pass for FlexAttention, and so fills in a dense mask.
         """

@@ -7,7 +7,7 @@ from triga.run.report.runs import Run
 
 
 def _late(values: list[float]) -> float:
-    """The mean of the last quarter."""
+    """Return the mean of the last quarter."""
     return fmean(values[-max(1, len(values) // 4) :]) if values else 0.0
 
 

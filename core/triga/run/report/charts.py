@@ -20,7 +20,7 @@ class Point(NamedTuple):
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Means over neighbours, for a long run."""
+    """Return means over neighbours, for a long run."""
     size = math.ceil(len(points) / _MOST_POINTS) or 1
     return [Point(*map(fmean, zip(*points[at : at + size], strict=True))) for at in range(0, len(points), size)]
 
@@ -35,7 +35,7 @@ def _ticks(low: float, high: float, least: float = 0.0) -> list[float]:
 
 
 def chart(title: str, curves: Sequence[Sequence[Point]], *, share: bool = False) -> str:
-    """A curve for each run; nothing if all are empty. A `share` lies between 0 and 1."""
+    """Draw a chart with a curve for each run, or nothing if all are empty. A `share` lies between 0 and 1."""
     curves = [_thinned(curve) for curve in curves]
     if not (points := [point for curve in curves for point in curve]):
         return ""

@@ -35,7 +35,7 @@ _MOST_SHOWN, _MOST_TASKS, _VIDEO_BYTES = 8, 200, 12 * 2**20
 
 @cache
 def _template() -> jinja2.Template:
-    """Everything but the charts is escaped."""
+    """Return the page's template, which escapes everything but the charts."""
     return jinja2.Template((resources.files(__package__) / "page.html").read_text("utf-8"), autoescape=True)
 
 
@@ -81,7 +81,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
 
 
 def command(targets: Sequence[str], to: str | None) -> None:
-    """`triga report`. Runs are named by what their paths do not share."""
+    """Run `triga report`. Each run is named by the part of its path that the others do not share."""
     folders = [RunFolder(Path(target)) for target in targets]
     paths = [folder.path.resolve() for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])

@@ -20,7 +20,7 @@ class Run:
     settings: dict[str, Any]
     lines: list[dict[str, Any]]
     evaluations: list[dict[str, Any]]
-    """The first and the last, if they differ."""
+    """The run's first evaluation, and its last if that is another."""
     changes: list[dict[str, Any]]
     """Each setting or file that a resume changed: its `step`, `key`, `before` and `after`."""
 

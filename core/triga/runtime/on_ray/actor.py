@@ -28,7 +28,7 @@ class Setup:
     cores: int
     env: Mapping[str, str]
     defaults: Mapping[str, str]
-    """Variables that the node's own take precedence over."""
+    """Environment variables for the worker, which it gets only where its node has not set them."""
     cwd: Path
     log: Path
 
@@ -85,7 +85,7 @@ class Host:
 
     @ray.method(concurrency_group="heartbeat")
     def heartbeat(self) -> Heartbeat:
-        """In a thread of its own, so that it answers during any call."""
+        """Report what the worker is doing. This has a thread of its own, so that it answers during any call."""
         return self._context.tracer.heartbeat()
 
     def _explain(self, error: Exception, text: str) -> Exception:
@@ -130,7 +130,10 @@ class Remote:
 
     @classmethod
     def spawn(cls, setup: Setup, strategy: Any) -> "Remote":
-        """Ray's own count of GPUs is the placement group's. Inside it, the plan says who sees which."""
+        """Start a worker in the placement group.
+
+        Ray's own count of GPUs is the placement group's. Inside it, the plan says who sees which.
+        """
         return cls(_HOST.options(scheduling_strategy=strategy).remote(setup), setup.name, setup.log)
 
     def at(self, target: str) -> "Remote":

@@ -123,7 +123,10 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
 
 
 async def _first_death(workers: Sequence[Remote]) -> Died | None:
-    """A worker that loses a peer may complain before Ray reports the death, which is the cause."""
+    """Return the death of any worker that has died.
+
+    A worker that loses a peer may complain before Ray reports the death, which is the cause.
+    """
     await asyncio.sleep(1)
     heartbeats = [asyncio.ensure_future(worker.heartbeat()) for worker in workers]
     await asyncio.wait(heartbeats, timeout=2)

@@ -44,7 +44,7 @@ class Receiver:
         await self.engine.load(self._buckets(), version)
 
     async def deliver(self, layout: Layout | None, open_ipc_handle: Callable[[], Tensor] | None = None) -> None:
-        """Returns once the bucket's memory is no longer needed. No `layout` ends the version."""
+        """Hand the engine one bucket, and return once its memory is free again. A `layout` of None ends the version."""
         taken: Future[None] = Future()
         self._inbox.put((layout, open_ipc_handle, taken))
         await asyncio.wrap_future(taken)
@@ -79,7 +79,7 @@ class Sender:
     loop: asyncio.AbstractEventLoop
 
     def send(self) -> None:
-        """Blocks, and so is for another thread than the loop's."""
+        """Send all the weights, a bucket at a time. It blocks, so it must not run in the event loop's thread."""
         for bucket in self.trainer.weights():
             if self.ipc_receivers or self.broadcast_receivers:
                 self._send(*pack(bucket))

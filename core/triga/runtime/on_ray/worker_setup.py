@@ -39,7 +39,10 @@ log = logging.getLogger(__name__)
 
 
 def send_tensors_as_arrays() -> None:
-    """Ray moves arrays without pickling them. A tensor arrives on the CPU, and a view without the rest of its base."""
+    """Have Ray serialise tensors as NumPy arrays.
+
+    Ray moves arrays without pickling them. A tensor arrives on the CPU, and a view without the rest of its base.
+    """
     ray.util.register_serializer(Tensor, serializer=_to_array, deserializer=_from_array)
 
 
@@ -48,7 +51,7 @@ def _to_array(tensor: Tensor) -> tuple[np.ndarray, torch.dtype, torch.Size]:
 
 
 def _from_array(parts: tuple[np.ndarray, torch.dtype, torch.Size]) -> Tensor:
-    """This is not a closure, which would be pickled anew with every tensor."""
+    """Rebuild a tensor from its bytes. As a closure, this would be pickled anew with every tensor."""
     tensor = torch.empty(parts[2], dtype=parts[1])
     as_bytes(tensor).numpy()[:] = parts[0]
     return tensor
@@ -125,7 +128,7 @@ class Rendezvous:
 
     @property
     def timeout(self) -> timedelta:
-        """Longer than the monitor's, which can say who is waiting for whom."""
+        """How long a collective may wait. It outlasts the monitor's deadline, whose message says who waits for whom."""
         return timedelta(seconds=min(2 * self.config.run.timeout_s + 60, 10**6))
 
     def store(self, name: str) -> dist.Store:

@@ -70,7 +70,9 @@ def _largest_fitting(share: Callable[[int], float], least: int, most: int) -> in
 
 
 def on_a_cpu(config: TrainerConfig, blocks: Sequence[nn.Module], tokens: int) -> MemoryFit:
-    """A CPU gains nothing from a larger micro-batch, and a trial that is too large gets the process killed.
+    """Choose how many layers a CPU recomputes, without a trial.
+
+    A CPU gains nothing from a larger micro-batch, and a trial that is too large gets the process killed.
 
     So the activations of these `tokens` are estimated, as each matrix's inputs and outputs in float32.
     """

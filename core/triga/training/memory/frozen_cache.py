@@ -55,7 +55,10 @@ class FrozenCache:
         }
 
     def _column(self, rows: Sequence[_Row]) -> Column:
-        """A ragged column's offsets are on the host, where its width can be found without waiting."""
+        """Join some decisions' cached rows into one column on the device.
+
+        A ragged column's offsets are on the host, where its width can be found without waiting.
+        """
         values = [upload(row.values, self._device) for row in rows]
         if rows[0].ragged:
             return Ragged.of(torch.cat(values), torch.tensor([len(row) for row in values]))

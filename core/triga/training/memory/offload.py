@@ -87,7 +87,10 @@ class CpuOffloader:
             return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _storages(self, tensors: Iterable[Tensor]) -> dict[int, torch.UntypedStorage]:
-        """A storage has one Python object for as long as that is held, so its `id` is a lasting key."""
+        """Return the distinct storages of those tensors that are on the device, by their `id`.
+
+        A storage has one Python object for as long as that is held, so its `id` is a lasting key.
+        """
         storages = {}
         for tensor in tensors:
             if tensor.device == self._compute.device:
@@ -97,7 +100,10 @@ class CpuOffloader:
         return storages
 
     def _allocate(self, nbytes: int) -> list[Tensor]:
-        """torch rounds pinned memory up to a power of two, so 90 MB are taken as 64 + 16 + 8 + 2."""
+        """Allocate host memory in pieces.
+
+        torch rounds pinned memory up to a power of two, so 90 MB are taken as 64 + 16 + 8 + 2.
+        """
         sizes = []
         while nbytes > _SMALLEST_PIECE:
             sizes.append(1 << (nbytes.bit_length() - 1))

@@ -19,7 +19,7 @@ _USABLE_MEMORY = 0.85
 
 @dataclass(frozen=True)
 class MemoryTrial:
-    """Every rank runs the same passes, and gets the same choice."""
+    """Measures what fits into the trainer's memory. Every rank runs the same passes, and gets the same choice."""
 
     config: TrainerConfig
     compute: Compute

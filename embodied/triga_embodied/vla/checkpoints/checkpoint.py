@@ -94,7 +94,7 @@ class Checkpoint:
         raise UserError(f"policy.path={self.path} holds no .safetensors file.{hint}")
 
     def _adapt(self, folder: Path) -> None:
-        """A PEFT adapter. It may also hold whole tensors, which replace the base's."""
+        """Add a PEFT adapter to the checkpoint. It may also hold whole tensors, which replace the base's."""
         if not (folder / "adapter_config.json").exists() and (folder / "lora_adapter").is_dir():
             folder /= "lora_adapter"
         config, file = files.read_json(folder / "adapter_config.json"), folder / "adapter_model.safetensors"

@@ -14,7 +14,7 @@ _WANTED = ("*.json", "*.safetensors", "*_checkpoint.pt", "*.model", "*.py", "par
 
 
 def parts(path: str) -> list[str]:
-    """`BASE`, or `BASE+ADAPTER`. A folder's own name may hold a plus."""
+    """Split `BASE+ADAPTER` into its two paths, or return `BASE` alone. A folder's own name may hold a plus."""
     if "+" not in path or Path(path).expanduser().exists():
         return [path]
     splits = [[path[:at], path[at + 1 :]] for at, character in enumerate(path) if character == "+"]
@@ -55,7 +55,7 @@ def _orbax(path: str) -> str:
 
 
 def readable(file: Path) -> Path:
-    """The file, if it is there and is not a stand-in for one."""
+    """Return the file, if it is there and is not a stand-in for one."""
     try:
         refuse_lfs_pointer(file)
     except OSError as error:

@@ -12,13 +12,16 @@ from triga_envs.errors import UserError, suggest
 Figures = Mapping[str, Any]
 """For each dimension: any of `mean`, `std`, `min`, `max`, `q01`, `q99`, and `mask`, false where none applies."""
 Statistics = dict[str, Figures]
-"""Under `action` and, if there are any, `state`."""
+"""A data set's figures for the `action` and, if it has any, for the `state`."""
 
 _OPENVLA, _OPENPI = {"action": "action", "state": "proprio"}, {"action": "actions", "state": "state"}
 
 
 def in_checkpoint(folder: Path, key: str | None) -> tuple[str, Statistics]:
-    """A fine-tuned OpenVLA's own are in dataset_statistics.json. Its config.json still has those of pretraining."""
+    """Return the name and the figures of a checkpoint's statistics.
+
+    A fine-tuned OpenVLA's own are in dataset_statistics.json. Its config.json still has those of pretraining.
+    """
     own = read_json(folder / "dataset_statistics.json", optional=True)
     for file in sorted(folder.rglob("norm_stats.json"), reverse=True):
         own[file.parent.relative_to(folder).as_posix().removeprefix("assets/")] = read_json(file).get("norm_stats")
@@ -50,7 +53,7 @@ def _choose(offered: Mapping[str, Any], key: str | None, origin: str) -> tuple[s
 
 
 def measure(rows: np.ndarray) -> dict[str, Any]:
-    """rows: [samples, dimensions]."""
+    """Compute the statistics of each dimension of [samples, dimensions]."""
     low, high = np.quantile(rows, [0.01, 0.99], axis=0)
     # A dimension that seldom moves, such as a gripper, can have equal quantiles. Its moves must stay in range.
     low, high = np.where(low < high, low, rows.min(0)), np.where(low < high, high, rows.max(0))
@@ -65,7 +68,10 @@ def unit(dimensions: int) -> dict[str, Any]:
 
 
 def write_openvla(folder: Path, key: str, statistics: Statistics) -> None:
-    """OpenVLA's own loader reads them from config.json, and its evaluation scripts from the file beside it."""
+    """Write the statistics in OpenVLA's two files.
+
+    OpenVLA's own loader reads them from config.json, and its evaluation scripts from the file beside it.
+    """
     entry = {key: {_OPENVLA[name]: figures for name, figures in statistics.items()}}
     config = read_json(folder / "config.json")
     write_json(folder / "config.json", config | {"norm_stats": (config.get("norm_stats") or {}) | entry})

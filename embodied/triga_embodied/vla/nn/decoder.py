@@ -29,7 +29,7 @@ class AttentionOptions(NamedTuple):
     """What a layer's attention is to do."""
 
     rope_cos_sin: Tensor
-    """[2, rows, tokens, 1, head size / 2]."""
+    """The cosines and sines of the rotary position embedding, as [2, rows, tokens, 1, head size / 2]."""
     mask: Tensor | None = None
     """[rows or 1, 1, queries or 1, keys]. Without it each query sees every key, unless it is `causal`."""
     causal: bool = False
@@ -104,7 +104,7 @@ class Layer(nn.Module):
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
-    """Queries, keys and values are each [rows, heads, tokens, head size]."""
+    """Compute attention, with grouped keys. Queries, keys and values are each [rows, heads, tokens, head size]."""
     rows, heads, count, head_size = queries.shape
     sharing = heads // keys.shape[1]
     if options.causal or sharing == 1:

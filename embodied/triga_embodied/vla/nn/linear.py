@@ -48,7 +48,7 @@ class Float32Linear(Linear):
 
 
 def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """A weight with its adapter, in float32."""
+    """Return a weight with its LoRA adapter added, in float32."""
     with full_precision():
         return weight.float() + scale * (up.flatten(1).float() @ down.flatten(1).float()).view_as(weight)
 
@@ -85,7 +85,7 @@ class ValueHead(nn.Module):
 
 
 def container(**members: nn.Module | Tensor) -> nn.Module:
-    """A module that only gives its members their published names. A tensor becomes a parameter."""
+    """Return a module that only gives its members their published names. A tensor becomes a parameter."""
     module = nn.Module()
     for name, member in members.items():
         setattr(module, name, nn.Parameter(member) if isinstance(member, torch.Tensor) else member)

@@ -11,7 +11,7 @@ from triga_embodied.vla.sizes import PATCH, PATCHES, VisionSizes
 
 
 def patches(pixels: Tensor) -> Tensor:
-    """[images, height, width, 3] to [images, patches, 3 x 14 x 14], row by row."""
+    """Cut [images, height, width, 3] into [images, patches, 3 x 14 x 14], row by row."""
     return pixels.unfold(1, PATCH, PATCH).unfold(2, PATCH, PATCH).flatten(3).flatten(1, 2)
 
 
@@ -83,7 +83,7 @@ class SiglipBlock(nn.Module):
 
 
 class SiglipTower(nn.Module):
-    """SigLIP as π0 reads it: whole."""
+    """The SigLIP vision tower with all its blocks, as π0 runs it."""
 
     def __init__(self, size: VisionSizes) -> None:
         super().__init__()

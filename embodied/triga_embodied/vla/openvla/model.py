@@ -41,7 +41,7 @@ class OpenVLAInputs(VLAInputs):
 
 
 def to_bins(actions: Tensor, count: int) -> Tensor:
-    """Indices into the action ids. A higher one is a lower value."""
+    """Turn normalised actions into bins, which index the action ids. A higher bin stands for a lower value."""
     edges = torch.from_numpy(np.linspace(-1, 1, count)).to(actions.device)
     return count - torch.bucketize(actions.clamp(-1, 1), edges, right=True)
 
@@ -54,7 +54,7 @@ class OpenVLA(VLA[OpenVLAInputs]):
     inputs_type = OpenVLAInputs
     low_precision_modules = ("vision_backbone", "projector", "language_model")
     pixel_statistics: Tensor
-    """[towers, mean and standard deviation, channels]."""
+    """What each vision tower normalises its pixels with, as [towers, mean and standard deviation, channels]."""
 
     def __init__(
         self, settings: VLAConfig, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
@@ -157,7 +157,7 @@ class OpenVLA(VLA[OpenVLAInputs]):
         return below.sum(-1).clamp(max=self.bins - 1)
 
     def encode_images(self, frames: Tensor) -> Tensor:
-        """[decisions, cameras x patches, both towers' features]."""
+        """Run both vision towers, and join their features as [decisions, cameras x patches, features]."""
         pixels, towers = frames.flatten(0, 1) / 255, self.vision_backbone.children()
         features = [
             tower((pixels - mean) / std) for tower, (mean, std) in zip(towers, self.pixel_statistics, strict=True)
@@ -168,12 +168,12 @@ class OpenVLA(VLA[OpenVLAInputs]):
         return embedding(ids, self.language_model.model.embed_tokens.weight)
 
     def embed_observations(self, inputs: OpenVLAInputs) -> list[Tensor]:
-        """The tokens between the start of the prompt and its text."""
+        """Return the tokens between the start of the prompt and its text."""
         features = self.encode_images(inputs.frames) if inputs.image_features is None else inputs.image_features
         return [self.projector(features)]
 
     def embed(self, inputs: OpenVLAInputs, *after: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The sequence, and where it is valid. Padding goes before the text, so that every row ends together."""
+        """Return the sequence, and where it is valid. Padding goes before the text, so that every row ends together."""
         ids, valid = self.pad_prompts(inputs.prompt, inputs.frames.device)
         before = [self.embed_tokens(torch.full_like(ids[:, :1], prompts.LLAMA_START)), *self.embed_observations(inputs)]
         x = torch.cat([part.float() for part in (*before, self.embed_tokens(ids[:, 1:]), *after)], 1)
@@ -184,7 +184,7 @@ class OpenVLA(VLA[OpenVLAInputs]):
         return x, nn.functional.pad(is_text[:, 1:], sides, value=True)
 
     def action_hidden_states(self, inputs: OpenVLAInputs) -> Tensor:
-        """[decisions, tokens, width]: the hidden state that predicts each action token."""
+        """Return the hidden state that predicts each action token, as [decisions, tokens, width]."""
         assert inputs.bins is not None
         x, valid = self.embed(inputs, self.embed_tokens(inputs.bins[:, :-1] + self.action_ids.start))
         return self.language_model.model(x, valid, causal=True, last_tokens=self.max_tokens)[0]
@@ -198,7 +198,10 @@ class OpenVLA(VLA[OpenVLAInputs]):
 
 
 def _pixel_statistics(file: Path) -> Tensor:
-    """The file's `means` and `stds` are ImageNet's. The ones applied, here, were rounded to bfloat16."""
+    """Read the mean and the standard deviation that each vision tower normalises its pixels with.
+
+    The file's `means` and `stds` are ImageNet's. The ones applied, here, were rounded to bfloat16.
+    """
     try:
         return torch.tensor([[tower["mean"], tower["std"]] for tower in files.read_json(file)["tvf_normalize_params"]])
     except (KeyError, TypeError, ValueError):

@@ -116,7 +116,10 @@ class OFT(OpenVLA):
         return super().embed_observations(inputs) + state
 
     def action_hidden_states(self, inputs: OpenVLAInputs) -> Tensor:
-        """Each action token's input is a zero vector. Its output is read one place earlier, as in a causal model."""
+        """Return the hidden states of a whole chunk, from one pass.
+
+        Each action token's input is a zero vector. Its output is read one place earlier, as in a causal model.
+        """
         frames, count = inputs.frames, self.horizon * self.robot.action_dims
         placeholders = torch.zeros(len(frames), count, self.width, device=frames.device)
         stop = self.embed_tokens(torch.full((len(frames), int(self.settings.stop_token)), _STOP, device=frames.device))

@@ -12,19 +12,22 @@ from triga_embodied.vla.sizes import FLOW_DIMS
 
 
 def embed_time(time: Tensor, width: int) -> Tensor:
-    """[rows] to [rows, width]. The shortest period is 0.004, which float32 would not resolve."""
+    """Embed [rows] times as [rows, width] sines and cosines.
+
+    The shortest period is 0.004, which float32 would not resolve.
+    """
     periods = 0.004 * 1000 ** torch.linspace(0, 1, width // 2, dtype=torch.float64, device=time.device)
     angles = 2 * math.pi * time.double()[:, None] / periods
     return torch.cat([angles.sin(), angles.cos()], 1).float()
 
 
 def training_time(uniform: Tensor) -> Tensor:
-    """0.001 + 0.999 Beta(1.5, 1), which favours the noisy end."""
+    """Turn uniform draws into times from 0.001 + 0.999 Beta(1.5, 1), which favours the noisy end."""
     return (0.001 + 0.999 * uniform ** (1 / 1.5)).float()
 
 
 def sde(x: Tensor, velocity: Tensor, time: Tensor, delta: float, level: float) -> tuple[Tensor, Tensor]:
-    """The mean and standard deviation of a step that adds noise, and drifts so as to keep the flow's marginals."""
+    """Return the mean and standard deviation of a step that adds noise, with a drift that keeps the flow's marginals."""
     variance = level**2 * time / (1 - time).clamp(min=delta)
     mean = x - delta * velocity - variance * delta / (2 * time) * (x + (1 - time) * velocity)
     return mean, (variance * delta).sqrt().expand_as(mean)

@@ -54,7 +54,7 @@ class DenoiseStep(NamedTuple):
     """Where the step leads without noise."""
     mean: Tensor
     std: Tensor
-    """With `mean`, the Gaussian that a noisy step draws from."""
+    """The standard deviation of the Gaussian, around `mean`, that a noisy step draws from."""
     hidden: Tensor
     """[decisions, horizon, width]: the expert's last states."""
 
@@ -155,7 +155,7 @@ class Pi0(VLA[Pi0Inputs]):
         return {"prefix_cache": cache} | ({} if prefix_mean is None else {"prefix_mean": prefix_mean})
 
     def draw_noise(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """[decisions, count, horizon, 32] normal draws, and a uniform one for each decision."""
+        """Return [decisions, count, horizon, 32] normal draws, and a uniform one for each decision."""
         noise = seeds.normal(keys, count * self.horizon * FLOW_DIMS).view(len(keys), count, self.horizon, FLOW_DIMS)
         return noise, seeds.uniform(seeds.key(keys), 1)[:, 0]
 
@@ -210,7 +210,10 @@ class Pi0(VLA[Pi0Inputs]):
         return tokens | self._value(hidden[:, None], prefix_mean)
 
     def _score_chain(self, inputs: Pi0Inputs, temperature: float, entropy: bool) -> Columns:
-        """The chain is known, so all its steps go through the expert together, each as a row of its own."""
+        """Score a sampled decision's denoising steps.
+
+        The chain is known, so all its steps go through the expert together, each as a row of its own.
+        """
         assert inputs.chain is not None and inputs.first is not None
         context, prefix_mean = self._context(inputs)
         chain, state = inputs.chain, inputs.state
@@ -278,7 +281,11 @@ class Pi0(VLA[Pi0Inputs]):
         return DenoiseStep(deterministic, mean, std, hidden)
 
     def _tokens(self, chain: Tensor, means: Tensor, stds: Tensor, entropy: bool) -> Columns:
-        """Under Flow-Noise, the mean over the steps and the first draw. Flow-SDE's noise is fixed, with entropy 0."""
+        """Return the log-probs of a denoising chain, and its entropies if asked.
+
+        Under Flow-Noise they are means over the steps and the first draw. Flow-SDE's noise is fixed, so its entropy
+        counts as 0.
+        """
         deviations, log_stds = chain[:, 1:] - means, stds.log()
         if self.noise_head:
             deviations, log_stds = torch.cat([chain[:, :1], deviations], 1), pad(log_stds, (0, 0, 0, 0, 1, 0))
@@ -290,7 +297,11 @@ class Pi0(VLA[Pi0Inputs]):
         return tokens
 
     def _value(self, hidden: Tensor, prefix_mean: Tensor | None) -> Columns:
-        """hidden: [decisions, steps, horizon, width]. A sampler has every step's, and a trainer the scored ones'."""
+        """Return the critic's values.
+
+        `hidden` is [decisions, steps, horizon, width], with every step for a sampler, and the scored ones for a
+        trainer.
+        """
         if self.value_head is None:
             return {}
         read = hidden.mean(2) if prefix_mean is None else prefix_mean[:, None]

@@ -33,7 +33,7 @@ class PaliGemma(nn.Module):
         """The token embeddings. They are tied to the output layer, and stored under its name."""
 
     def encode_images(self, frames: Tensor) -> Tensor:
-        """[decisions, cameras x patches, features]."""
+        """Run the vision tower, and return [decisions, cameras x patches, features]."""
         if self.padded_to:
             frames = torch.cat([frames, frames.new_zeros(len(frames), _SLOTS - frames.shape[1], *frames.shape[2:])], 1)
         features = self.model.vision_tower.vision_model(frames.flatten(0, 1) / 255 * 2 - 1)

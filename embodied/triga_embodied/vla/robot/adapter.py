@@ -27,7 +27,10 @@ _OPENS = {"libero": -1, "bridge": 1}
 
 
 class Robot(nn.Module):
-    """`action_dims` and `state_dims` are the network's."""
+    """Converts between an environment's observations and commands, and a network's inputs and outputs.
+
+    Its `action_dims` and `state_dims` count the network's dimensions.
+    """
 
     def __init__(self, config: VLAConfig, spec: Spec, folder: Path, run_config: Config) -> None:
         super().__init__()
@@ -58,7 +61,7 @@ class Robot(nn.Module):
         return self.cameras if self._config.resize == "jpeg_lanczos" else ()
 
     def frames(self, obs: Columns, device: torch.device) -> Tensor:
-        """[decisions, cameras, 224, 224, 3] bytes, resized on `device`."""
+        """Turn, resize and crop each camera's frames on `device`. Return [decisions, cameras, 224, 224, 3] bytes."""
 
         def prepare(frames: Tensor) -> Tensor:
             frames = frames.to(torch.uint8)
@@ -75,18 +78,21 @@ class Robot(nn.Module):
         return [self._task if self._config.instruction is None else self._config.instruction] * size(obs)
 
     def state(self, obs: Columns) -> Tensor:
-        """Normalised, in float64."""
+        """Return the robot's state, normalised, in float64."""
         return self._state.inverse(raw := self._raw_state(obs), raw)
 
     def commands(self, actions: Tensor, obs: Columns) -> Tensor:
-        """The chunk to run, from the network's [decisions, horizon, dimensions or more]."""
+        """Return the chunk to run, from the network's [decisions, horizon, dimensions or more]."""
         actions, state = actions[:, : self.chunk, : self.action_dims].double(), self._raw_state(obs)
         for move in self._moves:
             actions = move(actions, state)
         return actions.float()
 
     def targets(self, chunks: Tensor, obs: Columns, horizon: int) -> Tensor:
-        """What the network should give for a demonstrated chunk, in float64. Its last action fills the horizon."""
+        """Return what the network should give for a demonstrated chunk, in float64.
+
+        Its last action fills the horizon.
+        """
         steps = torch.arange(horizon, device=chunks.device).clamp(max=chunks.shape[1] - 1)
         return _undo(self._moves, chunks[:, steps].double(), self._raw_state(obs))
 
@@ -95,7 +101,7 @@ class Robot(nn.Module):
         return state[:, list(self._config.state_dims)] if self._config.state_dims and state.dim() else state
 
     def _check(self, spec: Spec) -> int:
-        """Returns the size of the state that is read."""
+        """Check that the environment gives what the network reads, and return the size of the state that is read."""
         config = self._config
         if len(spec.action_shape) != 1 or any(spec.choices):
             raise UserError(f"policy={config.name} needs an environment whose actions are vectors of real numbers.")
@@ -124,7 +130,10 @@ class Robot(nn.Module):
         return moves + ([Gripper(_OPENS[config.gripper])] if config.gripper in _OPENS else [])
 
     def _scale(self, what: str, dimensions: int) -> Scale:
-        """A run's checkpoints keep statistics that were fitted, since the data set may change."""
+        """Return the transform that normalises the action or the state.
+
+        A run's checkpoints keep statistics that were fitted, since the data set may change.
+        """
         config = self._config
         return Scale(self.statistics[what], config.normalize, config.eps, dimensions, config.statistics == "fit")
 

@@ -19,7 +19,10 @@ from triga_embodied.vla.sizes import SIDE
 
 
 def jpeg(frames: Tensor) -> Tensor:
-    """There and back, as TensorFlow does it. Pillow's own decoder lacks its fast transform, and is a level off."""
+    """Encode frames as JPEG and decode them again, as TensorFlow does.
+
+    Pillow's own decoder lacks its fast transform, and is a level off.
+    """
     import simplejpeg
 
     def trip(image: Image.Image) -> np.ndarray:
@@ -30,7 +33,7 @@ def jpeg(frames: Tensor) -> Tensor:
 
 
 def lanczos(frames: Tensor) -> Tensor:
-    """Rows and then columns, rounded once."""
+    """Resize with a Lanczos filter, first the rows and then the columns, and round only once."""
     for _ in range(2):
         taps, weights = (upload(torch.from_numpy(table), frames.device) for table in _lanczos_taps(frames.shape[1]))
         total = torch.zeros((), device=frames.device)
@@ -42,7 +45,7 @@ def lanczos(frames: Tensor) -> Tensor:
 
 @cache
 def _lanczos_taps(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """[taps, 224]: the pixels that each output is drawn from, and their weights."""
+    """Return [taps, 224] twice: the pixels that each output is drawn from, and their weights."""
     step = 1 / (np.float32(SIDE) / size)
     stretch, centres = max(step, np.float32(1)), (np.arange(SIDE, dtype=np.float32) + 0.5) * step
     taps = np.ceil(centres - 3 * stretch - 0.5) + np.arange(2 * math.ceil(3 * stretch) + 1, dtype=np.float32)[:, None]
@@ -64,7 +67,7 @@ def pillow(frames: Tensor) -> Tensor:
 
 
 def pad(frames: Tensor) -> Tensor:
-    """Keeps the aspect ratio, between black bars."""
+    """Resize without changing the aspect ratio, and fill the rest with black bars."""
     height, width = (max(1, int(side / (max(frames.shape[1:3]) / SIDE))) for side in frames.shape[1:3])
     resized = resample.resize(frames, height, width, Image.Resampling.BILINEAR)
     top, left = (SIDE - height) // 2, (SIDE - width) // 2
@@ -72,7 +75,7 @@ def pad(frames: Tensor) -> Tensor:
 
 
 def crop(frames: Tensor, area: float) -> Tensor:
-    """The centre of a 224 px frame, stretched back."""
+    """Keep this share of a 224 px frame's area, at its centre, and stretch that back to 224 px."""
     start = (1 - (side := np.sqrt(np.float32(area)))) / 2
     step = ((start + side) - start) * (SIDE - 1) / (SIDE - 1)
     places = upload(torch.from_numpy(start * (SIDE - 1) + np.arange(SIDE, dtype=np.float32) * step), frames.device)

@@ -76,7 +76,7 @@ class GemmaPrompts:
             raise UserError(f"{self.file} has {pieces} pieces, and the model only {vocabulary}. Set policy.tokenizer.")
 
     def __call__(self, instruction: str, state: Tensor | None) -> list[int]:
-        """state: normalised, to be written into the prompt."""
+        """Tokenise an instruction. A normalised `state`, if there is one, is written into the prompt."""
         text, tokenizer = instruction.strip().replace("_", " ").replace("\n", " "), _open(self.file)
         if state is None:
             ids = tokenizer.encode(text, add_bos=True) + tokenizer.encode("\n")
@@ -91,7 +91,7 @@ class GemmaPrompts:
 
 @cache
 def _open(file: Path) -> Any:
-    """Kept apart from the policy, which may be copied."""
+    """Load a tokenizer. It is cached here, apart from the policy, which may be copied."""
     import sentencepiece
     import tokenizers
 
@@ -109,7 +109,10 @@ def _open(file: Path) -> Any:
 
 
 def _find_paligemma(given: str | None, folder: Path) -> Path:
-    """No published checkpoint holds it. An export does, and otherwise it is where openpi keeps it or gets it."""
+    """Find PaliGemma's tokenizer file.
+
+    No published checkpoint holds it. An export does, and otherwise it is where openpi keeps it or gets it.
+    """
     if given and Path(given).expanduser().is_file():
         return Path(given).expanduser()
     place = pretrained.fetch("policy.tokenizer", given, ["*tokenizer.model"]) if given else folder

@@ -22,7 +22,7 @@ _FRACTION_BITS = 22
 
 
 def resize(frames: Tensor, height: int, width: int, method: Image.Resampling) -> Tensor:
-    """`method` is bilinear or bicubic. On a CPU, Pillow itself is the faster."""
+    """Resize frames as Pillow does. `method` is bilinear or bicubic. On a CPU, Pillow itself is the faster."""
     if frames.device.type == "cpu":
         return on_host(frames, lambda image: np.asarray(image.resize((width, height), method)))
     return resize_with_torch(frames, height, width, method)
@@ -34,7 +34,10 @@ def resize_with_torch(frames: Tensor, height: int, width: int, method: Image.Res
 
 @cache
 def _passes(height: int, width: int, new_height: int, new_width: int, method: Image.Resampling) -> Passes:
-    """The order changes the rounding, and Pillow's depends on its version and on the shape. So Pillow is asked."""
+    """Find which side Pillow resizes first.
+
+    The order changes the rounding, and Pillow's depends on its version and on the shape. So Pillow is asked.
+    """
     noise = np.random.default_rng(0).integers(0, 256, (1, height, width, 3), dtype=np.uint8)
     across_first = ((2, new_width), (1, new_height))
     expected = resize(torch.from_numpy(noise), new_height, new_width, method)

@@ -16,7 +16,7 @@ _FIELDS = {"quantiles": ("q01", "q99"), "extremes": ("min", "max"), "std": ("mea
 
 class Transform(nn.Module):
     def forward(self, actions: Tensor, state: Tensor) -> Tensor:
-        """Towards the robot."""
+        """Convert actions from the network's side towards the robot's."""
         raise NotImplementedError
 
     def inverse(self, actions: Tensor, state: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class Scale(Transform):
 
     @staticmethod
     def length(figures: Figures | None, by: str, what: str) -> int:
-        """How many dimensions the figures cover."""
+        """Return how many dimensions the statistics cover."""
         lists = [(figures or {}).get(field) for field in _FIELDS[by]]
         numbers = all(isinstance(row, list) and all(isinstance(x, int | float) for x in row) for row in lists)
         if not numbers or len(lists[0] or ()) != len(lists[1] or ()):

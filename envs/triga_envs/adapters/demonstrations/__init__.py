@@ -15,7 +15,10 @@ def make(path: str, columns: Mapping[str, str], chunk: int) -> Simulator:
 
 @cache
 def read(path: str, columns: tuple[tuple[str, str], ...]) -> Recording:
-    """`columns` pairs an observation's key, or `action`, with the data set's name for it."""
+    """Open a LeRobot data set, or some HDF5 files.
+
+    `columns` pairs an observation's key, or `action`, with the data set's name for it.
+    """
     place = Path(path).expanduser()
     try:
         if (place / "meta/info.json").is_file():

@@ -53,7 +53,7 @@ class Hdf5(Recording):
 
 
 def _instruction(file: Path, attributes: Mapping[str, Any]) -> str:
-    """A regenerated file has it only in its name, after any scene's."""
+    """Find the instruction of an HDF5 file. A regenerated file has it only in its name, after any scene's."""
     if "problem_info" in attributes:
         return "".join(json.loads(attributes["problem_info"])["language_instruction"]).strip('"')
     return re.sub(r"^.*SCENE\d+_|_demo$", "", file.stem).replace("_", " ")

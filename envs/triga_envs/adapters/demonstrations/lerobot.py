@@ -92,7 +92,7 @@ class LeRobot(Recording):
 
 
 def _choose(kinds: Mapping[str, str], given: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """The feature for each key. One that is not `given` is found by its usual names, if only one has them."""
+    """Return the feature for each key. One that is not `given` is found by its usual names, if only one has them."""
     check_columns(given, list(kinds), folder)
     cameras = [name for name, kind in kinds.items() if kind in ("image", "video") and "depth" not in name]
     wrists = [name for name in cameras if re.search(r"wrist|hand|gripper|image2$", name)]
@@ -130,7 +130,7 @@ def _rows(file: Path, pattern: str) -> list[dict[str, Any]]:
 
 
 def _slice(file: Path, columns: list[str], first: int, count: int) -> Any:
-    """Some rows, reading only the row groups that hold them."""
+    """Read some rows of a parquet file, from only the row groups that hold them."""
     with parquet.ParquetFile(file) as table:
         ends = np.cumsum([0, *(table.metadata.row_group(group).num_rows for group in range(table.num_row_groups))])
         start, last = np.searchsorted(ends, [first, first + count - 1], side="right") - 1

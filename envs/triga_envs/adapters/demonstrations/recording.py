@@ -24,14 +24,17 @@ class Recording(ABC):
 
     @abstractmethod
     def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
-        """[steps, dimensions] actions and states. A recording without a state has none of its dimensions."""
+        """Return an episode's actions and states, each [steps, dimensions]. Without a state, that has no dimensions."""
 
     @abstractmethod
     def look(self, episode: int, step: int) -> dict[str, Any]:
-        """The frames and the `instruction`."""
+        """Return the frames of one step of an episode, and its `instruction`."""
 
     def sample(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:
-        """Chunks and the states that they start from, spread evenly, to measure statistics on. No frame is read."""
+        """Return chunks and the states that they start from, spread evenly, to measure statistics on.
+
+        No frame is read.
+        """
         episodes = np.unique(np.linspace(0, len(self.lengths) - 1, _MOST_EPISODES).round().astype(int))
         stride = 1 + sum(self.lengths[episode] for episode in episodes) // _MOST_SAMPLES
         chunks, states = [], []
@@ -77,7 +80,7 @@ class Replay(Simulator):
 
 
 def _chunks(actions: np.ndarray, steps: np.ndarray, chunk: int) -> np.ndarray:
-    """Past the end of a demonstration, its last action is repeated."""
+    """Cut chunks of actions out of a demonstration. Past the end of a demonstration, its last action is repeated."""
     return actions[np.minimum(steps[:, None] + np.arange(chunk), len(actions) - 1)]
 
 
@@ -100,7 +103,10 @@ def check_columns(columns: Mapping[str, str], offered: Sequence[str], origin: Pa
 
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
-    """Each library has errors of its own for a file that is missing, cut short or of another layout."""
+    """Turn any failure to read a file into one message.
+
+    Each library has errors of its own for a file that is missing, cut short or of another layout.
+    """
     try:
         yield
     except (UserError, ModuleNotFoundError):

@@ -10,7 +10,7 @@ PACKAGES = "hf-libero mujoco==3.3.0"
 
 
 def make(selection: str, **options: Any) -> Simulator:
-    """See `tasks.select` for the selection, and `Libero` for the options."""
+    """Build a LIBERO simulator. See `tasks.select` for the selection, and `Libero` for the options."""
     if importlib.util.find_spec("libero") is None:
         raise not_installed("LIBERO", PACKAGES)
     from triga_envs.adapters.libero import tasks

@@ -106,7 +106,9 @@ def _on_shared_scene(problem: type) -> type:
 
 
 def build(task: Task, side: int) -> Any:
-    """With the settings of LIBERO's `OffScreenRenderEnv`, but for the cameras and the rebuilding at each reset."""
+    """Build a task's scene as LIBERO's `OffScreenRenderEnv` does, but without its cameras or its rebuilding at each
+    reset.
+    """
     problem = TASK_MAPPING[bddl_utils.get_problem_info(str(task.definition))["problem_name"]]
     for seed in range(100):
         np.random.seed(seed)  # building places the objects, which can fail

@@ -98,12 +98,15 @@ class Libero(Simulator):
             camera.options.geomgroup[:2] = 0, 1  # the visual meshes, and not the collision ones
         self._env, self._samplers = env, list(env.object_property_initializers)
         self._senses = [env._observables[f"robot0_{name}"]._sensor for name in ("eef_pos", "eef_quat", "gripper_qpos")]
-        glance = scene.sensor("robot")(lambda cache: self._glance())
+        glance = scene.sensor("robot")(lambda cache: self._sample_sensors())
         env._observables = {"glance": scene.Observable("glance", glance, sampling_rate=env.control_freq)}
         self._task, self._states, self.instruction = task, task.initial_states(), task.instruction
 
-    def _glance(self) -> np.ndarray:
-        """robosuite samples its sensors just before a step's last substep. The cameras keep that moment."""
+    def _sample_sensors(self) -> np.ndarray:
+        """Read the robot's state, and pose the cameras' scenes.
+
+        robosuite samples its sensors just before a step's last substep. The cameras keep that moment.
+        """
         self._frames: dict[str, np.ndarray] = {}
         for camera in self._cameras.values():
             camera.aim(self._env.shared_scene.model, self._env.sim.data._data)
@@ -115,7 +118,10 @@ class Libero(Simulator):
         return self._frames[key]
 
     def _trial_draw(self, trial: int) -> _Draw:
-        """The initial states leave out the furniture, so in a script its place depends on the resets before."""
+        """Return the random state from which a published script would place this trial's furniture.
+
+        The initial states leave out the furniture, so in a script its place depends on the resets before.
+        """
         assert self._task
         first = (np.random.RandomState(self._script_seed).get_state(), 0)
         draws = _trial_draws.setdefault((self._task, self._script_seed), [first])
@@ -124,7 +130,7 @@ class Libero(Simulator):
         return draws[trial]
 
     def _place(self, draw: _Draw) -> _Draw:
-        """LIBERO's reset, without compiling the scene again. Returns the next draw."""
+        """Reset the scene as LIBERO does, but without compiling it again. Return the random state after that."""
         env, (state, earlier) = self._env, draw
         np.random.set_state(state)
         for resets in range(earlier + 1, earlier + 101):
@@ -147,7 +153,7 @@ class Libero(Simulator):
         return bool(success)
 
     def _to_object(self) -> float:
-        """From the gripper to the task's first object of interest, in metres."""
+        """Return the distance from the gripper to the task's first object of interest, in metres."""
         if not self._reach_reward:
             return 0.0
         target = self._env.object_states_dict[self._env.obj_of_interest[0]].get_geom_state()["pos"]
@@ -155,7 +161,7 @@ class Libero(Simulator):
 
 
 def rotation_vector(quaternion: np.ndarray) -> np.ndarray:
-    """Convert a quaternion (x, y, z, w).
+    """Turn a quaternion (x, y, z, w) into a rotation vector.
 
     The angle runs to 2π, as in the demonstrations: a gripper that points down is near π.
     """

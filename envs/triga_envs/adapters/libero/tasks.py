@@ -30,8 +30,10 @@ class Task(NamedTuple):
 
     @property
     def instruction(self) -> str:
-        """The text comes from the file's name, as in the benchmark and its demonstrations. The one inside can
-        differ."""
+        """The task's instruction, from its file's name, as in the benchmark and its demonstrations.
+
+        The one inside the file can differ.
+        """
         return re.sub(r"^[A-Z_]+SCENE\d+_", "", self.stem).replace("_", " ")
 
     @property
@@ -39,7 +41,7 @@ class Task(NamedTuple):
         return root() / "bddl_files" / self.suite / f"{self.stem}.bddl"
 
     def initial_states(self) -> np.ndarray:
-        """[trials, time + positions + velocities]."""
+        """Read the task's fixed starting states, as [trials, time + positions + velocities]."""
         with zipfile.ZipFile(root() / "init_files" / self.suite / f"{self.stem}.pruned_init") as archive:
             name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
             return _ArrayReader(archive.open(name)).load()
@@ -53,7 +55,9 @@ def root() -> Path:
 
 
 def select(selection: str) -> list[Task]:
-    """Suites, or their tasks by number or name, joined with +: `libero_goal`, `spatial+10/3`, `libero_130`."""
+    """Return the tasks that a selection names: suites, or their tasks by number or name, joined with +, as in
+    `libero_goal`, `spatial+10/3` or `libero_130`.
+    """
     stems = runpy.run_path(str(root() / "benchmark/libero_suite_task_map.py"))["libero_task_map"]
     chosen: list[Task] = []
     for part in re.split(r"[+,]", selection):
@@ -75,7 +79,10 @@ def select(selection: str) -> list[Task]:
 
 
 def require_assets() -> None:
-    """LIBERO would fetch them in every process at once, and go on if that failed."""
+    """Raise if LIBERO's assets are missing.
+
+    LIBERO would fetch them in every process at once, and go on if that failed.
+    """
     own = root() / "assets"
     folder = own if own.exists() else Path.home() / ".cache/libero/assets"
     if not all((folder / name).is_dir() for name in _ASSETS):

@@ -140,7 +140,10 @@ class Batched:
         return packed
 
     def _reset_controller(self, reset: Callable[[], None]) -> None:
-        """After a partial reset, ManiSkill would drop the targets of the episodes that go on, too."""
+        """Reset a controller only in the slots that are being reset.
+
+        After a partial reset, ManiSkill would drop the targets of the episodes that go on, too.
+        """
         scene = self._env.scene
         everyone, scene._reset_mask = scene._reset_mask, torch.zeros_like(scene._reset_mask)
         scene._reset_mask[self._resetting] = True
@@ -176,7 +179,7 @@ class Batched:
 
 
 def _padded(texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
-    """[slots, longest] bytes, and each one's length."""
+    """Return the texts as [slots, longest] bytes, and each one's length."""
     encoded = np.array([text.encode() for text in texts])
     table = encoded.view(np.uint8).reshape(len(texts), -1)
     return torch.as_tensor(table, device=device), torch.as_tensor(np.char.str_len(encoded), device=device).long()

@@ -66,7 +66,7 @@ def _rank_of_call(code: CodeType, offset: int) -> int:
 
 
 def _mix(x: Tensor) -> Tensor:
-    """A 32-bit hash, in int64."""
+    """Hash each number to 32 bits, in int64 arithmetic."""
     for _ in range(2):
         x = ((x ^ (x >> 16)) * 0x45D9F3B) & _MASK
     return x ^ (x >> 16)

@@ -123,6 +123,6 @@ class ReachNamedCube(BaseEnv):
     compute_normalized_dense_reward = compute_dense_reward
 
     def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """A demonstrator that heads straight for the cube with an unsteady hand, and often too slowly."""
+        """Act as a demonstrator that heads straight for the cube with an unsteady hand, and often too slowly."""
         action = np.append(self._expert_gain * self._to_target()[0].numpy(), 0).clip(-1, 1).astype(np.float32)
         return action, (action + rng.normal(0, self._expert_noise, action.shape)).astype(np.float32)

@@ -8,7 +8,7 @@ from triga_envs.simulator import Simulator
 
 
 def make(selection: str, **options: Any) -> Simulator:
-    """Tasks, `MT10` or `MT50`, joined with +. See `MetaWorld` for the options."""
+    """Build a MetaWorld simulator for tasks, `MT10` or `MT50`, joined with +. See `MetaWorld` for the options."""
     if importlib.util.find_spec("metaworld") is None:
         raise not_installed("MetaWorld", "metaworld")
     from triga_envs.adapters.metaworld.simulator import MetaWorld

@@ -37,7 +37,10 @@ class _TaskEnv:
         self._model = {name: getattr(env.model, name).copy() for name in _MOVED}
 
     def reset(self, seed: int) -> np.ndarray:
-        """MetaWorld ignores the seed of `reset`. It lays out the table twice, and both must draw alike."""
+        """Lay out the task for a seed.
+
+        MetaWorld ignores the seed of `reset`. It lays out the table twice, and both must draw alike.
+        """
         env = self.env
         vars(env).clear()
         vars(env).update(_copied(self._attributes), _freeze_rand_vec=False, seeded_rand_vec=True)

@@ -17,7 +17,7 @@ SUFFIXES = (".parquet", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SPREADSHEET_TEXT = ".txt"
 """A spreadsheet's "Unicode text" is a table. In a folder, such a file is more likely a note."""
 DIAGRAM = "img_diagram.png"
-"""Geometry3K keeps it beside each problem's data.json."""
+"""The name of the image that Geometry3K keeps beside each problem's data.json."""
 
 
 def rows(file: Path, options: ReadOptions) -> Rows:
@@ -45,7 +45,10 @@ def _json_rows(file: Path, options: ReadOptions) -> Rows:
 
 
 def _unwrapped(whole: dict[str, Any], options: ReadOptions) -> list[dict[str, Any]]:
-    """A file's only object is a row, or wraps the rows as in {"data": [...]}, or holds columns as pandas writes."""
+    """Return the rows of a JSON file that holds a single object.
+
+    A file's only object is a row, or wraps the rows as in {"data": [...]}, or holds columns as pandas writes.
+    """
     lists = [value for value in whole.values() if _all(value, dict)]
     questions = [value for name, value in whole.items() if options.is_question(name)]
     if len(lists) == 1 and all(value is lists[0] and "role" not in value[0] for value in questions):

@@ -34,7 +34,7 @@ def _row(problem: Problem, instruction: str) -> dict[str, Any]:
 
 
 def _array(values: list[Any]) -> Any:
-    """A column of parquet's JSON type if no other keeps the values, as when rows differ in their keys or types."""
+    """Make a column. It has parquet's JSON type if no other keeps the values, as when rows differ in their keys."""
     with suppress(pa.ArrowException, OverflowError):
         array = pa.array(values)
         if array.to_pylist() == values and "struct<>" not in str(array.type):  # parquet has no empty struct

@@ -20,7 +20,7 @@ from triga_reasoning.data.formats.textfile import read_text
 log = logging.getLogger("triga.data")
 
 _HEADER_WITHIN = 100
-"""Lines."""
+"""The number of lines at the top of a table in which its header is looked for."""
 _STRUCTURED = ("prompt", "messages", "reward_model", "extra_info", "images", "choices", "options")
 _NO_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+)|n/a|nan", re.IGNORECASE)
 _FLOAT = re.compile(r"-?\d+\.0|-?\d(\.\d+)?(E[-+]?\d\d?|e[-+]\d\d)")
@@ -31,7 +31,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 def rows(file: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The rows below the header, each with its first line."""
+    """Yield the rows below the header, each with its first line."""
     lines = io.StringIO(read_text(str(file))).readlines()
     csv.field_size_limit(2**31 - 1)  # the limit is on a row, in every format alike
     if not any(line.strip() for line in lines):
@@ -68,7 +68,7 @@ def rows(file: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]
 
 
 def _header(file: Path, lines: list[str], options: ReadOptions) -> tuple[int, str]:
-    """The index of the first line that names a question and an answer, or else a question, and its separator."""
+    """Return the index of the first line that names a question and an answer, or else a question, and its separator."""
     separators = ",;\t|" if file.suffix.lower() == ".csv" else "\t,;|"
     found = []
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
@@ -90,7 +90,7 @@ def _header(file: Path, lines: list[str], options: ReadOptions) -> tuple[int, st
 def _records(
     file: Path, lines: list[str], top: int, separator: str, quoted: bool = True
 ) -> list[tuple[int, list[str]]]:
-    """The first line and the cells of each row from `top` on that is not empty."""
+    """Return the first line and the cells of each row from `top` on that is not empty."""
     quote = '"' if quoted else None
     reader = csv.reader(lines[top:], delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
     records, line = [], top + 1
@@ -107,7 +107,10 @@ def _records(
 
 
 def _doubt_commas(file: Path, answers: list[tuple[int, str]], separator: str) -> None:
-    """2,5 may be a number or a pair. Spreadsheets separate by semicolons where it is a number, so there it stops."""
+    """Warn or stop if an answer may have a decimal comma.
+
+    2,5 may be a number or a pair. Spreadsheets separate by semicolons where it is a number, so there it stops.
+    """
     if any(_DECIMAL_POINT.fullmatch(cell) for _, cell in answers):
         return
     doubts = [
@@ -131,7 +134,7 @@ def _answer(cell: str, decimal_comma: bool | None) -> str | None:
 
 
 def _structure(cell: str | None) -> Any:
-    """A list or a dictionary, which a cell holds as JSON or as pandas prints it."""
+    """Return a list or a dictionary, which a cell holds as JSON or as pandas prints it."""
     for parse in (json.loads, ast.literal_eval) if cell and re.match(r"[\[{]+\s*[\"']|\[]$", cell) else ():
         with suppress(ValueError, SyntaxError, TypeError):
             return parse(cell or "")

@@ -17,7 +17,7 @@ _GAP = re.compile(r"[\s,\ufeff]*")
 
 
 def read_text(source: str) -> str:
-    """A Unicode file's text, with `\\n` for every line end. `-` is standard input."""
+    """Return a Unicode file's text, with `\\n` for every line end. `-` is standard input."""
     try:
         raw = sys.stdin.buffer.read() if source == "-" else Path(source).expanduser().read_bytes()
         return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
@@ -29,7 +29,7 @@ def read_text(source: str) -> str:
 
 
 def json_rows(source: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A file's objects, one after another or in an array, each with its first line. `-` is standard input."""
+    """Yield a file's objects, one after another or in an array, each with its first line. `-` is standard input."""
     text, decoder = read_text(source), json.JSONDecoder()
     if swallowed := re.search(r"(?<!\\)\\(boxed|frac|text)\{", text):
         line = text.count("\n", 0, swallowed.start()) + 1

@@ -14,7 +14,10 @@ NAME = "triga"
 
 @torch.library.custom_op("triga::grouped_mm", mutates_args=())
 def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """This is torch's own, which the compiler calls as it is. `ends` says where each expert's tokens end."""
+    """Multiply each expert's tokens by its weight, with torch's own kernel.
+
+    `ends` says where each expert's tokens end.
+    """
     return torch.nn.functional.grouped_mm(left, right, offs=ends).contiguous()
 
 
@@ -38,7 +41,10 @@ _grouped_mm.register_autograd(_backward, setup_context=_save_inputs)
 
 
 def _forward(experts: Any, states: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    """`states` is [tokens, width]. `chosen` and `shares` are [tokens, experts for each]."""
+    """Run each token through its chosen experts.
+
+    `states` is [tokens, width]. `chosen` and `shares` are [tokens, experts for each].
+    """
     kind = states.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
     expert_of_pair, order = chosen.flatten().sort(stable=True)

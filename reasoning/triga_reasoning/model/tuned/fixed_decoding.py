@@ -185,7 +185,10 @@ class FixedCacheDecoder:
         return torch.cat(last_states)[sources]
 
     def _next_token(self, cache: _CacheMemory, progress: _Progress, temperature: float) -> None:
-        """Feed each row its last token, and draw another. This is the graph, so it reads nothing from the device."""
+        """Feed each row its last token, and draw another.
+
+        This is the CUDA graph, so it reads nothing from the device.
+        """
         position = progress.position[: cache.rows].clone()
         sequences = torch.arange(cache.rows, device=position.device)
         mask = torch.arange(cache.length, device=position.device) <= position[:, None, None, None]
@@ -194,7 +197,10 @@ class FixedCacheDecoder:
         self._draw(progress, states[:, 0].clone(), temperature)
 
     def _draw(self, progress: _Progress, states: Tensor, temperature: float) -> None:
-        """A row that has stopped stays at its position, and what it draws lies beyond its length."""
+        """Draw each row's next token.
+
+        A row that has stopped stays at its position, and what it draws lies beyond its length.
+        """
         rows = len(states)
         sequence, stopped = progress.sequence[:rows], progress.stopped[:rows]
         uniforms = progress.uniforms[sequence, progress.step][:, None]
