@@ -32,7 +32,10 @@ class Decisions(NamedTuple):
 
 
 class SharedPrefixes(NamedTuple):
-    """The beginnings that decisions share, each of which a micro-batch holds only once. Both are [decisions]."""
+    """Which prefix each decision has, and how long that is. A micro-batch holds a shared prefix only once.
+
+    Both fields are [decisions].
+    """
 
     ids: Tensor
     """A number for each decision's prefix, which is equal for decisions that begin alike."""

@@ -23,7 +23,10 @@ def segment_ids(offsets: Tensor) -> Tensor:
 
 
 def segment_elements(offsets: Tensor, segments: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """Return the elements of the given segments, in that order; with `lengths`, only so many from the start of each."""
+    """Return the indices of the elements of `segments`, in that order.
+
+    With `lengths`, only that many are taken from the start of each segment.
+    """
     chosen = offsets_of(offsets.diff()[segments] if lengths is None else lengths)
     shift = (offsets[segments] - chosen[:-1])[segment_ids(chosen)]
     return shift + torch.arange(len(shift), device=shift.device)

@@ -18,14 +18,17 @@ from triga_envs import Spec
 
 
 class GaussianPolicy(Policy):
-    """A token is one dimension of one action. Subclasses say what to keep of an observation, and what it implies."""
+    """A policy that samples each real dimension of an action from a Gaussian, and each discrete one from logits.
+
+    A token is one dimension of one action. Subclasses implement `prepare` and `predict`.
+    """
 
     log_std: Tensor
     discrete: Tensor
     """The indices of the action's dimensions that are choices, and not real numbers."""
     barred: Tensor
     """[discrete dimensions, most choices]: true at the logits that a dimension with fewer choices does not use."""
-    rows_alone = 256
+    rows_alone = 256  # `eval_batch_size` reads it, and a subclass may set either.
 
     def __init__(self, config: GaussianConfig, spec: Spec) -> None:
         super().__init__()

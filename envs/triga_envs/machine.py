@@ -45,7 +45,7 @@ def cpu_count() -> int:
 
 
 def gpu_count() -> int:
-    """Return the NVIDIA GPUs that this process may use, found without loading CUDA."""
+    """Return the number of NVIDIA GPUs that this process may use, without loading CUDA."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):

@@ -112,15 +112,31 @@ def test_a_node_that_never_joins_is_named_on_the_others(robot, tmp_path):
 
 
 @pytest.mark.cluster
-def test_the_others_end_when_node_0_is_killed(robot, tmp_path):
+@pytest.mark.parametrize(
+    ("victim", "harm", "status", "message"),
+    [
+        (0, signal.SIGKILL, 1, "on node 0: it went away without a word"),
+        (0, signal.SIGSTOP, 1, "on node 0: it went away without a word"),
+        (1, signal.SIGKILL, 2, "node 1 went away before it had joined"),
+    ],
+)
+def test_a_node_that_dies_or_freezes_while_they_meet_is_named(robot, tmp_path, victim, harm, status, message):
+    impatient = (
+        "import runpy, sys; from triga.cluster import multinode; multinode._SILENCE_S = multinode._FAREWELL_S = 3"
+    )
+    prefix = [sys.executable, "-c", f"{impatient}; del sys.argv[1:3]; runpy.run_module('walk', run_name='__main__')"]
     first, second, _ = pytorch_job(3)
-    with Job(tmp_path, robot, env=first) as leader, Job(tmp_path, robot, env=second) as follower:
+    with (
+        Job(tmp_path, robot, env=first, prefix=prefix) as leader,
+        Job(tmp_path, robot, env=second, prefix=prefix) as other,
+    ):
         leader.until(lambda: "Waiting for node" in leader.output)
-        connections = psutil.Process(follower.process.pid).net_connections
-        follower.until(lambda: any(each.status == psutil.CONN_ESTABLISHED for each in connections()))
-        time.sleep(1)  # for its greeting
-        leader.process.kill()
-        assert "went away without a word" in follower.ends(1)
+        connections = psutil.Process(other.process.pid).net_connections
+        other.until(lambda: any(each.status == psutil.CONN_ESTABLISHED for each in connections()))
+        time.sleep(2)  # for its first heartbeats
+        jobs = [leader, other]
+        jobs.pop(victim).process.send_signal(harm)
+        assert message in jobs[0].ends(status)
 
 
 @pytest.fixture(scope="module")

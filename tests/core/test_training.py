@@ -108,7 +108,7 @@ def test_resampling_fills_the_batch_with_groups_that_differ(text, tmp_path, monk
     (tmp_path / "some.py").write_text(
         "def r(solution_str, ground_truth): return len(set(solution_str)) * (int(ground_truth) % 2)"
     )
-    seen, update = [], TorchTrainer.update
+    seen, update = [], TorchTrainer.train_step
     monkeypatch.setattr(
         TorchTrainer, "train_step", lambda self, batch, step: seen.append(batch) or update(self, batch, step)
     )

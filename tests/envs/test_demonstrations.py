@@ -122,7 +122,7 @@ def test_a_gripper_of_0_and_1_is_not_taken_for_liberos(test_data, tmp_path):
 def test_flow_matching_draws_new_noise_for_every_update(vla, tmp_path, monkeypatch):
     from triga_embodied.vla.pi0.model import Pi0
 
-    keys, draw = [], Pi0.draw
-    monkeypatch.setattr(Pi0, "draw", lambda self, given, count: keys.append(given) or draw(self, given, count))
+    keys, draw = [], Pi0.draw_noise
+    monkeypatch.setattr(Pi0, "draw_noise", lambda self, given, count: keys.append(given) or draw(self, given, count))
     train(tmp_path, vla("pi05"), "algorithm=sft", "optim.epochs=2", "run.steps=2", "env.steps=1", "policy.cameras=1")
     assert len(torch.cat(keys[1:]).unique()) == 3 * 2 * 2  # the first were the rehearsal's

@@ -141,7 +141,7 @@ def test_the_frozen_cache_stays_on_the_gpu(vla):
     trainer.memory_dry_run(spec)
     loader = trainer._loader(batch, passes=2)
     loader.inputs(torch.arange(3), seeds.key(0))
-    assert [digest["cache"].values.is_cuda for digest in loader._cache._kept.values()] == [True] * 3
+    assert [digest["prefix_cache"].values.is_cuda for digest in loader._cache._kept.values()] == [True] * 3
 
 
 def test_sleep_is_into_pinned_memory_and_a_checkpoint_can_be_written_from_it(text, tmp_path):

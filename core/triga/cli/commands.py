@@ -1,4 +1,4 @@
-"""What the core's commands do. Torch is imported only once the config has passed its checks."""
+"""The core's commands. They import torch as late as they can, so that a mistake is reported quickly."""
 
 import asyncio
 import hashlib

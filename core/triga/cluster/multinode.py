@@ -4,6 +4,7 @@ Node 0 leads: it runs the command. The others lend it their machines, and exit a
 `TCPStore`, on node 0. Ray's token is not put there, but in the run folder, which all nodes must see.
 
     node/RANK      a node's GPUs and address, once it has come
+    alive/RANK     a count that rises while that node lives
     invitation     the address of node 0's Ray, and the file that holds its token
     joined/RANK    that node is in Ray
     error, stop    some node cannot go on, or has been told to stop
@@ -13,7 +14,6 @@ Node 0 leads: it runs the command. The others lend it their machines, and exit a
 
 import json
 import logging
-import math
 import os
 import re
 import secrets
@@ -31,12 +31,14 @@ from typing import Any
 from triga.cluster import ray_node
 from triga.cluster.placement import spans
 from triga.run.progress import say
-from triga_envs.errors import RunError, Stopped, UserError
+from triga_envs.errors import RunError, Stopped, UserError, first_line
 from triga_envs.machine import STOP_SIGNALS, gpu_count
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
+_SILENCE_S = 30
+"""How long a node may be silent before it has joined Ray. Node 0 may be silent for four times that, at any time."""
 _FAREWELL_S = 20
 """How long a node that has failed waits for the others to connect, so as to tell them."""
 
@@ -84,42 +86,31 @@ def detect(env: Mapping[str, str]) -> Job | None:
     return job
 
 
-class _LeaderGone(RunError):
-    """Node 0 no longer answers, and has not said how it ended."""
-
-
 class _Store:
-    """A job's `TCPStore`, with JSON values. Node 0 serves it on `listener`."""
+    """A job's `TCPStore`, with JSON values. Node 0 serves it on `listener`. If it is lost, calls raise."""
 
     def __init__(self, job: Job, listener: socket.socket | None = None) -> None:
-        from torch.distributed import DistError, TCPStore
+        from torch.distributed import TCPStore
 
-        self._lost, self._job = DistError, job
-        with self._reaching():
-            self._store = TCPStore(
-                "127.0.0.1" if listener and not job.host.startswith("127.") else job.host,
-                job.port,
-                is_master=listener is not None,
-                timeout=timedelta(minutes=2),
-                wait_for_workers=False,
-                master_listen_fd=listener.detach() if listener else None,
-            )
+        self._store = TCPStore(
+            "127.0.0.1" if listener and not job.host.startswith("127.") else job.host,
+            job.port,
+            is_master=listener is not None,
+            timeout=timedelta(seconds=_SILENCE_S),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,
+        )
 
     def set(self, name: str, value: Any = True) -> None:
-        with self._reaching():
-            self._store.set(name, json.dumps(value))
+        self._store.set(name, json.dumps(value))
 
     def get(self, name: str) -> Any:
         """Return a value without waiting. It is None if no node has set it."""
-        with self._reaching():
-            return json.loads(self._store.get(name)) if self._store.check([name]) else None
+        return json.loads(self._store.get(name)) if self._store.check([name]) else None
 
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except self._lost:
-            raise _LeaderGone(f"node 0 at {self._job.host}:{self._job.port} went away without a word.") from None
+    def report(self, error: str) -> None:
+        """Set the job's `error`, unless another node has."""
+        self._store.compare_set("error", "", json.dumps(error))
 
 
 def _poll(condition: Callable[[], Any], seconds: float) -> Any:
@@ -150,6 +141,8 @@ class Leader:
             raise UserError(f"node 0 cannot listen on port {job.port}: {error.strerror}. Set MASTER_PORT.") from None
         self._store = _Store(job, listener)
         self._dismissed = threading.Event()
+        self._heartbeats: dict[int, tuple[int, float]] = {}
+        """For each node that has yet to join Ray, its last count of heartbeats, and when that was first seen."""
         self._watcher = threading.Thread(target=self._relay_stop, daemon=True)
         self._watcher.start()
 
@@ -198,19 +191,29 @@ class Leader:
             secret.unlink()
 
     def check(self) -> None:
-        """Raise what another node has reported."""
+        """Raise what another node has reported, or if one has fallen silent before it joined Ray."""
         if error := self._store.get("error"):
             raise UserError(error)
+        now = time.monotonic()
+        for rank in self._missing("joined"):
+            count = self._store.get(f"alive/{rank}")
+            last, since = self._heartbeats.get(rank, (None, now))
+            if count != last:
+                self._heartbeats[rank] = count, now
+            elif now - since > _SILENCE_S:
+                raise UserError(f"node {rank} went away before it had joined. See its output.")
 
     def dismiss(self, status: int, message: str) -> None:
         """Tell the other nodes how the command has ended, and keep the store open until they have read that."""
-        self._dismissed.set()
-        self._watcher.join()
-        self._store.set("ending", {"status": status, "message": message[:4000]})
-        if status < 128:  # After a signal, nobody waits for the nodes that have yet to come.
-            left_s = self._deadline - time.monotonic()
-            _poll(lambda: not self._missing("node"), min(left_s, _FAREWELL_S) if status else left_s)
-        _poll(lambda: self._missing("left") == self._missing("node"), _FAREWELL_S)
+        try:
+            self._store.set("ending", {"status": status, "message": message[:4000]})
+            if status < 128:  # After a signal, nobody waits for the nodes that have yet to come.
+                left_s = self._deadline - time.monotonic()
+                _poll(lambda: not self._missing("node"), min(left_s, _FAREWELL_S) if status else left_s)
+            _poll(lambda: self._missing("left") == self._missing("node"), 50 * _POLL_S)
+        finally:
+            self._dismissed.set()
+            self._watcher.join()
 
     def _missing(self, stage: str) -> list[int]:
         """Return the ranks that have not set their key for this stage."""
@@ -231,44 +234,90 @@ class Leader:
                 return
 
 
+class _Follower:
+    """Another node's side of the meeting.
+
+    Only a thread of its own calls the store, because a call neither times out nor lets a signal handler run.
+    """
+
+    def __init__(self, job: Job, wait_s: float) -> None:
+        self._job = job
+        self._store, self.ip = _connect(job, wait_s)
+        self.invitation: dict[str, str] | None = None
+        self.joined = self.stopping = False
+        self.error: str | None = None
+        """These three are for the thread to pass on to node 0."""
+        self._ending: dict[str, Any] | None = None
+        self._heartbeats = 0
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._exchange, args=[gpu_count()], daemon=True)
+        self._thread.start()
+
+    def wait_until(self, condition: Callable[[], Any]) -> dict[str, Any] | None:
+        """Wait until the condition holds or node 0 has ended. In the second case, return its status and message.
+
+        The condition may also raise.
+        """
+        silent_s = 0.0
+        while self._thread.is_alive() and silent_s < 4 * _SILENCE_S:
+            if condition():
+                return None
+            before = self._heartbeats
+            time.sleep(5 * _POLL_S)
+            silent_s = silent_s + 5 * _POLL_S if before == self._heartbeats else 0.0
+        return self._ending or {"status": 1, "message": "it went away without a word."}
+
+    def leave(self) -> None:
+        self._leaving.set()
+        self._thread.join(10 * _POLL_S)
+
+    def _exchange(self, gpus: int) -> None:
+        store, rank = self._store, self._job.rank
+        with suppress(RuntimeError):
+            store.set(f"left/{rank}", False)  # This node may have been restarted.
+            store.set(f"node/{rank}", {"gpus": gpus, "ip": self.ip})
+            while not self._ending:
+                leaving = self._leaving.wait(2 * _POLL_S)
+                self._heartbeats += 1
+                store.set(f"alive/{rank}", self._heartbeats)
+                if self.joined:
+                    store.set(f"joined/{rank}")
+                if self.stopping:
+                    store.set("stop")
+                if self.error:
+                    store.report(self.error)
+                self.invitation, self._ending = store.get("invitation"), store.get("ending")
+                if leaving:
+                    break
+            store.set(f"left/{rank}")
+
+
 def abandon(error: UserError) -> None:
     """If this is a node of a job, report the error to the others, so that they do not wait for it."""
     with suppress(UserError, RunError):
         job = detect(os.environ)
         if job and job.rank:
-            store, ip = _connect(job, _FAREWELL_S)
-            store.set("error", f"on node {job.rank}: {error}")
-            store.set(f"node/{job.rank}", {"gpus": 0, "ip": ip})
-            store.set(f"left/{job.rank}")
+            follower = _Follower(job, _FAREWELL_S)
+            follower.error = f"on node {job.rank}: {error}"
+            follower.leave()
         elif job:
             Leader(job, _FAREWELL_S).dismiss(2, str(error))
 
 
 def follow(job: Job, wait_s: float) -> None:
     """Serve the leader until it ends. Return if it succeeded, and otherwise raise what it reports."""
-    store, ip = _connect(job, wait_s)
+    follower = _Follower(job, wait_s)
     # A node that is told to stop stays until the leader has saved the step, which needs its workers.
     for number in set(STOP_SIGNALS) - {signal.SIGINT}:
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: store.set("stop"))
-    store.set(f"left/{job.rank}", False)  # This node may have been restarted.
-    store.set(f"node/{job.rank}", {"gpus": gpu_count(), "ip": ip})
+            signal.signal(number, lambda *_: setattr(follower, "stopping", True))
     with ExitStack() as stack:
-        try:
-            _poll(lambda: store.get("ending") or store.get("invitation"), math.inf)
-            node = None if store.get("ending") else _join_ray(store, job, ip, stack)
-            while not (ending := store.get("ending")):
-                if node:
-                    node.check()
-                time.sleep(5 * _POLL_S)
-        except _LeaderGone:
-            raise
-        except BaseException:
-            if not store.get(f"joined/{job.rank}"):
-                store.set("error", f"node {job.rank} went away before it had joined. See its output.")
-            store.set(f"left/{job.rank}")
-            raise
-        store.set(f"left/{job.rank}")
+        stack.callback(follower.leave)
+        ending = follower.wait_until(lambda: follower.invitation)
+        if ending is None:
+            node = _join_ray(follower, job, stack)
+            ending = follower.wait_until(node.check if node else lambda: False)
+    assert ending
     status, text = ending["status"], f"on node 0: {ending['message']}"
     if status > 128:
         raise Stopped(text, status - 128)
@@ -276,10 +325,10 @@ def follow(job: Job, wait_s: float) -> None:
         raise UserError(text) if status == 2 else RunError(text)
 
 
-def _join_ray(store: _Store, job: Job, ip: str, stack: ExitStack) -> ray_node.Node | None:
+def _join_ray(follower: _Follower, job: Job, stack: ExitStack) -> ray_node.Node | None:
     """Start this node's Ray, which `stack` ends. Return None if the token's file never shows here."""
-    invitation = store.get("invitation")
-    secret = Path(invitation["secret"])
+    assert follower.invitation
+    secret, address = Path(follower.invitation["secret"]), follower.invitation["address"]
 
     def read_token() -> str:
         with suppress(OSError):
@@ -288,11 +337,11 @@ def _join_ray(store: _Store, job: Job, ip: str, stack: ExitStack) -> ray_node.No
 
     if not (token := _poll(read_token, ray_node.VISIBLE_S)):
         advice = "Put it on a file system that all nodes share."
-        store.set("error", f"on node {job.rank}: run.dir={secret.parent} is not there. {advice}")
+        follower.error = f"on node {job.rank}: run.dir={secret.parent} is not there. {advice}"
         return None
-    starting = ray_node.start(_ray_ip(ip, job.rank), token, gpu_count(), rank=job.rank, join=invitation["address"])
+    starting = ray_node.start(_ray_ip(follower.ip, job.rank), token, gpu_count(), rank=job.rank, join=address)
     node = stack.enter_context(starting)
-    store.set(f"joined/{job.rank}")
+    follower.joined = True
     say(f"Node {job.rank} of {job.size} has joined. Progress is on node 0.")
     return node
 
@@ -302,16 +351,19 @@ def _connect(job: Job, wait_s: float) -> tuple[_Store, str]:
 
     The store would wait for node 0 by itself, but prints a stack trace for each attempt that fails.
     """
+    import torch.distributed  # It is slow to import, and node 0 may be waiting only briefly once it answers.
+
     deadline, told = time.monotonic() + wait_s, False
     while True:
         try:
             with socket.create_connection((job.host, job.port), timeout=5) as probe:
                 ip = probe.getsockname()[0]
             return _Store(job), ip
-        except OSError as error:
+        except (OSError, torch.distributed.DistError) as error:
             where = f"node 0 at {job.host}:{job.port}"
             if time.monotonic() > deadline:
-                raise RunError(f"{where} did not answer within cluster.wait_s={wait_s:g} s: {error}") from None
+                reason = first_line(error)
+                raise RunError(f"{where} did not answer within cluster.wait_s={wait_s:g} s: {reason}.") from None
             if not told:
                 say(f"Waiting for {where}, for up to cluster.wait_s={wait_s:g} s.")
             told = True

@@ -137,7 +137,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
 
 
 def _preset(config: Config, cluster: Cluster) -> dict[str, str]:
-    """Return what each role would have been set to by hand."""
+    """Return each role's devices under the named placement, written as in `placement.trainer=0-3`."""
     name, width, total = config.placement.name, config.engine.tensor_parallel, cluster.gpus
     if not total:
         return dict.fromkeys(ROLES, "cpu" if name == "single" else f"cpu:{cluster.nodes}")

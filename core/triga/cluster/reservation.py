@@ -29,7 +29,7 @@ class Machine:
     ip: str
     cores: int
     gpus: list[str]
-    """What CUDA calls the plan's GPUs 0, 1, ... of this node. On a shared cluster they may be any."""
+    """The CUDA ids of the GPUs that Ray has reserved on this node. The plan's GPU i is `gpus[i]`."""
     file_sizes: dict[str, object]
     """What the node finds at each path that the settings name. It is None where there is nothing."""
 

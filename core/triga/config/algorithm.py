@@ -35,7 +35,8 @@ class AlgorithmConfig:
     ratio: Level = "token"
     """The unit for which one probability ratio is formed and clipped."""
     ratio_per_token: bool = False
-    """Whether a unit's ratio is the geometric mean of its tokens' ratios, as in GSPO, and not their product."""
+    """Whether the ratio of each unit of `algorithm.ratio` is the geometric mean of its tokens' ratios, as in GSPO.
+    Otherwise it is their product."""
     clip_low: Fraction = 0.2
     """The ratio is clipped below at 1 - `algorithm.clip_low`."""
     clip_high: NonNegative = 0.2

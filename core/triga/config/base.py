@@ -72,7 +72,7 @@ class EvalProtocol:
 @dataclass
 class EnvConfig(Component):
     num_envs: OptionalCount = None
-    """The number of episodes that run at once. Unset, it is all of a step's episodes."""
+    """The number of episodes that run at once. With `null`, all of a step's episodes do."""
     shards: OptionalCount = None
     """The number of parts into which each env worker splits its environments, so that one simulates while the engine
     serves another. Unset, it is 2 for simulators that run in processes of their own beside an engine on a GPU, and

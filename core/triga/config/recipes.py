@@ -53,7 +53,7 @@ def register_base(name: str, schema: type[Config]) -> None:
 
 
 def register(group: str, choice: Any) -> None:
-    """Offer `group=choice.name`."""
+    """Register a config class with Hydra, so that `GROUP=NAME` selects it, as in `policy=pi0`."""
     ConfigStore.instance().store(choice.name, choice, group=group)
 
 

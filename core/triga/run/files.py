@@ -17,7 +17,7 @@ class DiskFull(RunError):
 
 
 def to_json(value: Any, **options: Any) -> str:
-    """Return jSON that any parser reads: a number that is not finite becomes null."""
+    """Return JSON that any parser reads: a number that is not finite becomes null."""
     return json.dumps(_finite(value), allow_nan=False, **options)
 
 

@@ -104,7 +104,7 @@ def open_run(folder: RunFolder, overrides: Sequence[str]) -> Config:
 
 @contextmanager
 def explaining_relative_paths(folder: RunFolder) -> Iterator[None]:
-    """Where the run was last trained from another folder, add that to any mistake."""
+    """Add to any `UserError` the working folder from which the run was last trained, if that is not this one."""
     try:
         yield
     except UserError as error:

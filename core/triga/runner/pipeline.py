@@ -10,7 +10,10 @@ from triga.runtime.workers import Runtime
 
 
 class Pipeline:
-    """Issues batches ahead of the trainer. It starts after `done` steps, which have drawn `issued` groups."""
+    """Collects batches up to `run.max_lag` steps ahead of the trainer.
+
+    `done` is the number of finished steps, and `issued` the number of groups that they drew from the schedule.
+    """
 
     def __init__(self, config: Config, runtime: Runtime, done: int, issued: int) -> None:
         self._config, self._runtime, self._done, self._issued = config, runtime, done, issued

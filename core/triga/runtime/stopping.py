@@ -70,7 +70,7 @@ class Watchdog:
         self.grace_s = 0.0
         """How long after a signal the work in hand may go on."""
         self.busy_until = 0.0
-        """A time on `time.monotonic`, before which the work in hand may go on even after the grace."""
+        """The `time.monotonic` time until which a running training step may go on, even past `run.stop_grace_s`."""
         self.rescue: Callable[[], str] = lambda: ""
         """Saves what can be saved, and returns a sentence about it."""
         self._signalled_at, self._impatient = math.inf, False
@@ -113,7 +113,10 @@ class Watchdog:
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Inside this context a signal is only noted. A second Ctrl-C ends the grace, and a third ends everything."""
+        """Record a stop signal without raising, so that the step in hand can finish within `run.stop_grace_s`.
+
+        A second Ctrl-C ends that wait, and a third ends the process.
+        """
         self._deferring = True
         try:
             yield

@@ -62,7 +62,7 @@ class Runtime:
         return results[0]
 
     async def wake_engines(self) -> None:
-        """Call this before `on_collector`."""
+        """Wake the engines, and offload any role that takes turns with them. Call it before collecting."""
         await self._wake_only("engine")
 
     async def on_collector(

@@ -88,7 +88,10 @@ def full_tensor(tensor: Tensor, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def put(target: Tensor, rows: Tensor, start: int) -> None:
-    """Copy in those of `rows` that this rank holds, and read no others. They begin at row `start` of the whole."""
+    """Copy into this rank's shard of `target` the part of `rows` that belongs to it, and read no other part.
+
+    `start` is the index in the whole tensor of the first of `rows`.
+    """
     mine = local(target)
     if not mine.dim():
         mine.copy_(rows)

@@ -65,7 +65,8 @@ class PreparedBatch:
     algorithm: AlgorithmConfig
     loader: MicrobatchLoader
     loss_inputs: objective.LossInputs
-    """It stays on the host, where finding a micro-batch's rows never waits for the device."""
+    """What the loss needs besides the policy's scores, such as the advantages. It stays on the host, so that selecting
+    a micro-batch's rows never waits for the device."""
     ratio_is_one: bool = False
     """Whether the update's own forward pass gives the old log-probs."""
 

@@ -23,7 +23,7 @@ Function = Callable[..., Any]
 _MOST_GRAPHS = 128
 """The most graphs of one function. It has several: with gradients and without, with a mask and without, and so on."""
 _MOST_GRAPHS_BY_LENGTH = 16
-"""The most graphs of a function that needs one for each length. Past that, compiling counts as having failed."""
+"""The recompile limit where each sequence length needs a graph of its own. Past it, compiling counts as failed."""
 
 _paused = ContextVar("paused", default=False)
 

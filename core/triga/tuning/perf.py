@@ -33,7 +33,7 @@ class Usage(NamedTuple):
     peak_bytes: int
     """The most GPU memory that its tensors took, since the last reading."""
     peak_flops: float | None
-    """What its GPU can do in a second, if that is known."""
+    """The peak floating-point operations a second of the worker's GPU, or None if that is unknown."""
 
 
 def count_capture() -> None:

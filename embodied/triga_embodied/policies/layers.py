@@ -7,7 +7,7 @@ from triga.device import upload
 
 
 def perceptron(inputs: int, width: int, outputs: int, activation: type[nn.Module], gain: float) -> nn.Sequential:
-    """Return two hidden layers, initialised orthogonally. `gain` scales the last layer."""
+    """Return an orthogonally initialised MLP with two hidden layers. `gain` scales the output layer's weights."""
     layers = [nn.Linear(inputs, width), nn.Linear(width, width), nn.Linear(width, outputs)]
     for layer, scale in zip(layers, (2**0.5, 2**0.5, gain), strict=True):
         nn.init.orthogonal_(layer.weight, scale)

@@ -47,7 +47,8 @@ class SimulatorConfig(EnvConfig):
     """A time limit for training episodes alone. Shorter episodes give more attempts for the same number of steps."""
     early_end: Annotated[str, one_of(*EARLY_ENDS)] = "terminate"
     """What happens when a task reports success or failure. `terminate` ends the episode, `truncate` ends it and
-    bootstraps past the end, and `never` goes on to the time limit."""
+    bootstraps past the end, and `never` goes on to the time limit. `env=gymnasium` refuses `never`, and
+    `env=demonstrations` takes only `terminate`."""
     blank_images: bool = False
     """Whether the policy gets black frames, as a control that shows how much it relies on them."""
     instructions: str | None = None

@@ -30,8 +30,8 @@ class ManiSkillConfig(SimulatorConfig):
     """Where ManiSkill simulates. `auto` is the GPU that it renders on, if there is one and PhysX's GPU library can be
     had."""
     reward: Annotated[str, one_of("task", "grasp")] = "task"
-    """Which reward is paid. `task` is the task's own. `grasp` is RL4VLA's, for the Bridge tasks: a step is paid the
-    change in 0.1 for a grasp, 0.1 for holding it, and 1 for success while grasping."""
+    """Which reward is used. `task` is the task's own. `grasp` is RL4VLA's, for the Bridge tasks. Its score is 0.1 for a
+    grasp, 0.1 for holding it and 1 for success while grasping, and a step earns the change in that score."""
     shader: Annotated[str | None, one_of("minimal", "default", "rt", "rt-med", "rt-fast")] = None
     """ManiSkill's shader pack for the policy's cameras. Unset, it is the task's, which is usually `minimal`."""
     partial_resets: bool = True

@@ -22,7 +22,7 @@ def is_channels_first(space: Any) -> bool:
 
 
 def looks_like_picture(space: Any) -> bool:
-    """Whether it has two long sides, as a grey frame, a depth map or a stack of frames does."""
+    """Return whether an observation space has an image's shape: two long sides, and any others short."""
     sides = sorted(space.shape or ())
     return len(sides) >= 2 and sides[-2] >= _SMALLEST_SIDE and all(side <= _MOST_CHANNELS for side in sides[:-2])
 

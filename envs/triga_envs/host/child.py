@@ -36,7 +36,7 @@ class Launch:
     python: str | None = None
     """The interpreter that runs the simulator. Unset, it is this one."""
     gpu: bool = False
-    """Whether it sees this process's GPU."""
+    """Whether the simulator's process may use its parent's GPU."""
     threads: int = 1
     """The threads that software rendering may use."""
     timeout_s: float = 60

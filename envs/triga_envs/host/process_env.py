@@ -22,7 +22,7 @@ from triga_envs.simulator import Simulator
 log = logging.getLogger("triga.envs")
 
 _RESTARTS = 3
-"""The most times that a simulator is restarted for one episode, unless that gets further in between."""
+"""The most restarts in a row for one episode. The count starts again when the episode gets further than before."""
 
 
 @dataclass
@@ -186,7 +186,10 @@ class ProcessEnv:
         return _join(await self._gather([k.call(method, slots[at], *arguments(at)) for k, at in shares if at.any()]))
 
     async def _gather(self, calls: list) -> list:
-        """Return the calls' values. If one fails, the others are over before it is raised."""
+        """Await the calls, log their warnings, write their videos, and return their values.
+
+        If one fails, the others are cancelled and awaited before its error is raised.
+        """
         tasks = [asyncio.ensure_future(call) for call in calls]
         try:
             replies = await asyncio.gather(*tasks)

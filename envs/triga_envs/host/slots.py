@@ -124,7 +124,10 @@ class _Episode:
 
 
 class Slots:
-    """The `Env` calls, blocking, over simulators keyed by slot. `heartbeat` gets the slot before each piece of work."""
+    """A blocking implementation of `Env`'s methods, with one simulator for each slot.
+
+    `heartbeat` is called with a slot's number before each call to its simulator.
+    """
 
     def __init__(
         self, simulators: Mapping[int, Simulator], rules: Rules, heartbeat: Callable[[int], None] = lambda slot: None

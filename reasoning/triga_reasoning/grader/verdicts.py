@@ -29,8 +29,8 @@ class Grader:
     async def grade(self, completion: str, gold: str, *, whole: bool = False) -> Verdict:
         """Grade a completion against the gold answer.
 
-        With `whole`, the completion is the answer, and needs no box. It gets no algebra, which would pay for repeating
-        a sum.
+        With `whole`, the completion is the answer, and needs no box. It is not compared algebraically, because a
+        model could then score by repeating the question's sum.
         """
         if len(completion) > _LONG:
             verdict, is_open = await asyncio.to_thread(_quickly, completion, gold, whole)

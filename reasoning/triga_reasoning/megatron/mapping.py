@@ -74,7 +74,7 @@ class TensorMapping:
         return parallel_state.get_tensor_model_parallel_group()
 
     def held(self, model: Any) -> list[Tensor]:
-        """Return the tensors that this stage's model has for it."""
+        """Return this rank's Megatron tensors for this mapping: one, or one for each local expert."""
         owner, _, leaf = self.name.rpartition(".")
         module = model.get_submodule(owner)
         if self.split != "experts":

@@ -67,8 +67,10 @@ class Scorer:
     def _scores(
         self, model: Any, hidden: Tensor, packing: Packing, completions: Ragged, microbatches: Microbatches
     ) -> Columns:
-        """Return the same scores on every rank of the stage. Each one's gradient reaches only what that rank
-        computed."""
+        """Return each completion token's log-prob and, if asked, its entropy. Every rank of the stage gets them all.
+
+        On each rank, gradients flow only through the part that it computed.
+        """
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self._tensor)
         cells, width = packing.predictors, packing.ids.shape[1]
         row, column = cells // width, cells % width - self._context.rank() * len(hidden)

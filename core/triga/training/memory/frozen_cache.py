@@ -32,7 +32,10 @@ class FrozenCache:
         return decision in self._kept
 
     def gather(self, decisions: Sequence[int], new: Sequence[int], computed: Columns) -> Columns:
-        """Return the rows of these `decisions` on the device. `computed` holds those of the `new` ones."""
+        """Return the frozen layers' outputs for `decisions`, on the device.
+
+        `computed` holds the outputs for `new`, the decisions that are not cached yet. They are cached if they fit.
+        """
         fresh = dict(zip(new, _by_decision(computed), strict=True))
         for decision, outputs in fresh.items():
             self._keep(decision, outputs)

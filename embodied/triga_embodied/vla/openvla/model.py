@@ -173,7 +173,11 @@ class OpenVLA(VLA[OpenVLAInputs]):
         return [self.projector(features)]
 
     def embed(self, inputs: OpenVLAInputs, *after: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the sequence, and where it is valid. Padding goes before the text, so that every row ends together."""
+        """Return the [decisions, tokens, width] input embeddings, and their mask, which is None without padding.
+
+        The order is the start token, the observations, any padding, the text, and then `after`. So all rows end
+        together.
+        """
         ids, valid = self.pad_prompts(inputs.prompt, inputs.frames.device)
         before = [self.embed_tokens(torch.full_like(ids[:, :1], prompts.LLAMA_START)), *self.embed_observations(inputs)]
         x = torch.cat([part.float() for part in (*before, self.embed_tokens(ids[:, 1:]), *after)], 1)

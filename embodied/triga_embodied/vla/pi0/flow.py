@@ -27,7 +27,7 @@ def training_time(uniform: Tensor) -> Tensor:
 
 
 def sde(x: Tensor, velocity: Tensor, time: Tensor, delta: float, level: float) -> tuple[Tensor, Tensor]:
-    """Return the mean and standard deviation of a step that adds noise, with a drift that keeps the flow's marginals."""
+    """Return the mean and standard deviation of a noisy step, whose drift keeps the flow's marginals."""
     variance = level**2 * time / (1 - time).clamp(min=delta)
     mean = x - delta * velocity - variance * delta / (2 * time) * (x + (1 - time) * velocity)
     return mean, (variance * delta).sqrt().expand_as(mean)

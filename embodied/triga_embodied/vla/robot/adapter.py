@@ -82,7 +82,10 @@ class Robot(nn.Module):
         return self._state.inverse(raw := self._raw_state(obs), raw)
 
     def commands(self, actions: Tensor, obs: Columns) -> Tensor:
-        """Return the chunk to run, from the network's [decisions, horizon, dimensions or more]."""
+        """Turn the network's normalised [decisions, horizon, dimensions or more] actions into the robot's commands.
+
+        Only the first `chunk` actions and the robot's own dimensions are kept.
+        """
         actions, state = actions[:, : self.chunk, : self.action_dims].double(), self._raw_state(obs)
         for move in self._moves:
             actions = move(actions, state)

@@ -53,7 +53,10 @@ class Hdf5(Recording):
 
 
 def _instruction(file: Path, attributes: Mapping[str, Any]) -> str:
-    """Find the instruction of an HDF5 file. A regenerated file has it only in its name, after any scene's."""
+    """Return an HDF5 file's instruction, from its `problem_info` attribute or else from its name.
+
+    `KITCHEN_SCENE3_turn_on_the_stove_demo.hdf5` gives "turn on the stove".
+    """
     if "problem_info" in attributes:
         return "".join(json.loads(attributes["problem_info"])["language_instruction"]).strip('"')
     return re.sub(r"^.*SCENE\d+_|_demo$", "", file.stem).replace("_", " ")

@@ -100,7 +100,10 @@ class _CacheMemory:
 
 
 class FixedCacheDecoder:
-    """It keeps its memory and its graphs from one call to the next, until `free`."""
+    """Samples completions with a preallocated KV cache, so that each decoding step can be a CUDA graph.
+
+    The cache and the graphs are kept between calls, until `free`.
+    """
 
     def __init__(self, policy: LanguageModel, dtype: torch.dtype) -> None:
         self._policy, self._dtype = policy, dtype
