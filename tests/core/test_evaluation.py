@@ -76,7 +76,7 @@ def test_batches_of_a_fixed_size_drop_their_fillers():
     policy, sizes = MLP(MLPConfig(), spec, critic=True), []
     engine = HFEngine(HFEngineConfig(), policy, Compute(torch.device("cpu"), torch.float32))
     obs, keys = {"state": torch.randn(7, 3)}, seeds.key(torch.arange(7))
-    padded = engine._decide(obs, keys, lambda o, k: sizes.append(len(k)) or policy.act(o, k, 1.0), exactly=4)
+    padded = engine._decide(obs, keys, lambda o, k: sizes.append(len(k)) or policy.act(o, k, 1.0), fixed_rows=4)
     assert sizes == [4, 4]
     torch.testing.assert_close(padded, asyncio.run(engine.act(obs, keys, 1.0)))
 

@@ -40,7 +40,7 @@ class Script:
     def __init__(self, tokenizer, *turns):
         self.turns = [[*tokenizer.encode(turn), 1] for turn in turns]
 
-    async def act(self, obs, keys, temperature, alone):
+    async def act(self, obs, keys, temperature, batch_invariant):
         ids = Ragged.of(torch.tensor(turn := self.turns.pop(0)), torch.tensor([len(turn)]))
         return Decisions(ids, obs | {"completion": ids}, ids.lengths, {"logprob": torch.zeros(len(turn))})
 
