@@ -30,11 +30,16 @@ SGLANGS_KERNELS += ["sglang-kernel", "tml-renderers"]
 """Left out of the resolution, because an index that trails PyPI lacks the versions that SGLang pins."""
 
 
-def shell(script, cwd, **variables):
+def outside_any_venv(**variables):
     env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "VIRTUAL_ENV")} | variables
     env["PATH"] = os.pathsep.join(
         part for part in env["PATH"].split(os.pathsep) if "venv" not in part and "triga" not in part
     )
+    return env
+
+
+def shell(script, cwd, **variables):
+    env = outside_any_venv(**variables)
     result = subprocess.run(["bash", "-ec", script], cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout + result.stderr
@@ -48,7 +53,7 @@ def clone(tmp_path):
 
 def test_a_fresh_clone_with_an_empty_home_trains_even_after_an_interrupted_install(clone, tmp_path):
     (home := tmp_path / "home").mkdir()
-    command, env = "bash requirements/install.sh embodied --model openvla", os.environ | {"HOME": str(home)}
+    command, env = "bash requirements/install.sh embodied --model openvla", outside_any_venv(HOME=str(home))
     with subprocess.Popen(command.split(), cwd=clone, env=env, start_new_session=True) as first:
         while not list(clone.glob(".venv/lib/*/site-packages/torch")):
             assert first.poll() is None
