@@ -37,6 +37,13 @@ from triga_envs.machine import STOP_SIGNALS, gpu_count
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
+_HEARTBEAT_S = 0.2
+_LIVENESS_CHECK_S = 0.5
+"""How often a node checks that node 0 still answers. It must be longer than a heartbeat."""
+_ACKNOWLEDGE_S = 5
+"""How long node 0 keeps the store open for the others to read how the command has ended."""
+_FLUSH_S = 1
+"""How long a node that leaves waits for its last writes to reach the store."""
 _SILENCE_S = 30
 """How long a node may be silent before it has joined Ray. Node 0 may be silent for four times that, at any time."""
 _FAREWELL_S = 20
@@ -210,7 +217,7 @@ class Leader:
             if status < 128:  # After a signal, nobody waits for the nodes that have yet to come.
                 left_s = self._deadline - time.monotonic()
                 _poll(lambda: not self._missing("node"), min(left_s, _FAREWELL_S) if status else left_s)
-            _poll(lambda: self._missing("left") == self._missing("node"), 50 * _POLL_S)
+            _poll(lambda: self._missing("left") == self._missing("node"), _ACKNOWLEDGE_S)
         finally:
             self._dismissed.set()
             self._watcher.join()
@@ -244,9 +251,9 @@ class _Follower:
         self._job = job
         self._store, self.ip = _connect(job, wait_s)
         self.invitation: dict[str, str] | None = None
+        # The thread passes `joined`, `stopping` and `error` on to node 0.
         self.joined = self.stopping = False
         self.error: str | None = None
-        """These three are for the thread to pass on to node 0."""
         self._ending: dict[str, Any] | None = None
         self._heartbeats = 0
         self._leaving = threading.Event()
@@ -263,13 +270,13 @@ class _Follower:
             if condition():
                 return None
             before = self._heartbeats
-            time.sleep(5 * _POLL_S)
-            silent_s = silent_s + 5 * _POLL_S if before == self._heartbeats else 0.0
+            time.sleep(_LIVENESS_CHECK_S)
+            silent_s = silent_s + _LIVENESS_CHECK_S if before == self._heartbeats else 0.0
         return self._ending or {"status": 1, "message": "it went away without a word."}
 
     def leave(self) -> None:
         self._leaving.set()
-        self._thread.join(10 * _POLL_S)
+        self._thread.join(_FLUSH_S)
 
     def _exchange(self, gpus: int) -> None:
         store, rank = self._store, self._job.rank
@@ -277,7 +284,7 @@ class _Follower:
             store.set(f"left/{rank}", False)  # This node may have been restarted.
             store.set(f"node/{rank}", {"gpus": gpus, "ip": self.ip})
             while not self._ending:
-                leaving = self._leaving.wait(2 * _POLL_S)
+                leaving = self._leaving.wait(_HEARTBEAT_S)
                 self._heartbeats += 1
                 store.set(f"alive/{rank}", self._heartbeats)
                 if self.joined:
