@@ -5,6 +5,7 @@ only if that persists.
 """
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
@@ -57,7 +58,7 @@ def float_columns(table: Columns) -> list[Tensor]:
 
 def seem_finite(tensors: Iterable[Tensor]) -> bool:
     """Test quickly, with one read of the device, that all the numbers are finite. A sum that overflows fails too."""
-    return bool(torch.as_tensor(sum(tensor.sum() for tensor in tensors)).isfinite())
+    return math.isfinite(sum(tensor.sum() for tensor in tensors))
 
 
 def nonfinite_rows(tensors: Iterable[Tensor], rows: int, device: torch.device) -> Tensor:
@@ -105,15 +106,16 @@ class BadValueLog:
         self._cause, self._steps = "", 0
         self.spoiled_steps = 0
 
-    def note_episodes(self, when: str, episodes: EpisodeTable) -> None:
+    def note_episodes(self, when: str, episodes: EpisodeTable, spec: Spec | None = None) -> None:
+        """Name the first episode of each flaw. `spec` is that of their environment, if it is not the run's own."""
         for flaw in map(Flaw, episodes.flaw[episodes.flaw != Flaw.NONE].unique().tolist()):
             first = int((episodes.flaw == flaw).nonzero()[0])
-            self._cause = f"{self._describe(episodes, first)} {_DESCRIPTIONS[flaw]}."
+            self._cause = f"{_describe(spec or self._spec, episodes, first)} {_DESCRIPTIONS[flaw]}."
             self._name_once(flaw, f"{when}: {self._cause} Such episodes are counted, and never trained on.")
 
     def note_far_readings(self, when: str, episodes: EpisodeTable, numbers: Sequence[int]) -> None:
         if numbers:
-            episode = self._describe(episodes, int((episodes.number == numbers[0]).nonzero()[0]))
+            episode = _describe(self._spec, episodes, int((episodes.number == numbers[0]).nonzero()[0]))
             self._name_once(
                 "far",
                 f"{when}: {episode} had an observation over {_FAR_RATIO} times as far out as is usual. Such readings "
@@ -141,10 +143,11 @@ class BadValueLog:
             limit = f"the last {self.spoiled_steps} steps (run.max_bad_steps={self._max_bad_steps})"
             raise RunError(f"bad values have spoiled {'every step' if never_trained else limit}: {self._cause}")
 
-    def _describe(self, episodes: EpisodeTable, row: int) -> str:
-        return f"{self._spec.tasks[int(episodes.task[row])]}, with seed {int(episodes.seed[row])},"
-
     def _name_once(self, kind: Flaw | str, message: str) -> None:
         if kind not in self._named:
             self._named.add(kind)
             log.warning(message)
+
+
+def _describe(spec: Spec, episodes: EpisodeTable, row: int) -> str:
+    return f"{spec.tasks[int(episodes.task[row])]}, with seed {int(episodes.seed[row])},"

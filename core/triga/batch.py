@@ -1,12 +1,13 @@
 """The one batch type: episodes, which hold decisions, which hold actions, which hold tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from triga.ragged import Columns, concat, offsets_of, segment_elements, take
+from triga.ragged import Columns, concat, offsets_of, segment_elements, take, with_same_columns
 from triga.table import Table
 
 LEVELS = ("episode", "decision", "action", "token")
@@ -34,7 +35,13 @@ class EpisodeTable(Table):
     total_reward: Tensor
     success: Tensor
     measures: dict[str, Tensor] = field(default_factory=dict)
-    """Whatever else the environment reports for the metrics, such as `cut_off`."""
+    """Whatever else the environment reports for the metrics, such as `cut_off`. It is NaN where an episode lacks it."""
+
+    @classmethod
+    def concat(cls, tables: Sequence[Self]) -> Self:
+        filled = with_same_columns([{"number": table.number, **table.measures} for table in tables])
+        measures = ({name: column for name, column in each.items() if name != "number"} for each in filled)
+        return super().concat([replace(table, measures=own) for table, own in zip(tables, measures, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class ActionTable(Table):
 
     num_tokens: Tensor
     reward: Tensor
+    values: Tensor | None = None
+    """[actions, dimensions]: the actions themselves, if a policy sampled them as vectors."""
 
 
 @dataclass(frozen=True)

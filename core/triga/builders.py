@@ -72,6 +72,10 @@ class EnvResources:
     shards: int = 1
     cores: int = 1
     gpu: bool = False
+    evaluation_only: bool = False
+    """Whether it will run only held-out episodes, and so need not load its training tasks."""
+    keeps_trajectories: bool = False
+    """Whether the episodes that it is asked to write out become trajectories, for `triga record`, and not videos."""
 
 
 class EnvBuilder(Builder[EnvSettings]):
@@ -157,6 +161,10 @@ class PolicyBuilder(Builder[PolicySettings]):
     def serve(self, address: Address, load: Callable[[], tuple[Spec, Policy, Engine]]) -> None:
         """Answer clients until stopped. `load` builds the policy with its trained weights."""
         raise UserError(f"policy={self.settings.name} cannot be served.")
+
+    def for_inference(self, load: Callable[[], tuple[Spec, Policy, Engine]], export: Callable[[], Path]) -> Any:
+        """Return what `triga.load_policy` gives. `load` is as for `serve`, and `export` gives an export's folder."""
+        raise UserError(f"policy={self.settings.name} cannot be loaded by itself.")
 
 
 class EngineBuilder(Builder[EngineSettings]):

@@ -95,6 +95,10 @@ class Policy(nn.Module, ABC):
         For a loss that draws noise, give an input named `key`. The trainer fills it afresh for every update.
         """
 
+    def augment_demonstrations(self, obs: Columns, keys: Tensor) -> Columns:
+        """Return what `encode` gets of demonstrations that will be trained on. Any random change draws from `keys`."""
+        return obs
+
     @abstractmethod
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         """Score decisions again.

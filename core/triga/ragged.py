@@ -122,6 +122,18 @@ def concat(tables: Iterable[Mapping[str, Any]]) -> Columns:
     return {name: _cat([table[name] for table in present]) for name in (present[0] if present else ())}
 
 
+def with_same_columns(tables: Sequence[Columns]) -> list[Columns]:
+    """Give each table a column of NaNs for each one that only others have."""
+    columns = {name: column for table in tables for name, column in table.items()}
+    return [
+        {
+            name: table[name] if name in table else like.new_full((size(table),), torch.nan)
+            for name, like in columns.items()
+        }
+        for table in tables
+    ]
+
+
 def _cat(columns: Sequence[Any]) -> Column:
     if isinstance(columns[0], Ragged):
         return Ragged.of(torch.cat([c.values for c in columns]), torch.cat([c.lengths for c in columns]))

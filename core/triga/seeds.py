@@ -12,6 +12,8 @@ class Stream(IntEnum):
     WARMUP = 2
     MINIBATCH = 3
     SCORE = 4
+    RECORD = 5
+    AUGMENT = 6
 
 
 def _mix(x: Tensor) -> Tensor:

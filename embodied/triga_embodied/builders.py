@@ -37,8 +37,24 @@ class RobotPolicyBuilder(PolicyBuilder[PolicySettings]):
 
         asyncio.run(serve(self.config, *load(), address))
 
+    def for_inference(self, load: Callable[[], tuple[Spec, Policy, Engine]], export: Callable[[], Path]) -> Any:
+        from triga_embodied.inference import RobotPolicy
+
+        return RobotPolicy(self.config, *load())
+
 
 class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
+    def build_untrained(self, spec: Spec) -> Policy:
+        raise NotImplementedError
+
+    def build(self, spec: Spec, compute: Compute) -> Policy:
+        from triga_embodied.policies.warm_start import load_weights
+
+        policy = self.build_untrained(spec)
+        if self.settings.weights:
+            load_weights(policy, self.settings, self.config.run)
+        return policy
+
     def footprint(self) -> Footprint | None:
         """Count two perceptrons. What the environment adds to them is small beside a worker's process."""
         width = self.settings.width
@@ -52,18 +68,18 @@ class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
             raise UserError(f"policy={name} is exported whole and in float32. Leave out --dtype and --adapter.")
         without_critic = {name: tensor for name, tensor in trained.items() if not name.startswith("value_head.")}
         store.write(folder / "policy.safetensors", without_critic)
-        return {key: value for key, value in asdict(self.settings).items() if key != "compile"}
+        return {key: value for key, value in asdict(self.settings).items() if key not in ("compile", "weights")}
 
 
 class MLPBuilder(GaussianBuilder[MLPConfig]):
-    def build(self, spec: Spec, compute: Compute) -> Policy:
+    def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.mlp import MLP
 
         return MLP(self.settings, spec, critic=self.config.algorithm.critic)
 
 
 class SmallVLABuilder(GaussianBuilder[SmallVLAConfig]):
-    def build(self, spec: Spec, compute: Compute) -> Policy:
+    def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.smallvla import SmallVLA
 
         return SmallVLA(self.settings, spec, critic=self.config.algorithm.critic)
@@ -73,7 +89,7 @@ class OwnBuilder(GaussianBuilder[OwnConfig]):
     def footprint(self) -> None:
         return None
 
-    def build(self, spec: Spec, compute: Compute) -> Policy:
+    def build_untrained(self, spec: Spec) -> Policy:
         from triga.policy import Policy
 
         source, _, name = self.settings.id.rpartition(":")

@@ -24,8 +24,19 @@ class GaussianConfig(PolicyConfig):
     """The logarithm of the exploration noise's standard deviation, at the start of training."""
     learn_std: bool = True
     """Whether the exploration noise's standard deviation is trained."""
+    weights: str | None = None
+    """An export whose weights and statistics the policy starts from, which `run.init_from` sets. Unset, it starts from
+    random weights."""
 
     identity: ClassVar[tuple[str, ...]] = ("name", "width")
+    weights_key: ClassVar[str] = "weights"
+
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        return ("width",)
+
+    def paths(self) -> dict[str, str | None]:
+        return super().paths() | {"policy.weights": self.weights}
 
     def validate(self, config: Config) -> Iterator[str]:
         if config.trainer.gradient_checkpointing:
@@ -41,7 +52,10 @@ class MLPConfig(GaussianConfig):
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)
         if getattr(config.env, "pixels", False):
-            yield "policy=mlp looks at no image, and env.pixels=true hides the objects' state. Use policy=smallvla."
+            yield (
+                "policy=mlp looks at no image, and env.pixels=true hides the objects' state. Use policy=smallvla, or "
+                "set env.pixels=false."
+            )
 
 
 @dataclass
@@ -50,10 +64,16 @@ class SmallVLAConfig(GaussianConfig):
     path: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The frozen sentence encoder that reads instructions, as a hub name or a folder."""
     keypoints: Count = 4
-    """The number of places in the image that the policy learns to find."""
+    """The number of places in the image that the policy learns to find, for each camera."""
+    cameras: Count = 1
+    """The number of cameras that the policy reads: the main one first, then the wrists', and then any others."""
 
     builder = "triga_embodied.builders:SmallVLABuilder"
     identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "path", "keypoints")
+
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        return (*super().inherited_keys, "path", "keypoints", "cameras")
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)
@@ -83,7 +103,7 @@ class OwnConfig(GaussianConfig):
             yield f"policy.id: there is no file {source}."
 
     def paths(self) -> dict[str, str | None]:
-        return {"policy.id": self.id.rpartition(":")[0]}
+        return {"policy.id": self.id.rpartition(":")[0], "policy.weights": self.weights}
 
 
 for _policy in (MLPConfig, SmallVLAConfig, OwnConfig, *FAMILIES):

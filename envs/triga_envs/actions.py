@@ -33,7 +33,7 @@ class ActionScale:
         self._high = np.array([np.inf if each.high is None else each.high for each in ranges], dtype=np.float64)
         bounded = np.maximum(-self._low, self._high) < _UNBOUNDED
         low, high = np.where(bounded, self._low, -1.0), np.where(bounded, self._high, 1.0)
-        discrete = np.array(choices) > 0
+        discrete = self._discrete = np.array(choices) > 0
         self._offset = np.where(discrete, low, (high + low) / 2)
         self._factor = np.where(discrete, 1.0, (high - low) / 2)
 
@@ -46,3 +46,18 @@ class ActionScale:
         """Map [..., dimensions] actions to commands of the same shape. They are integers if every dimension is."""
         commands = np.clip(self._offset + self._factor * actions, self._low, self._high)
         return np.where(self._whole, commands.round(), commands).astype(self._dtype)
+
+    def inverse(self, commands: np.ndarray) -> np.ndarray:
+        """Return the actions that a policy must give for these commands."""
+        return (commands - self._offset) / np.where(self._factor == 0, 1.0, self._factor)
+
+    def saturation_limits(self) -> tuple[tuple[float, float], ...]:
+        """Return `Spec.saturation_limits`. A choice never saturates."""
+        low = np.where(self._discrete, -np.inf, self.inverse(self._low))
+        high = np.where(self._discrete, np.inf, self.inverse(self._high))
+        return tuple(zip(low.tolist(), high.tolist(), strict=True))
+
+
+def numbered(name: str, count: int) -> list[str]:
+    """Return names for the numbers of one reading: `grip` if it has one, and `qpos_0`, `qpos_1` if it has two."""
+    return [name] if count == 1 else [f"{name}_{index}" for index in range(count)]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from triga_envs import plugins
-from triga_envs.actions import ActionRange, ActionScale
+from triga_envs.actions import ActionRange, ActionScale, numbered
 from triga_envs.adapters import cameras
 from triga_envs.errors import UserError, not_installed, suggest
 from triga_envs.protocol import End
@@ -125,6 +125,18 @@ class Gymnasium(Simulator):
         self.action_shape = (len(self.choices),)
         self._scale = ActionScale(self.action_ranges, self.choices)
         self._cameras = self._find_cameras(camera, cameras_by_name)
+        observed = (leaf for leaf in self._leaf_spaces(env.observation_space) if leaf[0] not in self._cameras)
+        self.state_names = [
+            name
+            for key, space in observed
+            if not isinstance(space, spaces.Text) and space.is_np_flattenable
+            for name in numbered(key or "state", spaces.flatdim(space))
+        ]
+        self.action_names = [
+            name
+            for key, space in self._leaf_spaces(env.action_space)
+            for name in numbered(key or "action", math.prod(space.shape))
+        ]
         self._threshold = getattr(getattr(env, "spec", None), "reward_threshold", None)
         self.steps_a_second = getattr(env, "metadata", {}).get("render_fps") or 20
         self.about = versions("gymnasium")
@@ -158,6 +170,7 @@ class Gymnasium(Simulator):
                 raise UserError(f"{self.tasks[0]}: step gave the reward {reprlib.repr(reward)}, and not one number.")
             reward = np.asarray(reward).item()
         self._return += float(reward)
+        self.step_info = info
         end = End.TERMINATED if terminated else End.TRUNCATED if truncated else End.OPEN
         success = info.get("success", info.get("is_success"))
         if success is None and end != End.OPEN:

@@ -86,6 +86,22 @@ class Spec:
     action_ranges: tuple[ActionRange, ...] | None = ()
     """For each dimension of an action, if the environment maps actions by an `ActionScale` before it runs them. Empty
     if it runs them as they are. None if a stored run or export does not say."""
+    saturation_limits: tuple[tuple[float, float], ...] = ()
+    """For each dimension of an action, the lowest and highest of a policy's numbers that the environment tells apart.
+    They are infinite where it clips nothing. Empty if that is not known."""
+    state_names: tuple[str, ...] = ()
+    """What each number of `state` is. Empty if the environment does not say."""
+    action_names: tuple[str, ...] = ()
+    """What each dimension of an action is. Empty if the environment does not say."""
+    subsets: Sequence[tuple[str, ...]] = ()
+    """For each task, the names under which its results are also reported, such as its data file. Empty for none."""
+
+    def names(self, what: str) -> list[str]:
+        """Return a name for each number of the `state` or of an `action`. Those that have none are numbered."""
+        shape = self.action_shape if what == "action" else self.shapes.get("state", ())
+        given = self.action_names if what == "action" else self.state_names
+        count = shape[0] if shape else 0
+        return list(given) if len(given) == count else [f"{what}_{index}" for index in range(count)]
 
 
 class Starts(NamedTuple):
@@ -111,7 +127,9 @@ class Step(NamedTuple):
     success: Array
     """Whether the episode has succeeded so far."""
     measures: dict[str, Array]
-    """Further figures about each episode so far. Their final values are logged."""
+    """Further figures about each episode so far. Their final values are logged.
+
+    A figure that only some episodes have is NaN in the others, and its key may be absent from a step."""
 
 
 class Env(Protocol):

@@ -28,6 +28,13 @@ class Simulator(ABC):
     """How many values each dimension of an action can take, as in `Spec.choices`."""
     action_ranges: tuple[ActionRange, ...] = ()
     """See `Spec.action_ranges`. `triga serve` maps its actions by them, as `step` must."""
+    saturation_limits: tuple[tuple[float, float], ...] = ()
+    """The lowest and highest value to which `step` clips each dimension of an action, for `action/saturated`."""
+    state_names: Sequence[str] = ()
+    action_names: Sequence[str] = ()
+    """What each dimension of an action is. An export and a recorded data set keep these names, and the state's."""
+    step_info: Mapping[str, Any] = MappingProxyType({})
+    """What the last `step` reported beside its reward, as Gymnasium's `info`. Each number is logged as `info/NAME`."""
     tasks: Sequence[str] = ("task",)
     trials: int = 100
     """Episodes of each task in an evaluation. Their seeds count from 0. With none, there is no evaluation."""

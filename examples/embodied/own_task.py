@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import sapien
 import torch
 from mani_skill.envs.sapien_env import BaseEnv
@@ -19,8 +20,9 @@ HALF_SIZE = 0.02
 class TouchCube(BaseEnv):
     """A Panda brings its gripper to a cube on the table. Every tensor has a row for each environment."""
 
-    def __init__(self, *args: Any, tolerance: float = 0.04, **kwargs: Any) -> None:
-        self.tolerance = tolerance
+    def __init__(self, *args: Any, tolerance: float = 0.04, spread: float = 0.15, **kwargs: Any) -> None:
+        """The cube lies up to `spread` metres from the table's centre, and is touched within `tolerance` metres."""
+        self.tolerance, self.spread = tolerance, spread
         super().__init__(*args, robot_uids="panda", **kwargs)
 
     @property
@@ -47,7 +49,7 @@ class TouchCube(BaseEnv):
     def _initialize_episode(self, env_idx: torch.Tensor, options: dict[str, Any]) -> None:
         """Draw with torch, a row for each of `env_idx`. Triga then takes each row from its episode's seed."""
         self.table.initialize(env_idx)
-        positions = 0.3 * torch.rand(len(env_idx), 3, device=self.device) - 0.15
+        positions = 2 * self.spread * torch.rand(len(env_idx), 3, device=self.device) - self.spread
         positions[:, 2] = HALF_SIZE
         self.cube.set_pose(Pose.create_from_pq(positions))
 
@@ -55,7 +57,9 @@ class TouchCube(BaseEnv):
         return self.cube.pose.p - self.agent.tcp.pose.p
 
     def evaluate(self) -> dict[str, torch.Tensor]:
-        return {"success": self._to_cube().norm(dim=1) < self.tolerance}
+        """Each number here is also logged, as `info/distance` is."""
+        distance = self._to_cube().norm(dim=1)
+        return {"success": distance < self.tolerance, "distance": distance}
 
     def _get_obs_extra(self, info: dict[str, Any]) -> dict[str, torch.Tensor]:
         """What `state` holds beside the robot's joints. A policy with cameras must find the cube itself."""
@@ -66,3 +70,14 @@ class TouchCube(BaseEnv):
 
     def get_language_instruction(self) -> list[str]:
         return ["touch the red cube"] * self.num_envs
+
+    def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Head for the cube, for `triga record --expert` and `warmup.episodes`. It is called for one environment.
+
+        Return the action to imitate, and the one to run. The noise in that shows a policy how to recover.
+        """
+        if self.control_mode != "pd_ee_delta_pos":
+            raise ValueError("the expert needs env.kwargs.control_mode=pd_ee_delta_pos")
+        move = (10 * self._to_cube()[0].numpy()).clip(-1, 1)
+        action = np.append(move, 1.0).astype(np.float32)  # The last number keeps the gripper open.
+        return action, action + rng.normal(0, 0.1, action.shape).astype(np.float32)

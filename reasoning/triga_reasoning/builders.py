@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -42,7 +43,7 @@ class ProblemsBuilder(EnvBuilder[ProblemsConfig]):
     async def start(self, resources: EnvResources) -> Env:
         from triga_reasoning.env.problems import Problems
 
-        return Problems(self.config, resources.slots)
+        return Problems(self.config, resources.slots, evaluation_only=resources.evaluation_only)
 
 
 class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
@@ -87,6 +88,12 @@ class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
         from triga_reasoning.server import serve
 
         serve(self.settings, precision, address)
+
+    def for_inference(self, load: Callable[[], Any], export: Callable[[], Path]) -> Any:
+        from triga_reasoning.inference import ChatModel
+
+        exported = replace(self.settings, path=str(export()), tokenizer=None, lora_rank=0)
+        return ChatModel(exported, self.config.trainer.precision)
 
 
 class StandaloneEngineBuilder(EngineBuilder[StandaloneConfig]):

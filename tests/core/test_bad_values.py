@@ -15,7 +15,7 @@ from forked import FAULTY
 from forked import faulty as with_faults
 from triga import RunError
 from triga.bad_values import outliers, without_far_readings
-from triga.cli import commands
+from triga.cli.evaluate import evaluate as evaluate_command
 from triga.config import RunConfig
 from triga.run.folder import RunFolder
 
@@ -133,7 +133,7 @@ def test_a_language_model_that_diverges_keeps_its_last_sound_checkpoint(steps, t
 def test_an_evaluation_in_which_every_episode_is_bad_fails(robot, strike, tmp_path):
     strike("step", {"1-": "nan reward"})
     with pytest.raises(RunError, match="every episode met a bad value"):
-        commands.evaluate(str(robot), ["env.faulty=true", f"run.dir={tmp_path}"])
+        evaluate_command(str(robot), ["env.faulty=true", f"run.dir={tmp_path}"])
 
 
 def test_a_smaller_spike_is_trained_on_but_kept_out_of_the_statistics(robot, strike, tmp_path, caplog):

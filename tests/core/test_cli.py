@@ -248,3 +248,8 @@ def test_a_backslash_that_json_would_swallow_is_reported(tmp_path, capsys):
     )
     assert cli.main(["grade", str(tmp_path / "rows.jsonl")]) == 0
     assert "rows.jsonl:2 has \\boxed with one backslash" in capsys.readouterr().err
+
+
+def test_a_number_that_replaces_a_constructors_argument_stays_a_number(tmp_path):
+    (tmp_path / "own.yaml").write_text("defaults: [gymnasium_ppo_mlp, _self_]\nenv: {kwargs: {tolerance: 0.1}}")
+    assert recipes.load(str(tmp_path / "own.yaml"), ["env.kwargs.tolerance=0.03"]).env.kwargs == {"tolerance": 0.03}

@@ -10,7 +10,7 @@ import torch
 
 from common import same, train, weights
 from triga import builders, seeds
-from triga.cli import commands
+from triga.cli.evaluate import evaluate as evaluate_command
 from triga.cluster.placement import Cluster, place
 from triga.config import HFEngineConfig, recipes
 from triga.device import Compute
@@ -24,7 +24,7 @@ from triga_envs.host.video import Video
 
 
 def evaluate(capsys, target, *overrides):
-    commands.evaluate(str(target), overrides)
+    evaluate_command(str(target), overrides)
     printed = capsys.readouterr()
     with open(json.loads(printed.out)["file"]) as file:  # noqa: PTH123
         return json.load(file), printed.err
@@ -40,7 +40,7 @@ def test_the_list_goes_task_by_task_and_a_shorter_one_is_part_of_it():
 
 
 def test_with_several_samples_each_problem_gets_a_transcript_before_any_gets_two(text, tmp_path):
-    commands.evaluate(str(text), [f"run.dir={tmp_path}", "eval.samples=4", "eval.temperature=1", "eval.record=6"])
+    evaluate_command(str(text), [f"run.dir={tmp_path}", "eval.samples=4", "eval.temperature=1", "eval.record=6"])
     prompts = [json.loads(path.read_text())["prompt"] for path in tmp_path.glob("episodes/*/*.json")]
     assert len(prompts) == 6 and len(set(prompts)) == 5
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from common import train
 from triga import cli
 from triga.run.folder import RunFolder
-from triga.run.report import advice, charts, page
+from triga.run.report import advice, charts, curves, page
 from triga.run.report.runs import Run
 from triga.runtime.workers import Runtime
 from triga.tuning import perf
@@ -88,7 +88,8 @@ def test_each_warning_names_the_key_that_helps(key, values, settings, advised):
     st.sampled_from([1, 40]),
 )
 def test_every_point_lies_inside_its_chart(values, repeats):
-    drawn = charts.chart("", [[charts.Point(step, *[value] * 3) for step, value in enumerate(values * repeats)]])
+    lines = [{"step": step, "reward": value} for step, value in enumerate(values * repeats)]
+    drawn = charts.chart("", [curves.points([Run("", None, {}, lines, [], [])], "reward")])
     points = [tuple(map(float, pair.split(","))) for pair in re.search(r'polyline points="(.*?)"', drawn)[1].split()]
     assert 0 < len(points) <= 300 and all(50 <= x <= 360 and 9 <= y <= 177 for x, y in points)
 

@@ -12,7 +12,7 @@ from common import ROOT, train
 from serving import client, packed, served, unpacked
 from test_deploy import export
 from triga import builders
-from triga.cli import commands
+from triga.cli.evaluate import evaluate as evaluate_command
 from triga.config import recipes
 from triga_embodied.policies import layers, smallvla
 
@@ -47,7 +47,7 @@ def test_a_client_gets_the_action_that_the_stock_environment_gets(adapter, tmp_p
     factory = builder.factory
     with monkeypatch.context() as patch:
         patch.setattr(builder, "factory", lambda self: partial(spies.spied, factory(self), log))
-        commands.evaluate(str(run), ["eval.episodes=1", "eval.record=0", "eval.temperature=0"])
+        evaluate_command(str(run), ["eval.episodes=1", "eval.record=0", "eval.temperature=0"])
     steps = [json.loads(line) for line in log.read_text().splitlines()]
 
     with served(export(run, tmp_path / "export")) as port, client(port) as connection:

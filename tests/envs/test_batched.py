@@ -17,6 +17,7 @@ from triga_envs import End
 from triga_envs.adapters import maniskill
 from triga_envs.adapters.maniskill.batched import Batched
 from triga_envs.adapters.maniskill.draws import RowDraws
+from triga_envs.adapters.maniskill.multitask import BatchedMultiTask
 from triga_envs.host.rules import Rules
 from triga_envs.host.thread_env import ThreadEnv
 from walk import InlineEnv
@@ -26,9 +27,11 @@ class Counts:
     """`Count` in lockstep, with as much of a ManiSkill task as `Batched` touches. It reuses its buffer."""
 
     name, time_limit, action_shape, about, partial_resets = "counts", 7, (2,), None, True
+    saturation_limits = state_names = action_names = ()
 
     def __init__(self, slots):
         self.state, self.resets = torch.zeros(slots, 2), []
+        self.info = {}
         everyone = torch.ones(slots, dtype=torch.bool)
         self.env = SimpleNamespace(
             device=torch.device("cpu"),
@@ -200,3 +203,47 @@ def test_one_real_instance_under_the_lockstep_driver(pixels, tmp_path):
     assert [(reply["end"], len(reply["rewards"])) for reply in chunks] == [(End.OPEN, 4), (End.TRUNCATED, 2)]
     np.testing.assert_allclose(chunks[-1]["obs"]["state"], singles[-1]["obs"]["state"], atol=1e-3)
     assert ("image" in first) == ("instruction" in first) == pixels and (tmp_path / "film.mp4").stat().st_size > 1000
+
+
+class Doubled(Counts):
+    """Another task, with a wider state, and a number in its `info`."""
+
+    name, time_limit = "doubled", 3
+
+    def step(self, actions):
+        reward, over, success = super().step(actions)
+        self.info = {"paid": reward}
+        return 2 * reward, over, success
+
+    def observe(self):
+        return {"state": self.state.repeat(1, 2)}
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(1, 9)), min_size=1, max_size=9), st.integers(1, 3))
+def test_slots_move_freely_between_the_scenes_of_several_tasks(episodes, chunk):
+    tasks, seeds = map(torch.tensor, zip(*episodes, strict=True))
+    with driving(ThreadEnv.start(partial(BatchedMultiTask, [Counts(3), Doubled(3)], Rules(chunk), Batched))) as driver:
+        batch = driver.run(collector(driver.env, 3).run(with_seeds(*seeds.tolist()) | {"task": tasks}, 1.0))
+    lengths = seeds.minimum(torch.tensor([7, 3])[tasks])
+    assert torch.equal(batch.episodes.length, lengths)
+    assert torch.equal(batch.episodes.total_reward.long(), (1 + tasks) * lengths * (lengths + 1) // 2)
+    first_states = batch.inputs["state"][batch.offsets("episode", "decision")[:-1]].tolist()
+    assert first_states == [[seed, 0, seed * task, 0, 1 - task, task] for task, seed in episodes]
+    if tasks.any():
+        expected = ((lengths + 1) / 2).double().where(tasks == 1, torch.nan)
+        torch.testing.assert_close(batch.episodes.measures["info/paid"], expected, equal_nan=True)
+
+
+def test_with_cameras_each_slot_is_told_its_task():
+    tasks = [Counts(3), Doubled(3)]
+    for task in tasks:
+        task.observe = lambda task=task: {"state": task.state, "image": torch.zeros(3, 4, 4, 3, dtype=torch.uint8)}
+    tasks[0].instructions = lambda: ["count a", "count b", "count c"]
+    with driving(ThreadEnv.start(partial(BatchedMultiTask, tasks, Rules(), Batched))) as driver:
+        seen = driver.reset({0: (1, 5), 1: (0, 6), 2: (1, 7)})
+    assert [(obs["instruction"], obs["state"][0]) for obs in seen.values()] == [
+        ("doubled", 5),
+        ("count b", 6),
+        ("doubled", 7),
+    ]

@@ -7,11 +7,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from pyarrow import parquet
 
 from common import train
 from recorded import TASKS, demonstrations, write_hdf5, write_lerobot
 from triga import UserError, cli
 from triga_envs.adapters import demonstrations as replay
+from triga_envs.protocol import HELD_OUT
 from vlas import build, tiny
 
 WRITERS = {
@@ -126,3 +128,41 @@ def test_flow_matching_draws_new_noise_for_every_update(vla, tmp_path, monkeypat
     monkeypatch.setattr(Pi0, "draw_noise", lambda self, given, count: keys.append(given) or draw(self, given, count))
     train(tmp_path, vla("pi05"), "algorithm=sft", "optim.epochs=2", "run.steps=2", "env.steps=1", "policy.cameras=1")
     assert len(torch.cat(keys[1:]).unique()) == 3 * 2 * 2  # the first were the rehearsal's
+
+
+def test_a_state_and_an_action_in_several_columns_are_laid_end_to_end(tmp_path):
+    episodes = demonstrations()
+    folder = write_lerobot(tmp_path / "data", episodes, 2, video=False)
+    parts = {"observation.state.arm": ("state", 0, 7), "observation.state.grip": ("state", 7, 8)}
+    parts |= {"action.arm": ("action", 0, 6), "action.grip": ("action", 6, 7)}
+    features = json.loads((folder / "meta/info.json").read_text())["features"]
+    whole = [name for name in features if name.endswith(("state", "action", "actions"))]
+    for file, episode in zip(sorted(folder.glob("data/*/*.parquet")), episodes, strict=True):
+        table = parquet.read_table(file).drop_columns(whole)
+        for name, (key, start, stop) in parts.items():
+            table = table.append_column(name, [episode[key][:, start:stop].squeeze().tolist()])
+        parquet.write_table(table, file)
+    features = {name: feature for name, feature in features.items() if name not in whole}
+    features |= {name: {"dtype": "float32", "shape": [stop - start]} for name, (_, start, stop) in parts.items()}
+    edit_info(folder, lambda info: info.update(features=features))
+
+    recording = replay.read(str(folder), ())
+    np.testing.assert_equal(recording.numbers(1), (episodes[1]["action"], episodes[1]["state"]))
+    assert recording.state_names[6:] == ["state.arm_6", "state.grip"]
+    chosen = replay.read(str(folder), replay.choices({"state": ["observation.state.grip", "action.grip"]}))
+    assert np.array_equal(chosen.numbers(0)[1][:, 0], episodes[0]["state"][:, 7])
+    assert np.array_equal(chosen.numbers(0)[0], episodes[0]["action"])
+
+
+def test_held_out_demonstrations_are_never_trained_on(tmp_path):
+    episodes = [episode for _ in range(4) for episode in demonstrations()][:10]
+    for number, episode in enumerate(episodes):
+        episode["state"][:, 7] = number
+    simulator = replay.make(
+        str(write_lerobot(tmp_path / "data", episodes, 3, video=False)), {}, 1, pixels=False, held_out=0.2
+    )
+
+    def drawn(first_seed):
+        return {simulator.reset(0, first_seed + n) or int(simulator.observe()["state"][7]) for n in range(200)}
+
+    assert drawn(0) == {2, 7} and drawn(HELD_OUT) == set(range(10)) - {2, 7} and list(simulator.observe()) == ["state"]

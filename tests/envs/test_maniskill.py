@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from common import train, triga
+from common import ROOT, train, triga
 from triga import UserError, builders, seeds
 from triga.config import recipes
 from triga.ragged import Ragged
@@ -15,7 +15,7 @@ from triga_embodied.policies.layers import Standardize
 from triga_embodied.policies.mlp import MLP
 from triga_embodied.policies.smallvla import SmallVLA
 from triga_envs import End, Starts
-from triga_envs.adapters import maniskill
+from triga_envs.adapters import demonstrations, maniskill
 from triga_envs.host.rules import Rules
 from triga_envs.host.slots import Slots
 
@@ -235,3 +235,70 @@ def test_a_plugin_registers_a_task_and_a_wrist_camera_is_seen(tmp_path):
     )
     spec = Slots({0: maniskill.make("Mine-v0", plugin=str(tmp_path / "mine.py"), pixels=True)}, Rules()).spec
     assert (list(spec.shapes), spec.horizons) == (["image", "wrist_image", "state", "instruction"], [7])
+
+
+@pytest.mark.parametrize("mode", ["state", "state_dict", "rgb"])
+def test_maniskills_own_demonstrations_give_what_its_simulator_does(mode, tmp_path):
+    from mani_skill.utils.wrappers import RecordEpisode
+
+    pixels, kwargs = mode == "rgb", {"robot_uids": "panda_wristcam", "sensor_configs": {"width": 32, "height": 32}}
+    actions = np.random.default_rng(0).uniform(-1, 1, (3, 8)).astype(np.float32)
+    for name, obs_mode in {"downloaded": "none", "replayed": mode}.items():
+        env = RecordEpisode(
+            stock("PushCube-v1", obs_mode=obs_mode, **kwargs), tmp_path, trajectory_name=name, save_video=False
+        )
+        env.reset(seed=4)
+        for action in actions:
+            env.step(action)
+        env.close()
+    with pytest.raises(UserError, match=r"replay_trajectory --traj-path \S+downloaded.h5 --obs-mode"):
+        demonstrations.read(str(tmp_path / "downloaded.h5"), (), pixels)
+    recording, ours = (
+        demonstrations.read(str(tmp_path), (), pixels),
+        maniskill.make("PushCube-v1", pixels=pixels, kwargs=kwargs),
+    )
+    ours.reset(0, 4)
+    assert recording.task == "PushCube-v1" and np.array_equal(recording.numbers(0)[0], actions)
+    assert mode == "state" or tuple(recording.state_names) == ours.state_names
+    for step, action in enumerate(actions):
+        recorded = recording.look(0, step) | {"state": recording.numbers(0)[1][step]}
+        assert recorded.keys() == ours.observe().keys() and len(recorded) == (3 if pixels else 1)
+        assert all(np.abs(recorded[key] - seen.astype(float)).mean() < 1e-3 for key, seen in ours.observe().items())
+        ours.step(action)
+
+
+def test_several_tasks_are_each_as_they_are_alone_with_one_state():
+    tasks = ["PushCube-v1", "PickCube-v1"]
+    both, action = maniskill.make("+".join(tasks)), np.full(8, 0.3, np.float32)
+    for number, alone in enumerate(map(maniskill.make, tasks)):
+        both.reset(number, 3), alone.reset(0, 3)
+        assert both.step(action) == alone.step(action) and both.step_info == alone.step_info
+        own = alone.observe()["state"]
+        assert np.array_equal(both.observe()["state"], [*own, *[0] * (42 - len(own)), 1 - number, number])
+        assert len(alone.state_names) == len(own) and alone.action_names[-2:] == ("arm_6", "gripper")
+    assert both.state_names[-1] == "task_is_PickCube-v1" and "is_grasped" in both.step_info
+    with pytest.raises(UserError, match="an action has 8 numbers in PushCube-v1, and 16 in TwoRobotPickCube-v1"):
+        maniskill.make("PushCube-v1+TwoRobotPickCube-v1")
+
+
+def test_any_cameras_can_be_listed_in_any_order():
+    small = {"sensor_configs": {"width": 32, "height": 32}}
+    usual = maniskill.make("TwoRobotPickCube-v1", pixels=True, kwargs=small)
+    first, *wrists = usual._env.scene.sensors
+    listed = maniskill.make("TwoRobotPickCube-v1", pixels=True, kwargs=small, cameras=[*wrists, first, first])
+    usual.reset(0, 1), listed.reset(0, 1)
+    two, four = usual.observe(), listed.observe()
+    assert list(four) == ["image", "wrist_image", "right_wrist_image", "camera4_image", "state"]
+    assert np.array_equal(four["camera4_image"], two["image"]) and np.array_equal(four["image"], two["wrist_image"])
+    assert not np.array_equal(four["wrist_image"], four["image"])
+    with pytest.raises(UserError, match=r"env.cameras: PushCube-v1 has no camera base. Did you mean base_camera"):
+        maniskill.make("PushCube-v1", pixels=True, cameras=["base"])
+
+
+def test_the_example_tasks_expert_succeeds():
+    options = {"plugin": str(ROOT / "examples/embodied/own_task.py"), "kwargs": {"control_mode": "pd_ee_delta_pos"}}
+    slots = Slots({0: maniskill.make("TouchCube-v1", **options)}, Rules(20))
+    for seed in range(3):
+        slots.reset(SLOT, Starts(SLOT, SLOT + seed, {}))
+        step = slots.demonstrate(SLOT)[1]
+        assert step.success.all() and 0.04 < step.measures["info/distance"][0] < 0.3

@@ -50,18 +50,22 @@ def test_the_manuals_commands_compose(command, monkeypatch):
     assert recipes.load(command[2], command[3:]).run.steps > 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
-def test_a_tutorial_runs_in_its_smoke_form(page, tmp_path):
+def run_page(page, tmp_path, smoke=False):
     script = "".join(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL))
-    script = re.sub(r"(?m)^triga train .*", r"\g<0> smoke=true", script)
+    script = re.sub(r"(?m)^triga train .*", r"\g<0> smoke=true", script) if smoke else script
     with socket.create_server(("127.0.0.1", 0)) as free:
         script = script.replace("8765", str(free.getsockname()[1]))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    options = {"cwd": tmp_path, "env": os.environ | WITH_VENV, "capture_output": True, "text": True, "timeout": 900}
+    options = {"cwd": tmp_path, "env": os.environ | WITH_VENV, "capture_output": True, "text": True, "timeout": 1800}
     result = subprocess.run(["bash", "-ec", f"trap 'kill $(jobs -p) 2> /dev/null || true' EXIT\n{script}"], **options)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert [metrics(file.parent)[-1]["step"] for file in tmp_path.rglob("metrics.jsonl")] in ([2], [2, 2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+def test_a_tutorial_runs_in_its_smoke_form(page, tmp_path):
+    run_page(page, tmp_path, smoke=True)
+    assert {metrics(file.parent)[-1]["step"] for file in tmp_path.rglob("metrics.jsonl")} == {2}
 
 
 @pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.name)
@@ -86,6 +90,7 @@ def test_every_recipe_is_planned_on_the_hardware_that_it_names(name, tmp_path, c
     recipe, (*_, gpus) = recipes.shipped()[name], [0, *map(int, re.findall(r"(\d+) x", recipes.shipped()[name].needs))]
     settings = [f"cluster.nodes={max(1, gpus // 8)}", f"cluster.gpus_per_node={min(8, gpus)}"]
     settings += ["policy.path=owner/model"] * ("policy.path" in recipe.summary)
+    settings += ["env.id=owner/data"] * ("Set env.id." in recipe.summary)
     settings += ["data.train=generated:min/train"] * (name == "math_grpo")
     if recipes.load(name, settings).env.name == "problems":  # its own config.json would be a download
         (tmp_path / "config.json").write_text(json.dumps(MIXTURE))

@@ -1,6 +1,7 @@
 """The small recipes, trained in full: bash tests/run.sh learn"""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -12,9 +13,12 @@ from common import ROOT, metrics, triga
 pytestmark = pytest.mark.learn
 
 
-def run(folder, *command):
-    """Held-out success before and after."""
-    subprocess.run([*command, f"run.dir={folder}"], check=True, cwd=ROOT)
+def run(folder, *command, advice=None):
+    """Held-out success before and after. The run may get no advice, as it goes or at its end, but `advice`."""
+    result = subprocess.run([*command, f"run.dir={folder}"], cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 0, result.stderr
+    given = re.findall(r"^advice: (.*)", result.stderr, re.MULTILINE)
+    assert all(re.match(advice or "$", text) for text in given), given
     lines = metrics(folder)
     return lines[0]["eval/success"], lines[-1]["eval/success"]
 
@@ -44,7 +48,15 @@ def test_the_small_vla_needs_its_image_and_its_instruction(vla, control):
 
 
 def test_without_rewards_there_is_no_gain(tmp_path):
-    before, after = run(tmp_path, "bash", "examples/quickstart.sh", "env.kwargs.reward_mode=none", "eval.record=0")
+    before, after = run(
+        tmp_path,
+        "bash",
+        "examples/quickstart.sh",
+        "env.kwargs.reward_mode=none",
+        "eval.record=0",
+        advice="No episode has earned",
+    )
+    assert "No episode has earned" in (tmp_path / "report.html").read_text()
     assert 0 < before <= 0.65 and after <= before
 
 
@@ -82,5 +94,7 @@ def test_ppo_reaches_the_goal_and_balances_the_pole(recipe, tmp_path):
 @pytest.mark.parametrize(("recipe", "success"), [("arithmetic_grpo_smollm", 0.85), ("maniskill_ppo_mlp", 0.9)])
 def test_two_ranks_on_ray_reach_what_one_process_does(recipe, success, lag, tmp_path):
     apart = ["placement.trainer=cpu:2", f"run.max_lag={lag}"]
-    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe, *apart)
+    before, after = run(
+        tmp_path, sys.executable, "-m", "triga", "train", recipe, *apart, advice=r"The \w+ is idle|The gap"
+    )
     assert before < 0.5 and after >= success and metrics(tmp_path)[-1]["lag"] == lag

@@ -11,13 +11,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from triga import UserError
 from triga.algorithms import advantages, losses
 from triga.batch import Batch
 from triga.config import user_functions
 from triga.config.algorithm import AlgorithmConfig
 from triga.ragged import segment_ids, segment_sum
 from triga.table import Table
+from triga_envs import UserError
 
 
 @dataclass(frozen=True)
@@ -208,6 +208,8 @@ class Loss:
     """The detached parts of the total, before their coefficients, by the names of their metrics."""
     clipped_tokens: Tensor | None
     """How many tokens lost their gradient to a clip. It is None if the loss has no clip."""
+    kl_to_old: Tensor | None = None
+    """The sum, over the tokens, of the k3 estimate of how far their units have moved. It is None for imitation."""
 
 
 def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_is_one: bool = False) -> Loss:
@@ -215,12 +217,17 @@ def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_i
 
     With `ratio_is_one`, these very scores are the old log-probs. That suits a step's only update.
     """
-    clipped = None
+    clipped = kl_to_old = None
     if config.imitates:
         per_token = -scores.logprob
     else:
         assert inputs.policy_gradient is not None
-        per_token, clipped = _surrogate(config, scores.logprob, inputs.policy_gradient, ratio_is_one)
+        old_logprobs = scores.logprob.detach() if ratio_is_one else inputs.policy_gradient.old_logprobs
+        ratios = losses.ratio(
+            _unit_log_ratios(config, scores.logprob - old_logprobs, inputs.policy_gradient.starts_unit)
+        )
+        per_token, clipped = _surrogate(config, ratios, inputs.policy_gradient.advantages, scores.logprob)
+        kl_to_old = (ratios.detach() - 1 - ratios.detach().log()).sum()
     terms = {"loss/policy": (inputs.policy_weights * per_token).sum()}
     total = terms["loss/policy"]
     if config.critic:
@@ -239,15 +246,13 @@ def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_i
         terms["loss/entropy"] = -(inputs.token_weights * scores.entropy).sum()
         total = total + config.entropy_coef * terms["loss/entropy"]
     clipped_tokens = None if clipped is None else clipped.sum()
-    return Loss(total, {name: term.detach() for name, term in terms.items()}, clipped_tokens)
+    return Loss(total, {name: term.detach() for name, term in terms.items()}, clipped_tokens, kl_to_old)
 
 
 def _surrogate(
-    config: AlgorithmConfig, logprobs: Tensor, inputs: PolicyGradientInputs, ratio_is_one: bool
+    config: AlgorithmConfig, ratios: Tensor, advantage: Tensor, logprobs: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """Return each token's policy-gradient loss, and whether a clip removed its gradient."""
-    old_logprobs = logprobs.detach() if ratio_is_one else inputs.old_logprobs
-    ratios = losses.ratio(_unit_log_ratios(config, logprobs - old_logprobs, inputs.starts_unit))
     if config.loss:
-        return own_loss(config.loss)(ratios, inputs.advantages, logprobs), None
-    return losses.clipped_surrogate(ratios, inputs.advantages, config.clip_low, config.clip_high, config.dual_clip)
+        return own_loss(config.loss)(ratios, advantage, logprobs), None
+    return losses.clipped_surrogate(ratios, advantage, config.clip_low, config.clip_high, config.dual_clip)

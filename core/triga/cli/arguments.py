@@ -46,21 +46,43 @@ def _add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
 
 
+def _add_step(parser: argparse.ArgumentParser) -> None:
+    def step(text: str) -> int | str:
+        if text != "best" and not text.isdecimal():
+            raise argparse.ArgumentTypeError(f"{text} is neither a step's number nor `best`")
+        return text if text == "best" else int(text)
+
+    parser.add_argument("--step", type=step, metavar="N|best", help="of a run's checkpoints. Default: the newest")
+
+
+def _add_record(commands: argparse._SubParsersAction) -> None:
+    record = commands.add_parser("record", help="write episodes of a policy or an expert as a LeRobot data set")
+    record.add_argument("target", metavar="RUN|RECIPE")
+    record.add_argument("--to", required=True, metavar="DIR", help="a new folder")
+    record.add_argument("--episodes", type=int, default=50, metavar="N", help="how many to keep. Default: 50")
+    record.add_argument("--expert", action="store_true", help="run the simulator's scripted expert, and no policy")
+    record.add_argument("--successes", action="store_true", help="keep only the episodes that succeed")
+    _add_step(record)
+    _add_overrides(record)
+    record.set_defaults(run=_lazy("record", "cli.record"))
+
+
 def _add_deployment(commands: argparse._SubParsersAction) -> None:
     export = commands.add_parser("export", help="write a run's policy in the layout that other programs load")
     export.add_argument("target", metavar="RUN")
     export.add_argument("--to", required=True, metavar="DIR", help="a new folder")
-    export.add_argument("--step", type=int, metavar="N", help="default: the newest checkpoint")
+    _add_step(export)
     exact = "of the tensors that training changed. The default, float32, keeps every update"
     export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help=exact)
     export.add_argument("--adapter", action="store_true", help="a language model's LoRA alone, and not merged")
     _add_overrides(export)
     export.set_defaults(run=_lazy("export", "cli.deploy"))
-    serve = commands.add_parser("serve", help="serve an export, a run's newest checkpoint or a recipe's policy")
+    serve = commands.add_parser("serve", help="serve an export, a run's checkpoint or a recipe's policy")
     serve.add_argument("target", metavar="DIR|RECIPE")
     serve.add_argument("--host", default="127.0.0.1", metavar="H", help="default: this machine alone")
     serve.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000. 0 takes any that is free")
     serve.add_argument("--api-key", metavar="KEY", help="refuse clients that do not send it")
+    _add_step(serve)
     _add_overrides(serve)
     serve.set_defaults(run=_lazy("serve", "cli.deploy"))
 
@@ -80,18 +102,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     train = commands.add_parser("train", help="train a recipe, or resume it")
     train.add_argument("recipe", metavar="RECIPE", help="a name from `triga recipes`, or a YAML file")
     _add_train_options(train)
-    evaluate = commands.add_parser("eval", help="evaluate a run's newest checkpoint, or a recipe before training")
+    evaluate = commands.add_parser("eval", help="evaluate a run's checkpoint, or a recipe before training")
     evaluate.add_argument("target", metavar="RUN|RECIPE")
+    _add_step(evaluate)
     _add_overrides(evaluate)
-    evaluate.set_defaults(run=_lazy("evaluate"))
+    evaluate.set_defaults(run=_lazy("evaluate", "cli.evaluate"))
     plan = commands.add_parser("plan", help="show where a recipe's workers would run, and the memory they need")
     plan.add_argument("recipe", metavar="RECIPE")
     _add_overrides(plan)
     plan.set_defaults(run=_lazy("show_plan"))
     _add_deployment(commands)
+    _add_record(commands)
     report = commands.add_parser("report", help="write a run's report.html again, or compare several runs")
-    report.add_argument("targets", nargs="+", metavar="RUN")
-    report.add_argument("--to", metavar="FILE", help="default: the run's own, or comparison.html for several")
+    report.add_argument("targets", nargs="+", metavar="RUN|SWEEP")
+    report.add_argument(
+        "--to", metavar="FILE", help="default: the run's or the sweep's own, or comparison.html for several"
+    )
     report.set_defaults(run=_lazy("command", "run.report.page"))
     commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_lazy("list_recipes"))
     for plugin in entry_points(group="triga.commands"):

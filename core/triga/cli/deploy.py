@@ -1,10 +1,11 @@
-"""`triga export` and `triga serve`: a policy without its trainer or its environment."""
+"""`triga export`, `triga serve` and `triga.load_policy`: a policy without its trainer or its environment."""
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from triga import builders
@@ -12,56 +13,98 @@ from triga.builders import Address, ExportOptions
 from triga.config import Config, recipes
 from triga.config.overrides import typed_keys
 from triga.run import exports, progress, resume
-from triga.run.folder import RunFolder
+from triga.run.folder import RunFolder, Step, read_state
 from triga_envs import RunError, Spec, UserError
 from triga_envs.errors import first_line
 
 log = logging.getLogger(__name__)
 
 
-def export(target: str, to: str, step: int | None, dtype: str, adapter: bool, overrides: Sequence[str]) -> None:
+def export(target: str, to: str, step: Step, dtype: str, adapter: bool, overrides: Sequence[str]) -> None:
     folder = RunFolder(Path(target))
     with folder.holding(step) as step, resume.explaining_relative_paths(folder), exports.writing(Path(to)) as partial:
-        config = resume.open_run(folder, overrides)
-        from triga.training import store
-
-        spec = _trained_spec(config, folder.checkpoint(step))
-        tensors = store.JoinedTensors(store.load(folder.checkpoint(step), "policy"))
-        settings = builders.policy(config).export(spec, tensors, partial, ExportOptions(dtype, adapter))
-        stored_spec, temperature = exports.spec_to_json(spec), config.eval_temperature
-        exports.write_card(partial, policy=settings, spec=stored_spec, temperature=temperature, step=step)
+        write_export(
+            resume.open_run(folder, overrides), folder.checkpoint(step), partial, ExportOptions(dtype, adapter)
+        )
     progress.say(f"Exported step {step} to {to}")
 
 
-def serve(target: str, overrides: Sequence[str], host: str, port: int, api_key: str | None) -> None:
-    """Serve an export, a run's newest checkpoint, or a recipe's policy as it is built."""
+def write_export(config: Config, checkpoint: Path, folder: Path, options: ExportOptions) -> None:
+    from triga.training import store
+
+    spec = _trained_spec(config, checkpoint)
+    tensors = store.JoinedTensors(store.load(checkpoint, "policy"))
+    settings = builders.policy(config).export(spec, tensors, folder, options)
+    stored_spec, step = exports.spec_to_json(spec), read_state(checkpoint)["step"]
+    exports.write_card(folder, policy=settings, spec=stored_spec, temperature=config.eval_temperature, step=step)
+
+
+def serve(target: str, overrides: Sequence[str], host: str, port: int, api_key: str | None, step: Step = None) -> None:
+    """Serve an export, a run's checkpoint, or a recipe's policy as it is built."""
     if not 0 <= port < 2**16:
         raise UserError(f"--port {port} must be between 0 and 65535.")
     if api_key == "":
         raise UserError("--api-key is empty. Give a key, or leave the option out.")
-    reading = ExitStack()
-    config, find_spec, trained = _open(target, overrides, reading)
+    with ExitStack() as reading:
+        config, find_spec, trained = _open(target, overrides, reading, step)
 
-    def load() -> tuple[Spec, Any, Any]:
-        from triga.device import Compute
-        from triga.rollout.engine import HFEngine
-        from triga.runtime.roles import build_engine_policy
-        from triga.training import store
+        def load() -> tuple[Spec, Any, Any]:
+            with reading:
+                return (spec := find_spec()), *load_engine(config, spec, trained)
 
-        spec, compute = find_spec(), Compute.detect(config.trainer.precision, gpu=True)
-        policy = build_engine_policy(config, spec, compute)
-        if trained:
-            stored = store.load(trained, "policy")
-            store.fill({name: p for name, p in policy.named_parameters() if name in stored} | policy.tensors(), stored)
-        reading.close()
-        return spec, policy, HFEngine(config.engine, policy, compute)
-
-    with reading:
         builders.policy(config).serve(Address(host, port, api_key), load)
 
 
+def load_policy(target: str, overrides: Sequence[str], step: Step) -> Any:
+    """Return the policy of an export or a run, to be called in this process."""
+    if not Path(target).expanduser().is_dir():
+        raise UserError(f"there is no export or run at {target}.")
+    with ExitStack() as reading:
+        config, find_spec, trained = _open(target, overrides, reading, step)
+
+        def load() -> tuple[Spec, Any, Any]:
+            return (spec := find_spec()), *load_engine(config, spec, trained)
+
+        def as_export() -> Path:
+            if trained is None or not RunFolder(Path(target)).is_run():
+                return Path(target).expanduser()
+            folder = Path(reading.enter_context(TemporaryDirectory(prefix="triga_export_")))
+            write_export(config, trained, folder, ExportOptions())
+            return folder
+
+        return builders.policy(config).for_inference(load, as_export)
+
+
+def load_engine(config: Config, spec: Spec, trained: Path | None) -> tuple[Any, Any]:
+    """Build the policy on one device, with the weights in `trained`, if any. Return it, and an engine around it."""
+    from triga.device import Compute
+    from triga.rollout.engine import HFEngine
+    from triga.runtime.roles import build_engine_policy
+    from triga.training import store
+
+    compute = Compute.detect(config.trainer.precision, gpu=True)
+    policy = build_engine_policy(config, spec, compute)
+    if trained:
+        stored = store.load(trained, "policy")
+        store.fill({name: p for name, p in policy.named_parameters() if name in stored} | policy.tensors(), stored)
+    return policy, HFEngine(config.engine, policy, compute)
+
+
+def load_recipe(recipe: str, overrides: Sequence[str], step: Step) -> Config:
+    """Load a recipe whose policy is to be used as it is built."""
+    if step is not None:
+        raise UserError(f"--step chooses among a run's checkpoints, and {recipe} is not a run.")
+    config = recipes.build(recipe, overrides)
+    if config.run.init_from:
+        raise UserError(
+            f"run.init_from needs a run's folder to work in. Name {config.run.init_from} in place of {recipe}."
+        )
+    recipes.validate(config)
+    return config
+
+
 def _open(
-    target: str, overrides: Sequence[str], reading: ExitStack | None = None
+    target: str, overrides: Sequence[str], reading: ExitStack | None = None, step: Step = None
 ) -> tuple[Config, Callable[[], Spec], Path | None]:
     """Return a target's settings, a function that finds its `Spec`, and any folder with trained weights to load.
 
@@ -69,6 +112,8 @@ def _open(
     """
     folder = RunFolder(Path(target))
     if card := exports.read_card(folder.path):
+        if step is not None:
+            raise UserError(f"--step chooses among a run's checkpoints, and {target} is an export.")
         config = recipes.load_export(card, overrides)
         typed = typed_keys(overrides)
         return (
@@ -77,7 +122,7 @@ def _open(
             builders.policy(config).open_export(folder.path, typed),
         )
     if folder.is_run():
-        trained = folder.checkpoint((reading or ExitStack()).enter_context(folder.holding(None)))
+        trained = folder.checkpoint((reading or ExitStack()).enter_context(folder.holding(step)))
         config = resume.open_run(folder, overrides)
         return config, lambda: _trained_spec(config, trained), trained
     if folder.path.is_dir() or (len(folder.path.parts) > 1 and not folder.path.exists()):
@@ -85,7 +130,7 @@ def _open(
             f"{target} is neither an export nor a run. For a published checkpoint, name the recipe that has its "
             f"conventions: `triga serve RECIPE policy.path={target}`."
         )
-    config = recipes.load(target, overrides)
+    config = load_recipe(target, overrides, step)
     return config, lambda: builders.env(config).read_spec(), None
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from triga.config import ROLES, Config
+from triga.config import ROLES, Config, eval_sets
 from triga_envs.errors import UserError
 
 _MOST_WORKERS = 2**16
@@ -84,8 +84,8 @@ class Plan:
 def place(config: Config, cluster: Cluster) -> Plan:
     """Return the plan, or one `UserError` with every reason why there is none."""
     given = {role: getattr(config.placement, role) for role in ROLES}
-    env_on_gpu = config.env.uses_gpu and cluster.gpus > 0
-    preset = _preset(config, cluster) if None in (given["trainer"], given["engine"]) or env_on_gpu else {}
+    env_on_gpu = cluster.gpus > 0 and eval_sets.any_env_uses_gpu(config)
+    preset = _preset(config, cluster, env_on_gpu) if None in (given["trainer"], given["engine"]) or env_on_gpu else {}
     by_role: dict[str, list[WorkerPlacement]] = {}
     problems = []
     for role in ROLES:
@@ -136,7 +136,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
     return Plan(cluster, by_role, shards, _routes(by_role["trainer"], by_role["engine"]), sleepers, in_process)
 
 
-def _preset(config: Config, cluster: Cluster) -> dict[str, str]:
+def _preset(config: Config, cluster: Cluster, env_on_gpu: bool) -> dict[str, str]:
     """Return each role's devices under the named placement, written as in `placement.trainer=0-3`."""
     name, width, total = config.placement.name, config.engine.tensor_parallel, cluster.gpus
     if not total:
@@ -144,11 +144,11 @@ def _preset(config: Config, cluster: Cluster) -> dict[str, str]:
     if name == "single":
         return {"trainer": "0", "engine": f"0-{width - 1}", "env": "0"}
     every = f"0-{total - 1}"
-    if name == "collocated" or (name == "hybrid" and not config.env.uses_gpu):
+    if name == "collocated" or (name == "hybrid" and not env_on_gpu):
         return dict.fromkeys(ROLES, every)
 
     # Engines come first, so that their tensor-parallel groups line up with the nodes.
-    env_gpus = 1 if config.env.uses_gpu else 0
+    env_gpus = 1 if env_on_gpu else 0
     trainer_gpus = 1 if name == "disaggregated" else 0
     if total < (least := width + env_gpus + trainer_gpus):
         raise UserError(
@@ -156,7 +156,7 @@ def _preset(config: Config, cluster: Cluster) -> dict[str, str]:
         )
     collecting = max(total // 2, width + env_gpus) if name == "disaggregated" else total
     engines = max(width, collecting // (1 + env_gpus) // width * width)
-    collecting = collecting if config.env.uses_gpu else engines
+    collecting = collecting if env_on_gpu else engines
     trainer = every if name == "hybrid" else f"{collecting}-{total - 1}"
     return {"trainer": trainer, "engine": f"0-{engines - 1}", "env": f"{engines}-{collecting - 1}"}
 

@@ -46,6 +46,8 @@ class AlgorithmConfig:
     importance_cap: Annotated[float | None, above(0)] = None
     """The cap on truncated importance sampling. If it is set, ratios are formed against the trainer's own log-probs,
     and weighted by how those differ from the sampler's."""
+    target_kl: Annotated[float | None, above(0)] = None
+    """A step's updates end after the first whose `approx_kl` is above this. Unset, a step makes all its updates."""
     aggregation: Annotated[str, one_of("mean", "episode_mean", "constant")] = "mean"
     """How the loss is averaged: `mean` is over all units of `algorithm.ratio`, `episode_mean` is within each episode
     first, and `constant` divides by the most tokens that there could be."""
@@ -113,7 +115,7 @@ class AlgorithmConfig:
         if not self.kl_coef:
             yield from ("kl_in", "kl_estimator")
         if self.imitates:
-            yield from ("normalize", "ratio", "clip_low", "clip_high", "dual_clip", "importance_cap")
+            yield from ("normalize", "ratio", "clip_low", "clip_high", "dual_clip", "importance_cap", "target_kl")
         elif self.loss:
             yield from ("clip_low", "clip_high", "dual_clip")
         if self.imitates or self.ratio == "token":

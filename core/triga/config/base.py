@@ -37,6 +37,9 @@ class Component:
     """`module:Class` of the `triga.builders.Builder` that makes the part. It is imported only when it is needed."""
     identity: ClassVar[tuple[str, ...]] = ("name",)
     """For an environment or a policy, the keys that say which task or model it is. A resume cannot change them."""
+    format_1_values: ClassVar[Mapping[str, Any]] = {}
+    """For an environment or a policy, the keys whose default or recipe has changed since folder format 1. Each comes
+    with the value that such a run had if its `config.yaml` does not say."""
 
     def validate(self, config: Config) -> Iterator[str]:
         """Yield what is wrong with this section, as far as can be told without loading anything."""
@@ -81,11 +84,10 @@ class EnvConfig(Component):
     protocols: ClassVar[tuple[EvalProtocol, ...]] = ()
     rewarded: ClassVar[bool] = True
     """Whether it gives rewards. One that only replays demonstrations does not."""
+    recordable: ClassVar[bool] = False
+    """Whether it can keep trajectories, for `triga record`."""
     scales_actions: ClassVar[bool] = False
     """Whether it may have `Spec.action_ranges`."""
-    format_1_values: ClassVar[Mapping[str, Any]] = {}
-    """The keys whose default or recipe has changed since folder format 1, each with the value that such a run had if
-    its `config.yaml` does not say."""
 
     @property
     def uses_gpu(self) -> bool:
@@ -113,9 +115,20 @@ class PolicyConfig(Component):
 
     frozen_from_seed: ClassVar[bool] = False
     """Whether it may have frozen weights that are drawn from `run.seed`, which a resume then cannot change."""
+    weights_key: ClassVar[str] = "path"
+    """The key that names the weights that it starts from."""
 
     def paths(self) -> dict[str, str | None]:
         return {"policy.path": getattr(self, "path", None)}
+
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        """The keys that `run.init_from` takes from its source, because the weights depend on them."""
+        return ()
+
+    def start_from(self, export: str) -> None:
+        """Have the policy built with the weights of this export."""
+        setattr(self, self.weights_key, export)
 
 
 @dataclass
@@ -282,7 +295,7 @@ class Config:
 
     def identity_keys(self) -> set[str]:
         """Return the keys that say which task, model and algorithm a run has."""
-        keys = {"algorithm.name", *(f"env.{key}" for key in self.env.identity)}
+        keys = {"algorithm.name", "run.init_from", *(f"env.{key}" for key in self.env.identity)}
         keys |= {f"policy.{key}" for key in self.policy.identity}
         return keys | {"run.seed"} if self.policy.frozen_from_seed else keys
 
@@ -302,6 +315,7 @@ class Config:
             "eval.episodes": 4,
             "eval.samples": 2,
             "eval.record": 1,
+            **({"rollout.record": 1} if self.rollout.record else {}),
             "engine.tensor_parallel": 1,
             **({"rollout.horizon": 64} if self.rollout.horizon else {}),
             **self.env.smoke_limits(),
@@ -323,17 +337,20 @@ class Config:
             )
         if self.run.epochs and rollout.horizon:
             yield "run.epochs counts whole episodes, but rollout.horizon cuts them. Set run.steps instead."
-        if self.eval.samples > 1 and not self.eval_temperature:
-            yield f"eval.samples={self.eval.samples} needs attempts that differ. Set eval.temperature; 0.6 is usual."
         if not self.env.rewarded and not algorithm.imitates:
             yield f"env={self.env.name} gives no reward for algorithm={algorithm.name} to raise. Set algorithm=sft."
         if (self.env.shards or 1) > self.slots:
             yield f"env.shards={self.env.shards} is more than the {self.slots} environments there are to share."
+        yield from self.validate_evaluation()
+        for component in (self.policy, self.env, self.engine, self.trainer):
+            yield from component.validate(self)
+
+    def validate_evaluation(self) -> Iterator[str]:
+        if self.eval.samples > 1 and not self.eval_temperature:
+            yield f"eval.samples={self.eval.samples} needs attempts that differ. Set eval.temperature; 0.6 is usual."
         if self.eval.protocol and not self.protocol:
             hint = suggest(self.eval.protocol, (offered.name for offered in self.env.protocols)) or "It has none."
             yield f"eval.protocol={self.eval.protocol} is not a protocol of env={self.env.name}. {hint}"
-        for component in (self.policy, self.env, self.engine, self.trainer):
-            yield from component.validate(self)
 
     def unused_keys(self) -> Iterator[str]:
         """Yield a message for each key that differs from its default, and yet has no effect."""
@@ -349,6 +366,8 @@ class Config:
             idle += [(f"optim.{key}", "optim.decay=constant") for key in ("decay_steps", "final_lr_fraction")]
         if not self.warmup.episodes and not self.smoke:
             idle += [(f"warmup.{key}", "warmup.episodes=0") for key in ("epochs", "minibatch_decisions", "lr")]
+        if not self.run.eval_every:
+            idle += [("run.keep_best", "run.eval_every=0")]
         if not self.log.wandb:
             idle += [("log.project", "log.wandb=false")]
         idle += self.policy.unused_keys(self)

@@ -1,6 +1,8 @@
 """Settings typed as key=value: parsing them, sweeping over them, and putting them into a typed config."""
 
 import itertools
+import numbers
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast, get_args, get_type_hints
@@ -40,6 +42,25 @@ def parse(text: str, *, sweeping: bool = False) -> Override:
             override.input_line = text
             return override
     raise UserError(f"{text} is not a setting. Write key=value, as in run.steps=10.")
+
+
+def to_override(key: str, value: Any) -> str:
+    """Write a Python value as key=value."""
+    return f"{key}={_written(key, value)}"
+
+
+def _written(key: str, value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    if isinstance(value, numbers.Real):
+        return str(value)
+    if isinstance(value, str | os.PathLike):
+        return _quoted(os.fspath(value))
+    if isinstance(value, list | tuple):
+        return f"[{','.join(_written(key, each) for each in value)}]"
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{name}:{_written(key, each)}' for name, each in value.items())}}}"
+    raise UserError(f"{key} is a {type(value).__name__}. A setting is a number, a text, a list, a dictionary or None.")
 
 
 def typed_keys(overrides: Iterable[str]) -> set[str]:
@@ -122,6 +143,8 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
         if key in (f"{group}.name" for group in GROUPS):
             yield f"{key} cannot be set. Choose with {key.removesuffix('.name')}={value}."
             continue
+        if re.fullmatch(r"eval\.sets\.[^.]+\.env", key) and isinstance(value, str):
+            key = f"{key}.name"  # which leaves room for the simulator's other keys
         inside = [name for name in known if name.startswith(f"{key}.")]
         try:
             if override.is_delete() and _is_free_form(tree, key):
@@ -131,7 +154,7 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
                     section.pop(name, None)
             elif value == {} and _is_free_form(tree, f"{key}.any"):
                 OmegaConf.update(tree, key, {}, merge=False)
-            elif key not in known and _is_free_form(tree, key):
+            elif _is_free_form(tree, key):
                 OmegaConf.update(tree, key, value, force_add=True)
             elif inside and not isinstance(value, dict):
                 yield f"{key} is a section. Set one of its keys, such as {inside[0]}."

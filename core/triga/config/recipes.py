@@ -24,6 +24,7 @@ from triga.config import (
     HFEngineConfig,
     PlacementConfig,
     TorchTrainerConfig,
+    eval_sets,
 )
 from triga.config.algorithm import PRESETS
 from triga.config.overrides import GROUPS, assign, flatten, instantiate, literal, other_choices, parse
@@ -87,6 +88,7 @@ def load(recipe: str, overrides: Sequence[str] = ()) -> Config:
 
 def validate(config: Config) -> None:
     _raise(list(validate_values(config)) or list(config.validate()))
+    eval_sets.configs(config)
 
 
 @contextmanager
@@ -118,6 +120,8 @@ def build(recipe: str, overrides: Sequence[str] = ()) -> Config:
     tree, left_out = _compose_leaving_out(recipe, name, choices)
     values = {key: value for key, value in values.items() if not (key in left_out and value.is_delete())}
     problems = list(assign(tree, values))
+    if not problems and tree.run.init_from and "policy.path" in _missing(tree):
+        tree.policy.path = tree.run.init_from  # It is pointed at the weights once those have been found.
     if not problems:
         problems = [f"{key} is not set, and {recipe} needs it. Add {key}=..." for key in sorted(_missing(tree))]
     _raise(problems)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 from omegaconf import MISSING
 
@@ -24,10 +24,15 @@ class RunConfig:
     fill its last step."""
     seed: Annotated[int, within(0, 2**63 - 1)] = 0
     """The seed of every random draw: tasks, starts, actions, shuffles and new weights."""
+    init_from: str | None = None
+    """A run, one of its checkpoints such as `RUN/checkpoints/step_20` or `RUN/checkpoints/best`, or an export, whose
+    weights and statistics this run starts from. A run stands for its newest checkpoint."""
     save_every: Natural = 10
     """The number of steps between checkpoints. The last step is always saved, and at 0 it is the only one."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints are kept. Older ones are removed."""
+    keep_best: bool = False
+    """Whether the step with the best evaluation is also saved and kept. `--step best` names it."""
     eval_every: Natural = 10
     """The number of steps between evaluations, besides those at step 0 and at the last step. 0 turns them all off."""
     max_lag: Natural = 0
@@ -96,6 +101,9 @@ class RolloutConfig:
     """The sampling temperature in training. For continuous actions it scales the exploration noise."""
     shuffle: bool = True
     """Whether the training tasks come in a new order on each pass, and not as they are listed."""
+    record: Annotated[int | None, within(0)] = None
+    """How many training episodes are kept as videos or transcripts, at the first step, the last, and every
+    `run.eval_every`. Unset, it is `eval.record`, or none if nothing is evaluated."""
 
 
 @dataclass
@@ -160,6 +168,11 @@ class EvalConfig:
     else 0."""
     record: Natural = 4
     """How many episodes of each evaluation are kept as videos or transcripts."""
+    record_all: bool = False
+    """Whether every episode of each evaluation is kept, in place of only `eval.record` of them."""
+    sets: dict[str, Any] = field(default_factory=dict)
+    """Further evaluations by name, each with its own `env.*`, `data.*` or `eval.*` keys, as in
+    `eval.sets.NAME.env.id=...`. `eval.sets.NAME.env=metaworld` gives one another simulator."""
 
 
 @dataclass

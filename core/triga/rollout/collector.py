@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +12,9 @@ from triga import bad_values, seeds
 from triga.bad_values import Flaw
 from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable, TokenTable
 from triga.policy import Decisions
-from triga.ragged import Column, Columns, Ragged, concat, move, offsets_of, segment_sum, size, take
+from triga.ragged import Column, Columns, Ragged, concat, move, offsets_of, segment_sum, size, take, with_same_columns
 from triga.rollout.engine import Engine
-from triga_envs import End, Env, Packed, Starts, Step
+from triga_envs import End, Env, Packed, Spec, Starts, Step
 
 Schedule = Callable[[Tensor], Columns]
 """A function from episode numbers to their rows of `triga.rollout.schedule`."""
@@ -26,6 +27,17 @@ _EPISODE_COLUMNS = ("number", "group", "task", "seed", "end", "bootstrap", "flaw
 _NOT_MEASURES = (*_EPISODE_COLUMNS, "return", "slot", "turn", "key")
 
 
+class Sample(NamedTuple):
+    """A request to keep some training episodes as videos or transcripts."""
+
+    episodes: int
+    folder: Path
+
+    def paths(self, numbers: Tensor) -> dict[int, str]:
+        """Return where the first of these episodes are to be written."""
+        return {number: str(self.folder / f"episode_{number}") for number in numbers[: self.episodes].tolist()}
+
+
 @dataclass
 class _Log:
     """What has been collected so far: a table for each turn, and never an object for each step."""
@@ -33,6 +45,7 @@ class _Log:
     decisions: list[Columns] = field(default_factory=list)
     inputs: list[Columns] = field(default_factory=list)
     tokens: list[Columns] = field(default_factory=list)
+    """The sampler's outputs, end to end, with those of actions that never ran."""
     episodes: list[Columns] = field(default_factory=list)
     history: list[Columns] = field(default_factory=list)
     """The chunks that have run, from which an episode that is left open can be replayed."""
@@ -58,8 +71,13 @@ class Collector:
         # For `advance`: each slot's current episode, and the chunks it has run so far (number, turn, chunk).
         self._numbers = torch.arange(slots.start, slots.stop, device=self._device)
         self._history: Columns = {}
+        self._to_record: dict[int, str] = {}
         self._needs_replay = False
         self._has_new_flaws = False
+
+    @property
+    def spec(self) -> Spec:
+        return self._env.spec
 
     @property
     def restarts(self) -> int:
@@ -71,11 +89,13 @@ class Collector:
         temperature: float | None,
         *,
         train: bool = True,
+        augment: bool = True,
         record: Mapping[int, str] | None = None,
     ) -> Batch:
         """Run each of `episodes` to its end. A temperature of None lets the environment's expert decide.
 
         Without `train` this is an evaluation, and nothing is kept to learn from.
+        Without `augment`, the policy leaves the expert's observations as they are.
         `record` maps episode numbers to paths (see `Starts`).
         """
         self._live, self._obs, self._needs_replay = {}, {}, True
@@ -84,12 +104,14 @@ class Collector:
         while len(waiting) or size(self._live):
             slots = self._free_slots()[: len(waiting)]
             await self._start(slots, take(episodes, waiting[: len(slots)]), record or {}, evaluation=not train)
-            waiting, lost = waiting[len(slots) :], await self._turn(temperature, log, train)
+            waiting, lost = waiting[len(slots) :], await self._turn(temperature, log, train, augment)
             if len(lost):
                 waiting = torch.cat([torch.isin(episodes["number"], lost).nonzero().flatten(), waiting])
         return _assemble(log)
 
-    async def advance(self, schedule: Schedule, turns: int, temperature: float | None) -> Batch:
+    async def advance(
+        self, schedule: Schedule, turns: int, temperature: float | None, sample: Sample | None = None
+    ) -> Batch:
         """Take `turns` decisions for each slot. Episodes left open are bootstrapped, and go on in the next call.
 
         Slot s of a run's n runs episodes s, s + n, s + 2n and so on. With 2 slots and 4 turns:
@@ -99,12 +121,14 @@ class Collector:
 
         The first batch has all of episode 0, and the first parts of 1 and 2. The second has their other parts.
         """
+        if sample:
+            self._to_record = sample.paths(self._next_to_start())
         if self._needs_replay:
             await self._replay(schedule)
         log = _Log(history=[self._history])
         while log.count < turns * len(self._slots):
             if size(self._live) < len(self._slots) and len(free := self._free_slots()):
-                await self._start(free, schedule(self._numbers[free]), {})
+                await self._start(free, schedule(self._numbers[free]), self._to_record)
             stepped = self._live["slot"]
             lost = await self._turn(temperature, log, train=True)
             if size(self._live) < len(stepped):
@@ -126,6 +150,12 @@ class Collector:
         self._history = self._still_open(move(history, self._device))
         self._needs_replay = True
 
+    def _next_to_start(self) -> Tensor:
+        """Return, for each slot, the number of the episode that it will next run from its beginning."""
+        if self._needs_replay or not self._live:
+            return self._numbers
+        return self._numbers + self._total_slots * torch.isin(self._numbers, self._live["number"])
+
     async def _replay(self, schedule: Schedule) -> None:
         """Bring the open episodes back, by their seeds and chunks.
 
@@ -142,7 +172,7 @@ class Collector:
         for remaining in range(int(turns.max()), 0, -1):
             slots = (turns == remaining).nonzero().flatten()
             if len(slots):
-                await self._start(slots, schedule(self._numbers[slots]), {})
+                await self._start(slots, schedule(self._numbers[slots]), self._to_record)
             if size(self._live):
                 due = chunks[first[self._live["slot"]] + self._live["turn"]]
                 self._apply_step(await self._env.step(self._to_env(self._live["slot"]), self._to_env(due)))
@@ -167,21 +197,21 @@ class Collector:
         order = live["slot"].argsort()
         self._live, self._obs = take(live, order), take(concat([self._obs, obs]), order)
 
-    async def _turn(self, temperature: float | None, log: _Log, train: bool) -> Tensor:
+    async def _turn(self, temperature: float | None, log: _Log, train: bool, augment: bool = True) -> Tensor:
         """Take one decision in every live slot. Return the numbers of the episodes that were lost, to be started
         again."""
         number, turn, slots = self._live["number"], self._live["turn"], self._to_env(self._live["slot"])
+        keys = seeds.key(self._live["key"], turn)
         if temperature is None:
             chunks, step = await self._env.demonstrate(slots)
-            decisions = await self._engine.encode(self._obs, self._from_env(chunks))
+            decisions = await self._engine.encode(self._obs, self._from_env(chunks), keys if augment else None)
         else:
-            keys = seeds.key(self._live["key"], turn)
             decisions = await self._engine.act(self._obs, keys, temperature, batch_invariant=not train)
             step = await self._env.step(slots, self._to_env(decisions.chunks))
             if not train:
                 self._mark_broken_decisions(decisions)
-        rewards, ended, final_obs = self._apply_step(step)
-        self._log_decisions(log, number, decisions, rewards, train)
+        outcomes, ended, final_obs = self._apply_step(step)
+        self._log_decisions(log, {"number": number, **outcomes}, decisions, train)
         if log.history:
             log.history.append({"number": number, "turn": turn, "chunk": decisions.chunks})
         if not ended:
@@ -213,8 +243,12 @@ class Collector:
         self._live = self._live | {"flaw": self._live["flaw"].masked_fill(broken, Flaw.POLICY)}
         self._has_new_flaws = True
 
-    def _apply_step(self, step: Step) -> tuple[Ragged, Columns, Columns]:
-        """Move the live episodes on. Returns the rewards, the episodes that ended, and the truncated ones' obs."""
+    def _apply_step(self, step: Step) -> tuple[Columns, Columns, Columns]:
+        """Move the live episodes on.
+
+        Return each decision's `rewards` and count of `executed` actions, the episodes that ended, and the truncated
+        ones' observations.
+        """
         end, executed, obs = self._from_env(step.end), self._from_env(step.executed), self._from_env(step.obs)
         padded = self._from_env(step.rewards).float()
         padded = padded.where(self._arange(padded.shape[1]) < executed[:, None], 0)
@@ -229,12 +263,13 @@ class Collector:
             "success": self._from_env(step.success),
             **self._from_env(step.measures),
         }
+        outcomes = {"rewards": padded, "executed": executed.clone()}
         if not end.any():  # all are still open, as on most turns
             self._live, self._obs = live, take(obs, end == End.OPEN)  # a copy, for the arrays may be reused
-            return Ragged.from_padded(padded, executed), {}, {}
+            return outcomes, {}, {}
         observed = end[(end == End.OPEN) | (end == End.TRUNCATED)]
         self._live, self._obs = take(live, end == End.OPEN), take(obs, observed == End.OPEN)
-        return Ragged.from_padded(padded, executed), take(live, end != End.OPEN), take(obs, observed == End.TRUNCATED)
+        return outcomes, take(live, end != End.OPEN), take(obs, observed == End.TRUNCATED)
 
     def _end_flawed(self, end: Tensor, rewards: Tensor, obs: Columns) -> tuple[Tensor, Columns]:
         """Mark and end the episodes that have a value which is not finite. Returns the ends and the others' obs."""
@@ -248,15 +283,19 @@ class Collector:
         end = end.masked_fill((flaw != Flaw.NONE) & (end != End.LOST), End.TERMINATED)
         return end, take(obs, flaw[observed] == Flaw.NONE)
 
-    def _log_decisions(self, log: _Log, number: Tensor, decisions: Decisions, rewards: Ragged, train: bool) -> None:
-        per_action = decisions.lengths // self._env.spec.chunk
-        version = torch.full_like(number, decisions.version)
-        log.count += len(number)
-        log.decisions.append({"number": number, "version": version, "reward": rewards, "per_action": per_action})
+    def _log_decisions(self, log: _Log, outcomes: Columns, decisions: Decisions, train: bool) -> None:
+        """Note a turn's decisions as they are. `_assemble` cuts off what never ran, for all turns at once."""
+        table = outcomes | {
+            "version": torch.full_like(outcomes["number"], decisions.version),
+            "tokens": decisions.lengths,
+        }
         if train:
-            ran = per_action * rewards.lengths
             log.inputs.append(decisions.inputs)
-            log.tokens.append({k: Ragged.of(v, decisions.lengths).head(ran) for k, v in decisions.tokens.items()})
+            log.tokens.append(decisions.tokens)
+            if decisions.tokens and isinstance(decisions.chunks, Tensor):
+                table["chunk"] = decisions.chunks
+        log.count += len(decisions.lengths)
+        log.decisions.append(table)
 
     async def _value(self, obs: Columns, log: _Log, temperature: float | None) -> Tensor:
         """Return the critic's value for each observation, or zeros if there is no critic."""
@@ -295,13 +334,16 @@ def _zeroed(column: Any) -> Any:
 
 def _assemble(log: _Log) -> Batch:
     """Reorder the log from turn by turn to episode by episode."""
-    episodes, decisions = concat(log.episodes), concat(log.decisions)
+    episodes, decisions = concat(with_same_columns(log.episodes)), concat(log.decisions)
     episodes = take(episodes, episodes["number"].argsort())
+    sampled = {name: Ragged.of(column, decisions["tokens"]) for name, column in concat(log.tokens).items()}
     order = decisions["number"].argsort(stable=True)
     order = order[len(order) - log.count :]  # Forgotten decisions sort first.
     decisions = take(decisions, order)
-    rewards = decisions["reward"]
-    tokens = {name: column.values for name, column in take(concat(log.tokens), order).items()}
+    executed, tokens_per_action = decisions["executed"], decisions["tokens"] // decisions["rewards"].shape[1]
+    tokens = {name: column[order].head(tokens_per_action * executed).values for name, column in sampled.items()}
+    rewards = Ragged.from_padded(decisions["rewards"], executed).values
+    actions = Ragged.from_padded(decisions["chunk"], executed).values if "chunk" in decisions else None
     num_decisions = decisions["number"].unique_consecutive(return_counts=True)[1]
     batch = Batch(
         episodes=EpisodeTable(
@@ -310,8 +352,8 @@ def _assemble(log: _Log) -> Batch:
             **{name: episodes[name] for name in _EPISODE_COLUMNS},
             measures={name: column for name, column in episodes.items() if name not in _NOT_MEASURES},
         ),
-        decisions=DecisionTable(rewards.lengths, decisions["version"]),
-        actions=ActionTable(decisions["per_action"].repeat_interleave(rewards.lengths), rewards.values),
+        decisions=DecisionTable(executed, decisions["version"]),
+        actions=ActionTable(tokens_per_action.repeat_interleave(executed), rewards, actions),
         tokens=TokenTable(tokens["logprob"], tokens.get("value")) if tokens else None,
         inputs=take(concat(log.inputs), order),
     )

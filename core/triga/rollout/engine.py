@@ -1,7 +1,7 @@
 """Engines make decisions for collectors. The `hf` engine does so with a `Policy`."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,9 @@ class Engine(Protocol):
         """
         ...
 
-    async def encode(self, obs: Columns, chunks: Column) -> Decisions: ...
+    async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
+        """Turn an expert's chunks into decisions. With `keys`, the policy may augment the observations."""
+        ...
 
     async def load(self, buckets: Iterable[Bucket], version: int) -> None:
         """Take new weights, with no decision made in between. Iterating may block; a bucket lasts until the next."""
@@ -57,6 +59,8 @@ class HFEngine:
         self._version = 0
         self._offloader = CpuOffloader(compute)
         self._thread = ThreadPoolExecutor(1, "engine")
+        self.reads: Sequence[str] | None = getattr(policy, "reads", None)
+        """The observations that the policy reads, if it says."""
 
     async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
         rows = self._policy.eval_batch_size if batch_invariant else None
@@ -64,8 +68,12 @@ class HFEngine:
         act = partial(self._policy.act, temperature=temperature)
         return await self._run(lambda: self._decide(obs, keys, act, fixed_rows))
 
-    async def encode(self, obs: Columns, chunks: Column) -> Decisions:
-        return await self._run(lambda: self._decide(obs, chunks, self._policy.encode))
+    async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
+        def encode() -> Decisions:
+            seen = obs if keys is None else self._policy.augment_demonstrations(obs, keys)
+            return self._decide(seen, chunks, self._policy.encode)
+
+        return await self._run(encode)
 
     async def load(self, buckets: Iterable[Bucket], version: int) -> None:
         def copy() -> None:

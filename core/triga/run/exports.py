@@ -19,13 +19,20 @@ _STORED_FIELDS = ("shapes", "action_shape", "chunk", "choices", "upside_down")
 def spec_to_json(spec: Spec) -> dict[str, Any]:
     """Return what it takes to build a policy without its environment, as JSON."""
     ranges = None if spec.action_ranges is None else [each._asdict() for each in spec.action_ranges]
-    return {"task": spec.tasks[0], **{name: getattr(spec, name) for name in _STORED_FIELDS}, "action_ranges": ranges}
+    names = {"state_names": spec.names("state"), "action_names": spec.names("action")}
+    return {
+        "task": spec.tasks[0],
+        **{name: getattr(spec, name) for name in _STORED_FIELDS},
+        "action_ranges": ranges,
+        **names,
+    }
 
 
 def spec_from_json(stored_spec: Mapping[str, Any]) -> Spec:
     shapes = {name: tuple(shape) for name, shape in stored_spec["shapes"].items()}
     sizes = (shapes, tuple(stored_spec["action_shape"]), stored_spec["chunk"])
     rest = {"choices": tuple(stored_spec["choices"]), "upside_down": stored_spec["upside_down"]}
+    rest |= {key: tuple(stored_spec.get(key, ())) for key in ("state_names", "action_names")}
     stored = stored_spec.get("action_ranges")  # Format 1 has none.
     ranges = None if stored is None else tuple(ActionRange(**each) for each in stored)
     return Spec([stored_spec["task"]], range(1), range(0), 0, *sizes, **rest, action_ranges=ranges)
@@ -47,7 +54,7 @@ def write_card(folder: Path, **contents: Any) -> None:
 
 @contextmanager
 def writing(destination: Path) -> Iterator[Path]:
-    """Give a folder for an export to fill. It gets its name only once it is whole, and never replaces anything."""
+    """Give a folder to fill. It gets its name only once it is whole, and never replaces anything."""
     final = destination.expanduser().resolve()
     if final.exists() and (not final.is_dir() or any(final.iterdir())):
         raise UserError(f"--to {destination} is there already. Name a new folder, or an empty one.")

@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from triga.run import files
+from triga.run import files, scores
 from triga_envs import UserError
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,12 @@ log = logging.getLogger(__name__)
 FORMAT = 2
 CHECKPOINT_FORMAT = 2
 EVALUATION_FORMAT = 1
+
+TRAINING_SAMPLES = "train"
+"""The folder, under `episodes/`, of the training episodes that are kept."""
+
+Step = int | Literal["best"] | None
+"""Which checkpoint is meant. None is the newest."""
 
 _OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "eval", "episodes", "trace.json", "report.html")
 _STATE = "state.json"
@@ -55,6 +61,8 @@ class RunFolder:
         self.report_file = self.path / "report.html"
         self.logs = self.path / "logs"
         self.checkpoints = self.path / "checkpoints"
+        self.initial = self.path / "init_from"
+        """The run's own export of `run.init_from`."""
         self._metrics = self.path / "metrics.jsonl"
         self._identity = self.path / "run.json"
 
@@ -101,7 +109,9 @@ class RunFolder:
         last = -1 if step is None else step
         lines = self.metrics()
         later_lines = [line for line in lines if line["step"] > last]
-        by_step = (_by_step(self.path / name).items() for name in ("eval", "episodes", "checkpoints"))
+        parents = [self.path / "eval", self.path / "episodes", self.checkpoints]
+        parents += [inner for parent in parents[:2] for inner in parent.glob("*/")]
+        by_step = (_by_step(parent).items() for parent in parents)
         later_files = [path for at, path in itertools.chain(*by_step) if at > last]
         with files.writing(self.path):
             for unfinished in self.checkpoints.glob(".step_*"):
@@ -111,8 +121,9 @@ class RunFolder:
                 superseded = next(folder for folder in candidates if not folder.exists())
                 files.write_atomically(superseded / self._metrics.name, _json_lines(later_lines))
                 for path in later_files:
-                    (superseded / path.parent.name).mkdir(exist_ok=True)
-                    path.rename(superseded / path.parent.name / path.name)
+                    moved = superseded / path.relative_to(self.path)
+                    moved.parent.mkdir(parents=True, exist_ok=True)
+                    path.rename(moved)
                 since = "so far" if step is None else f"after step {step}"
                 log.warning(f"the results {since} cannot be gone on from, and were moved to {superseded}.")
             if self._metrics.exists():
@@ -141,16 +152,28 @@ class RunFolder:
         files.write_atomically(path, files.to_json(report, indent=1) + "\n")
         return path
 
-    def evaluations(self) -> list[Path]:
-        """Return the files of the evaluations that were made in training, in order."""
-        return list(_by_step(self.path / "eval").values())
+    def evaluations(self, eval_set: str = "") -> list[Path]:
+        """Return the files of the evaluations that were made in training, in order: the run's own, or a set's."""
+        return list(_by_step(self.path / "eval" / eval_set).values())
+
+    def eval_sets(self) -> list[str]:
+        """Return the names of the sets that have been evaluated."""
+        return sorted(path.name for path in self.path.glob("eval/*/"))
+
+    def later_evaluations(self) -> list[Path]:
+        """Return the files that `triga eval` has written, the oldest first."""
+        return sorted(self.path.glob("eval/**/step_*_*.json"), key=lambda path: path.stat().st_mtime)
+
+    def training_samples(self) -> dict[int, Path]:
+        """Return the folders of the training episodes that were kept, by step."""
+        return _by_step(self.recordings(TRAINING_SAMPLES))
 
     def awaits_evaluation(self) -> bool:
         """Whether the run was stopped between its newest checkpoint's update and that step's evaluation."""
         latest = self.latest()
         if latest is None or not read_state(self.checkpoint(latest)).get("evaluation_due"):
             return False
-        return not any(line["step"] == latest and "eval/success" in line for line in self.metrics())
+        return not any(line["step"] == latest and scores.evaluated(line) for line in self.metrics())
 
     def recordings(self, name: str) -> Path:
         return self.path / "episodes" / name
@@ -162,11 +185,17 @@ class RunFolder:
         """Return the step of the newest checkpoint."""
         return max(self.saved_steps(), default=None)
 
+    def best(self, *, saved: bool = True) -> tuple[scores.Score, int] | None:
+        """Return the best evaluation's score and step. With `saved`, only steps that have a checkpoint count."""
+        steps = set(self.saved_steps())
+        lines = (line for line in self.metrics() if line["step"] in steps or not saved)
+        return max(((score, line["step"]) for line in lines if (score := scores.score(line))), default=None)
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
 
     @contextmanager
-    def holding(self, step: int | None) -> Iterator[int]:
+    def holding(self, step: Step) -> Iterator[int]:
         """Give a step that has a checkpoint, this one or else the newest, and keep a live run from removing it."""
         while True:
             chosen = self._choose(step)
@@ -178,13 +207,28 @@ class RunFolder:
                     yield chosen
                     return
 
-    def _choose(self, step: int | None) -> int:
+    def _choose(self, step: Step) -> int:
         saved = self.saved_steps() if self.is_run() and self.identity() else []
         if not saved:
             raise UserError(f"{self.path} is not a run with a checkpoint.")
+        if step == "best":
+            return self._best_saved_step()
         if step is not None and step not in saved:
             raise UserError(f"{self.path} has no checkpoint of step {step}. It has: {', '.join(map(str, saved))}.")
         return saved[-1] if step is None else step
+
+    def _best_saved_step(self) -> int:
+        kept, overall = self.best(), self.best(saved=False)
+        if kept is None or overall is None:
+            raise UserError(
+                f"{self.path} has no checkpoint of a step that was evaluated. run.keep_best=true keeps one."
+            )
+        if kept[0][:-1] != overall[0][:-1]:
+            log.warning(
+                f"step {kept[1]} is the best that has a checkpoint. Step {overall[1]} was better, and "
+                "run.keep_best=true would have kept it."
+            )
+        return kept[1]
 
     def make_partial(self, step: int) -> Path:
         """Return an empty folder for a checkpoint's files, under a name that no resume looks at."""
@@ -205,12 +249,12 @@ class RunFolder:
             partial.rename(self.checkpoint(step))
             files.sync(self.checkpoints)
 
-    def remove_old_checkpoints(self, keep: int) -> None:
-        """Remove all checkpoints but the newest `keep`.
+    def remove_old_checkpoints(self, keep: int, best: int | None = None) -> None:
+        """Remove all checkpoints but the newest `keep`, and that of the step `best`.
 
         One that is being read stays until a later call, as does one that cannot be removed.
         """
-        for old in list(_by_step(self.checkpoints).values())[:-keep]:
+        for old in (self.checkpoint(step) for step in self.saved_steps()[:-keep] if step != best):
             with suppress(OSError):
                 with (old / _STATE).open("ab") as state:
                     if not _lock(state.fileno(), fcntl.LOCK_EX):

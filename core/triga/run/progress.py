@@ -11,9 +11,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from triga.run import scores
 from triga.run.folder import RunFolder
 
 _MOST_ROWS = 150
+_MOST_IN_A_LINE, _MOST_IN_A_SUMMARY = 4, 20
 
 
 def say(text: str) -> None:
@@ -49,13 +51,16 @@ class Display:
         self._started = time.monotonic()
 
     def show(self, metrics: dict[str, Any]) -> None:
-        step = metrics["step"]
+        step, names = metrics["step"], scores.named(metrics)
         formats = {
             "reward": ".3g",
             "success": ".0%",
             "cut_off": ".0%",
             "warmup/expert_success": ".0%",
             "eval/success": ".1%",
+            "eval/return": ".3g",
+            "eval/loss": ".3g",
+            **{f"eval/{name}/success": ".1%" for name in names if len(names) <= _MOST_IN_A_LINE},
             "bad_episodes": "d",
             "skipped_updates": "d",
             **({} if "logprob_gap" in metrics else {"loss/policy": ".3g"}),  # imitation's loss is its progress
@@ -65,7 +70,7 @@ class Display:
             left = (time.monotonic() - self._started) / (step - self._first) * (self._steps - step)
             parts.append(f"{timedelta(seconds=round(left))} left")
         self._bar.update(self._task, completed=step, status="  ".join(parts))
-        if self._bar.disable or "eval/success" in metrics:
+        if self._bar.disable or scores.evaluated(metrics):
             say("  ".join([f"step {step}/{self._steps}", *parts]))
 
 
@@ -91,9 +96,9 @@ def show_evaluation(report: dict[str, Any]) -> None:
         low, high = row["interval"]
         return f"{row['success']:.1%} ({row['successes']}/{row['count']}, 95% interval {low:.1%} to {high:.1%})"
 
-    if 1 < len(report["tasks"]) <= _MOST_ROWS:
-        for row in report["tasks"]:
-            say(f"  {score(row):<48}{row['task']}")
+    rows = report["subsets"] or report["tasks"]
+    for row in rows if 1 < len(rows) <= _MOST_ROWS else ():
+        say(f"  {score(row):<48}{row.get('name') or row['task']}")
     say(f"Success: {score(report)}. Mean return: {report['means']['return']:.4g}.")
     for name in (name for name in report["means"] if name.startswith("pass@")):
         say(f"That is avg@{report['samples']}. {name}: {report['means'][name]:.1%}.")
@@ -107,16 +112,18 @@ def show_evaluation(report: dict[str, Any]) -> None:
 
 def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
     """Print the success before and after a run, and where its files are."""
-    evaluated = [line for line in lines if "eval/success" in line]
-    measured = evaluated or [line for line in lines if line.get("success") is not None]
-    ends = measured[:1] + measured[1:][-1:]
-    figures = (
-        [("Held-out success", "eval/success", ".1%"), ("Held-out return", "eval/return", ".3g")]
-        if evaluated
-        else [("Training success", "success", ".1%"), ("Training return", "reward", ".3g")]
-    )
-    for label, key, form in figures if ends else ():
-        ends = [line for line in ends if line[key] is not None]
-        say(f"{label}: " + ", ".join(f"{line[key]:{form}} at step {line['step']}" for line in ends) + ".")
+    evaluated = [line for line in lines if scores.evaluated(line)]
+    figures = [("Training success", "success", ".1%"), ("Training return", "reward", ".3g")]
+    if evaluated:
+        figures = [("Held-out success", "eval/success", ".1%"), ("Held-out return", "eval/return", ".3g")]
+        figures.append(("Held-out loss", "eval/loss", ".3g"))
+        named = scores.named(evaluated[-1])
+        if len(named) > _MOST_IN_A_SUMMARY:  # Only sets have a length. The report has each of the tasks.
+            named = [name for name in named if f"eval/{name}/length" in evaluated[-1]]
+        figures += [(f"Held-out success on {name}", f"eval/{name}/success", ".1%") for name in named]
+    for label, key, form in figures:
+        measured = [line for line in lines if line.get(key) is not None]
+        if ends := measured[:1] + measured[1:][-1:]:
+            say(f"{label}: " + ", ".join(f"{line[key]:{form}} at step {line['step']}" for line in ends) + ".")
     names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.glob("[!.]*"))
     say(f"Files are in {folder}: {', '.join(names)}")

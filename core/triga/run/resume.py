@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import reduce
@@ -72,14 +72,18 @@ def run_of_config(recipe: str) -> RunFolder | None:
     return folder if Path(recipe).name == folder.config_file.name and folder.is_run() else None
 
 
-def load(recipe: str, overrides: Sequence[str]) -> Config:
-    """Load the settings for `triga train`. If they name a folder that holds a run, they are fitted to it."""
+def load(recipe: str, overrides: Sequence[str], complete: Callable[[Config], None] = lambda config: None) -> Config:
+    """Load the settings for `triga train`. If they name a folder that holds a run, they are fitted to it.
+
+    `complete` may change them just before they are checked.
+    """
     config, typed = recipes.build(recipe, overrides), typed_keys(overrides)
     if (holder := run_of_config(recipe)) is not None:
         _find_moved_files(config, holder, typed)
         config.run.dir = config.run.dir if "run.dir" in typed else str(holder.path)
     if config.run.dir and (folder := RunFolder(Path(config.run.dir))).has_results():
         _keep_format_1_behaviour(config, folder, typed)
+    complete(config)
     recipes.validate(config)
     return config
 
@@ -206,19 +210,21 @@ def _stored_inputs(folder: RunFolder) -> Inputs:
 def _keep_format_1_behaviour(
     config: Config, folder: RunFolder, typed: Collection[str], *, quietly: bool = False
 ) -> None:
-    """Give a run of format 1 the environment settings that it began with.
+    """Give a run of format 1 the environment's and the policy's settings that it began with.
 
     A recipe or a default may have been corrected since a run began. The run keeps what it had, unless told.
     """
     if _first_format(folder) > 1:
         return
     written = _written_settings(folder)
-    for name, implied in config.env.format_1_values.items():
-        had, offered = written.get(f"env.{name}", implied), getattr(config.env, name)
-        if f"env.{name}" not in typed and had != offered and written.get("env.name") == config.env.name:
-            setattr(config.env, name, had)
-            if not quietly and offered != getattr(type(config.env), name):
-                log.warning(f"this run began with env.{name}={had}, and keeps it. To change, add env.{name}={offered}.")
+    for group, section in (("env", config.env), ("policy", config.policy)):
+        for name, implied in section.format_1_values.items():
+            key, offered = f"{group}.{name}", getattr(section, name)
+            had = written.get(key, implied)
+            if key not in typed and had != offered and written.get(f"{group}.name") == section.name:
+                setattr(section, name, had)
+                if not quietly and offered != getattr(type(section), name):
+                    log.warning(f"this run began with {key}={had}, and keeps it. To change, add {key}={offered}.")
 
 
 def _last_place(folder: RunFolder) -> tuple[Path, Path]:

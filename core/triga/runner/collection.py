@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,15 @@ from triga.algorithms.advantages import in_flat_group
 from triga.bad_values import Flaw
 from triga.batch import Batch, EpisodeTable
 from triga.config import Config
-from triga.ragged import Columns, size, take
-from triga.rollout.collector import Collector, Schedule, State
+from triga.ragged import Columns, take
+from triga.rollout.collector import Collector, Sample, Schedule, State
 from triga.rollout.schedule import training_episodes
+from triga.runner import outcomes
+from triga.runner.outcomes import ActionSums
+from triga.runtime.handle import Worker
 from triga.runtime.workers import ObjectRef, Runtime
 from triga.table import Table
-from triga_envs import End
+from triga_envs import End, Spec
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,8 @@ class EpisodeCounts(Table):
     actions: Tensor
     tokens: Tensor
     oldest_version: Tensor
+    action_sums: ActionSums | None
+    """They are None unless a policy sampled actions that are vectors."""
 
 
 @dataclass(frozen=True)
@@ -84,48 +90,56 @@ class Rollout:
             return batch
         return batch.select(order.to(batch.episodes.number.device))
 
-    def outcomes(self, *, flawed_too: bool = False) -> dict[str, Tensor]:
-        """Return what is reported of each episode that ended, by the names of the metrics."""
-        wanted = self.episodes.end != End.OPEN
-        ended = self.episodes[wanted if flawed_too else wanted & (self.episodes.flaw == Flaw.NONE)]
-        return {"length": ended.length, "return": ended.total_reward, "success": ended.success, **ended.measures}
-
-    def metrics(self) -> dict[str, float | None]:
-        """Average over all the sound episodes, kept or not. The means are None if no episode ended."""
-        outcomes = self.outcomes()
-        means = {name: float(column.double().mean()) if len(column) else None for name, column in outcomes.items()}
+    def metrics(self, spec: Spec) -> dict[str, Any]:
+        """Average over all the sound episodes that ended, kept or not. The means are None if there are none."""
+        sound = self.episodes.flaw == Flaw.NONE
+        ended = self.episodes[sound & (self.episodes.end != End.OPEN)]
+        means = outcomes.means(outcomes.columns(ended))
         counts = {"env_steps": int(self.counts.actions.sum()), "tokens": int(self.counts.tokens.sum())}
         counts |= {"perf/simulator_restarts": self.restarts} if self.restarts else {}
         counts |= {"bad_episodes": self.bad_count} if self.bad_count else {}
-        return {"reward": means.pop("return"), **means, "episodes": size(outcomes), **counts}
+        metrics = {"reward": means.pop("return"), **means, "episodes": len(ended), **counts}
+        for name, own in outcomes.by_subset(spec, ended).items():
+            metrics |= outcomes.means({f"task/{name}/success": own.success, f"task/{name}/reward": own.total_reward})
+        if self.counts.action_sums is not None:
+            order = self.episodes.number.argsort()  # so that no sum's rounding depends on the collectors
+            metrics |= self.counts.action_sums[order[sound[order]]].metrics()
+        return metrics
 
 
 Put = Callable[[Batch], ObjectRef[Batch]]
 
 
 async def _run(
-    collector: Collector, put: Put, episodes: Columns, temperature: float | None, train: bool, record: Mapping[int, str]
+    collector: Collector,
+    put: Put,
+    episodes: Columns,
+    temperature: float | None,
+    train: bool,
+    augment: bool,
+    record: Mapping[int, str],
 ) -> Rollout:
     """Run episodes, and store their batch. This runs in the collector's worker, as does `_advance`."""
     restarts = collector.restarts
-    batch = await collector.run(episodes, temperature, train=train, record=record)
-    return _summarize(batch, put, collector.restarts - restarts)
+    batch = await collector.run(episodes, temperature, train=train, augment=augment, record=record)
+    return _summarize(batch, collector.spec, put, collector.restarts - restarts)
 
 
 async def _advance(
-    collector: Collector, put: Put, schedule: Schedule, turns: int, temperature: float | None
+    collector: Collector, put: Put, schedule: Schedule, turns: int, temperature: float | None, sample: Sample | None
 ) -> Rollout:
     restarts = collector.restarts
-    batch = await collector.advance(schedule, turns, temperature)
-    return replace(_summarize(batch, put, collector.restarts - restarts), states=[collector.state()])
+    batch = await collector.advance(schedule, turns, temperature, sample)
+    return replace(_summarize(batch, collector.spec, put, collector.restarts - restarts), states=[collector.state()])
 
 
-def _summarize(batch: Batch, put: Put, restarts: int) -> Rollout:
+def _summarize(batch: Batch, spec: Spec, put: Put, restarts: int) -> Rollout:
     first_decisions = batch.offsets("episode", "decision")[:-1]
     counts = EpisodeCounts(
         actions=batch.offsets("episode", "action").diff(),
         tokens=batch.offsets("episode").diff(),
         oldest_version=batch.decisions.version[first_decisions],
+        action_sums=ActionSums.of(batch, spec),
     )
     return Rollout([put(batch)], batch.episodes.to("cpu"), counts.to("cpu"), restarts=restarts)
 
@@ -136,19 +150,25 @@ async def run_episodes(
     temperature: float | None,
     *,
     train: bool = True,
+    augment: bool = True,
     record: Mapping[int, str] | None = None,
+    collectors: Sequence[Worker[Collector]] = (),
 ) -> Rollout:
-    """Call `Collector.run`, with the groups shared out in order among the collectors."""
+    """Call `Collector.run`, with the groups shared out in order among the run's own collectors, or these."""
     await runtime.wake_engines()
     calls = []
-    shares = episodes["group"].unique().tensor_split(len(runtime.collectors))
+    shares = episodes["group"].unique().tensor_split(len(collectors or runtime.collectors))
     for index, groups in enumerate(filter(len, shares)):
         share = take(episodes, torch.isin(episodes["group"], groups))
-        calls.append(runtime.on_collector(index, _run, runtime.put, share, temperature, train, record or {}))
+        arguments = (runtime.put, share, temperature, train, augment, record or {})
+        if collectors:
+            calls.append(collectors[index].call(_run, *arguments))
+        else:
+            calls.append(runtime.on_collector(index, _run, *arguments))
     return Rollout.concat(await asyncio.gather(*calls))
 
 
-async def gather(config: Config, runtime: Runtime, issued: int) -> tuple[Rollout, int]:
+async def gather(config: Config, runtime: Runtime, issued: int, sample: Sample | None = None) -> tuple[Rollout, int]:
     """Collect a step's training data. `issued` counts the groups drawn so far; the new count is returned too."""
     rollout, algorithm = config.rollout, config.algorithm
     multiple = rollout.groups if config.run.epochs else 1
@@ -159,15 +179,19 @@ async def gather(config: Config, runtime: Runtime, issued: int) -> tuple[Rollout
     if rollout.horizon:
         turns = math.ceil(rollout.horizon / runtime.spec.chunk)
         await runtime.wake_engines()
-        indices = range(len(runtime.collectors))
-        calls = [runtime.on_collector(index, _advance, runtime.put, schedule, turns, temperature) for index in indices]
+        calls = [
+            runtime.on_collector(index, _advance, runtime.put, schedule, turns, temperature, None if index else sample)
+            for index in range(len(runtime.collectors))
+        ]
         return Rollout.concat(await asyncio.gather(*calls)), issued
 
     rounds: list[Rollout] = []
     drawn, wanted = 0, rollout.groups
     while True:
         numbers = torch.arange(wanted * rollout.group_size) + (issued + drawn) * rollout.group_size
-        rounds.append(await run_episodes(runtime, schedule(numbers), temperature))
+        one_of_each_group_first = numbers.view(wanted, -1).T.flatten()
+        record = sample.paths(one_of_each_group_first) if sample and not rounds else None
+        rounds.append(await run_episodes(runtime, schedule(numbers), temperature, record=record))
         drawn += wanted
         result = Rollout.concat(rounds)
         if not algorithm.resamples:

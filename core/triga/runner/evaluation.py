@@ -10,44 +10,82 @@ from triga.config import Config, EvalProtocol
 from triga.rollout.schedule import evaluation_episodes
 from triga.run.folder import EVALUATION_FORMAT
 from triga.run.intervals import wilson
-from triga.runner.collection import run_episodes
-from triga.runtime.workers import Runtime
+from triga.runner import outcomes
+from triga.runner.collection import Rollout, run_episodes
+from triga.runtime.workers import EvalSet, Runtime
+from triga.training.protocol import Trainer
 from triga_envs import Spec
+
+_HELD_OUT_DECISIONS = 1024
+"""The decisions that a held-out loss may hold in memory, unless a training step has more."""
+
+
+def own_and_named(config: Config, runtime: Runtime) -> list[EvalSet]:
+    """Return the run's own evaluation, if its environment has tasks to succeed at, and then each of `eval.sets`."""
+    has_own = config.env.rewarded and runtime.spec.eval
+    return [*([EvalSet("", config, runtime.spec)] if has_own else []), *runtime.eval_sets]
 
 
 async def evaluate(
-    config: Config, runtime: Runtime, step: int, recordings: Path, bad_value_log: BadValueLog
+    eval_set: EvalSet, runtime: Runtime, step: int, recordings: Path, bad_value_log: BadValueLog
 ) -> tuple[dict[str, Any], EpisodeTable]:
     """Return the contents of an evaluation file, and the episodes. Videos or transcripts go into `recordings`.
 
     An episode that meets a bad value cannot be replaced, so it ends there, and counts with what it had earned.
     """
-    spec, count = runtime.spec, config.eval.episodes or runtime.spec.eval_episodes
+    config, spec = eval_set.config, eval_set.spec
+    count = config.eval.episodes or spec.eval_episodes
     episodes = evaluation_episodes(spec, count, samples := config.eval.samples)
     attempt = episodes["number"] % samples
     # One episode of each task before a second of any, and one attempt at each episode before a second at any.
-    shown = (attempt * count + episodes["seed"]).argsort(stable=True)[: config.eval.record].tolist()
+    shown = (attempt * count + episodes["seed"]).argsort(stable=True).tolist()
+    shown = shown if config.eval.record_all else shown[: config.eval.record]
     record = {number: str(recordings.resolve() / f"episode_{number}") for number in shown}
-    rollout = await run_episodes(runtime, episodes, config.eval_temperature, train=False, record=record)
-    outcomes, tasks = rollout.outcomes(flawed_too=True), rollout.episodes.task.tolist()
-    bad_value_log.note_episodes(f"evaluating step {step}", rollout.episodes)
+    rollout = await run_episodes(
+        runtime, episodes, config.eval_temperature, train=False, record=record, collectors=eval_set.collectors
+    )
+    bad_value_log.note_episodes(f"evaluating step {step}", rollout.episodes, spec)
+    return {"format": EVALUATION_FORMAT, "step": step, **_report(config, spec, count, rollout)}, rollout.episodes
+
+
+def metrics(name: str, report: dict[str, Any]) -> dict[str, Any]:
+    """Return what `metrics.jsonl` keeps of an evaluation, whose name is empty if it is the run's own."""
+    prefix = f"eval/{name}/" if name else "eval/"
+    by_subset = {f"{row['name']}/{key}": row[key] for row in report["subsets"] for key in ("success", "return")}
+    return {f"{prefix}{key}": mean for key, mean in (by_subset | report["means"]).items()}
+
+
+async def held_out_loss(config: Config, runtime: Runtime) -> float | None:
+    """Return the imitation loss on the expert's held-out episodes, or None if all of them met a bad value."""
+    spec = runtime.spec
+    fitting = max(config.rollout.groups * config.rollout.group_size, _HELD_OUT_DECISIONS // (spec.max_decisions or 256))
+    episodes = evaluation_episodes(spec, min(config.eval.episodes or spec.eval_episodes, fitting))
+    demonstrations = await run_episodes(runtime, episodes, None, augment=False)
+    return await runtime.on_trainers(_imitation_loss, demonstrations) if demonstrations.trainable().any() else None
+
+
+def _imitation_loss(trainer: Trainer, demonstrations: Rollout) -> float:
+    return trainer.imitation_loss(demonstrations.batch())
+
+
+def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[str, Any]:
+    episodes, samples = rollout.episodes, config.eval.samples
+    results, tasks = outcomes.columns(episodes), episodes.task.tolist()
     if rollout.bad_count:
-        outcomes["bad"] = rollout.episodes.flaw != Flaw.NONE
+        results["bad"] = episodes.flaw != Flaw.NONE
     columns = {
         "task": [spec.tasks[task] for task in tasks],
-        "seed": rollout.episodes.seed.tolist(),
-        **{name: column.tolist() for name, column in outcomes.items()},
+        "seed": episodes.seed.tolist(),
+        **{name: column.tolist() for name, column in results.items()},
     }
     by_task: dict[int, list[bool]] = {}
     for task, success in zip(tasks, columns["success"], strict=True):
         by_task.setdefault(task, []).append(success)
-    means = {name: sum(columns[name]) / len(tasks) for name in outcomes}
+    means = outcomes.means(results)
     if samples > 1:
-        solved = outcomes["success"].view(count, samples).any(1)
+        solved = results["success"].view(count, samples).any(1)
         means |= {f"avg@{samples}": means["success"], f"pass@{samples}": int(solved.sum()) / count}
-    report = {
-        "format": EVALUATION_FORMAT,
-        "step": step,
+    return {
         **_score(columns["success"], samples),
         "samples": samples,
         "temperature": config.eval_temperature,
@@ -55,17 +93,20 @@ async def evaluate(
         "simulator": dict(spec.about),
         "simulator_errors": rollout.restarts,
         "means": means,
+        "subsets": [
+            {"name": name, **_score(own.success.tolist(), samples), "return": float(own.total_reward.mean())}
+            for name, own in outcomes.by_subset(spec, episodes).items()
+        ],
         "tasks": [
             {
                 "task": spec.tasks[task],
-                **_score(results, samples),
+                **_score(successes, samples),
                 "horizon": spec.horizons[task] if spec.horizons else None,
             }
-            for task, results in by_task.items()
+            for task, successes in by_task.items()
         ],
         "episodes": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
     }
-    return report, rollout.episodes
 
 
 def _score(results: Sequence[bool], samples: int) -> dict[str, Any]:

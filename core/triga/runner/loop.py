@@ -18,13 +18,12 @@ from triga.bad_values import BadValueLog, Diverged, Flaw
 from triga.batch import EpisodeTable
 from triga.config import Config
 from triga.rollout.schedule import training_episodes
-from triga.run import progress
+from triga.run import progress, scores
 from triga.run.files import DiskFull
 from triga.run.folder import RunFolder
-from triga.runner import collection
+from triga.runner import collection, evaluation
 from triga.runner.checkpoint import Position, Saver
 from triga.runner.collection import Rollout
-from triga.runner.evaluation import evaluate
 from triga.runner.outputs import Outputs
 from triga.runner.pipeline import Pipeline
 from triga.runtime.stopping import Watchdog, protected_task
@@ -58,6 +57,10 @@ class Runner:
         self._train_step: asyncio.Task[None] | None = None
         self._longest_update_s, self._flops = 0.0, 0.0
         self._warned_flat = False
+        self._best = folder.best() if config.run.keep_best else None
+        """Under `run.keep_best`, the score and the step of the best evaluation so far."""
+        earlier = folder.metrics()
+        self._totals = {name: sum(line.get(name, 0) for line in earlier) for name in ("env_steps", "tokens")}
 
     async def run(self, resumed: Position | None) -> None:
         """Train to the last step.
@@ -90,28 +93,37 @@ class Runner:
         start = resumed or Position(0)
         self._outputs.display.start_clock()
         watchdog.grace_s = run.stop_grace_s
-        with closing(Pipeline(self._config, self._runtime, start.step, start.issued)) as pipeline:
+        with closing(Pipeline(self._config, self._folder, self._runtime, start.step, start.issued)) as pipeline:
             for step in range(start.step + 1, run.steps + 1):
                 if watchdog.signal:
                     raise watchdog.stopped()
                 await self._step(step, pipeline)
                 await self._evaluate_and_log()
                 self._bad_values.check(last_step=step == run.steps)
-                if step == run.steps or (run.save_every and step % run.save_every == 0):
+                if step == run.steps or (run.save_every and step % run.save_every == 0) or step == self._best_step:
                     await self._start_saving()
         await self._finish_saving(sound_version=run.steps)
 
     async def _step_zero(self) -> None:
         """Warm up, and evaluate the policy before any RL."""
+        await self._start_critic()
         await self._runtime.publish(0)
         self._unlogged = await self._warm_up()
         worth_saving = bool(self._config.warmup.episodes) or self._config.run.steps == 0
         if worth_saving:
             self._finished = Position(0, evaluation_due=self._evaluates(0))
         await self._evaluate_and_log()
-        if worth_saving:
+        if worth_saving or self._best_step == 0:
+            self._finished = Position(0)
             await self._start_saving()
             await self._saver.finish()
+
+    async def _start_critic(self) -> None:
+        """Take the critic of `run.init_from`, which an export has no place for."""
+        config, folder = self._config, self._folder.initial / "critic"
+        has_critic = config.run.init_from and config.algorithm.critic and folder.exists()
+        if has_critic and not await self._runtime.on_trainers(Trainer.load_critic, folder.resolve()):
+            log.warning(f"the critic of {config.run.init_from} has other sizes than this run's, which starts afresh.")
 
     async def _warm_up(self) -> dict[str, Any]:
         config, runtime, display = self._config, self._runtime, self._outputs.display
@@ -126,7 +138,7 @@ class Runner:
             self._bad_values.note_episodes("warm-up", demonstrations.episodes)
             if not demonstrations.trainable().any():
                 raise RunError("every demonstration held a bad value, so there is nothing to imitate.")
-            metrics["warmup/expert_success"] = demonstrations.metrics()["success"]
+            metrics["warmup/expert_success"] = demonstrations.metrics(runtime.spec)["success"]
             display.doing("imitating them", announce=True)
             result = await runtime.on_trainers(_imitate, demonstrations)
             metrics |= result.metrics
@@ -185,7 +197,9 @@ class Runner:
 
     def _step_metrics(self, step: int, collected: Rollout, trained: dict[str, float]) -> dict[str, Any]:
         episodes = collected.episodes
-        metrics = collected.metrics() | trained | {"lag": step - 1 - collected.oldest_version}
+        metrics = collected.metrics(self._runtime.spec) | trained | {"lag": step - 1 - collected.oldest_version}
+        self._totals = {name: total + metrics[name] for name, total in self._totals.items()}
+        metrics |= {f"total_{name}": total for name, total in self._totals.items()}
         if not self._config.env.rewarded:
             metrics = {name: value for name, value in metrics.items() if not name.startswith(("reward", "success"))}
         sound = episodes.flaw == Flaw.NONE
@@ -200,19 +214,34 @@ class Runner:
 
     def _evaluates(self, step: int) -> bool:
         run = self._config.run
-        return bool(run.eval_every and self._runtime.spec.eval) and (step % run.eval_every == 0 or step == run.steps)
+        has_evaluation = self._runtime.spec.eval or self._runtime.eval_sets
+        return bool(run.eval_every and has_evaluation) and (step % run.eval_every == 0 or step == run.steps)
 
     async def _evaluate(self, step: int) -> dict[str, Any]:
         if not self._evaluates(step):
             return {}
-        times: dict[str, Any] = {}
-        with self._timed(times, "eval"):
+        config, runtime, folder = self._config, self._runtime, self._folder
+        metrics: dict[str, Any] = {}
+        with self._timed(metrics, "eval"):
             self._outputs.display.doing("evaluating", announce=step == 0)
-            recordings = self._folder.recordings(f"step_{step}")
-            report, episodes = await evaluate(self._config, self._runtime, step, recordings, self._bad_values)
-            self._check_policy(episodes, step)
-            self._folder.write_evaluation(f"step_{step}", report)
-        return {f"eval/{name}": mean for name, mean in report["means"].items()} | times
+            for eval_set in evaluation.own_and_named(config, runtime):
+                place = eval_set.place(f"step_{step}")
+                report, episodes = await evaluation.evaluate(
+                    eval_set, runtime, step, folder.recordings(place), self._bad_values
+                )
+                self._check_policy(episodes, step)
+                folder.write_evaluation(place, report)
+                metrics |= evaluation.metrics(eval_set.name, report)
+            if config.algorithm.imitates and runtime.spec.eval:
+                metrics["eval/loss"] = await evaluation.held_out_loss(config, runtime)
+        score = scores.score({"step": step, **metrics})
+        if config.run.keep_best and score and (self._best is None or score > self._best[0]):
+            self._best = score, step
+        return metrics
+
+    @property
+    def _best_step(self) -> int | None:
+        return self._best[1] if self._best else None
 
     async def _evaluate_and_log(self) -> None:
         self._unlogged |= await self._evaluate(self._finished.step if self._finished else 0)
@@ -237,8 +266,8 @@ class Runner:
         saved = self._folder.saved_steps()
         untried = sum(step > sound_version for step in saved)
         keep = max(self._config.run.keep_checkpoints, untried + 1)
-        if len(saved) > keep and not self._bad_values.spoiled_steps:
-            await asyncio.to_thread(self._folder.remove_old_checkpoints, keep)
+        if set(saved[:-keep]) - {self._best_step} and not self._bad_values.spoiled_steps:
+            await asyncio.to_thread(self._folder.remove_old_checkpoints, keep, self._best_step)
 
     async def _wind_up(self, error: BaseException) -> None:
         """Let the work that is under way end, and save the last finished step. Only the trainer need be alive."""

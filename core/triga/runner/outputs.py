@@ -5,16 +5,17 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from triga.config import Config
-from triga.run import trackers
+from triga.run import progress, trackers
 from triga.run.folder import RunFolder
 from triga.run.progress import Display
-from triga.run.report import page
+from triga.run.report import advice, page
 from triga.run.report.runs import Run
 from triga.runtime.monitor import Monitor
 from triga_envs.output import Nonessential
 
-_REPORT_SHARE = 0.01
-"""The most of a run's time that goes into keeping its report current."""
+_REPORT_SHARE = 0.004
+"""The most of a run's time that goes into keeping its report current. With its last writing, that stays under 1%."""
+_ADVICE_STEPS = frozenset(20 * 2**doublings for doublings in range(32))
 
 
 class Outputs:
@@ -26,6 +27,8 @@ class Outputs:
         self._tracing = Nonessential(f"{folder.trace_file} could not be written")
         self._reporting = Nonessential(f"{folder.report_file} could not be written")
         self._report_due = 0.0
+        self._advising = Nonessential("no advice could be given")
+        self._advised: set[str] = set()
 
     def __enter__(self) -> Self:
         self._trackers = [self._stack.enter_context(each) for each in trackers.chosen(self._config, self._folder)]
@@ -53,6 +56,16 @@ class Outputs:
         self._write_trace()
         if time.monotonic() >= self._report_due:
             self._write_report()
+        if line["step"] in _ADVICE_STEPS and line["step"] < self._config.run.steps:
+            self._advise()
+
+    def _advise(self) -> None:
+        """Say each kind of advice once while the run goes on. Its last lines say what still holds."""
+        with self._advising.attempt():
+            for kind, text in advice.by_kind(Run.read(self._folder)).items():
+                if kind not in self._advised:
+                    self._advised.add(kind)
+                    progress.say(f"advice: {text}")
 
     def _write_trace(self) -> None:
         with self._tracing.attempt():
@@ -61,5 +74,5 @@ class Outputs:
     def _write_report(self) -> None:
         started = time.monotonic()
         with self._reporting.attempt():
-            page.write([Run.read(self._folder, self._folder.path.resolve().name)], self._folder.report_file)
+            page.write([Run.read(self._folder)], self._folder.report_file)
         self._report_due = started + (time.monotonic() - started) / _REPORT_SHARE

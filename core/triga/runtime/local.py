@@ -13,11 +13,12 @@ from triga.cluster.placement import Plan
 from triga.config import ROLES, Config
 from triga.device import Compute
 from triga.rollout.collector import Collector
-from triga.runtime import roles
+from triga.runtime import eval_sets, roles
 from triga.runtime.handle import Local
 from triga.runtime.monitor import Monitor
 from triga.runtime.trace import Heartbeat, Tracer
 from triga.runtime.workers import ObjectRef, Runtime, T
+from triga_envs import Spec
 from triga_envs.machine import cpu_count
 
 _SMALL = 100_000
@@ -59,6 +60,10 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
         async def transfer(version: int) -> None:
             await engine.load(trainer.weights() if trainer and sampler is not policy else (), version)
 
+        async def start_eval_set(name: str, own: Config) -> tuple[Spec, list[Local[Collector]]]:
+            env, slots = await eval_sets.start_env(own, spec, 1, cpu_count(), gpu, stack)
+            return env.spec, [Local(Collector(tracers["env"].watch(env), engine, range(slots), slots))]
+
         on_gpu = compute.device.type == "cuda"
         yield Runtime(
             spec=spec,
@@ -71,6 +76,7 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
             transfer=transfer,
             monitor=monitor,
             reserved_bytes=estimate.collecting_bytes(config, plan, spec) if trainer and on_gpu else 0,
+            eval_sets=await eval_sets.start_all(config, spec, Local(engine), start_eval_set),
         )
 
 

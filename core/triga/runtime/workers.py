@@ -21,6 +21,21 @@ ObjectRef = Callable[[], T]
 """A value that stays where it was made until someone calls for it."""
 
 
+@dataclass(frozen=True)
+class EvalSet:
+    """One evaluation: the run's own, whose name is empty, or one of `eval.sets`."""
+
+    name: str
+    config: Config
+    spec: Spec
+    collectors: Sequence[Worker[Collector]] = ()
+    """Those of its own environments. There are none if it uses the run's."""
+
+    def place(self, stem: str) -> str:
+        """Return where its file lies under a run's `eval/`, and its recordings under `episodes/`."""
+        return f"{self.name}/{stem}" if self.name else stem
+
+
 @dataclass
 class Runtime:
     spec: Spec
@@ -37,6 +52,7 @@ class Runtime:
     asleep: set[str] = field(default_factory=set)
     reserved_bytes: float = 0
     """The GPU memory that the trainer must leave free, for collecting in its own process."""
+    eval_sets: Sequence[EvalSet] = ()
 
     def __post_init__(self) -> None:
         self._queues = [asyncio.Lock() for _ in self.collectors]

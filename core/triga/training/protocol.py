@@ -50,6 +50,14 @@ class Trainer(Protocol):
         """Make weight version `step` from version `step - 1`."""
         ...
 
+    def imitation_loss(self, demonstrations: Batch) -> float:
+        """Return the imitation loss of held-out demonstrations. Any noise is the same in each call."""
+        ...
+
+    def load_critic(self, folder: Path) -> bool:
+        """Take the `critic.safetensors` in this folder if it fits, and return whether it does."""
+        ...
+
     def weights(self) -> Iterator[Bucket]:
         """Yield what training changes, in bounded buckets, under Hugging Face names, in the types that engines hold."""
         ...

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from triga import bad_values, seeds
-from triga.algorithms import objective
+from triga.algorithms import diagnostics, objective
 from triga.batch import Batch
 from triga.config import Config
 from triga.config.algorithm import AlgorithmConfig
 from triga.device import Compute, out_of_memory, upload
 from triga.policy import Policy
 from triga.ragged import Columns, offsets_of, segment_elements, segment_sum
-from triga.training import ranks, split
+from triga.training import ranks, split, store
 from triga.training.loader import MicrobatchLoader
 from triga.training.memory import dummy_inputs
 from triga.training.memory.fit import MemoryFit
@@ -179,7 +179,8 @@ class BaseTrainer(ABC):
         metrics = {"lr": optim.lr * scale}
 
         stats: list[UpdateStats] = []
-        for decisions in self._minibatches(prepared.loader, optim.epochs, optim.minibatch_decisions, step):
+        minibatches = list(self._minibatches(prepared.loader, optim.epochs, optim.minibatch_decisions, step))
+        for decisions in minibatches:
             measures_gap = not stats and not algorithm.imitates
             while True:  # In float16, an update that overflows is computed again.
                 terms, gap = self._backward(prepared, decisions, self._key(step, len(stats)), measures_gap=measures_gap)
@@ -192,26 +193,46 @@ class BaseTrainer(ABC):
                     break
             stats.append(UpdateStats(terms, norm))
             self.unfinished_updates = len(stats)
+            if self._exceeds_target_kl(terms):
+                break
 
-        model_flops = self._model_flops(batch, prepared)
+        model_flops = self._model_flops(batch, prepared, epochs=optim.epochs * len(stats) / len(minibatches))
         far_episodes = self._update_statistics(batch)
-        if (sampled := prepared.loss_inputs.policy_gradient) is not None:
-            if sampled.kl_penalties is not None:
-                metrics["kl"] = float(sampled.kl_penalties.mean())
-            metrics["entropy"] = -float(sampled.sampler_logprobs.mean())
+        metrics |= {"updates": len(stats), **diagnostics.of_targets(batch, prepared.loss_inputs)}
         means, skipped = self._means(stats)
         if skipped:
             means["skipped_updates"] = skipped
         self.unfinished_updates = 0
         return StepResult(means | metrics, outliers, far_episodes, skipped / len(stats), model_flops)
 
-    def _model_flops(self, batch: Batch, prepared: PreparedBatch) -> float:
+    def _exceeds_target_kl(self, terms: dict[str, Tensor]) -> bool:
+        """Return, alike on every rank, whether an update's mini-batch showed that the policy has moved far enough."""
+        algorithm = self._config.algorithm
+        if algorithm.target_kl is None or algorithm.imitates:
+            return False
+        own_share = terms.get("approx_kl", torch.zeros((), device=self._compute.device))
+        return ranks.all_reduce_sum(own_share.clone()).item() > algorithm.target_kl
+
+    @catch_oom()
+    def imitation_loss(self, demonstrations: Batch) -> float:
+        self.saving.result()
+        return -float(self._logprobs(self._loader(demonstrations, 1), self._key(0, 0), reference=False).mean())
+
+    def load_critic(self, folder: Path) -> bool:
+        critic = {name: tensor for name, tensor in self._policy.tensors().items() if name.startswith("value_head.")}
+        stored = store.load(folder, "critic")
+        fits = store.shapes(stored) == {name: tuple(tensor.shape) for name, tensor in critic.items()}
+        if fits:
+            store.fill(critic, stored)
+        return fits
+
+    def _model_flops(self, batch: Batch, prepared: PreparedBatch, epochs: float) -> float:
         flops = self._policy.model_flops(batch.inputs)
         if flops is None:
             return 0.0
         tokens_with_gradient = objective.has_gradient(prepared.algorithm, prepared.loss_inputs).long()
         trained = segment_sum(tokens_with_gradient, prepared.loader.offsets) > 0
-        return float((self._config.optim.epochs * flops.update + flops.frozen)[trained].sum())
+        return float((epochs * flops.update + flops.frozen)[trained].sum())
 
     def _without_outliers(self, batch: Batch) -> tuple[Batch, list[int]]:
         """Leave out the episodes that hold an outlier, and also return their numbers."""
@@ -342,7 +363,7 @@ class BaseTrainer(ABC):
             if not len(planned[index]):
                 return loss.total * 0
             if self._replica.is_output_rank:
-                _add_terms(terms, loss, len(minibatch))
+                _add_terms(terms, loss, len(minibatch), scored_tokens)
                 if measures_gap and own.policy_gradient is not None:
                     differences = scores.logprob.detach() - own.policy_gradient.sampler_logprobs
                     gap.add_(differences.abs().sum() / scored_tokens)
@@ -379,8 +400,10 @@ def _with_fillers(planned: Sequence[Tensor]) -> list[Tensor]:
     return [indices if len(indices) else torch.arange(1) for indices in planned]
 
 
-def _add_terms(sums: dict[str, Tensor], loss: objective.Loss, minibatch_tokens: int) -> None:
+def _add_terms(sums: dict[str, Tensor], loss: objective.Loss, minibatch_tokens: int, scored_tokens: int) -> None:
     terms = dict(loss.terms)
+    if loss.kl_to_old is not None:
+        terms["approx_kl"] = loss.kl_to_old / scored_tokens
     if loss.clipped_tokens is not None:
         terms["clip_fraction"] = loss.clipped_tokens / minibatch_tokens
     for name, term in terms.items():

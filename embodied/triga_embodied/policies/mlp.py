@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from triga import UserError
 from triga.ragged import Columns
-from triga_embodied.cameras import warn_of_unread_cameras
 from triga_embodied.config import MLPConfig
 from triga_embodied.gaussian import GaussianPolicy
+from triga_embodied.misfits import warn_of_unread_cameras
 from triga_embodied.policies.layers import Standardize, perceptron
 from triga_envs import Spec
 

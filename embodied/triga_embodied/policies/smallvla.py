@@ -12,11 +12,12 @@ from transformers import AutoModel, AutoTokenizer
 
 from triga import UserError, pretrained
 from triga.ragged import Columns, Ragged
-from triga_embodied.cameras import warn_of_unread_cameras
 from triga_embodied.config import SmallVLAConfig
 from triga_embodied.gaussian import GaussianPolicy
+from triga_embodied.misfits import warn_of_unread_cameras
 from triga_embodied.policies.layers import Standardize, perceptron
 from triga_envs import Spec
+from triga_envs.adapters.cameras import in_reading_order
 
 _CHANNELS = 32
 
@@ -51,17 +52,20 @@ class SmallVLA(GaussianPolicy):
         super().__init__(config, spec)
         if "image" not in spec.shapes:
             raise UserError(f"policy=smallvla needs an `image`, and {spec.tasks[0]} gives only {list(spec.shapes)}.")
-        self.reads = [key for key in spec.shapes if key in ("image", "state", "instruction")]
+        self._cameras = in_reading_order(spec.shapes)[: config.cameras]
+        if len(self._cameras) < config.cameras:
+            raise UserError(f"policy.cameras={config.cameras}, but {spec.tasks[0]} gives only {self._cameras}.")
+        self.reads = [key for key in spec.shapes if key in (*self._cameras, "state", "instruction")]
         warn_of_unread_cameras(config.name, spec, self.reads)
         (proprioception,) = spec.shapes.get("state", (1,))
         self.sentence_encoder = SentenceEncoder(config.path)
         self.standardize_sentence = Standardize(self.sentence_encoder.features)
         self.standardize_state = Standardize(proprioception)
-        # The image encoder. Stored checkpoints have its weights under this name.
+        # The image encoder, which all cameras share. Stored checkpoints have its weights under this name.
         self.see = nn.Sequential(nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, _CHANNELS, 4, 2, 1))
         self.film = nn.Linear(self.sentence_encoder.features, 2 * _CHANNELS)
         self.heatmaps = nn.Conv2d(_CHANNELS, config.keypoints, 1)
-        features = 2 * config.keypoints + proprioception
+        features = 2 * config.keypoints * config.cameras + proprioception
         self.actor = perceptron(features, config.width, self.outputs, nn.SiLU, gain=0.01)
         self.value_head = perceptron(features, config.width, spec.chunk, nn.SiLU, gain=0) if critic else None
 
@@ -75,14 +79,14 @@ class SmallVLA(GaussianPolicy):
             if "instruction" in obs
             else nothing(self.sentence_encoder.features)
         )
-        return {"image": image, "state": state, "sentence": sentence}
+        return {**{camera: obs[camera] for camera in self._cameras}, "state": state, "sentence": sentence}
 
     def predict(self, inputs: Columns) -> tuple[Tensor, Tensor | None]:
-        channels = self.see(inputs["image"].permute(0, 3, 1, 2) / 64 - 2)
+        channels = [self.see(inputs[camera].permute(0, 3, 1, 2) / 64 - 2) for camera in self._cameras]
         sentence = self.standardize_sentence(inputs["sentence"]) * self.sentence_encoder.features**-0.25
         scale, shift = self.film(sentence)[..., None, None].chunk(2, dim=1)
-        keypoints = _spatial_softmax(self.heatmaps((channels * (1 + scale) + shift).relu()))
-        features = torch.cat([2 * keypoints, self.standardize_state(inputs["state"])], dim=1)
+        keypoints = [2 * _spatial_softmax(self.heatmaps((each * (1 + scale) + shift).relu())) for each in channels]
+        features = torch.cat([*keypoints, self.standardize_state(inputs["state"])], dim=1)
         # Detached, so that the critic's errors cannot disturb what the policy sees.
         return self.actor(features), None if self.value_head is None else self.value_head(features.detach())
 

@@ -7,6 +7,8 @@ policy:
   statistics: fit
   statistics_key: libero_spatial
   resize: jpeg_lanczos
+  augment: openvla
+  crop: 0.9
   gripper: libero
 env: {id: physical-intelligence/libero, num_envs: 64}
 rollout: {groups: 1024}

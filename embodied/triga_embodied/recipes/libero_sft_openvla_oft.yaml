@@ -7,6 +7,8 @@ policy:
   statistics: fit
   statistics_key: libero_spatial
   resize: jpeg_lanczos
+  augment: openvla
+  crop: 0.9
   gripper: libero
   head: l1
   cameras: 2

@@ -3,6 +3,7 @@
 defaults: [base, policy: pi0, env: demonstrations, algorithm: sft, _self_]
 policy:
   freeze: nothing
+  augment: openpi
   statistics: fit
   statistics_key: physical-intelligence/libero
   delta_dims: 6

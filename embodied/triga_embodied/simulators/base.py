@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from omegaconf import MISSING
@@ -51,6 +51,9 @@ class SimulatorConfig(EnvConfig):
     `env=demonstrations` takes only `terminate`."""
     blank_images: bool = False
     """Whether the policy gets black frames, as a control that shows how much it relies on them."""
+    video: Annotated[str, one_of("scene", "policy")] = "scene"
+    """What videos show: the `scene` as the simulator renders it for people, or the frames that the `policy` gets, with
+    its cameras side by side."""
     instructions: str | None = None
     """A JSON, JSON lines or parquet file that gives each task's instruction, such as RLinf's map from task names to
     texts or LeRobot's tasks file. Unset, the simulator's own wording is used."""
@@ -59,6 +62,7 @@ class SimulatorConfig(EnvConfig):
     `env.instructions` gets a warning that quotes it."""
 
     identity: ClassVar[tuple[str, ...]] = ("name", "id")
+    recordable: ClassVar[bool] = True
 
     @property
     def uses_gpu(self) -> bool:
@@ -71,6 +75,8 @@ class SimulatorConfig(EnvConfig):
     def validate(self, config: Config) -> Iterator[str]:
         if self.blank_images and not self.pixels:
             yield "env.blank_images=true has no image to blank, because env.pixels=false."
+        if self.video == "policy" and not self.pixels:
+            yield "env.video=policy has no frames to show, because env.pixels=false."
         if self.instructions:
             try:
                 read_instructions(self.instructions)
@@ -115,7 +121,8 @@ class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
         processes = min(resources.slots, self._processes(resources))
         threads = resources.cores // resources.shards // processes
         launch = Launch(self.settings.python, self._has_gpu(resources), threads, self.settings.timeout_s)
-        return await ProcessEnv.start(self.factory(), self.rules(), resources.slots, processes, launch)
+        rules = replace(self.rules(), keeps_trajectories=resources.keeps_trajectories)
+        return await ProcessEnv.start(self.factory(), rules, resources.slots, processes, launch)
 
     def rules(self) -> Rules:
         settings, protocol = self.settings, self.config.env_settings
@@ -126,6 +133,7 @@ class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
             early_end=settings.early_end,
             eval_early_end=protocol.get("eval_early_end"),
             blank_images=settings.blank_images,
+            video=settings.video,
             instructions=read_instructions(settings.instructions) if settings.instructions else None,
         )
 

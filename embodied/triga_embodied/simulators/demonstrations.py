@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from omegaconf import MISSING
 
 from triga import pretrained
 from triga.config import Config
+from triga.config.schema import within
 from triga_embodied.simulators.base import SimulatorBuilder, SimulatorConfig
 from triga_envs import Simulator
 from triga_envs.adapters import demonstrations
@@ -24,14 +26,20 @@ from triga_envs.errors import suggest
 class DemonstrationsConfig(SimulatorConfig):
     name: str = "demonstrations"
     id: str = MISSING
-    """The demonstrations: a LeRobot data set, as a folder or a hub name, or LIBERO's HDF5 files, as a file or a
-    folder."""
+    """The demonstrations: a LeRobot data set, as a folder or a hub name, or LIBERO's or ManiSkill's HDF5 files, as a
+    file or a folder."""
     pixels: bool = True
-    columns: dict[str, str] = field(default_factory=dict)
+    """Whether the policy observes the frames and the instruction. Otherwise it gets only the recorded state."""
+    columns: dict[str, Any] = field(default_factory=dict)
     """The data set's own names for `image`, `wrist_image`, `right_wrist_image`, `state` and `action`, where they are
-    unusual."""
+    unusual. For `state` and `action`, a list of names is laid end to end."""
+    held_out: Annotated[float, within(0, 0.5)] = 0.05
+    """The share of the demonstrations that is kept from training, to measure `eval/loss` on. It is at least one, but
+    none if there are fewer than five."""
 
     rewarded: ClassVar[bool] = False
+    recordable: ClassVar[bool] = False
+    format_1_values: ClassVar[Mapping[str, Any]] = {"held_out": 0.0}
     builder = f"{__name__}:DemonstrationsBuilder"
 
     @property
@@ -41,7 +49,12 @@ class DemonstrationsConfig(SimulatorConfig):
     def validate(self, config: Config) -> Iterator[str]:
         if not Path(self.id).expanduser().is_file():
             yield from pretrained.validate_path("env.id", self.id)
-        yield from (f"env.columns.{key} is not a key. {suggest(key, KEYS)}" for key in self.columns if key not in KEYS)
+        for key, names in self.columns.items():
+            is_list = isinstance(names, list) and names and all(isinstance(name, str) for name in names)
+            if key not in KEYS and not re.fullmatch(r"camera\d+_image", key):
+                yield f"env.columns.{key} is not a key. {suggest(key, KEYS)}"
+            elif not isinstance(names, str) and not (is_list and key in ("state", "action")):
+                yield f"env.columns.{key}={names} must be a column's name. Only the state and the action take a list."
         if self.early_end != "terminate" or self.max_steps or self.train_max_steps:
             yield "env=demonstrations ends each episode after one chunk. Unset env.early_end and the time limits."
 
@@ -54,11 +67,14 @@ class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
     slot_mb = 1
 
     def factory(self) -> Callable[[], Simulator]:
-        return partial(demonstrations.make, self._place(), self.settings.columns, self.settings.chunk)
+        options = self._pick("pixels", "held_out")
+        return partial(demonstrations.make, self._place(), self.settings.columns, self.settings.chunk, **options)
 
     def sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Return action chunks and states to fit statistics on. See `Recording.sample`."""
-        return demonstrations.read(self._place(), tuple(self.settings.columns.items())).sample(self.settings.chunk)
+        return demonstrations.read(self._place(), demonstrations.choices(self.settings.columns)).sample(
+            self.settings.chunk
+        )
 
     def _place(self) -> str:
         local = Path(self.settings.id).expanduser()

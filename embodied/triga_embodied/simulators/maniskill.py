@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
+from omegaconf import MISSING
+
 from triga.builders import EnvResources
 from triga.config import Config
 from triga.config.schema import one_of
@@ -22,10 +24,15 @@ log = logging.getLogger("triga.envs")
 @dataclass
 class ManiSkillConfig(SimulatorConfig):
     name: str = "maniskill"
+    id: str = MISSING
+    """ManiSkill's tasks, joined with +. They must have actions of one size."""
     plugin: str | None = None
     """A file or a module that is imported first, to register a task of your own."""
     camera: str | None = None
     """The name of the sensor that gives `image`. Unset, it is the task's first."""
+    cameras: list[str] | None = None
+    """The names of all the sensors to observe, in the order in which a policy reads them. Unset, they are `env.camera`
+    and any one on the wrist."""
     physics: Annotated[str, one_of("auto", "cpu", "gpu")] = "auto"
     """Where ManiSkill simulates. `auto` is the GPU that it renders on, if there is one and PhysX's GPU library can be
     had."""
@@ -57,6 +64,8 @@ class ManiSkillConfig(SimulatorConfig):
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)
+        if self.camera and self.cameras:
+            yield "env.camera and env.cameras both choose the main camera. Put it first in env.cameras."
         if self.physics == "gpu" and (self.device == "cpu" or self.python):
             yield "env.physics=gpu runs in the env worker, and renders there. Set env.device=auto and env.python=null."
 
@@ -77,7 +86,7 @@ class ManiSkillBuilder(SimulatorBuilder[ManiSkillConfig]):
             raise UserError(
                 "env.physics=gpu, but the env worker has no GPU. Set env.physics=auto, or see `triga plan`."
             )
-        if has_gpu and not settings.steps_in_processes:
+        if has_gpu and not settings.steps_in_processes and not resources.keeps_trajectories:
             options = {"grouped": self.config.rollout.group_size > 1, "partial_resets": settings.partial_resets}
             try:
                 return await maniskill.start_batched(
@@ -92,4 +101,4 @@ class ManiSkillBuilder(SimulatorBuilder[ManiSkillConfig]):
         return await super().start(resources)
 
     def _task_options(self) -> dict[str, Any]:
-        return self._pick("pixels", "camera", "plugin", "reward", "shader", "kwargs")
+        return self._pick("pixels", "camera", "cameras", "plugin", "reward", "shader", "kwargs")

@@ -19,6 +19,7 @@ from triga.tuning.compiler import Compiler
 from triga.tuning.graphs import Graphs
 from triga.tuning.padding import ACTING_SIZES, TRAINING_SIZES, bucket_size, padded_rows
 from triga.weights import check_fit
+from triga_embodied.misfits import warn_of_fresh_layers
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE, Checkpoint
 from triga_embodied.vla.config import VLAConfig
 from triga_embodied.vla.inputs import VLAInputs
@@ -26,7 +27,7 @@ from triga_embodied.vla.nn.decoder import Layer
 from triga_embodied.vla.nn.linear import Linear, ValueHead
 from triga_embodied.vla.nn.vision import SiglipBlock, TimmBlock
 from triga_embodied.vla.robot import prompts
-from triga_embodied.vla.robot.adapter import Robot
+from triga_embodied.vla.robot.adapter import AUGMENTATION_KEYS, Robot
 from triga_envs import Spec
 
 RL_HEADS = ("value_head", "noise_head", "log_std")
@@ -55,7 +56,7 @@ class VLA(Policy, Generic[Inputs]):
 
     def __init__(self, settings: VLAConfig, config: Config, spec: Spec, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self.settings, self.checkpoint = settings, checkpoint
+        self.settings, self.checkpoint, self._run_settings = settings, checkpoint, config.run
         self.horizon = settings.action_horizon or spec.chunk
         if self.horizon < spec.chunk:
             raise UserError(f"env.chunk={spec.chunk} is more than the {self.horizon} actions that the policy predicts.")
@@ -127,6 +128,10 @@ class VLA(Policy, Generic[Inputs]):
         key = torch.arange(len(chunks), device=chunks.device)
         return Decisions(chunks, self.observe(obs) | labels | {"key": key}, self._lengths(chunks), {})
 
+    def augment_demonstrations(self, obs: Columns, keys: Tensor) -> Columns:
+        """Hand the keys on to `Robot.frames`, which augments the frames once it has resized them."""
+        return obs if self.settings.augment == "none" else obs | {AUGMENTATION_KEYS: keys}
+
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         count = len(inputs["frames"])
         padded = self.inputs_type(**self._with_filler_rows(inputs, TRAINING_SIZES))
@@ -178,6 +183,8 @@ class VLA(Policy, Generic[Inputs]):
         """Check the checkpoint against the network, choose what trains, and read the weights unless for `meta`."""
         optional = (*RL_HEADS, *SEPARATE)
         built = {name: tensor for name, tensor in self.state_dict().items() if root(name) != "robot"}
+        if self._run_settings.init_from:
+            self._forget_unfit_heads({name: tensor for name, tensor in built.items() if root(name) in optional})
         fresh = {module for module in optional if not self.checkpoint.has(module)}
         used = {root(name) for name in built}
         shapes = {n: t.shape for n, t in self.checkpoint.like.items() if root(n) in used or root(n) not in optional}
@@ -201,6 +208,16 @@ class VLA(Policy, Generic[Inputs]):
             targets = self.state_dict()
             for name, value in self.pretrained():
                 targets[name].copy_(value)
+
+    def _forget_unfit_heads(self, heads: dict[str, Tensor]) -> None:
+        """Have those of the checkpoint's heads start afresh that were made for another robot's state or actions."""
+        stored = self.checkpoint.like
+        unfit = sorted({root(name) for name, tensor in heads.items() if stored.get(name, tensor).shape != tensor.shape})
+        for head in unfit:
+            if any(module is getattr(self, head) for module in self.frozen_modules()):
+                raise UserError(f"the {head} must start afresh for this robot, and policy.freeze would freeze it.")
+            self.checkpoint.forget(head)
+        warn_of_fresh_layers(self._run_settings, unfit)
 
     def _choose_trained(self, whole: set[str]) -> None:
         """Choose which parameters train.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
@@ -49,6 +49,9 @@ class VLAConfig(PolicyConfig):
     OpenVLA's processor does, and `pad` as openpi does."""
     crop: Annotated[float, within(0.1, 1)] = 1.0
     """The share of each frame's area that is kept, at its centre."""
+    augment: Annotated[str, one_of("none", "openvla", "openpi")] = "none"
+    """Whose random crops and colour changes the frames of demonstrations get. `openvla` is also OFT's, and goes with
+    `policy.crop=0.9`, which then applies only to frames that are not augmented."""
     statistics: str = "checkpoint"
     """Where the statistics that normalise actions and state come from: `checkpoint`, the path of a JSON file, `fit` to
     measure them on env=demonstrations, or `unit` to scale nothing."""
@@ -79,6 +82,7 @@ class VLAConfig(PolicyConfig):
     )
     """The conventions: settings that the weights were trained with, and that an export records."""
     identity: ClassVar[tuple[str, ...]] = ("name", "path", "lora_rank", "lora_alpha", "freeze")
+    format_1_values: ClassVar[Mapping[str, Any]] = {"augment": "none", "crop": 1.0}
     eps: ClassVar[float] = 1e-8
     """A number that is added to each range of the statistics, so that none is zero."""
     pads_actions: ClassVar[bool] = False
@@ -94,6 +98,14 @@ class VLAConfig(PolicyConfig):
     @property
     def uses_state(self) -> bool:
         return False
+
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        return self.exported_keys
+
+    def start_from(self, export: str) -> None:
+        """Start from an export whose conventions these settings have inherited, but for any that the user has set."""
+        self.path, self.conventions = export, "config"
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from files.validate(self.path)
@@ -112,6 +124,8 @@ class VLAConfig(PolicyConfig):
     def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
         if not self.lora_rank:
             yield "policy.lora_alpha", "policy.lora_rank=0"
+        if not config.algorithm.imitates and not config.warmup.episodes:
+            yield "policy.augment", f"algorithm={config.algorithm.name}"
 
     def paths(self) -> dict[str, str | None]:
         parts = zip(("policy.path", "policy.path's adapter"), files.parts(self.path), strict=False)

@@ -1,8 +1,8 @@
-"""Which parts of a Gymnasium observation are pictures, and which camera each of them is."""
+"""Which parts of a simulator's observation are pictures, and which camera each of them is."""
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,25 @@ from triga_envs.errors import UserError, suggest
 
 _SMALLEST_SIDE = 16
 _MOST_CHANNELS = 16
+_FIRST_KEYS = ("image", "wrist_image", "right_wrist_image")
+
+
+def observation_keys(count: int) -> list[str]:
+    """Return the keys of an observation's first `count` cameras, in the order in which policies read them."""
+    return [*_FIRST_KEYS, *(f"camera{number}_image" for number in range(4, count + 1))][:count]
+
+
+def in_reading_order(keys: Iterable[str]) -> list[str]:
+    """Return the cameras among an observation's keys: the main one, the wrists', and then any others."""
+    cameras = [key for key in keys if key.endswith("image")]
+    return [key for key in _FIRST_KEYS if key in cameras] + sorted(set(cameras) - set(_FIRST_KEYS))
+
+
+def main_and_wrist(sensors: Sequence[str], main: str | None = None) -> dict[str, str]:
+    """Return the ManiSkill sensors that give `image`, by default the first, and any `wrist_image`."""
+    main = main or sensors[0]
+    wrists = [name for name in sensors if name != main and re.search("hand|wrist", name)]
+    return dict(zip(("image", "wrist_image"), (main, *wrists), strict=False))
 
 
 def is_channels_last(space: Any) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 from triga_envs import machine
 from triga_envs.errors import RunError
 from triga_envs.host.child import Child, Crash, Launch, interpreter
+from triga_envs.host.episode import Start
 from triga_envs.host.rules import Rules
-from triga_envs.host.slots import Start
 from triga_envs.host.worker import Reply
 from triga_envs.output import Nonessential
 from triga_envs.protocol import Array, End, Obs, Packed, Spec, Starts, Step
@@ -96,7 +96,7 @@ class _ProcessSupervisor:
         await self.start()
         assert self.child
         for slot, replay_log in self._replay_logs.items():
-            start = replay_log.start if self._records_videos else replay_log.start._replace(video=None)
+            start = replay_log.start if self._records_videos else replay_log.start._replace(path=None)
             await self.child.call("replay", slot, start, replay_log.chunks, replay_log.digest)
         return self.child
 
@@ -114,7 +114,12 @@ class _ProcessSupervisor:
             raise RunError(f"the simulator failed {self._failures[slot]} times in a row on {episode}. It {crash}")
         self.restarts += 1
         log.warning(f"simulator process {pid}, on {episode}, {crash.what}. Restarting it, and redoing its episodes.")
-        if self._failures[slot] > 1 and self._records_videos and episodes[slot].video:
+        if (
+            self._failures[slot] > 1
+            and self._records_videos
+            and episodes[slot].path
+            and not self._rules.keeps_trajectories
+        ):
             self._records_videos = False
             log.warning(
                 "that episode was being recorded, which may be the cause. Its process will make no more videos."
@@ -205,6 +210,8 @@ class ProcessEnv:
             for video in reply.videos:
                 with self._videos.attempt():
                     await asyncio.to_thread(video.write)
+            for trajectory in reply.trajectories:
+                await asyncio.to_thread(trajectory.write)
         return [reply.value for reply in replies]
 
 
@@ -213,6 +220,8 @@ def _join(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if len(parts) == 1:
         return first
+    if isinstance(first, Step):
+        parts = _with_same_measures(parts)
     if isinstance(first, dict):
         parts = [part for part in parts if part]
         return {key: _join([part[key] for part in parts]) for key in (parts[0] if parts else ())}
@@ -220,3 +229,14 @@ def _join(parts: Sequence[Any]) -> Any:
         fields = [_join(field) for field in zip(*parts, strict=True)]
         return type(first)(*fields) if isinstance(first, Step | Packed) else tuple(fields)
     return np.concatenate(parts)
+
+
+def _with_same_measures(steps: Sequence[Step]) -> Sequence[Step]:
+    """Give each step NaNs for the measures that only others have."""
+    names = dict.fromkeys(name for step in steps for name in step.measures)
+    if all(len(step.measures) == len(names) for step in steps):
+        return steps
+    return [
+        step._replace(measures={name: step.measures.get(name, np.full(len(step.end), np.nan)) for name in names})
+        for step in steps
+    ]

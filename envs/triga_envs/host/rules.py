@@ -22,6 +22,10 @@ class Rules:
     eval_early_end: str | None = None
     blank_images: bool = False
     instructions: Instructions | None = None
+    video: str = "scene"
+    """What a video shows: the `scene` as the simulator renders it for people, or the frames that the `policy` gets."""
+    keeps_trajectories: bool = False
+    """Whether an episode that is to be written out becomes a `Trajectory`, and not a video."""
 
     def limit(self, own: int | None, evaluation: bool) -> int | None:
         return (None if evaluation else self.train_max_steps) or self.max_steps or own
@@ -40,6 +44,7 @@ class Rules:
             chunk=self.chunk,
             max_decisions=math.ceil(max(trained) / self.chunk) if all(trained) else None,
             horizons=[self.limit(limit, True) for limit in limits],
+            subsets=[(task,) for task in tasks] if len(tasks) > 1 else (),
             **offered,
         )
 

@@ -3,8 +3,10 @@
 import math
 import subprocess
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,16 @@ _WIDTH = 256
 """The least width of a video, in pixels. Narrower frames are enlarged, to leave room for the text."""
 _FONT, _LINE, _MARGIN = 13, 16, 6
 _GREY, _GREEN, _RED = (32, 32, 32), (16, 120, 48), (168, 32, 32)
+
+
+def side_by_side(obs: Mapping[str, Any], upside_down: bool = False) -> np.ndarray:
+    """Return an observation's frames as one upright picture. Lower ones are filled out with black."""
+    frames = [np.asarray(frame) for key, frame in obs.items() if key.endswith("image")]
+    if not frames:
+        raise UserError("env.video=policy shows the policy's cameras, and it has none.")
+    frames = [frame[::-1, ::-1] for frame in frames] if upside_down else frames
+    height = max(map(len, frames))
+    return np.hstack([np.pad(frame, ((0, height - len(frame)), (0, 0), (0, 0))) for frame in frames])
 
 
 @dataclass

@@ -16,6 +16,7 @@ from triga_envs.errors import RunError, UserError
 from triga_envs.host.channel import NOTICE, Channel
 from triga_envs.host.rules import Rules
 from triga_envs.host.slots import Slots
+from triga_envs.host.trajectory import Trajectory
 from triga_envs.host.video import Video
 from triga_envs.machine import die_with_parent, ignore_stop_signals
 from triga_envs.simulator import Simulator
@@ -28,6 +29,7 @@ class Reply(NamedTuple):
     digests: list[int]
     """A checksum of the last observation and the return, for each slot of the call."""
     videos: list[Video]
+    trajectories: list[Trajectory]
     warnings: list[str]
 
 
@@ -55,8 +57,9 @@ class _Server(logging.Handler):
             value = self._start(*args) if method == "start" else getattr(self.slots, method)(*args)
             assert self.slots
             digests = [] if method in ("start", "replay") else self.slots.digests(args[0])
-            videos, self.slots.videos, warnings, self._warnings = self.slots.videos, [], self._warnings, []
-            return self._channel.write(Reply(value, digests, videos, warnings))
+            reply = Reply(value, digests, self.slots.videos, self.slots.trajectories, self._warnings)
+            self.slots.videos, self.slots.trajectories, self._warnings = [], [], []
+            return self._channel.write(reply)
         except (UserError, RunError) as error:
             return self._channel.write(error)
         except BaseException:  # a simulator may call sys.exit

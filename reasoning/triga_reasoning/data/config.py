@@ -1,5 +1,7 @@
 """The `data` section of a recipe."""
 
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +11,7 @@ from omegaconf import MISSING
 from triga import UserError
 from triga.config.schema import Count
 from triga_reasoning.data.columns import ReadOptions
+from triga_reasoning.data.formats.files import SUFFIXES
 from triga_reasoning.data.problem import Problem
 from triga_reasoning.data.sources import HELD_OUT, TRAIN, Source
 
@@ -55,16 +58,18 @@ class DataConfig:
                 except UserError as error:
                     yield str(error)
 
-    def load(self, *, graded: bool) -> dict[str, list[Problem]]:
+    def load(self, *, graded: bool, held_out_only: bool = False) -> dict[str, list[Problem]]:
         """Read the problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer."""
         keys = (self.question_key, self.answer_key, self.image_key)
         options = ReadOptions(graded, *keys, self.decimal_comma, self.drop_unanswered)
-        train = self._sources("train")
-        loaded = {"data.train": _joined([source.read(TRAIN, options) for source in train])}
+        train, named = self._sources("train"), self._sources("eval")
+        loaded = {}
+        if not held_out_only:
+            loaded["data.train"] = _joined(train, [source.read(TRAIN, options) for source in train])
         if self.eval is None:
-            held_out = _joined([source.held_out(options) for source in train])
+            held_out = _joined(train, [source.held_out(options) for source in train])
         else:
-            held_out = _joined([source.read(HELD_OUT, options) for source in self._sources("eval")])
+            held_out = _joined(named, [source.read(HELD_OUT, options) for source in named])
         return loaded | ({"data.eval": held_out} if held_out else {})
 
     def _sources(self, name: str) -> list[Source]:
@@ -73,15 +78,26 @@ class DataConfig:
         return [Source(f"data.{name}", str(value))] if value else []
 
 
-def _joined(parts: list[list[Problem]]) -> list[Problem]:
+def _joined(sources: list[Source], parts: list[list[Problem]]) -> list[Problem]:
     """Join the problems of several sources.
 
     Among several sources, a name begins with its source's position, since their files may be called the same.
     """
     if len(parts) == 1:
         return parts[0]
+    names = short_names([source.text for source in sources])
     return [
-        replace(problem, name=f"[{index}]{problem.name}")
+        replace(problem, name=f"[{index}]{problem.name}", source=names[index])
         for index, problems in enumerate(parts)
         for problem in problems
     ]
+
+
+def short_names(sources: list[str]) -> list[str]:
+    """Name each source by what sets it apart: data/easy/test.jsonl and data/hard/test.jsonl are `easy` and `hard`."""
+    stems = (next((text.removesuffix(end) for end in SUFFIXES if text.endswith(end)), text) for text in sources)
+    parts = [re.split("[/:]", stem) for stem in stems]
+    leading = len(os.path.commonprefix(parts))  # noqa: RUF071  It compares lists of words, and not paths.
+    trailing = len(os.path.commonprefix([each[leading:][::-1] for each in parts]))  # noqa: RUF071
+    names = ["/".join(each[leading : len(each) - trailing]) for each in parts]
+    return names if all(names) else sources

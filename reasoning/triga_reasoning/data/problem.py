@@ -27,6 +27,8 @@ class Problem:
     extra_info: dict[str, Any] = field(default_factory=dict)
     images: tuple[bytes, ...] = ()
     """The contents of image files, in the order of the prompt's `image` parts."""
+    source: str = ""
+    """A short name for the file or data set that it came from, if its split has several."""
 
     def messages(self, instruction: str) -> list[dict[str, Any]]:
         """Return the prompt as chat messages. Only a plain question gets the instruction."""

@@ -88,7 +88,7 @@ class BatchingEngine:
         logprobs = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
         return Decisions(chunks, obs | {"completion": chunks}, lengths, {"logprob": logprobs}, version).to(keys.device)
 
-    async def encode(self, obs: Columns, chunks: Column) -> Decisions:
+    async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
         assert isinstance(chunks, Ragged)
         return Decisions(chunks, obs | {"completion": chunks}, chunks.lengths, {}, self._version)
 

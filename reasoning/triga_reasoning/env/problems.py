@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from triga.run import files
-from triga_envs import End, Packed, Spec, Starts, Step
+from triga_envs import End, Packed, Spec, Starts, Step, UserError
 from triga_envs.output import Nonessential
 from triga_envs.protocol import Obs
 from triga_reasoning import grader
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("triga.problems")
 
 _FAULTS = {"grader_timeouts": "timeout", "grader_errors": "error"}
+_MOST_DATA_SOURCES = 100
 
 
 @dataclass
@@ -47,11 +48,13 @@ class Problems:
 
     restarts = 0
 
-    def __init__(self, config: TextConfig, slots: int) -> None:
+    def __init__(self, config: TextConfig, slots: int, *, evaluation_only: bool = False) -> None:
         reward, self._turns = config.reward, config.rollout.turns
         self._rewards, self._whole = Rewards(reward), reward.answer == "whole"
         self._grader = grader.Grader(reward.grader_timeout_s, reward.grader_memory_mb)
-        rows = config.data.load(graded=GRADER in reward.parts)
+        rows = config.data.load(graded=GRADER in reward.parts, held_out_only=evaluation_only)
+        if evaluation_only and not rows:
+            raise UserError("there are no held-out problems. Set its data.eval.")
         if "data.eval" not in rows and config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
 
@@ -63,11 +66,11 @@ class Problems:
         self._prompts = Prompts(config, self._tools.schemas)
         self._tokenizer, self._stop_ids = self._prompts.vocabulary.tokenizer, self._prompts.vocabulary.stop_ids
         kept = {key: self._prompts.encode(key, problems) for key, problems in rows.items()}
-        train, self._rows = kept["data.train"], [row for some in kept.values() for row in some]
+        train, self._rows = kept.get("data.train", []), [row for some in kept.values() for row in some]
         problems, held = [problem for problem, _ in self._rows], range(len(train), len(self._rows))
         self._check_golds([problem for problem in problems if problem.gold])
         self._has_images = any(problem.images for problem in problems)
-        longest = self._prompts.longest if config.tools else max(len(prompt.ids) for _, prompt in train)
+        longest = self._prompts.longest if config.tools else max(len(prompt.ids) for _, prompt in train or self._rows)
         self.spec = Spec(
             [problem.name for problem in problems],
             range(len(train)),
@@ -77,6 +80,7 @@ class Problems:
             expert=all(problem.gold for problem in problems),
             longest={"prompt": longest},
             max_decisions=self._turns,
+            subsets=_subsets(problems[: len(train)]) + _subsets(problems[len(train) :]),
         )
         self._episodes: dict[int, _Episode] = {}
         self._transcripts = Nonessential("a transcript could not be kept")
@@ -171,3 +175,11 @@ class Problems:
                 text = files.to_json(transcript, indent=1, ensure_ascii=False)
                 files.write_atomically(Path(f"{episode.record}.json"), f"{text}\n")
         return result
+
+
+def _subsets(problems: Sequence[Problem]) -> list[tuple[str, ...]]:
+    """Return `Spec.subsets` for one split: each problem's file and its `data_source`, where the split has several."""
+    kinds = {(problem.source, problem.data_source) for problem in problems}
+    by_data_source = 1 < len({data_source for _, data_source in kinds}) <= _MOST_DATA_SOURCES
+    names = {kind: tuple(dict.fromkeys(filter(None, kind if by_data_source else kind[:1]))) for kind in kinds}
+    return [names[problem.source, problem.data_source] for problem in problems]

@@ -16,7 +16,8 @@ import forked
 from common import ROOT, metrics, same, train, triga, weights
 from forked import FAULTY, Forked, faulty
 from triga import RunError, UserError, cli
-from triga.cli import commands, deploy
+from triga.cli import deploy
+from triga.cli.evaluate import evaluate as evaluate_command
 from triga.run.folder import RunFolder
 from triga.run.report import page
 from triga.runner import evaluation
@@ -115,13 +116,15 @@ def test_sys_exit_in_a_loss_or_at_import_is_a_failure(robot, tmp_path):
 def test_a_step_whose_evaluation_was_cut_short_is_saved_and_evaluated_on_resume(robot, tmp_path, monkeypatch):
     unbroken = train(tmp_path / "unbroken", robot, "run.save_every=0")
 
-    async def fail_after_training(config, runtime, step, *rest):
+    evaluate = evaluation.evaluate
+
+    async def fail_after_training(eval_set, runtime, step, *rest):
         if step:
             raise RunError("the evaluation failed.")
-        return await evaluation.evaluate(config, runtime, step, *rest)
+        return await evaluate(eval_set, runtime, step, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"evaluation failed.\nSaved step 2"):
-        patch.setattr("triga.runner.loop.evaluate", fail_after_training)
+        patch.setattr(evaluation, "evaluate", fail_after_training)
         train(tmp_path / "run", robot, "run.save_every=0")
     assert "eval/success" not in metrics(tmp_path / "run")[-1]
     assert train(tmp_path / "run", robot, "run.save_every=0") == unbroken
@@ -316,7 +319,7 @@ def test_a_live_run_does_not_remove_the_checkpoint_that_is_being_read(reader, ro
     with monkeypatch.context() as patch:
         patch.setattr(store, "load", after_the_run_has_gone_on)
         if reader == "eval":
-            commands.evaluate(str(run), [])
+            evaluate_command(str(run), [])
         else:
             deploy.export(str(run), str(tmp_path / "export"), None, "float32", False, [])
     assert RunFolder(run).saved_steps() == [2, 4]

@@ -1,9 +1,16 @@
-"""Plain warnings about a run, each with the key that helps."""
+"""What a run's metrics say is wrong with it, each time with the setting that helps.
 
-from collections.abc import Iterator
+A rule judges the last quarter of the steps. Signs that a healthy run shows too count only while the run mostly fails.
+"""
+
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
 from triga.run.report.runs import Run
+
+_FEWEST_STEPS = 3
+_CRITIC_STEPS = 20
+"""The steps that a new critic may take to explain anything."""
 
 
 def _late(values: list[float]) -> float:
@@ -11,28 +18,177 @@ def _late(values: list[float]) -> float:
     return fmean(values[-max(1, len(values) // 4) :]) if values else 0.0
 
 
-def warnings(run: Run) -> Iterator[str]:
-    settings = run.settings
-    if (flat := _late(run.values("flat_groups"))) > 0.5:
-        solved = _late(run.values("success")) > 0.5
-        cause = "The tasks have become easy: add harder ones, or" if solved else "Raise rollout.temperature, or"
-        yield (
-            f"{flat:.0%} of recent groups are flat: their episodes all earn the same, and teach nothing. {cause} raise "
-            "rollout.group_size, or replace flat groups with algorithm.resample_rounds."
-        )
-    if (cut := _late(run.values("cut_off"))) > 0.2 and settings.get("reward.answer") != "whole":
-        limit = settings.get("rollout.max_new_tokens")
-        yield f"{cut:.0%} of recent answers are cut off. Raise rollout.max_new_tokens, which is {limit}."
+def _early(values: list[float]) -> float:
+    return _late(values[::-1])
+
+
+def _fails(run: Run) -> bool:
+    return _late(run.values("success")) < 0.5
+
+
+def _imitates(run: Run) -> bool:
+    return run.settings.get("algorithm.advantage") == "imitate"
+
+
+def _no_answer(run: Run) -> str | None:
+    unanswered = _late(run.values("no_answer"))
+    if unanswered < 0.5 or "grader" not in str(run.settings.get("reward.function") or "grader") or _imitates(run):
+        return None
+    more = " Many are cut off before they get there, so also raise rollout.max_new_tokens."
+    return (
+        f"{unanswered:.0%} of recent completions have no answer that the grader can find. It looks for "
+        "\\boxed{} or a #### line: ask for one in data.instruction, or set reward.answer=whole to grade all the text."
+        f"{more if _late(run.values('cut_off')) > 0.2 else ''}"
+    )
+
+
+def _no_reward(run: Run) -> str | None:
+    rewards = run.values("reward")
+    if len(rewards) < _FEWEST_STEPS or any(rewards[-max(_FEWEST_STEPS, len(rewards) // 2) :]) or _imitates(run):
+        return None
+    if _late(run.values("success")) > 0.9:  # A reward that is a cost is rightly 0.
+        return None
+    if run.is_text:
+        fix = "Check reward.function and reward.answer against a transcript in episodes/"
+    else:
+        shaped = {
+            "maniskill": "env.kwargs.reward_mode=normalized_dense",
+            "metaworld": "env.sparse=false",
+            "libero": "env.reach_reward=1",
+        }.get(run.settings.get("env.name", ""))
+        fix = f"Shape the reward, as {shaped} does" if shaped else "Check the reward that env.id gives"
+    when = "recent " if any(rewards) else ""
+    return (
+        f"No {when}episode has earned any reward, so there is nothing to learn from. {fix}, or start from a policy "
+        "that sometimes succeeds, with warmup.episodes or run.init_from."
+    )
+
+
+def _large_updates(run: Run) -> str | None:
+    divergences, clipped = run.values("approx_kl"), run.values("clip_fraction")
+    if len(divergences) < _FEWEST_STEPS:
+        return None
+    narrow_clip = run.settings.get("algorithm.clip_high", 0.2) < 0.05  # as GSPO's, which is meant to clip much
+    signs = [f"approx_kl is {_late(divergences):.2g}"] if _late(divergences) > 0.2 else []
+    if _late(clipped) > 0.3 and not narrow_clip:
+        signs.append(f"{_late(clipped):.0%} of the tokens are clipped")
+    if not signs:
+        return None
+    return (
+        f"Each step moves the policy too far: {' and '.join(signs)}. Lower optim.lr, which is "
+        f"{run.settings.get('optim.lr')}, or end each step's updates early with algorithm.target_kl=0.03."
+    )
+
+
+def _collapsing_entropy(run: Run) -> str | None:
+    entropies = run.values("entropy")
+    if len(entropies) < _FEWEST_STEPS or not _fails(run):
+        return None
+    first, late = entropies[0], _late(entropies)
+    is_density = bool(run.values("action/saturated")) or min(entropies) < 0
+    if not (first - late > 1.5 if is_density else late < 0.1 * first):
+        return None
+    return (
+        f"The entropy has collapsed from {first:.2g} to {late:.2g}, so the policy has stopped exploring before it "
+        "succeeds. Lower optim.lr, or raise algorithm.entropy_coef, to 0.01 for a start."
+    )
+
+
+def _saturated_actions(run: Run) -> str | None:
+    shares = run.values("action/saturated")
+    if len(shares) < _FEWEST_STEPS or _late(shares) < 0.6 or not _fails(run):
+        return None
+    scale = (
+        "policy.statistics and policy.normalize"
+        if "policy.statistics" in run.settings
+        else "the action space of env.id"
+    )
+    noise = "rollout.temperature" if "policy.statistics" in run.settings else "policy.log_std or rollout.temperature"
+    return (
+        f"{_late(shares):.0%} of recent actions are saturated: they lie at or beyond the environment's limits, which "
+        f"cannot tell them apart. Check the actions' scale in {scale}, or lower {noise}."
+    )
+
+
+def _useless_critic(run: Run) -> str | None:
+    explained = run.values("explained_variance")
+    if len(explained) < _CRITIC_STEPS or _late(explained) > 0.05 or not _fails(run):
+        return None
+    return (
+        f"The critic explains nothing: explained_variance is {_late(explained):.2f}. Raise optim.value_lr, set "
+        "algorithm.value_clip=null if returns are far above 1, or give it a start with optim.critic_only_steps."
+    )
+
+
+def _flat_groups(run: Run) -> str | None:
+    if (flat := _late(run.values("flat_groups"))) <= 0.5:
+        return None
+    if not _fails(run):  # A task that has been learned is flat too, and that is no fault if held-out tasks agree.
+        recent = run.lines[-max(1, len(run.lines) // 4) :]
+        held_out = [line["eval/success"] for line in recent if "eval/success" in line]
+        if run.values("eval/success") and (not held_out or held_out[-1] > _late(run.values("success")) - 0.2):
+            return None
+    cause = "Raise rollout.temperature, or" if _fails(run) else "The tasks have become easy: add harder ones, or"
+    return (
+        f"{flat:.0%} of recent groups are flat: their episodes all earn the same, and teach nothing. {cause} raise "
+        "rollout.group_size, or replace flat groups with algorithm.resample_rounds."
+    )
+
+
+def _cut_off(run: Run) -> str | None:
+    if (cut := _late(run.values("cut_off"))) <= 0.2 or run.settings.get("reward.answer") == "whole":
+        return None
+    limit = run.settings.get("rollout.max_new_tokens")
+    return f"{cut:.0%} of recent answers are cut off. Raise rollout.max_new_tokens, which is {limit}."
+
+
+def _growing_gap(run: Run) -> str | None:
     gaps = run.values("logprob_gap")
-    early, late = _late(gaps[::-1]), _late(gaps)
-    if late > max(2 * early, 1e-3):
-        fix = "Lower run.max_lag" if settings.get("run.max_lag") else "Try trainer.precision=float32"
-        yield (
-            f"The gap between the sampler's and the trainer's log-probs has grown from {early:.2g} to {late:.2g}. "
-            f"{fix}, or correct for it with algorithm.importance_cap=2."
-        )
+    if _late(gaps) <= max(2 * _early(gaps), 1e-3):
+        return None
+    fix = "Lower run.max_lag" if run.settings.get("run.max_lag") else "Try trainer.precision=float32"
+    return (
+        f"The gap between the sampler's and the trainer's log-probs has grown from {_early(gaps):.2g} to "
+        f"{_late(gaps):.2g}. {fix}, or correct for it with algorithm.importance_cap=2."
+    )
+
+
+def _idle_roles(run: Run) -> str | None:
+    settings, said = run.settings, []
     apart = settings.get("placement.name") == "disaggregated" or settings.get("placement.trainer")
     for role in ("trainer", "engine") if apart else ():  # roles that share a device are meant to wait for each other
         if (shares := run.values(f"perf/{role}_busy")) and (busy := _late(shares)) < 0.3:
             overlap = "" if settings.get("run.max_lag") else ", or overlap the phases with run.max_lag=1"
-            yield f"The {role} is idle {1 - busy:.0%} of the time. Shrink placement.{role}{overlap}."
+            said.append(f"The {role} is idle {1 - busy:.0%} of the time. Shrink placement.{role}{overlap}.")
+    return " ".join(said) or None
+
+
+_RULES: dict[str, Callable[[Run], str | None]] = {
+    "no answer": _no_answer,
+    "no reward": _no_reward,
+    "large updates": _large_updates,
+    "entropy": _collapsing_entropy,
+    "saturation": _saturated_actions,
+    "critic": _useless_critic,
+    "flat groups": _flat_groups,
+    "cut off": _cut_off,
+    "gap": _growing_gap,
+    "idle": _idle_roles,
+}
+_EXPLAINS = {
+    "no answer": ("no reward", "flat groups", "critic", "cut off"),
+    "no reward": ("flat groups", "critic"),
+    "large updates": ("saturation", "critic"),
+}
+"""For a cause, the symptoms that follow from it. Advice on those would only mislead."""
+
+
+def by_kind(run: Run) -> dict[str, str]:
+    """Return the advice on a run, the likeliest cause first. A smoke run is too small to judge."""
+    found = {kind: text for kind, rule in _RULES.items() if not run.settings.get("smoke") and (text := rule(run))}
+    symptoms = {symptom for kind in found for symptom in _EXPLAINS.get(kind, ())}
+    return {kind: text for kind, text in found.items() if kind not in symptoms}
+
+
+def warnings(run: Run) -> Iterator[str]:
+    yield from by_kind(run).values()

@@ -1,36 +1,32 @@
 """Writing the report: for one run as it goes, or for several to compare."""
 
 import base64
-import os
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import resources
+from itertools import cycle
 from pathlib import Path
-from typing import Any
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
 
 import jinja2
 
 from triga.config import ROLES
-from triga.run import progress
+from triga.run import progress, scores
 from triga.run.files import write_atomically
-from triga.run.folder import RunFolder
-from triga.run.intervals import wilson
-from triga.run.report import advice, charts
-from triga.run.report.charts import Point
-from triga.run.report.runs import Run
+from triga.run.folder import TRAINING_SAMPLES
+from triga.run.report import advice, charts, curves
+from triga.run.report.runs import Evaluation, Run, by_experiment, read_all
 from triga_envs import RunError, UserError
 
-_SHARES = {"eval/success": "Held-out success", "success": "Training success"}
-_SHARES |= {"flat_groups": "Flat groups", "cut_off": "Answers cut off"}
-_CURVES = {"reward": "Reward", "length": "Length", "loss/policy": "Policy loss", "loss/value": "Value loss"}
-_CURVES |= {"entropy": "Entropy", "grad_norm": "Gradient norm", "clip_fraction": "Clipped tokens, as a share"}
-_CURVES |= {"logprob_gap": "Log-prob gap", "time/step": "Seconds a step"}
-_CURVES |= {"perf/tokens_per_s": "Tokens a second", "perf/env_steps_per_s": "Environment steps a second"}
-_CURVES |= {"bad_episodes": "Episodes left out for a bad value", "skipped_updates": "Updates skipped"}
-_TUNING = {"perf/mfu": "Model FLOPs utilisation in training", "perf/peak_gpu_gb": "Peak GPU memory, in GB"}
-_TUNING |= {"perf/compilations": "New compiled graphs and captures"}
-"""These are drawn only if they are not all zero, as they are for a plain run on a CPU."""
 _MOST_SHOWN, _MOST_TASKS, _VIDEO_BYTES = 8, 200, 12 * 2**20
+
+
+class Section(NamedTuple):
+    title: str
+    by_step: list[str]
+    by_experience: list[str]
+    """The same charts, over environment steps or tokens."""
 
 
 @cache
@@ -39,60 +35,96 @@ def _template() -> jinja2.Template:
     return jinja2.Template((resources.files(__package__) / "page.html").read_text("utf-8"), autoescape=True)
 
 
-def _points(run: Run, key: str) -> Iterator[Point]:
-    for line in (line for line in run.lines if line.get(key) is not None):
-        value, count = line[key], 0
-        if key == "success":
-            count = max(1, line["episodes"] // run.settings["rollout.group_size"])
-        elif key == "eval/success" and run.evaluations:
-            count = run.evaluations[-1]["count"] // run.evaluations[-1].get("samples", 1)
-        yield Point(line["step"], value, *(wilson(value * count, count) if count else (value, value)))
+def _sections(experiments: Sequence[Sequence[Run]], experience_key: str) -> Iterator[Section]:
+    totals = [curves.experience(seeds, experience_key) for seeds in experiments]
+    for title, metrics in curves.sections([run for seeds in experiments for run in seeds]):
+        section = Section(title, [], [])
+        for metric in metrics:
+            by_step = [curves.points(seeds, metric.key) for seeds in experiments]
+            by_experience = [
+                [point._replace(x=total.get(round(point.x), 0)) for point in curve]
+                for curve, total in zip(by_step, totals, strict=True)
+            ]
+            section.by_step.append(charts.chart(metric.title, by_step, share=metric.share))
+            section.by_experience.append(charts.chart(metric.title, by_experience, share=metric.share))
+        yield section
 
 
-def _videos(run: Run, report: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
-    """Give as many of an evaluation's videos as fit in the report, each with its episode's record."""
+def _over_seeds(seeds: Sequence[Run]) -> Iterator[tuple[str, int, str]]:
+    """Yield the label, the step and the figures of each evaluation, at the last step at which all seeds had one."""
+    by_seed = [{line["step"]: line for line in run.lines if scores.evaluated(line)} for run in seeds]
+    if (step := max(set.intersection(*map(set, by_seed)), default=None)) is None:
+        return
+    lines = [each[step] for each in by_seed]
+    keys = {"Success": "eval/success", "Return": "eval/return", "Loss": "eval/loss"}
+    keys |= {f"Success on {name}": f"eval/{name}/success" for name in scores.named(lines[0])[:_MOST_SHOWN]}
+    for label, key in keys.items():
+        if all(line.get(key) is not None for line in lines):
+            values, form = [line[key] for line in lines], ".1%" if key.endswith("success") else ".4g"
+            spread = f" ± {stdev(values):{form}} ({min(values):{form}} to {max(values):{form}})" if values[1:] else ""
+            yield label, step, f"{fmean(values):{form}}{spread}"
+
+
+def _videos(run: Run, place: str, report: Evaluation | None = None) -> list[tuple[dict[str, Any] | None, str]]:
+    """Give as many of a folder's videos as fit in the report, each with its record if it is an evaluation's."""
     clips, room = [], _VIDEO_BYTES
-    for path in run.recordings(report["step"], ".mp4")[:_MOST_SHOWN]:
+    for path in run.recordings(place, ".mp4")[:_MOST_SHOWN]:
         if (room := room - path.stat().st_size) >= 0:
-            episode = report["episodes"][int(path.stem.removeprefix("episode_"))]
+            episode = report["episodes"][int(path.stem.removeprefix("episode_"))] if report else None
             clips.append((episode, base64.b64encode(path.read_bytes()).decode()))
     return clips
 
 
+def _training_samples(run: Run) -> dict[int, str]:
+    """Return the places of the first and the last sample of training episodes, by step."""
+    steps = list(run.folder.training_samples())
+    return {step: f"{TRAINING_SAMPLES}/step_{step}" for step in steps[:1] + steps[-1:]}
+
+
 def write(runs: Sequence[Run], path: Path) -> None:
-    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in ("defaults", "run.dir"))
-    tuning = {key: title for key, title in _TUNING.items() if any(any(run.values(key)) for run in runs)}
+    experiments = by_experiment(runs)
+    tried = [seeds[0].experiment for seeds in experiments]
+    keys = dict.fromkeys(key for settings in tried for key in settings)
+    counts_tokens = all(run.is_text for run in runs)
     page = _template().render(
         runs=runs,
-        charts=[
-            charts.chart(title, [list(_points(run, key)) for run in runs], share=key in _SHARES)
-            for key, title in (_SHARES | _CURVES | tuning).items()
-        ],
-        differences=[key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)],
+        experiments=experiments,
+        over_seeds=_over_seeds,
+        sections=_sections(experiments, "tokens" if counts_tokens else "env_steps"),
+        experience="tokens" if counts_tokens else "environment steps",
+        differences=[key for key in keys if any(settings.get(key) != tried[0].get(key) for settings in tried)],
         phases=("warmup", "collect", "train", "sync", "eval"),
         roles=ROLES,
-        colours=charts.COLOURS,
+        colours={run.name: colour for seeds, colour in zip(experiments, cycle(charts.COLOURS)) for run in seeds},
         warnings=advice.warnings,
         videos=_videos,
+        training_samples=_training_samples,
         most_shown=_MOST_SHOWN,
         most_tasks=_MOST_TASKS,
     )
     write_atomically(path, page.encode(errors="replace").decode())
 
 
-def command(targets: Sequence[str], to: str | None) -> None:
-    """Run `triga report`. Each run is named by the part of its path that the others do not share."""
-    folders = [RunFolder(Path(target)) for target in targets]
-    paths = [folder.path.resolve() for folder in folders]
-    shared = os.path.commonpath([path.parent for path in paths])
-    runs = [Run.read(folder, str(path.relative_to(shared))) for folder, path in zip(folders, paths, strict=True)]
-    file = Path(to).expanduser() if to else folders[0].report_file if len(runs) == 1 else Path("comparison.html")
+def write_for(targets: Sequence[str], to: str | None = None) -> tuple[Path, list[Run]]:
+    """Write the report of some runs or sweeps. Return its file, and the runs."""
+    runs = read_all(targets)
+    usual = Path(targets[0], "report.html") if len(targets) == 1 else Path("comparison.html")
+    file = Path(to or usual).expanduser()
     if file.suffix != ".html":
         raise UserError(f"--to {to} must name an .html file.")
     try:
         write(runs, file)
     except (OSError, ValueError, RunError) as error:
         raise UserError(f"{file} could not be made: {error}") from None
+    return file, runs
+
+
+def command(targets: Sequence[str], to: str | None) -> None:
+    """Run `triga report`."""
+    file, runs = write_for(targets, to)
+    for seeds in (seeds for seeds in by_experiment(runs) if len(seeds) > 1):
+        for label, step, figures in _over_seeds(seeds):
+            progress.say(f"{', '.join(run.name for run in seeds)}: {label} at step {step}: {figures}")
     for run in runs:
         for warning in advice.warnings(run):
             progress.say(f"{run.name}: {warning}")

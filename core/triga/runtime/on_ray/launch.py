@@ -14,11 +14,13 @@ from triga.cluster.reservation import Reservation, reserve
 from triga.config import ROLES, Config
 from triga.rollout.engine import Engine
 from triga.run.folder import RunFolder
+from triga.runtime import eval_sets
 from triga.runtime.monitor import Monitor
 from triga.runtime.on_ray import worker_setup
 from triga.runtime.on_ray.actor import Died, Remote, Setup
 from triga.runtime.on_ray.weight_sync import Receiver, Sender
 from triga.runtime.workers import Runtime
+from triga_envs import Spec
 from triga_envs.errors import Fault
 
 _FORWARDED = ("HF_", "NCCL_", "GLOO_", "PYTORCH_")
@@ -109,6 +111,15 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
             *(trainer.at("sender").call(Sender.send) for trainer in trainers),
         )
 
+    async def start_eval_set(name: str, own: Config) -> tuple[Spec, list[Remote]]:
+        own_spec, *_ = await asyncio.gather(
+            *(
+                workers[placed].call(worker_setup.host_eval_set, name, own, spec, plan, placed, engines)
+                for placed in plan.by_role["env"]
+            )
+        )
+        return own_spec, [env.at(f"eval set {name}") for env in envs]
+
     return Runtime(
         spec=spec,
         collectors=[envs[shard.env].at(f"collector {number}") for number, shard in enumerate(plan.env_shards)],
@@ -119,6 +130,7 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
         monitor=monitor,
         sleepers=plan.sleepers,
         asleep=asleep,
+        eval_sets=await eval_sets.start_all(config, spec, engines[0].at("engine"), start_eval_set),
     )
 
 

@@ -26,7 +26,7 @@ from triga.policy import Decisions
 from triga.ragged import Column, Columns
 from triga.rollout.collector import Collector
 from triga.rollout.engine import Engine
-from triga.runtime import roles
+from triga.runtime import eval_sets, roles
 from triga.runtime.handle import Local
 from triga.runtime.on_ray.actor import Remote, WorkerContext
 from triga.runtime.on_ray.weight_sync import Broadcast, Receiver, Sender
@@ -76,8 +76,8 @@ class _RemoteEngine:
     async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
         return (await self.worker.call(Engine.act, obs, keys, temperature, batch_invariant)).to(self.device)
 
-    async def encode(self, obs: Columns, chunks: Column) -> Decisions:
-        return (await self.worker.call(Engine.encode, obs, chunks)).to(self.device)
+    async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
+        return (await self.worker.call(Engine.encode, obs, chunks, keys)).to(self.device)
 
 
 def prepare(context: WorkerContext) -> None:
@@ -97,6 +97,25 @@ async def host_env(
         engine = cast(Engine, _RemoteEngine(engines[shard.engine].at("engine"), torch.device(env.spec.device)))
         context.objects[f"collector {number}"] = Local(Collector(env, engine, shard.slots, config.slots))
     return envs[0].spec
+
+
+async def host_eval_set(
+    context: WorkerContext,
+    name: str,
+    config: Config,
+    trained_on: Spec,
+    plan: Plan,
+    placed: WorkerPlacement,
+    engines: Sequence[Remote],
+) -> Spec:
+    """Start a set's collector, which uses the engine of this worker's first shard."""
+    workers, gpu = len(plan.by_role["env"]), bool(placed.gpus)
+    with context.tracer.span("start"):
+        env, slots = await eval_sets.start_env(config, trained_on, workers, context.cores, gpu, context.stack)
+    shard = next(shard for shard in plan.env_shards if shard.env == placed.rank)
+    engine = cast(Engine, _RemoteEngine(engines[shard.engine].at("engine"), torch.device(env.spec.device)))
+    context.objects[f"eval set {name}"] = Local(Collector(context.tracer.watch(env), engine, range(slots), slots))
+    return env.spec
 
 
 async def close(context: WorkerContext) -> None:

@@ -69,6 +69,10 @@ class Checkpoint:
     def has(self, module: str) -> bool:
         return any(f"{name}.".startswith(f"{module}.") for name in self.like)
 
+    def forget(self, module: str) -> None:
+        """Go on as if the checkpoint did not have this module."""
+        self.like = {name: like for name, like in self.like.items() if name.partition(".")[0] != module}
+
     def is_adapted(self, name: str) -> bool:
         return name in self._adapted
 

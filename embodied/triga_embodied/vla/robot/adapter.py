@@ -11,18 +11,22 @@ from triga import UserError, builders
 from triga.config import Config
 from triga.device import upload
 from triga.ragged import Columns, size
-from triga_embodied.cameras import warn_of_unread_cameras
+from triga_embodied.misfits import warn_of_unread_cameras
 from triga_embodied.simulators.demonstrations import DemonstrationsBuilder
 from triga_embodied.vla.checkpoints import statistics
 from triga_embodied.vla.checkpoints.statistics import Statistics
 from triga_embodied.vla.config import VLAConfig
 from triga_embodied.vla.robot import images
+from triga_embodied.vla.robot.augmentation import AUGMENTATIONS
 from triga_embodied.vla.robot.transforms import Delta, Gripper, Scale, Select, Transform
 from triga_envs import Spec
+from triga_envs.adapters.cameras import observation_keys
 
 log = logging.getLogger("triga.vla")
 
-CAMERAS = ("image", "wrist_image", "right_wrist_image")
+CAMERAS = observation_keys(3)
+AUGMENTATION_KEYS = "augmentation_keys"
+"""The column by which an observation asks for its frames to be augmented."""
 _OPENS = {"libero": -1, "bridge": 1}
 
 
@@ -35,7 +39,8 @@ class Robot(nn.Module):
     def __init__(self, config: VLAConfig, spec: Spec, folder: Path, run_config: Config) -> None:
         super().__init__()
         self._config, self._task, self._rotates = config, spec.tasks[0], spec.upside_down != config.rotate
-        self.cameras, self.chunk = CAMERAS[: config.cameras], spec.chunk
+        self.cameras, self.chunk = tuple(CAMERAS[: config.cameras]), spec.chunk
+        self._branches = bool(run_config.run.init_from)
         self.reads = list(self.cameras)
         if config.uses_state or config.delta_dims > 0:
             self.reads.append("state")
@@ -62,15 +67,18 @@ class Robot(nn.Module):
 
     def frames(self, obs: Columns, device: torch.device) -> Tensor:
         """Turn, resize and crop each camera's frames on `device`. Return [decisions, cameras, 224, 224, 3] bytes."""
+        keys = obs.get(AUGMENTATION_KEYS)
+        crop = self._config.crop if keys is None else 1.0  # An augmentation makes a crop of its own.
 
         def prepare(frames: Tensor) -> Tensor:
             frames = frames.to(torch.uint8)
             frames = frames.flip(1, 2) if self._rotates else frames
             frames = images.jpeg(frames) if self.host_cameras else frames
             frames = images.RESIZES[self._config.resize](upload(frames, device))
-            return images.crop(frames, self._config.crop) if self._config.crop < 1 else frames
+            return images.crop(frames, crop) if crop < 1 else frames
 
-        return torch.stack([prepare(obs[camera]) for camera in self.cameras], 1)
+        frames = torch.stack([prepare(obs[camera]) for camera in self.cameras], 1)
+        return frames if keys is None else AUGMENTATIONS[self._config.augment](frames, upload(keys, device))
 
     def instructions(self, obs: Columns) -> list[str]:
         if "instruction" in self.reads:
@@ -146,6 +154,8 @@ class Robot(nn.Module):
             fix = f"policy.{what}_dims chooses among the longer's. policy.statistics_key chooses other statistics."
             if covered < needed and what == "action":
                 fix = "In ManiSkill, env.kwargs.control_mode=pd_ee_delta_pose gives a Panda 7."
+            if self._branches:
+                fix += " For a new robot, set policy.statistics to fit, on demonstrations, or to unit."
             raise UserError(
                 f"the statistics {self.key} are for {covered} numbers of {what}, but {self._task} has {needed}. {fix}"
             )

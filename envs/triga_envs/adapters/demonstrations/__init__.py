@@ -1,35 +1,48 @@
-"""Recorded demonstrations as an environment: LeRobot's data sets and LIBERO's HDF5 files."""
+"""Recorded demonstrations as an environment: LeRobot's data sets, and LIBERO's and ManiSkill's HDF5 files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from triga_envs.adapters.demonstrations.recording import Recording, Replay
+from triga_envs.adapters.demonstrations.recording import Recording, reading
+from triga_envs.adapters.demonstrations.replay import Replay
 from triga_envs.errors import UserError, not_installed
 from triga_envs.simulator import Simulator
 
+Choices = tuple[tuple[str, str | tuple[str, ...]], ...]
+"""Pairs of an observation's key, or `action`, and the data set's name for it. Several names are laid end to end."""
 
-def make(path: str, columns: Mapping[str, str], chunk: int) -> Simulator:
-    return Replay(read(path, tuple(columns.items())), Path(path).name, chunk)
+
+def choices(columns: Mapping[str, str | Sequence[str]]) -> Choices:
+    return tuple((key, names if isinstance(names, str) else tuple(names)) for key, names in columns.items())
+
+
+def make(
+    path: str, columns: Mapping[str, str | Sequence[str]], chunk: int, *, pixels: bool = True, held_out: float = 0.0
+) -> Simulator:
+    recording = read(path, choices(columns), pixels)
+    return Replay(recording, recording.task or Path(path).name, chunk, pixels, held_out)
 
 
 @cache
-def read(path: str, columns: tuple[tuple[str, str], ...]) -> Recording:
-    """Open a LeRobot data set, or some HDF5 files.
-
-    `columns` pairs an observation's key, or `action`, with the data set's name for it.
-    """
+def read(path: str, chosen: Choices, pixels: bool = True) -> Recording:
+    """Open a LeRobot data set, or some HDF5 files. With `pixels`, they must have frames."""
     place = Path(path).expanduser()
+    columns = {key: [names] if isinstance(names, str) else list(names) for key, names in chosen}
     try:
         if (place / "meta/info.json").is_file():
             from triga_envs.adapters.demonstrations.lerobot import LeRobot
 
-            return LeRobot(place, dict(columns))
-        hdf5 = [place] if place.is_file() else sorted([*place.rglob("*.hdf5"), *place.rglob("*.h5")])
-        if hdf5:
-            from triga_envs.adapters.demonstrations.hdf5 import Hdf5
+            return LeRobot(place, columns, pixels)
+        if files := [place] if place.is_file() else sorted([*place.rglob("*.hdf5"), *place.rglob("*.h5")]):
+            import h5py
 
-            return Hdf5(hdf5, dict(columns))
+            from triga_envs.adapters.demonstrations.hdf5 import Hdf5
+            from triga_envs.adapters.demonstrations.maniskill import ManiSkillTrajectories
+
+            with reading(files[0]), h5py.File(files[0]) as first:
+                is_maniskills = any(name.startswith("traj_") for name in first)
+            return ManiSkillTrajectories(files, columns, pixels) if is_maniskills else Hdf5(files, columns)
     except ModuleNotFoundError as error:
         raise not_installed(f"{error.name}, which reads {path},", str(error.name)) from None
-    raise UserError(f"env.id={path} has neither a LeRobot data set's meta/info.json nor any .hdf5 file.")
+    raise UserError(f"env.id={path} has neither a LeRobot data set's meta/info.json nor any .hdf5 or .h5 file.")

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from triga_envs.adapters.demonstrations.recording import Recording, check_columns, checked, reading
+from triga_envs.adapters.demonstrations.recording import Columns, Recording, check_columns, checked, joined, reading
 from triga_envs.errors import UserError
 
 _CAMERAS = {"image": "obs/agentview_rgb", "wrist_image": "obs/eye_in_hand_rgb"}
@@ -19,31 +19,33 @@ _STATE = ("obs/ee_states", "obs/gripper_states")
 class Hdf5(Recording):
     upside_down = True
 
-    def __init__(self, files: Sequence[Path], columns: Mapping[str, str]) -> None:
-        self._action = columns.get("action", "actions")
+    def __init__(self, files: Sequence[Path], columns: Columns) -> None:
+        self._action = columns.get("action", ["actions"])
         self._episodes: list[tuple[Path, str, str]] = []
         self.lengths, offered = [], list[str]()
         for file in files:
             with reading(file), h5py.File(file) as opened:
                 if "data" not in opened:
-                    raise UserError(f"{file} has no group `data`, so it is not in LIBERO's layout.")
+                    raise UserError(
+                        f"{file} has no group `data`, nor any `traj_N`, so it is neither LIBERO's nor ManiSkill's."
+                    )
                 for name, demo in opened["data"].items():
                     if not offered:
                         demo.visit(offered.append)
                         check_columns({"action": self._action, **columns}, offered, file)
-                    if length := len(demo[self._action]):
+                    if length := len(demo[self._action[0]]):
                         self._episodes.append((file, name, _instruction(file, opened["data"].attrs)))
                         self.lengths.append(length)
-        named = {key: name for key, name in columns.items() if key.endswith("image")}
+        named = {key: names[0] for key, names in columns.items() if key.endswith("image")}
         self._cameras = {key: name for key, name in _CAMERAS.items() if name in offered} | named
-        self._state = [columns["state"]] if "state" in columns else [name for name in _STATE if name in offered]
+        self._state = columns.get("state") or [name for name in _STATE if name in offered]
 
     def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         file, name, _ = self._episodes[episode]
         with reading(file), h5py.File(file) as opened:
             demo = opened["data"][name]
-            states = np.hstack([demo[part] for part in self._state]) if self._state else None
-            return checked(demo[self._action][:], states, f"{file}: {name}")
+            actions, states = (joined([demo[part] for part in parts]) for parts in (self._action, self._state))
+            return checked(actions, states, f"{file}: {name}")
 
     def look(self, episode: int, step: int) -> dict[str, Any]:
         file, name, instruction = self._episodes[episode]

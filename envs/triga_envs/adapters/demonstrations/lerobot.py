@@ -11,8 +11,20 @@ import numpy as np
 import pyarrow.parquet as parquet
 from PIL import Image
 
-from triga_envs.adapters.demonstrations.recording import KEYS, Recording, check_columns, checked, reading
+from triga_envs.actions import ActionRange, ActionScale, numbered
+from triga_envs.adapters.demonstrations.recording import (
+    KEYS,
+    Columns,
+    Recording,
+    check_columns,
+    checked,
+    joined,
+    reading,
+)
 from triga_envs.errors import UserError
+
+SIMULATOR_FILE = "meta/triga.json"
+"""Where `triga record` notes how the simulator differs from what a LeRobot data set holds."""
 
 
 class _Episode(NamedTuple):
@@ -23,14 +35,21 @@ class _Episode(NamedTuple):
 
 
 class LeRobot(Recording):
-    def __init__(self, folder: Path, columns: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, columns: Columns, pixels: bool) -> None:
         self._folder = folder
         with reading(folder / "meta/info.json"):
             info = self._info = json.loads((folder / "meta/info.json").read_bytes())
             self._kinds = {name: feature["dtype"] for name, feature in info["features"].items()}
             if not str(version := info["codebase_version"]).startswith(("v2", "v3")):
                 raise UserError(f"{folder} is a LeRobot data set of version {version}. Versions 2 and 3 can be read.")
-        self._columns = _choose(self._kinds, columns, folder)
+        self._has_instructions = True
+        if (folder / SIMULATOR_FILE).exists():
+            columns = self._read_simulator(folder / SIMULATOR_FILE) | dict(columns)
+        self._columns = _choose(self._kinds, columns, pixels, folder)
+        self.state_names, self.action_names = (
+            [name for column in self._columns.get(key, ()) for name in _names(column, info["features"][column])]
+            for key in ("state", "action")
+        )
         self._tasks = _tasks(folder / "meta")
         self._videos = {
             row["episode_index"]: row
@@ -49,15 +68,19 @@ class LeRobot(Recording):
             raise UserError(f"{folder} has {len(self._episodes)} of its {info['total_episodes']} episodes under data/.")
 
     def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
-        (number, file, first), names = self._episodes[episode], self._columns
-        wanted = [names[key] for key in ("action", "state") if key in names]
+        number, file, first = self._episodes[episode]
+        wanted = [self._columns["action"], self._columns.get("state", [])]
         with reading(file):
-            rows = _slice(file, wanted, first, self.lengths[episode]).to_pydict()
-            return checked(rows[names["action"]], rows.get(names.get("state")), f"{file}: episode {number}")
+            rows = _slice(file, [*wanted[0], *wanted[1]], first, self.lengths[episode]).to_pydict()
+            commands, states = (joined([rows[name] for name in names]) for names in wanted)
+            commands, states = checked(commands, states, f"{file}: episode {number}")
+        if self.action_ranges:
+            return ActionScale(self.action_ranges, self.choices).inverse(commands).astype(np.float32), states
+        return commands, states
 
     def look(self, episode: int, step: int) -> dict[str, Any]:
         number, file, first = self._episodes[episode]
-        cameras = {key: name for key, name in self._columns.items() if key.endswith("image")}
+        cameras = {key: names[0] for key, names in self._columns.items() if key.endswith("image")}
         stored = [name for name in cameras.values() if self._kinds[name] != "video"]
         with reading(file):
             (row,) = _slice(file, [*stored, "task_index", "timestamp"], first + step, 1).to_pylist()
@@ -69,7 +92,19 @@ class LeRobot(Recording):
                 raise UserError(
                     f"{self._folder / 'meta'} lists no task {row['task_index']}, which episode {number} has."
                 )
-            return frames | {"instruction": self._tasks[row["task_index"]]}
+        frames = {key: frame[::-1, ::-1] for key, frame in frames.items()} if self.upside_down else frames
+        return frames | ({"instruction": self._tasks[row["task_index"]]} if self._has_instructions else {})
+
+    def _read_simulator(self, file: Path) -> dict[str, list[str]]:
+        """Have the data set give what the recorded simulator gave. Return the features of its cameras."""
+        with reading(file):
+            noted = json.loads(file.read_bytes())
+            if noted["format"] > 1:
+                raise UserError(f"{file} has format {noted['format']}, and this Triga reads up to 1. Upgrade Triga.")
+            self.task, self._has_instructions = noted["task"], noted["has_instructions"]
+            self.upside_down, self.choices = noted["upside_down"], tuple(noted["choices"])
+            self.action_ranges = tuple(ActionRange(**each) for each in noted["action_ranges"])
+            return {key: [name] for key, name in noted["cameras"].items()}
 
     def _picture(self, cell: Mapping[str, Any]) -> np.ndarray:
         source = io.BytesIO(cell["bytes"]) if cell["bytes"] else self._folder / cell["path"]
@@ -91,10 +126,15 @@ class LeRobot(Recording):
             return frame.to_ndarray(format="rgb24")
 
 
-def _choose(kinds: Mapping[str, str], given: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """Return the feature for each key. One that is not `given` is found by its usual names, if only one has them."""
+def _choose(kinds: Mapping[str, str], given: Columns, pixels: bool, folder: Path) -> dict[str, list[str]]:
+    """Return the features for each key. One that is not `given` is found by its usual names, if only one has them.
+
+    Failing that, a state or an action is all its parts, such as `action.arm` and `action.grip`, in the order listed.
+    """
     check_columns(given, list(kinds), folder)
     cameras = [name for name, kind in kinds.items() if kind in ("image", "video") and "depth" not in name]
+    if pixels and not cameras:
+        raise UserError(f"{folder} has no frames. Set env.pixels=false, for a policy that reads only the state.")
     wrists = [name for name in cameras if re.search(r"wrist|hand|gripper|image2$", name)]
     right = [name for name in wrists if "right" in name and len(wrists) > 1]
     usual = {
@@ -104,13 +144,25 @@ def _choose(kinds: Mapping[str, str], given: Mapping[str, str], folder: Path) ->
         "state": [name for name in kinds if name in ("observation.state", "state")],
         "action": [name for name in kinds if name in ("action", "actions")],
     }
-    chosen = dict(given)
-    for key in (key for key in KEYS if key not in given):
-        found = [name for name in usual[key] if name not in given.values()]
-        if len(found) > 1 or (not found and key in ("image", "action")):
+    prefixes = {"state": ("observation.state.", "observation.states.", "state."), "action": ("action.", "actions.")}
+    chosen = {key: list(names) for key, names in given.items()}
+    taken = {name for names in given.values() for name in names}
+    for key in (key for key in KEYS if key not in given and (pixels or not key.endswith("image"))):
+        found = [name for name in usual[key] if name not in taken]
+        parts = [name for name in kinds if name.startswith(prefixes.get(key, ()))]
+        if len(found) > 1 or (not found and not parts and key in ("image", "action")):
             raise UserError(f"{folder}: set env.columns.{key} to one of: {', '.join(found or kinds)}.")
-        chosen |= {key: found[0]} if found else {}
+        if found or parts:
+            chosen[key] = found or parts
     return chosen
+
+
+def _names(column: str, feature: Mapping[str, Any]) -> list[str]:
+    """Return the names of a feature's numbers. Data sets give a list, or lists under a key such as `motors`."""
+    names, count = feature.get("names") or [], int(np.prod(feature.get("shape", 0)))
+    if isinstance(names, dict):
+        names = [name for group in names.values() if isinstance(group, list) for name in group]
+    return list(map(str, names)) if len(names) == count else numbered(column.removeprefix("observation."), count)
 
 
 def _tasks(meta: Path) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""What a format provides, and the simulator that replays it."""
+"""What each format of demonstrations provides."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from triga_envs.actions import ActionRange
 from triga_envs.errors import UserError, refuse_lfs_pointer, suggest
-from triga_envs.protocol import End
-from triga_envs.simulator import Outcome, Simulator
 
 KEYS = ("image", "wrist_image", "right_wrist_image", "state", "action")
+
+Columns = Mapping[str, Sequence[str]]
+"""The data set's names for some of the `KEYS`. A camera has one, and the state and the action may have several."""
 
 _MOST_EPISODES, _MOST_SAMPLES = 2_000, 100_000
 
@@ -21,6 +23,13 @@ class Recording(ABC):
     lengths: Sequence[int]
     """The number of steps in each episode."""
     upside_down = False
+    task: str | None = None
+    """The name of the one task that all its episodes show, if it says."""
+    state_names: Sequence[str] = ()
+    action_names: Sequence[str] = ()
+    action_ranges: tuple[ActionRange, ...] = ()
+    choices: tuple[int, ...] = ()
+    """This and the three before it are those of the simulator that was recorded, where they are known."""
 
     @abstractmethod
     def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
@@ -28,7 +37,7 @@ class Recording(ABC):
 
     @abstractmethod
     def look(self, episode: int, step: int) -> dict[str, Any]:
-        """Return the frames of one step of an episode, and its `instruction`."""
+        """Return the frames of one step of an episode, and any `instruction`."""
 
     def sample(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:
         """Return chunks and the states that they start from, spread evenly, to measure statistics on.
@@ -41,45 +50,12 @@ class Recording(ABC):
         for episode in episodes:
             actions, state = self.numbers(episode)
             steps = np.arange(episode % stride, len(actions), stride)
-            chunks.append(_chunks(actions, steps, chunk))
+            chunks.append(chunks_from(actions, steps, chunk))
             states.append(state[steps])
         return np.concatenate(chunks), np.concatenate(states)
 
 
-class Replay(Simulator):
-    """An episode is one decision: a frame that the seed draws evenly from all there are, and the actions after it."""
-
-    trials = 0
-
-    def __init__(self, recording: Recording, name: str, chunk: int) -> None:
-        self._recording, self._chunk, self._ends = recording, chunk, np.cumsum(recording.lengths)
-        if not any(recording.lengths):
-            raise UserError(f"env.id: {name} has no frames.")
-        self.tasks, self.upside_down = [name], recording.upside_down
-        self.action_shape = recording.numbers(0)[0].shape[1:]
-
-    def time_limit(self, task: int) -> int:
-        return self._chunk
-
-    def reset(self, task: int, seed: int) -> None:
-        frame = np.random.default_rng(seed).integers(self._ends[-1])
-        self._episode = int(np.searchsorted(self._ends, frame, side="right"))
-        self._step = int(frame - self._ends[self._episode] + self._recording.lengths[self._episode])
-        actions, states = self._recording.numbers(self._episode)
-        self._due, self._state = list(_chunks(actions, np.array([self._step]), self._chunk)[0]), states[self._step]
-
-    def step(self, action: np.ndarray) -> Outcome:
-        del self._due[0]
-        return Outcome(0.0, End.OPEN if self._due else End.TERMINATED, False)
-
-    def observe(self) -> dict[str, Any]:
-        return self._recording.look(self._episode, self._step) | ({"state": self._state} if self._state.size else {})
-
-    def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        return self._due[0], self._due[0]
-
-
-def _chunks(actions: np.ndarray, steps: np.ndarray, chunk: int) -> np.ndarray:
+def chunks_from(actions: np.ndarray, steps: np.ndarray, chunk: int) -> np.ndarray:
     """Cut chunks of actions out of a demonstration. Past the end of a demonstration, its last action is repeated."""
     return actions[np.minimum(steps[:, None] + np.arange(chunk), len(actions) - 1)]
 
@@ -95,9 +71,14 @@ def checked(actions: Any, states: Any, origin: str) -> tuple[np.ndarray, np.ndar
     return actions, states
 
 
-def check_columns(columns: Mapping[str, str], offered: Sequence[str], origin: Path) -> None:
-    for key, name in columns.items():
-        if name not in offered:
+def joined(parts: Sequence[Any]) -> np.ndarray | None:
+    """Lay columns, each with a row for each step, side by side. Return None if there are none."""
+    return np.hstack([np.asarray(part, np.float32).reshape(len(part), -1) for part in parts]) if parts else None
+
+
+def check_columns(columns: Columns, offered: Sequence[str], origin: Path) -> None:
+    for key, names in columns.items():
+        for name in (name for name in names if name not in offered):
             raise UserError(f"env.columns.{key}: {origin} has no {name}. {suggest(name, offered)}")
 
 

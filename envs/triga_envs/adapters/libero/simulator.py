@@ -28,6 +28,13 @@ class Libero(Simulator):
     """
 
     action_shape = (7,)
+    action_names = ("move_x", "move_y", "move_z", "turn_x", "turn_y", "turn_z", "close_gripper")
+    state_names = (
+        *("gripper_x", "gripper_y", "gripper_z"),
+        *("rotation_vector_x", "rotation_vector_y", "rotation_vector_z"),
+        *("finger_1", "finger_2"),
+    )
+    saturation_limits = ((-1.0, 1.0),) * 7
     trials = 50
     upside_down = True
 

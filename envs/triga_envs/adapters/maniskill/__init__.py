@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +16,30 @@ from triga_envs.simulator import Simulator
 
 
 def make(task: str, **options: Any) -> Simulator:
-    """Build one instance of a registered task, with CPU physics. See `Task` for the options."""
+    """Build one slot with CPU physics, for a registered task or several joined with +. See `Task` for the options."""
     _prepare()
+    from triga_envs.adapters.maniskill.multitask import MultiTask
     from triga_envs.adapters.maniskill.simulator import ManiSkill
 
-    return ManiSkill(task, **options)
+    simulators = [ManiSkill(name, **options) for name in _names(task)]
+    return MultiTask(simulators) if len(simulators) > 1 else simulators[0]
 
 
 async def start_batched(
     task: str, rules: Rules, slots: int, *, grouped: bool, partial_resets: bool = True, **options: Any
 ) -> Env:
-    """Start all slots as one instance with GPU physics, in this process."""
+    """Start all slots as one instance of each task with GPU physics, in this process."""
     from triga_envs.host.thread_env import ThreadEnv
 
     def build() -> Any:
         enable_gpu_physics()
         from triga_envs.adapters.maniskill.batched import Batched
+        from triga_envs.adapters.maniskill.multitask import BatchedMultiTask
         from triga_envs.adapters.maniskill.task import Task
 
-        built = Task(task, slots=slots, backend="physx_cuda", **options)
-        return Batched(built, rules, grouped=grouped, partial_resets=partial_resets)
+        built = [Task(name, slots=slots, backend="physx_cuda", **options) for name in _names(task)]
+        batched = partial(Batched, grouped=grouped, partial_resets=partial_resets)
+        return BatchedMultiTask(built, rules, batched) if len(built) > 1 else batched(built[0], rules)
 
     return await ThreadEnv.start(build)
 
@@ -49,6 +54,10 @@ def fetch_physx(sapien_home: Path) -> None:
     """Download the GPU library of the installed SAPIEN's PhysX. That needs no GPU."""
     _prepare()
     physx.fetch(sapien_home, importlib.import_module("sapien").physx.version())
+
+
+def _names(selection: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in selection.split("+")))
 
 
 def _prepare() -> None:

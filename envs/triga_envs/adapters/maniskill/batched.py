@@ -12,7 +12,7 @@ from torch import Tensor
 from triga_envs.adapters.maniskill.draws import RowDraws
 from triga_envs.errors import UserError
 from triga_envs.host.rules import Rules
-from triga_envs.host.video import Video
+from triga_envs.host.video import Video, side_by_side
 from triga_envs.protocol import End, Obs, Packed, Starts, Step
 
 log = logging.getLogger("triga.envs")
@@ -29,8 +29,11 @@ class Batched:
         self._device, count = self._env.device, self._env.num_envs
         self._steps, self._limit, self._early, self._seed = self._tensor(np.full((4, count), -1))
         self._success, self._success_at_end = self._tensor(np.zeros((2, count), dtype=bool))
+        self._info_sums: dict[str, Tensor] = {}
+        """For each number in the task's `info`, as [2, slots]: its sum over each episode so far, and its count."""
         self._together = not (partial_resets and task.partial_resets)
         self._states: Tensor | None = None
+        self._steps_a_frame = rules.chunk if rules.video == "policy" else 1
         self._open_videos: dict[int, Video] = {}
         self.videos: list[Video] = []
         self._env._set_episode_rng = lambda seed, rows: None  # it would replace every slot's generator
@@ -50,6 +53,9 @@ class Batched:
             device=str(self._device),
             about=task.about,
             together=self._together,
+            saturation_limits=task.saturation_limits,
+            state_names=task.state_names,
+            action_names=task.action_names,
         )
 
     @torch.no_grad()
@@ -69,6 +75,8 @@ class Batched:
         self._limit[slots] = self._rules.limit(self._task.time_limit, starts.evaluation) or 0
         self._early[slots] = int(self._rules.early(starts.evaluation))
         self._success[slots] = self._success_at_end[slots] = False
+        for sums in self._info_sums.values():
+            sums[:, slots] = 0
         if self._grouped and not starts.evaluation:
             self._check_groups(slots)
         texts = self._own_instruction or self._task.instructions()
@@ -76,7 +84,8 @@ class Batched:
         for row in self._open_videos.keys() & set(rows):
             del self._open_videos[row]
         for row, path in starts.record.items():
-            self._open_videos[row] = Video(path, texts[row] if texts else self._task.name, env.control_freq)
+            fps = env.control_freq / self._steps_a_frame
+            self._open_videos[row] = Video(path, texts[row] if texts else self._task.name, fps)
         if self._open_videos:
             self._record_frame(slots)
         return self._pack(self._task.observe(), slots)
@@ -96,11 +105,13 @@ class Batched:
             self._steps[slots] += running
             self._success[slots] |= success & running
             self._success_at_end[slots] = success.where(running, self._success_at_end[slots])
+            self._add_info(slots, running)
             now = self._early[slots].where(over, End.OPEN)
             now = now.where((now != End.OPEN) | (self._steps[slots] < self._limit[slots]), End.TRUNCATED)
             end = now.where(running, end)
             if self._open_videos:
-                self._record_frame(slots[running])
+                has_frame = (end != End.OPEN) | ((index + 1) % self._steps_a_frame == 0)
+                self._record_frame(slots[running & has_frame])
             # An episode that is cut short inside the chunk is observed at once, before its slot moves on.
             last = index == chunks.shape[1] - 1
             due = running & ((end == End.TRUNCATED) | ((end == End.OPEN) & last))
@@ -116,17 +127,26 @@ class Batched:
             self.videos += [
                 self._open_videos.pop(row) for row in slots[end != End.OPEN].tolist() if row in self._open_videos
             ]
+        info = {f"info/{name}": sums[0, slots] / sums[1, slots] for name, sums in self._info_sums.items()}
         return Step(
             obs=self._pack(kept, slots[end != End.TERMINATED]) if kept else {},
             rewards=rewards,
             executed=self._steps[slots] - before,
             end=end,
             success=self._success[slots],
-            measures={"success_at_end": self._success_at_end[slots]},
+            measures={"success_at_end": self._success_at_end[slots], **info},
         )
 
     def close(self) -> None:
         self._env.close()
+
+    def _add_info(self, slots: Tensor, running: Tensor) -> None:
+        for name, column in self._task.info.items():
+            if name not in self._info_sums:
+                self._info_sums[name] = torch.zeros(2, len(self._steps), dtype=torch.float64, device=self._device)
+            values = column[slots].double()
+            counted = running & values.isfinite()
+            self._info_sums[name][:, slots] += torch.stack([values.where(counted, 0), counted])
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self._device)
@@ -167,15 +187,22 @@ class Batched:
         if not (rows := [row for row in slots.tolist() if row in self._open_videos]):
             return
         try:
-            frames = self._task.render()
+            frames = self._frames(rows)
         except Exception as error:  # such as when its cameras do not fit on the GPU
             log.warning(f"there will be no videos: {error}")
             frames = None
         if frames is None:
             self._open_videos.clear()
             return
-        for row in rows:
-            self._open_videos[row].add(frames[row].cpu().numpy(), int(self._steps[row]), bool(self._success[row]))
+        for row, frame in zip(rows, frames, strict=True):
+            self._open_videos[row].add(frame, int(self._steps[row]), bool(self._success[row]))
+
+    def _frames(self, rows: list[int]) -> list[np.ndarray] | None:
+        if self._rules.video == "policy":
+            obs = self._rules.shown(self._task.observe())
+            return [side_by_side({key: column[row].cpu().numpy() for key, column in obs.items()}) for row in rows]
+        frames = self._task.render()
+        return None if frames is None else [frames[row].cpu().numpy() for row in rows]
 
 
 def _padded(texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:

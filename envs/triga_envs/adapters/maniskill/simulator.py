@@ -21,6 +21,8 @@ class ManiSkill(Simulator):
         task = self._task = Task(name, pixels=pixels, **options)
         self._env, self._pixels = task.env, pixels
         self.tasks, self.action_shape, self.about = [name], task.action_shape, task.about
+        self.state_names, self.action_names = task.state_names, task.action_names
+        self.saturation_limits = task.saturation_limits
         self.steps_a_second = task.env.control_freq
 
     def time_limit(self, task: int) -> int | None:
@@ -39,6 +41,7 @@ class ManiSkill(Simulator):
     @torch.inference_mode()
     def step(self, action: np.ndarray) -> Outcome:
         reward, over, success = self._task.step(torch.tensor(action[None], dtype=torch.float32))
+        self.step_info = {name: value.item() for name, value in self._task.info.items()}
         return Outcome(float(reward), End.TERMINATED if over else End.OPEN, bool(success))
 
     @torch.inference_mode()

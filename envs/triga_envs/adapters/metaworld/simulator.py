@@ -20,6 +20,10 @@ from metaworld.policies import ENV_POLICY_MAP
 
 _VIDEO_SIDE = 256
 _MOVED = ("body_pos", "body_quat", "site_pos", "geom_pos")
+_GRIPPER = ["gripper_x", "gripper_y", "gripper_z", "gripper_opening"]
+_POSE = ["x", "y", "z", "quaternion_0", "quaternion_1", "quaternion_2", "quaternion_3"]
+_SCENE = [*_GRIPPER, *(f"object{number}_{part}" for number in (1, 2) for part in _POSE)]
+_STATE = [*_SCENE, *(f"previous_{name}" for name in _SCENE), "goal_x", "goal_y", "goal_z"]
 _SPARES = 10
 """Environments that a process keeps for when their task comes round again. Each takes 20 MB, and 0.3 s to build."""
 
@@ -80,6 +84,8 @@ class MetaWorld(Simulator):
     `image`, the `instruction`, and a `state` of the gripper alone."""
 
     action_shape = (4,)
+    action_names = ("move_x", "move_y", "move_z", "close_gripper")
+    saturation_limits = ((-1.0, 1.0),) * 4
     steps_a_second, steps_a_frame = 80, 4
 
     def __init__(
@@ -100,6 +106,7 @@ class MetaWorld(Simulator):
         self._settle_steps, self._sparse = settle_steps, sparse
         one_hot = len(self.tasks) > 1 if one_hot is None else one_hot
         self._known = np.array(list(env_dict.MT50_V3) if one_hot else [], dtype=str)
+        self.state_names = _GRIPPER if pixels else [*_STATE, *(f"task_is_{task}" for task in self._known)]
         self._task_env: _TaskEnv | None = None
         renderer = {"renderer": opengl.connect().name} if pixels else {}
         self.about = {**versions("metaworld", "mujoco"), **renderer}
@@ -119,8 +126,8 @@ class MetaWorld(Simulator):
             self.step(np.zeros(4, dtype=np.float32))
 
     def step(self, action: np.ndarray) -> Outcome:
-        self._state, reward, _, _, info = self._env.step(action)
-        success = bool(info["success"])
+        self._state, reward, _, _, self.step_info = self._env.step(action)
+        success = bool(self.step_info["success"])
         return Outcome(float(success if self._sparse else reward), End.TERMINATED if success else End.OPEN, success)
 
     def observe(self) -> dict[str, Any]:

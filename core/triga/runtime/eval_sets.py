@@ -1,0 +1,66 @@
+"""Starting the environments of `eval.sets`. They live beside the run's own, in each env worker, for the whole run."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+
+from triga import builders
+from triga.builders import EnvResources
+from triga.config import Config, eval_sets
+from triga.rollout.collector import Collector
+from triga.rollout.engine import Engine
+from triga.rollout.turned import Turned
+from triga.runtime.handle import Worker
+from triga.runtime.workers import EvalSet
+from triga_envs import Env, Spec, UserError
+
+Start = Callable[[str, Config], Awaitable[tuple[Spec, Sequence[Worker[Collector]]]]]
+"""Takes a set's name and settings, and starts a collector for it in each env worker."""
+
+
+async def start_all(config: Config, spec: Spec, engine: Worker[Engine], start: Start) -> list[EvalSet]:
+    """Start each set that needs an environment of its own, and check that the policy can act in it."""
+    started = []
+    for name, own in eval_sets.configs(config).items():
+        try:
+            shared = eval_sets.shares_environment(config, own)
+            eval_set = EvalSet(name, own, spec) if shared else EvalSet(name, own, *await start(name, own))
+            _check(spec, eval_set.spec, await engine.call(_reads))
+        except UserError as error:
+            raise UserError(f"eval.sets.{name}: {error}") from None
+        started.append(eval_set)
+    return started
+
+
+async def start_env(
+    config: Config, trained_on: Spec, workers: int, cores: int, gpu: bool, stack: AsyncExitStack
+) -> tuple[Env, int]:
+    """Start one worker's environment for a set, and return it with its number of slots. `stack` closes it."""
+    episodes = config.eval.episodes and config.eval.episodes * config.eval.samples
+    slots = math.ceil(min(config.slots, episodes or config.slots) / workers)
+    resources = EnvResources(slots, cores=cores, gpu=gpu and config.env.uses_gpu, evaluation_only=True)
+    env = await builders.env(config).start(resources)
+    stack.push_async_callback(env.close)
+    return (env if env.spec.upside_down == trained_on.upside_down else Turned(env)), slots
+
+
+def _reads(engine: Engine) -> Sequence[str] | None:
+    return getattr(engine, "reads", None)
+
+
+def _check(trained_on: Spec, offered: Spec, reads: Sequence[str] | None) -> None:
+    if not offered.eval:
+        raise UserError("its environment has no held-out tasks.")
+    for key in reads or [key for key in trained_on.shapes if key in offered.shapes]:
+        if key not in offered.shapes:
+            raise UserError(f"the policy reads `{key}`, but {offered.tasks[0]} gives only {list(offered.shapes)}.")
+        if not key.endswith("image") and offered.shapes[key] != trained_on.shapes[key]:
+            sizes = f"{list(trained_on.shapes[key])}, but {offered.tasks[0]} gives {list(offered.shapes[key])}"
+            raise UserError(f"the policy reads a `{key}` of {sizes}.")
+    given, taken = ([spec.chunk, *spec.action_shape] for spec in (trained_on, offered))
+    if given != taken:
+        raise UserError(f"the policy gives chunks of {given}, but {offered.tasks[0]} takes {taken}.")
+    if any(trained_on.choices + offered.choices) and trained_on.choices != offered.choices:
+        raise UserError(
+            f"the policy's actions are not the choices, {list(offered.choices)}, that {offered.tasks[0]} has."
+        )

@@ -1,0 +1,30 @@
+"""Warnings that a policy and its robot do not fit: a camera that is never read, or a layer of another size."""
+
+import logging
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+from triga.config import RunConfig
+from triga.run.folder import RunFolder
+from triga_envs import Spec
+
+_warn_once = cache(logging.getLogger("triga.policy").warning)
+"""One process may build a policy for its trainer and another for its engine."""
+
+
+def warn_of_unread_cameras(policy_name: str, spec: Spec, reads: Collection[str]) -> None:
+    if unread := [key for key in spec.shapes if key.endswith("image") and key not in reads]:
+        _warn_once(
+            f"policy={policy_name} reads only {', '.join(reads)}, and never looks at the {' or '.join(unread)} that "
+            f"{spec.tasks[0]} gives."
+        )
+
+
+def warn_of_fresh_layers(run: RunConfig, layers: Collection[str]) -> None:
+    """Name the layers that could not be taken from `run.init_from`, unless the run has trained them since."""
+    if layers and (not run.dir or RunFolder(Path(run.dir)).latest() is None):
+        _warn_once(
+            f"these layers of {run.init_from or 'policy.weights'} were made for observations or actions of another "
+            f"size, and start afresh: {', '.join(layers)}."
+        )

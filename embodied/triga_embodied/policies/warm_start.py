@@ -1,0 +1,35 @@
+"""Giving a small policy the weights and statistics of an export, as far as they fit its robot."""
+
+from pathlib import Path
+
+from triga import UserError
+from triga.config import RunConfig
+from triga.policy import Policy
+from triga.run import exports
+from triga.training import store
+from triga.weights import assign
+from triga_embodied.config import GaussianConfig
+from triga_embodied.misfits import warn_of_fresh_layers
+
+
+def load_weights(policy: Policy, settings: GaussianConfig, run: RunConfig) -> None:
+    """Load `policy.weights`. A layer with any tensor of another shape keeps all its fresh ones.
+
+    The export's learned exploration noise is taken only if this run learns it too, from the same `policy.log_std`.
+    """
+    folder = Path(str(settings.weights)).expanduser()
+    card = exports.read_card(folder)
+    if card is None or card["policy"].get("name") != settings.name:
+        raise UserError(f"policy.weights={settings.weights} is not an export of policy={settings.name}.")
+    stored = store.JoinedTensors(store.load(folder, "policy"))
+    targets = dict(policy.named_parameters()) | policy.tensors()
+    targets = {name: tensor for name, tensor in targets.items() if not name.startswith("value_head.")}
+    if "log_std" not in stored or not settings.learn_std or card["policy"].get("log_std") != settings.log_std:
+        targets.pop("log_std", None)
+    unfit = {_layer(name) for name in targets if name not in stored or stored[name].shape != targets[name].shape}
+    assign(targets, {name: stored[name] for name in targets if _layer(name) not in unfit}, complete=False)
+    warn_of_fresh_layers(run, sorted(unfit))
+
+
+def _layer(tensor_name: str) -> str:
+    return tensor_name.rpartition(".")[0] or tensor_name

@@ -1,0 +1,197 @@
+"""Writing trajectories as a LeRobot data set of version 3, with a table and a video of each camera for each episode."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import pyarrow as arrow
+import pyarrow.parquet as parquet
+
+from triga_envs.actions import ActionScale
+from triga_envs.adapters.demonstrations.lerobot import SIMULATOR_FILE
+from triga_envs.host.trajectory import Trajectory
+from triga_envs.protocol import Spec
+
+_FILES_A_CHUNK = 1000
+_PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
+_DATA_PATH, _VIDEO_PATH = f"data/{_PLACE}.parquet", f"videos/{{video_key}}/{_PLACE}.mp4"
+_QUANTILES = (1, 10, 50, 90, 99)
+_SAMPLED_PIXELS = 2000
+"""The pixels of each episode and camera from which the colours' statistics are taken."""
+_TASK_AS_INDEX = {
+    "index_columns": ["task"],
+    "columns": [
+        {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
+    ],
+}
+"""LeRobot reads its tasks with pandas, and takes their texts from the index."""
+
+
+class LeRobotWriter:
+    """Frames are stored upright, and actions as the commands that the robot took. `finish` completes the data set."""
+
+    def __init__(self, folder: Path, spec: Spec) -> None:
+        self._folder, self._spec = folder, spec
+        self._cameras = {key: f"observation.images.{key}" for key in spec.shapes if key.endswith("image")}
+        self._tasks: dict[str, int] = {}
+        self._episodes: list[dict[str, Any]] = []
+        """Each episode's row of `meta/episodes`."""
+        self._samples: list[dict[str, np.ndarray]] = []
+        """Each episode's values of each feature, for the statistics."""
+        self._fps = 0
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    @property
+    def frames(self) -> int:
+        return self._episodes[-1]["dataset_to_index"] if self._episodes else 0
+
+    def add(self, trajectory: Trajectory) -> None:
+        self._fps = self._fps or max(1, round(trajectory.fps))
+        table = self._table(trajectory)
+        length = len(table["action"])
+        place = dict(zip(("chunk_index", "file_index"), divmod(len(self), _FILES_A_CHUNK), strict=True))
+        _write_table(self._folder / _DATA_PATH.format(**place), {name: _column(each) for name, each in table.items()})
+        row = {"episode_index": len(self), "tasks": [trajectory.instruction], "length": length}
+        row |= {"dataset_from_index": self.frames, "dataset_to_index": self.frames + length}
+        row |= {f"data/{key}": index for key, index in place.items()}
+        row |= {f"meta/episodes/{key}": 0 for key in place}
+        samples = {name: values.reshape(length, -1) for name, values in table.items()}
+        for key, feature in self._cameras.items():
+            frames = trajectory.columns[key][:, ::-1, ::-1] if self._spec.upside_down else trajectory.columns[key]
+            _write_video(self._folder / _VIDEO_PATH.format(video_key=feature, **place), frames, self._fps)
+            video = {**place, "from_timestamp": 0.0, "to_timestamp": length / self._fps}
+            row |= {f"videos/{feature}/{name}": value for name, value in video.items()}
+            pixels = frames.reshape(-1, 3)
+            chosen = np.random.default_rng(len(self)).integers(len(pixels), size=_SAMPLED_PIXELS)
+            samples[feature] = pixels[chosen, :, None, None] / 255
+        for feature, values in samples.items():
+            row |= {f"stats/{feature}/{name}": figure for name, figure in _statistics(values, length).items()}
+        self._samples.append(samples)
+        self._episodes.append(row)
+
+    def finish(self) -> None:
+        """Write the data set's `meta` folder, for the episodes that have been added whole."""
+        spec, meta = self._spec, self._folder / "meta"
+        for unfinished in self._folder.glob("**/chunk-{:03d}/file-{:03d}.*".format(*divmod(len(self), _FILES_A_CHUNK))):
+            unfinished.unlink()
+        episodes = {name: [row[name] for row in self._episodes] for name in self._episodes[0]}
+        _write_table(meta / "episodes/chunk-000/file-000.parquet", episodes)
+        tasks = {"task_index": list(self._tasks.values()), "task": list(self._tasks)}
+        _write_table(meta / "tasks.parquet", tasks, {"pandas": json.dumps(_TASK_AS_INDEX)})
+        statistics = {
+            feature: _statistics(np.concatenate([each[feature] for each in self._samples]), self.frames)
+            for feature in self._samples[0]
+        }
+        simulator = {
+            "format": 1,
+            "task": spec.tasks[0] if len(spec.tasks) == 1 else None,
+            "has_instructions": "instruction" in spec.shapes,
+            "cameras": self._cameras,
+            "upside_down": spec.upside_down,
+            "choices": spec.choices,
+            "action_ranges": [each._asdict() for each in spec.action_ranges or ()],
+        }
+        for path, contents in (
+            ("meta/stats.json", statistics),
+            (SIMULATOR_FILE, simulator),
+            ("meta/info.json", self._info()),
+        ):
+            (self._folder / path).write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
+
+    def _table(self, trajectory: Trajectory) -> dict[str, np.ndarray]:
+        columns, spec = trajectory.columns, self._spec
+        actions, steps = columns["action"], np.arange(len(columns["action"]))
+        if spec.action_ranges:
+            actions = ActionScale(spec.action_ranges, spec.choices or [0])(actions)
+        elif spec.saturation_limits:
+            actions = actions.clip(*np.transpose(spec.saturation_limits))
+        return {
+            **({"observation.state": columns["state"].astype(np.float32)} if "state" in columns else {}),
+            "action": actions.astype(np.float32),
+            "next.reward": columns["reward"].astype(np.float32),
+            "next.success": columns["success"],
+            "timestamp": (steps / self._fps).astype(np.float32),
+            "frame_index": steps,
+            "episode_index": np.full_like(steps, len(self)),
+            "index": self.frames + steps,
+            "task_index": np.full_like(steps, self._tasks.setdefault(trajectory.instruction, len(self._tasks))),
+        }
+
+    def _info(self) -> dict[str, Any]:
+        names = {"observation.state": self._spec.names("state"), "action": self._spec.names("action")}
+        features: dict[str, Any] = {
+            feature: {"dtype": values.dtype.name, "shape": [values.shape[1]], "names": names.get(feature)}
+            for feature, values in self._samples[0].items()
+        }
+        for key, feature in self._cameras.items():
+            height, width, channels = shape = self._spec.shapes[key]
+            video: dict[str, Any] = {
+                "height": height,
+                "width": width,
+                "channels": channels,
+                "fps": self._fps,
+                "is_depth_map": False,
+            }
+            video |= {"codec": "h264", "pix_fmt": _pixel_format(height, width)}
+            info = {f"video.{name}": value for name, value in video.items()} | {"has_audio": False}
+            features[feature] = {
+                "dtype": "video",
+                "shape": shape,
+                "names": ["height", "width", "channels"],
+                "info": info,
+            }
+        return {
+            "codebase_version": "v3.0",
+            "robot_type": None,
+            "total_episodes": len(self),
+            "total_frames": self.frames,
+            "total_tasks": len(self._tasks),
+            "chunks_size": _FILES_A_CHUNK,
+            "data_files_size_in_mb": 100,
+            "video_files_size_in_mb": 200,
+            "fps": self._fps,
+            "splits": {"train": f"0:{len(self)}"},
+            "data_path": _DATA_PATH,
+            "video_path": _VIDEO_PATH if self._cameras else None,
+            "features": features,
+        }
+
+
+def _column(values: np.ndarray) -> Any:
+    """Turn [steps, ...] values into a column. LeRobot keeps a feature of one number as that number, and not a list."""
+    flat, width = arrow.array(values.ravel()), values[0].size
+    return flat if width == 1 else arrow.FixedSizeListArray.from_arrays(flat, width)
+
+
+def _statistics(values: np.ndarray, frames: int) -> dict[str, list]:
+    values = values.astype(np.float64)
+    figures = {"min": values.min(0), "max": values.max(0), "mean": values.mean(0), "std": values.std(0)}
+    figures |= {f"q{percent:02}": np.percentile(values, percent, axis=0) for percent in _QUANTILES}
+    return {name: figure.tolist() for name, figure in figures.items()} | {"count": [frames]}
+
+
+def _write_table(path: Path, columns: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    parquet.write_table(arrow.table(columns, metadata=metadata), path)
+
+
+def _pixel_format(height: int, width: int) -> str:
+    """Return the format that every player reads, unless a side is odd, which it cannot hold."""
+    return "yuv444p" if height % 2 or width % 2 else "yuv420p"
+
+
+def _write_video(path: Path, frames: np.ndarray, fps: int) -> None:
+    """Encode [steps, height, width, 3] frames. Every second one is a key frame, so that any is quick to read."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(f"file:{path}", "w") as video:
+        stream = video.add_stream("libx264", fps, {"g": "2", "crf": "18"})
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = _pixel_format(*frames.shape[1:3])
+        for frame in frames:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
+        video.mux(stream.encode())

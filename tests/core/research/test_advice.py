@@ -1,0 +1,83 @@
+"""Runs that are broken on purpose get the right advice. The `learn` suite checks that the small recipes get none."""
+
+import re
+
+import pytest
+
+from common import ROOT, train
+from triga.run.report import advice
+from triga.run.report.runs import Run
+
+REACH = f"""
+import sys; sys.path.append("{ROOT / "examples"}")
+import gymnasium, own_env
+
+def unpaid():
+    return gymnasium.wrappers.TransformReward(own_env.Reach(), lambda reward: 0.0)
+
+def in_millimetres():
+    env = own_env.Reach()
+    env.action_space = gymnasium.spaces.Box(-0.001, 0.001, (2,))
+    return env
+"""
+
+
+def advised(folder, capsys):
+    """The advice in a run's last lines, which its report must have too."""
+    said = re.findall(r"^advice: (.*)", capsys.readouterr().err.partition("Files are in")[2], re.MULTILINE)
+    assert (folder / "report.html").read_text().count('class="warning"') == len(said)
+    return said
+
+
+def test_zero_reward(tmp_path, capsys):
+    (tmp_path / "broken.py").write_text(REACH)
+    small = ["env.num_envs=4", "eval.record=0", "eval.episodes=4", "run.steps=21", "optim.epochs=1"]
+    train(tmp_path / "run", "gymnasium_ppo_mlp", f"env.id={tmp_path}/broken.py:unpaid", *small)
+    said = capsys.readouterr().err
+    assert re.search(r"step 20/21.*\nadvice: No episode has earned any reward.*run.init_from.\nstep 21/21", said)
+    assert said.count("advice:") == 2 and "earned any reward" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_learning_rate_100_times_too_high(tmp_path, capsys):
+    train(tmp_path, "gymnasium_ppo_mlp", "optim.lr=0.1", "run.steps=10", "run.eval_every=0")
+    assert re.search(r"too far.*Lower optim.lr, which is 0.1, .*algorithm.target_kl", advised(tmp_path, capsys)[0])
+
+
+@pytest.mark.slow
+def test_a_wrong_action_scale(tmp_path, capsys):
+    (tmp_path / "broken.py").write_text(REACH)
+    train(tmp_path / "run", "gymnasium_ppo_mlp", f"env.id={tmp_path}/broken.py:in_millimetres", "run.eval_every=0")
+    (said,) = advised(tmp_path / "run", capsys)
+    assert "actions are saturated" in said and "action space of env.id" in said
+
+
+def test_an_answer_format_that_is_never_marked(text, tmp_path, capsys):
+    train(tmp_path, text, "reward.function=null", "run.steps=3", "run.eval_every=0")
+    (said,) = advised(tmp_path, capsys)
+    assert "100% of recent completions have no answer" in said and "reward.answer=whole" in said
+
+
+@pytest.mark.parametrize(
+    ("curves", "settings", "kinds"),
+    [
+        ({"explained_variance": [0.0] * 20}, {}, ["critic"]),
+        ({"explained_variance": [0.0] * 19}, {}, []),
+        ({"explained_variance": [0.0] * 20, "success": [0.9] * 20}, {}, []),
+        ({"entropy": [2, 1, 0.5, 0.1]}, {}, ["entropy"]),
+        ({"entropy": [2, 1, 0.5, 0.1], "success": [0, 0, 1, 1]}, {}, []),
+        ({"entropy": [0.9, 0.5, 0.2, 0.05], "action/saturated": [0.1] * 4}, {}, []),
+        ({"entropy": [0.9, 0.5, -0.2, -1.0]}, {}, ["entropy"]),
+        ({"approx_kl": [0.01] * 4, "clip_fraction": [0.5] * 4}, {}, ["large updates"]),
+        ({"approx_kl": [0.01] * 4, "clip_fraction": [0.5] * 4}, {"algorithm.clip_high": 4e-4}, []),
+        ({"reward": [0.0] * 4, "flat_groups": [1.0] * 4}, {}, ["no reward"]),
+        ({"reward": [0.0] * 4}, {"smoke": True}, []),
+        ({"reward": [0.0] * 4}, {"algorithm.advantage": "imitate"}, []),
+        ({"no_answer": [1.0] * 4}, {"reward.function": "own.py:reward"}, []),
+        ({"flat_groups": [0.9] * 4, "success": [1.0] * 4, "eval/success": [0.95] * 4}, {}, []),
+        ({"flat_groups": [0.9] * 4, "success": [1.0] * 4, "eval/success": [0.5] * 4}, {}, ["flat groups"]),
+    ],
+)
+def test_each_sign_counts_only_where_it_is_a_fault(curves, settings, kinds):
+    lines = [dict(zip(curves, values, strict=True)) for values in zip(*curves.values(), strict=True)]
+    assert list(advice.by_kind(Run("", None, settings, lines, [], []))) == kinds
