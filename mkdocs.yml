@@ -11,6 +11,8 @@ nav:
       - A VLA: tutorials/vla.md
       - Your own ManiSkill task: tutorials/maniskill.md
       - GRPO on your own data: tutorials/grpo.md
+      - A comparison of seeds: tutorials/research.md
+  - Studying a run: research.md
   - Stopping and resuming: resuming.md
   - Algorithms: algorithms.md
   - Robots: robots.md

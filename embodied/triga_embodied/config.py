@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -30,6 +30,10 @@ class GaussianConfig(PolicyConfig):
 
     identity: ClassVar[tuple[str, ...]] = ("name", "width")
     weights_key: ClassVar[str] = "weights"
+    remedies: ClassVar[Mapping[str, str]] = {
+        "saturation": "Check that the action space of env.id is wide enough for the task, or explore less, with a "
+        "lower policy.log_std or rollout.temperature"
+    }
 
     @property
     def inherited_keys(self) -> tuple[str, ...]:

@@ -152,9 +152,11 @@ def test_any_override_gives_a_config_or_a_message(key, value):
 def test_every_shipped_recipe_composes_with_no_idle_key(name, capsys):
     required = MATH.split()[1:] if name == "math_grpo" else []
     required += ["policy.path=owner/model"] * ("Set policy.path" in recipes.shipped()[name].summary)
+    imitates = "Set env.id." in recipes.shipped()[name].summary
+    required += ["env.id=owner/data"] * imitates
     assert not list(recipes.load(name, required).unused_keys())
     assert not list(recipes.load(name, [*required, "smoke=true"]).unused_keys())
-    for algorithm in PRESETS if recipes.shipped()[name].needs.startswith(("2 CPU", "a GPU")) else ():
+    for algorithm in PRESETS if recipes.shipped()[name].needs.startswith(("2 CPU", "a GPU")) and not imitates else ():
         recipes.load(name, [*required, f"algorithm={algorithm}", "rollout.group_size=2", "rollout.horizon=null"])
     assert cli.main(["recipes"]) == 0 and re.search(rf"^{name} +\w.+ Needs \w", capsys.readouterr().out, re.MULTILINE)
 
@@ -253,3 +255,4 @@ def test_a_backslash_that_json_would_swallow_is_reported(tmp_path, capsys):
 def test_a_number_that_replaces_a_constructors_argument_stays_a_number(tmp_path):
     (tmp_path / "own.yaml").write_text("defaults: [gymnasium_ppo_mlp, _self_]\nenv: {kwargs: {tolerance: 0.1}}")
     assert recipes.load(str(tmp_path / "own.yaml"), ["env.kwargs.tolerance=0.03"]).env.kwargs == {"tolerance": 0.03}
+    assert recipes.load(str(tmp_path / "own.yaml"), ["env.kwargs={side:3}"]).env.kwargs == {"tolerance": 0.1, "side": 3}

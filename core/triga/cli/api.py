@@ -73,8 +73,8 @@ def train(recipe: Place, overrides: Overrides = None) -> Run:
 def load_policy(path: Place, overrides: Overrides = None, *, step: Step = None) -> Any:
     """Load the policy of a run or an export into this process.
 
-    A robot's has `infer(observation)["actions"]`, which is what `triga serve` gives. A language model's has
-    `generate(prompt)`, and an `infer` that takes a request of OpenAI's chat API.
+    Its `infer` answers as `triga serve` does. A policy that acts takes an observation, and gives its `actions`. A
+    language model takes a request of OpenAI's chat API, and also has `generate(text)`.
     """
     import torch
 

@@ -29,7 +29,7 @@ class _Warnings(logging.Handler):
         print(f"warning: {record.getMessage()}", file=sys.stderr)  # the live progress line swaps sys.stderr
 
 
-def _lazy(name: str, module: str = "cli.commands") -> Callable[..., None]:
+def lazy(name: str, module: str = "triga.cli.commands") -> Callable[..., None]:
     """Return a command's function, which imports its module only when it is called.
 
     These commands' work is in the files that they write, so a dead stdout does not stop them.
@@ -37,16 +37,16 @@ def _lazy(name: str, module: str = "cli.commands") -> Callable[..., None]:
 
     def run(**arguments: object) -> None:
         output.never_fail("stdout")
-        getattr(import_module(f"triga.{module}"), name)(**arguments)
+        getattr(import_module(module), name)(**arguments)
 
     return run
 
 
-def _add_overrides(parser: argparse.ArgumentParser) -> None:
+def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
 
 
-def _add_step(parser: argparse.ArgumentParser) -> None:
+def add_step(parser: argparse.ArgumentParser) -> None:
     def step(text: str) -> int | str:
         if text != "best" and not text.isdecimal():
             raise argparse.ArgumentTypeError(f"{text} is neither a step's number nor `best`")
@@ -55,42 +55,30 @@ def _add_step(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=step, metavar="N|best", help="of a run's checkpoints. Default: the newest")
 
 
-def _add_record(commands: argparse._SubParsersAction) -> None:
-    record = commands.add_parser("record", help="write episodes of a policy or an expert as a LeRobot data set")
-    record.add_argument("target", metavar="RUN|RECIPE")
-    record.add_argument("--to", required=True, metavar="DIR", help="a new folder")
-    record.add_argument("--episodes", type=int, default=50, metavar="N", help="how many to keep. Default: 50")
-    record.add_argument("--expert", action="store_true", help="run the simulator's scripted expert, and no policy")
-    record.add_argument("--successes", action="store_true", help="keep only the episodes that succeed")
-    _add_step(record)
-    _add_overrides(record)
-    record.set_defaults(run=_lazy("record", "cli.record"))
-
-
 def _add_deployment(commands: argparse._SubParsersAction) -> None:
     export = commands.add_parser("export", help="write a run's policy in the layout that other programs load")
     export.add_argument("target", metavar="RUN")
     export.add_argument("--to", required=True, metavar="DIR", help="a new folder")
-    _add_step(export)
+    add_step(export)
     exact = "of the tensors that training changed. The default, float32, keeps every update"
     export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help=exact)
     export.add_argument("--adapter", action="store_true", help="a language model's LoRA alone, and not merged")
-    _add_overrides(export)
-    export.set_defaults(run=_lazy("export", "cli.deploy"))
+    add_overrides(export)
+    export.set_defaults(run=lazy("export", "triga.cli.deploy"))
     serve = commands.add_parser("serve", help="serve an export, a run's checkpoint or a recipe's policy")
     serve.add_argument("target", metavar="DIR|RECIPE")
     serve.add_argument("--host", default="127.0.0.1", metavar="H", help="default: this machine alone")
     serve.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000. 0 takes any that is free")
     serve.add_argument("--api-key", metavar="KEY", help="refuse clients that do not send it")
-    _add_step(serve)
-    _add_overrides(serve)
-    serve.set_defaults(run=_lazy("serve", "cli.deploy"))
+    add_step(serve)
+    add_overrides(serve)
+    serve.set_defaults(run=lazy("serve", "triga.cli.deploy"))
 
 
 def _add_train_options(parser: argparse.ArgumentParser) -> None:
-    _add_overrides(parser)
+    add_overrides(parser)
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in optim.lr=1e-4,3e-4")
-    parser.set_defaults(run=_lazy("train"))
+    parser.set_defaults(run=lazy("train"))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -104,22 +92,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_train_options(train)
     evaluate = commands.add_parser("eval", help="evaluate a run's checkpoint, or a recipe before training")
     evaluate.add_argument("target", metavar="RUN|RECIPE")
-    _add_step(evaluate)
-    _add_overrides(evaluate)
-    evaluate.set_defaults(run=_lazy("evaluate", "cli.evaluate"))
+    add_step(evaluate)
+    add_overrides(evaluate)
+    evaluate.set_defaults(run=lazy("evaluate", "triga.cli.evaluate"))
     plan = commands.add_parser("plan", help="show where a recipe's workers would run, and the memory they need")
     plan.add_argument("recipe", metavar="RECIPE")
-    _add_overrides(plan)
-    plan.set_defaults(run=_lazy("show_plan"))
+    add_overrides(plan)
+    plan.set_defaults(run=lazy("show_plan"))
     _add_deployment(commands)
-    _add_record(commands)
     report = commands.add_parser("report", help="write a run's report.html again, or compare several runs")
     report.add_argument("targets", nargs="+", metavar="RUN|SWEEP")
     report.add_argument(
         "--to", metavar="FILE", help="default: the run's or the sweep's own, or comparison.html for several"
     )
-    report.set_defaults(run=_lazy("command", "run.report.page"))
-    commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_lazy("list_recipes"))
+    report.set_defaults(run=lazy("command", "triga.run.report.page"))
+    commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=lazy("list_recipes"))
     for plugin in entry_points(group="triga.commands"):
         plugin.load()(commands)
 

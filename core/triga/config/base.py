@@ -40,6 +40,8 @@ class Component:
     format_1_values: ClassVar[Mapping[str, Any]] = {}
     """For an environment or a policy, the keys whose default or recipe has changed since folder format 1. Each comes
     with the value that such a run had if its `config.yaml` does not say."""
+    remedies: ClassVar[Mapping[str, str]] = {}
+    """For an environment or a policy, what helps here with each kind of `triga.run.report.advice`, naming its keys."""
 
     def validate(self, config: Config) -> Iterator[str]:
         """Yield what is wrong with this section, as far as can be told without loading anything."""
@@ -84,8 +86,6 @@ class EnvConfig(Component):
     protocols: ClassVar[tuple[EvalProtocol, ...]] = ()
     rewarded: ClassVar[bool] = True
     """Whether it gives rewards. One that only replays demonstrations does not."""
-    recordable: ClassVar[bool] = False
-    """Whether it can keep trajectories, for `triga record`."""
     scales_actions: ClassVar[bool] = False
     """Whether it may have `Spec.action_ranges`."""
 

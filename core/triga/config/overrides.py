@@ -156,6 +156,9 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
                 OmegaConf.update(tree, key, {}, merge=False)
             elif _is_free_form(tree, key):
                 OmegaConf.update(tree, key, value, force_add=True)
+            elif isinstance(value, dict) and _is_free_form(tree, f"{key}.any"):
+                with open_dict(OmegaConf.select(tree, key)):
+                    OmegaConf.update(tree, key, value)
             elif inside and not isinstance(value, dict):
                 yield f"{key} is a section. Set one of its keys, such as {inside[0]}."
             elif key in known or inside:

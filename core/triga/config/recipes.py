@@ -58,6 +58,15 @@ def register(group: str, choice: Any) -> None:
     ConfigStore.instance().store(choice.name, choice, group=group)
 
 
+def registered(group: str) -> dict[str, Any]:
+    """Return the config class of each of a group's choices, by its name."""
+    shipped()
+    store = ConfigStore.instance()
+    return {
+        name.removesuffix(".yaml"): OmegaConf.get_type(store.load(f"{group}/{name}").node) for name in store.list(group)
+    }
+
+
 @cache
 def shipped() -> dict[str, Recipe]:
     """Register the core's choices and each installed workload's, and list the recipes in its `recipes` folder."""

@@ -62,7 +62,6 @@ class SimulatorConfig(EnvConfig):
     `env.instructions` gets a warning that quotes it."""
 
     identity: ClassVar[tuple[str, ...]] = ("name", "id")
-    recordable: ClassVar[bool] = True
 
     @property
     def uses_gpu(self) -> bool:

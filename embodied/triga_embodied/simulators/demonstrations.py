@@ -38,7 +38,6 @@ class DemonstrationsConfig(SimulatorConfig):
     none if there are fewer than five."""
 
     rewarded: ClassVar[bool] = False
-    recordable: ClassVar[bool] = False
     format_1_values: ClassVar[Mapping[str, Any]] = {"held_out": 0.0}
     builder = f"{__name__}:DemonstrationsBuilder"
 

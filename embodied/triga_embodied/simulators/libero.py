@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -37,6 +37,7 @@ class LiberoConfig(SimulatorConfig):
     """The reward for each metre that the gripper gains on the task's first object, beside the 1 for success."""
 
     builder = f"{__name__}:LiberoBuilder"
+    remedies: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.reach_reward=1 does"}
     protocols: ClassVar[tuple[EvalProtocol, ...]] = (
         EvalProtocol("openvla", env=_SCRIPT),
         EvalProtocol("openpi", env=_SCRIPT | {"script_seed": 7}),

@@ -48,6 +48,7 @@ class ManiSkillConfig(SimulatorConfig):
     """Keyword arguments for the task's constructor, such as `control_mode` and `reward_mode`."""
 
     builder = f"{__name__}:ManiSkillBuilder"
+    remedies: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.kwargs.reward_mode=normalized_dense does"}
     format_1_values: ClassVar[Mapping[str, Any]] = {"reward": "task", "shader": None}
 
     @property

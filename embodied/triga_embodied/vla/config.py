@@ -83,6 +83,10 @@ class VLAConfig(PolicyConfig):
     """The conventions: settings that the weights were trained with, and that an export records."""
     identity: ClassVar[tuple[str, ...]] = ("name", "path", "lora_rank", "lora_alpha", "freeze")
     format_1_values: ClassVar[Mapping[str, Any]] = {"augment": "none", "crop": 1.0}
+    remedies: ClassVar[Mapping[str, str]] = {
+        "saturation": "Check that policy.statistics, policy.statistics_key and policy.normalize give this robot's "
+        "scale, or lower rollout.temperature"
+    }
     eps: ClassVar[float] = 1e-8
     """A number that is added to each range of the statistics, so that none is zero."""
     pads_actions: ClassVar[bool] = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
@@ -61,6 +61,11 @@ class ProblemsConfig(EnvConfig):
     name: str = "problems"
 
     builder = "triga_reasoning.builders:ProblemsBuilder"
+    remedies: ClassVar[Mapping[str, str]] = {
+        "no answer": "It looks for \\boxed{} or a #### line: ask for one in data.instruction, or set "
+        "reward.answer=whole to grade all the text",
+        "no reward": "Check reward.function and reward.answer against a transcript under episodes/",
+    }
 
     def validate(self, config: Config) -> Iterator[str]:
         if not isinstance(config, TextConfig) or not isinstance(config.policy, CausalLMConfig):

@@ -6,6 +6,7 @@ A rule judges the last quarter of the steps. Signs that a healthy run shows too 
 from collections.abc import Callable, Iterator
 from statistics import fmean
 
+from triga.config import recipes
 from triga.run.report.runs import Run
 
 _FEWEST_STEPS = 3
@@ -30,15 +31,21 @@ def _imitates(run: Run) -> bool:
     return run.settings.get("algorithm.advantage") == "imitate"
 
 
+def _remedy(run: Run, group: str, kind: str, otherwise: str) -> str:
+    """Return what the run's own environment or policy says helps."""
+    section = recipes.registered(group).get(run.settings.get(f"{group}.name", ""))
+    return section.remedies.get(kind, otherwise) if section else otherwise
+
+
 def _no_answer(run: Run) -> str | None:
     unanswered = _late(run.values("no_answer"))
     if unanswered < 0.5 or "grader" not in str(run.settings.get("reward.function") or "grader") or _imitates(run):
         return None
+    remedy = _remedy(run, "env", "no answer", "Check reward.answer")
     more = " Many are cut off before they get there, so also raise rollout.max_new_tokens."
     return (
-        f"{unanswered:.0%} of recent completions have no answer that the grader can find. It looks for "
-        "\\boxed{} or a #### line: ask for one in data.instruction, or set reward.answer=whole to grade all the text."
-        f"{more if _late(run.values('cut_off')) > 0.2 else ''}"
+        f"{unanswered:.0%} of recent completions have no answer that the grader can find. "
+        f"{remedy}.{more if _late(run.values('cut_off')) > 0.2 else ''}"
     )
 
 
@@ -48,19 +55,10 @@ def _no_reward(run: Run) -> str | None:
         return None
     if _late(run.values("success")) > 0.9:  # A reward that is a cost is rightly 0.
         return None
-    if run.is_text:
-        fix = "Check reward.function and reward.answer against a transcript in episodes/"
-    else:
-        shaped = {
-            "maniskill": "env.kwargs.reward_mode=normalized_dense",
-            "metaworld": "env.sparse=false",
-            "libero": "env.reach_reward=1",
-        }.get(run.settings.get("env.name", ""))
-        fix = f"Shape the reward, as {shaped} does" if shaped else "Check the reward that env.id gives"
-    when = "recent " if any(rewards) else ""
     return (
-        f"No {when}episode has earned any reward, so there is nothing to learn from. {fix}, or start from a policy "
-        "that sometimes succeeds, with warmup.episodes or run.init_from."
+        f"No {'recent ' if any(rewards) else ''}episode has earned any reward, so there is nothing to learn from. "
+        f"{_remedy(run, 'env', 'no reward', 'Check the reward that env.id gives')}, or start from a policy that "
+        "sometimes succeeds, with warmup.episodes or run.init_from."
     )
 
 
@@ -98,15 +96,9 @@ def _saturated_actions(run: Run) -> str | None:
     shares = run.values("action/saturated")
     if len(shares) < _FEWEST_STEPS or _late(shares) < 0.6 or not _fails(run):
         return None
-    scale = (
-        "policy.statistics and policy.normalize"
-        if "policy.statistics" in run.settings
-        else "the action space of env.id"
-    )
-    noise = "rollout.temperature" if "policy.statistics" in run.settings else "policy.log_std or rollout.temperature"
     return (
         f"{_late(shares):.0%} of recent actions are saturated: they lie at or beyond the environment's limits, which "
-        f"cannot tell them apart. Check the actions' scale in {scale}, or lower {noise}."
+        f"cannot tell them apart. {_remedy(run, 'policy', 'saturation', 'Lower rollout.temperature')}."
     )
 
 

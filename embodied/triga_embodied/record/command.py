@@ -1,4 +1,4 @@
-"""`triga record`: episodes of a policy, or of a simulator's scripted expert, as a LeRobot data set."""
+"""From the command's target to a finished data set."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,12 +14,13 @@ from triga.config import Config
 from triga.run import exports, progress, resume
 from triga.run.folder import RunFolder, Step
 from triga.runtime.stopping import handling_signals, stop_at_once
+from triga_embodied.simulators.base import SimulatorConfig
 from triga_envs import RunError, UserError
 from triga_envs.errors import not_installed
 from triga_envs.machine import cpu_count, gpu_count
 
 if TYPE_CHECKING:
-    from triga.rollout.recorder import Recorder
+    from triga_embodied.record.recorder import Recorder
 
 _ATTEMPTS_FOR_EACH = 20
 """With `--successes`, it gives up after this many times as many episodes as were asked for."""
@@ -34,10 +35,10 @@ def record(
     with ExitStack() as stack:
         stack.enter_context(handling_signals(stop_at_once))
         config, trained = _open(target, overrides, step, expert, stack)
-        if not config.env.recordable:
+        if not (isinstance(config.env, SimulatorConfig) and config.env.rewarded):
             raise UserError(f"triga record needs a robot's simulator, and {target} has env={config.env.name}.")
         try:
-            from triga.rollout.recorder import Recorder
+            from triga_embodied.record.recorder import Recorder
         except ModuleNotFoundError as error:
             raise not_installed(f"{error.name}, which writes data sets,", str(error.name)) from None
         ending: BaseException | None = None
