@@ -52,6 +52,7 @@ COMPARISONS = {
         for name in ("more_envs", "larger_batch", "larger_data")
     },
     "driver_memory": Comparison("GB", "ours:driver_memory_10", "ours:driver_memory_1"),
+    "report_share": Comparison("%", "ours:report_share"),
     **{name: Comparison("s", f"ours:{name}") for name in ("help", "plan")},
 }
 

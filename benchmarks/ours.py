@@ -119,6 +119,15 @@ def collection(trial: Trial) -> float:
     return sum(line["env_steps"] for line in lines) / sum(line["time/collect"] for line in lines)
 
 
+def report_share(trial: Trial) -> float:
+    """The percentage of a run of 10,000 very short steps that goes into its report and its advice."""
+    sizes = ["env.num_envs=2", "rollout.horizon=8", "optim.epochs=1", "eval.episodes=2", "eval.record=0"]
+    folder = train(trial, "gymnasium_ppo_mlp", *sizes, "run.steps=10000", "run.eval_every=1000")
+    spans = [event for event in json.loads(folder.trace_file.read_text()) if event["ph"] == "X"]
+    whole = max(span["ts"] + span["dur"] for span in spans) - min(span["ts"] for span in spans)
+    return 100 * sum(span["dur"] for span in spans if span["name"] == "report") / whole
+
+
 def vla_step(cache_gb: float, trial: Trial) -> float:
     policy = ["policy=pi0", f"policy.path={synthetic.write_pi0(trial.data / 'pi0')}", "policy.statistics=unit"]
     sizes = ["env.image_size=224", "env.steps=4", "rollout.groups=2", "optim.epochs=4", "optim.minibatch_decisions=4"]
@@ -198,7 +207,7 @@ def command(*arguments: str) -> Callable[[Trial], float]:
     return seconds
 
 
-MEASURES = {f.__name__: f for f in (grpo_step, generation, arithmetic, ppo_rate, push_cube, collection)}
+MEASURES = {f.__name__: f for f in (grpo_step, generation, arithmetic, ppo_rate, push_cube, collection, report_share)}
 MEASURES |= {"vla_kept": partial(vla_step, 8), "vla_recomputed": partial(vla_step, 0)}
 MEASURES |= {f"{f.__name__}_{n}_{lag}": partial(f, n, lag) for f in (scheduled, ideal) for n in SEATS for lag in (0, 1)}
 MEASURES |= {

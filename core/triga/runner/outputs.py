@@ -35,8 +35,8 @@ class Outputs:
         return self
 
     def __exit__(self, *ending: Any) -> None:
-        self._write_trace()
         self._write_report()
+        self._write_trace()
         self._stack.__exit__(*ending)
 
     def log(self, line: dict[str, Any]) -> None:
@@ -61,7 +61,7 @@ class Outputs:
 
     def _advise(self) -> None:
         """Say each kind of advice once while the run goes on. Its last lines say what still holds."""
-        with self._advising.attempt():
+        with self._advising.attempt(), self._monitor.tracer.span("report"):
             for kind, text in advice.by_kind(Run.read(self._folder)).items():
                 if kind not in self._advised:
                     self._advised.add(kind)
@@ -73,6 +73,6 @@ class Outputs:
 
     def _write_report(self) -> None:
         started = time.monotonic()
-        with self._reporting.attempt():
+        with self._reporting.attempt(), self._monitor.tracer.span("report"):
             page.write([Run.read(self._folder)], self._folder.report_file)
         self._report_due = started + (time.monotonic() - started) / _REPORT_SHARE

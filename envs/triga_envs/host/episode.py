@@ -101,6 +101,8 @@ class Episode:
 
     def _copy_observation(self) -> dict[str, np.ndarray]:
         obs = self._observed or self._rules.shown(self._simulator.observe())
+        if self.trajectory and self._steps == 0:
+            self.trajectory.instruction = obs.get("instruction", self.trajectory.instruction)
         return {key: np.array(value) for key, value in obs.items() if not isinstance(value, str)}
 
     def _add_info(self) -> None:

@@ -4,6 +4,7 @@ A rule judges the last quarter of the steps. Signs that a healthy run shows too 
 """
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from statistics import fmean
 
 from triga.config import recipes
@@ -62,18 +63,30 @@ def _no_reward(run: Run) -> str | None:
     )
 
 
+def _has_densities(run: Run) -> bool:
+    """Return whether the actions are real numbers, whose entropy has no zero to be compared with."""
+    return bool(run.values("action/saturated")) or min(run.values("entropy"), default=0) < 0
+
+
 def _large_updates(run: Run) -> str | None:
-    divergences, clipped = run.values("approx_kl"), run.values("clip_fraction")
+    divergences, clipped, entropies = (run.values(key) for key in ("approx_kl", "clip_fraction", "entropy"))
     if len(divergences) < _FEWEST_STEPS:
         return None
+    signs = []
+    # A policy that early updates have wrecked may hardly move afterwards.
+    if (divergence := max(_late(divergences), fmean(divergences) if _fails(run) else 0)) > 0.2:
+        signs.append(f"approx_kl is {divergence:.2g}")
     narrow_clip = run.settings.get("algorithm.clip_high", 0.2) < 0.05  # as GSPO's, which is meant to clip much
-    signs = [f"approx_kl is {_late(divergences):.2g}"] if _late(divergences) > 0.2 else []
-    if _late(clipped) > 0.3 and not narrow_clip:
+    if _late(clipped) > 0.5 and not narrow_clip:
         signs.append(f"{_late(clipped):.0%} of the tokens are clipped")
+    # A step with one update has no approx_kl to show, but its effect shows in the next step's samples.
+    before, after = max(pairwise(entropies), key=lambda pair: abs(pair[1] - pair[0]), default=(0, 0))
+    if abs(after - before) > max(1, before / 2) and not _has_densities(run):
+        signs.append(f"one step took the entropy from {before:.2g} to {after:.2g}")
     if not signs:
         return None
     return (
-        f"Each step moves the policy too far: {' and '.join(signs)}. Lower optim.lr, which is "
+        f"The updates move the policy too far: {' and '.join(signs)}. Lower optim.lr, which is "
         f"{run.settings.get('optim.lr')}, or end each step's updates early with algorithm.target_kl=0.03."
     )
 
@@ -83,8 +96,7 @@ def _collapsing_entropy(run: Run) -> str | None:
     if len(entropies) < _FEWEST_STEPS or not _fails(run):
         return None
     first, late = entropies[0], _late(entropies)
-    is_density = bool(run.values("action/saturated")) or min(entropies) < 0
-    if not (first - late > 1.5 if is_density else late < 0.1 * first):
+    if not (first - late > 1.5 if _has_densities(run) else late < 0.1 * first):
         return None
     return (
         f"The entropy has collapsed from {first:.2g} to {late:.2g}, so the policy has stopped exploring before it "
@@ -170,7 +182,7 @@ _RULES: dict[str, Callable[[Run], str | None]] = {
 _EXPLAINS = {
     "no answer": ("no reward", "flat groups", "critic", "cut off"),
     "no reward": ("flat groups", "critic"),
-    "large updates": ("saturation", "critic"),
+    "large updates": ("saturation", "critic", "flat groups"),
 }
 """For a cause, the symptoms that follow from it. Advice on those would only mislead."""
 
