@@ -52,7 +52,7 @@ class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
 
         policy = self.build_untrained(spec)
         if self.settings.weights:
-            load_weights(policy, self.settings, self.config.run)
+            load_weights(policy, self.settings, spec, self.config.run)
         return policy
 
     def footprint(self) -> Footprint | None:

@@ -28,3 +28,10 @@ def warn_of_fresh_layers(run: RunConfig, layers: Collection[str]) -> None:
             f"these layers of {run.init_from or 'policy.weights'} were made for observations or actions of another "
             f"size, and start afresh: {', '.join(layers)}."
         )
+
+
+def warn_of_turned_frames(spec: Spec) -> None:
+    _warn_once(
+        "the weights that this policy starts from were trained on frames the other way up than those of "
+        f"{spec.tasks[0]}, and only a published VLA turns its frames."
+    )

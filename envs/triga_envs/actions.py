@@ -33,7 +33,7 @@ class ActionScale:
         self._high = np.array([np.inf if each.high is None else each.high for each in ranges], dtype=np.float64)
         bounded = np.maximum(-self._low, self._high) < _UNBOUNDED
         low, high = np.where(bounded, self._low, -1.0), np.where(bounded, self._high, 1.0)
-        discrete = self._discrete = np.array(choices) > 0
+        discrete = self._discrete = np.array(choices or [0] * len(ranges)) > 0
         self._offset = np.where(discrete, low, (high + low) / 2)
         self._factor = np.where(discrete, 1.0, (high - low) / 2)
 

@@ -129,7 +129,7 @@ class Gymnasium(Simulator):
         self.state_names = [
             name
             for key, space in observed
-            if not isinstance(space, spaces.Text) and space.is_np_flattenable
+            if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
             for name in numbered(key or "state", spaces.flatdim(space))
         ]
         self.action_names = [

@@ -167,7 +167,15 @@ def test_the_server_gives_the_trainers_action_and_refuses_bad_requests(vla, tmp_
             connection.send(packed(good | {"ignored": bytes(MOST_BYTES)}))
             connection.recv()
         with client(port, "secret") as connection:
-            assert unpacked(connection.recv()) == {"policy": "openvla_oft", "reads": list(good), "actions": [2, 7]}
+            names = {
+                f"{what}_names": [f"{what}_{n}" for n in range(count)] for what, count in (("state", 8), ("action", 7))
+            }
+            assert unpacked(connection.recv()) == {
+                "policy": "openvla_oft",
+                "reads": list(good),
+                "actions": [2, 7],
+                **names,
+            }
             connection.send(packed(good))
             reply = unpacked(connection.recv())
     np.testing.assert_allclose(reply["actions"], expected, atol=1e-4)

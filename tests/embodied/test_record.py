@@ -20,7 +20,6 @@ from triga_envs.adapters import demonstrations
 from vlas import build, observations
 
 SEEING = [
-    "policy=smallvla",
     "env.pixels=true",
     "env.kwargs={cameras:2,upside_down:true,tasks:[near,far]}",
     "env.chunk=2",

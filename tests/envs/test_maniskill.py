@@ -291,7 +291,7 @@ def test_any_cameras_can_be_listed_in_any_order():
     assert list(four) == ["image", "wrist_image", "right_wrist_image", "camera4_image", "state"]
     assert np.array_equal(four["camera4_image"], two["image"]) and np.array_equal(four["image"], two["wrist_image"])
     assert not np.array_equal(four["wrist_image"], four["image"])
-    with pytest.raises(UserError, match=r"env.cameras: PushCube-v1 has no camera base. Did you mean base_camera"):
+    with pytest.raises(UserError, match=r"env.cameras: PushCube-v1 has no camera base. Choose from: base_camera"):
         maniskill.make("PushCube-v1", pixels=True, cameras=["base"])
 
 

@@ -29,6 +29,7 @@ from triga.ragged import move
 from triga.rollout.engine import HFEngine
 from triga.run.folder import RunFolder
 from triga.runtime import roles
+from triga_embodied.vla.robot.augmentation import AUGMENTATIONS
 from triga_envs import End
 from triga_envs.adapters import libero, maniskill, metaworld
 from triga_envs.host.child import Launch
@@ -168,10 +169,31 @@ def test_maniskills_gpu_back_end_seeds_each_slot_and_resets_some(pixels):
 @pytest.mark.parametrize("physics", ["cpu", "gpu"])
 def test_maniskill_renders_on_the_gpu_under_either_physics(physics, tmp_path):
     settings = [f"env.physics={physics}", "env.device=gpu", "env.pixels=true", "env.shader=default", "smoke=true"]
+    settings.append("policy=smallvla")
     assert train(tmp_path, "maniskill_ppo_mlp", *settings, "placement=single")[-1]["grad_norm"] > 0
     simulator = json.loads(RunFolder(tmp_path).evaluations()[-1].read_text())["simulator"]
     assert simulator["backend"] == {"cpu": "physx_cpu", "gpu": "physx_cuda"}[physics]
     assert "NVIDIA" in simulator["renderer"]
+
+
+def test_several_maniskill_tasks_and_a_named_evaluation_share_the_gpu(tmp_path):
+    settings = [
+        "env.id=PushCube-v1+PickCube-v1",
+        "env.physics=gpu",
+        "env.device=gpu",
+        "eval.sets.short.env.max_steps=5",
+    ]
+    last = train(tmp_path, "maniskill_ppo_mlp", *settings, "run.steps=2", "eval.episodes=8", "placement=single")[-1]
+    assert last["grad_norm"] > 0 and last["eval/short/length"] <= 5 and 0 <= last["info/is_grasped"] <= 1
+    assert last["eval/PushCube-v1/return"] != last["eval/PickCube-v1/return"]
+
+
+@pytest.mark.parametrize("name", AUGMENTATIONS)
+def test_frames_are_augmented_on_the_gpu_as_on_the_cpu(name):
+    frames = torch.randint(256, (4, 2, 224, 224, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cuda", torch.bfloat16):
+        on_gpu = AUGMENTATIONS[name](frames.cuda(), torch.arange(4).cuda()).cpu()
+    assert (on_gpu.int() - AUGMENTATIONS[name](frames, torch.arange(4))).abs().max() <= 1
 
 
 def test_maniskill_runs_on_the_cpu_of_a_gpu_machine(tmp_path):

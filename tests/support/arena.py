@@ -18,7 +18,7 @@ class Arena(Simulator):
 
     def __init__(self, tasks=("near",), dimensions=2, cameras=0, upside_down=False, tolerance=0.3, side=32):
         self.tasks, self.tolerance, self.cameras, self.side = list(tasks), tolerance, cameras, side
-        self.action_shape, self.choices, self.upside_down = (dimensions,), (0,) * dimensions, upside_down
+        self.action_shape, self.upside_down = (dimensions,), upside_down
         self.action_ranges = (ActionRange(-0.5, 0.5, "float32"),) * dimensions
         self.state_names, self.action_names = "xyz"[:dimensions], ["east", "north", "up"][:dimensions]
         self.scale = ActionScale(self.action_ranges, self.choices)

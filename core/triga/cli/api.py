@@ -98,7 +98,7 @@ def _command(*arguments: str) -> str:
     said: list[str] = []
     with TemporaryFile("w+", encoding="utf-8", errors="replace") as stdout:
         with subprocess.Popen(
-            [sys.executable, "-m", "triga", *arguments],
+            [sys.executable, "-P", "-m", "triga", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=subprocess.PIPE,

@@ -93,7 +93,7 @@ def _steps_for_epochs(config: Config, limited: bool) -> int:
 
 def show_plan(recipe: str, overrides: Sequence[str]) -> None:
     config = recipes.build(recipe, overrides)
-    branching.look_at_source(config, None, typed_keys(overrides))
+    branching.look_at_source(config, RunFolder(Path(config.run.dir)) if config.run.dir else None, typed_keys(overrides))
     recipes.validate(config)
     with ExitStack() as stack:
         plan = Session(stack).plan(config, hypothetical=True)

@@ -90,7 +90,9 @@ def load_engine(config: Config, spec: Spec, trained: Path | None) -> tuple[Any, 
     return policy, HFEngine(config.engine, policy, compute)
 
 
-def load_recipe(recipe: str, overrides: Sequence[str], step: Step) -> Config:
+def load_recipe(
+    recipe: str, overrides: Sequence[str], step: Step, validate: Callable[[Config], None] = recipes.validate
+) -> Config:
     """Load a recipe whose policy is to be used as it is built."""
     if step is not None:
         raise UserError(f"--step chooses among a run's checkpoints, and {recipe} is not a run.")
@@ -99,7 +101,7 @@ def load_recipe(recipe: str, overrides: Sequence[str], step: Step) -> Config:
         raise UserError(
             f"run.init_from needs a run's folder to work in. Name {config.run.init_from} in place of {recipe}."
         )
-    recipes.validate(config)
+    validate(config)
     return config
 
 

@@ -100,6 +100,11 @@ def validate(config: Config) -> None:
     eval_sets.configs(config)
 
 
+def validate_environment(config: Config) -> None:
+    """Check only what it takes to run the environment, for a command that builds no policy."""
+    _raise(list(validate_values(config)) or [*config.validate_evaluation(), *config.env.validate(config)])
+
+
 @contextmanager
 def _forgetting_stored_files() -> Iterator[None]:
     """Remove the recipe files that the body has put into Hydra's store.

@@ -88,7 +88,9 @@ def load(recipe: str, overrides: Sequence[str], complete: Callable[[Config], Non
     return config
 
 
-def open_run(folder: RunFolder, overrides: Sequence[str]) -> Config:
+def open_run(
+    folder: RunFolder, overrides: Sequence[str], validate: Callable[[Config], None] = recipes.validate
+) -> Config:
     """Load a run's settings to evaluate, export or serve it. Its files are checked against their fingerprints.
 
     The settings are checked only if they are overridden, so that a run opens after its data has gone.
@@ -97,7 +99,7 @@ def open_run(folder: RunFolder, overrides: Sequence[str]) -> Config:
     _find_moved_files(config, folder, typed)
     _keep_format_1_behaviour(config, folder, typed)
     if overrides:
-        recipes.validate(config)
+        validate(config)
     before, now = _stored_inputs(folder), Inputs.of(config)
     _refuse_other_weights(folder, before, now)
     for label in _edited(before, now):

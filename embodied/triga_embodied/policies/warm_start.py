@@ -9,10 +9,11 @@ from triga.run import exports
 from triga.training import store
 from triga.weights import assign
 from triga_embodied.config import GaussianConfig
-from triga_embodied.misfits import warn_of_fresh_layers
+from triga_embodied.misfits import warn_of_fresh_layers, warn_of_turned_frames
+from triga_envs import Spec
 
 
-def load_weights(policy: Policy, settings: GaussianConfig, run: RunConfig) -> None:
+def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunConfig) -> None:
     """Load `policy.weights`. A layer with any tensor of another shape keeps all its fresh ones.
 
     The export's learned exploration noise is taken only if this run learns it too, from the same `policy.log_std`.
@@ -29,6 +30,8 @@ def load_weights(policy: Policy, settings: GaussianConfig, run: RunConfig) -> No
     unfit = {_layer(name) for name in targets if name not in stored or stored[name].shape != targets[name].shape}
     assign(targets, {name: stored[name] for name in targets if _layer(name) not in unfit}, complete=False)
     warn_of_fresh_layers(run, sorted(unfit))
+    if "image" in getattr(policy, "reads", spec.shapes) and card["spec"]["upside_down"] != spec.upside_down:
+        warn_of_turned_frames(spec)
 
 
 def _layer(tensor_name: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from triga import builders
 from triga.builders import EnvResources
 from triga.cli import deploy
-from triga.config import Config
+from triga.config import Config, recipes
 from triga.run import exports, progress, resume
 from triga.run.folder import RunFolder, Step
 from triga.runtime.stopping import handling_signals, stop_at_once
@@ -71,11 +71,12 @@ def _open(
     folder = RunFolder(Path(target))
     if exports.read_card(folder.path):
         raise UserError(f"{target} is an export, with no task. Record its run.")
+    validate = recipes.validate_environment if expert else recipes.validate
     if not folder.path.is_dir():
-        return deploy.load_recipe(target, overrides, step), None
+        return deploy.load_recipe(target, overrides, step, validate), None
     checkpoint = folder.checkpoint(stack.enter_context(folder.holding(step)))
     with resume.explaining_relative_paths(folder):
-        return resume.open_run(folder, overrides), None if expert else checkpoint
+        return resume.open_run(folder, overrides, validate), None if expert else checkpoint
 
 
 async def _run(config: Config, trained: Path | None, recorder: "Recorder", episodes: int, expert: bool) -> None:

@@ -123,7 +123,7 @@ class Slots:
 
 def _saturation_limits(simulator: Simulator) -> tuple[tuple[float, float], ...]:
     if simulator.action_ranges:
-        return ActionScale(simulator.action_ranges, simulator.choices or [0]).saturation_limits()
+        return ActionScale(simulator.action_ranges, simulator.choices).saturation_limits()
     return tuple(simulator.saturation_limits)
 
 

@@ -18,6 +18,9 @@ class Point(NamedTuple):
     """The lower end of the point's interval. Without an interval, it is the value."""
     high: float
 
+    def raised_to(self, floor: float) -> "Point":
+        return Point(self.x, max(self.value, floor), max(self.low, floor), max(self.high, floor))
+
 
 def _ticks(low: float, high: float, least: float = 0.0) -> list[float]:
     """Round numbers that enclose the range, at least `least` apart."""

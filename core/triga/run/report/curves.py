@@ -20,6 +20,8 @@ class Metric(NamedTuple):
     title: str
     share: bool = False
     """Whether it lies between 0 and 1."""
+    floor: float = -math.inf
+    """Lower values are drawn as this one, so that a few cannot flatten the curve."""
 
 
 _RESULTS = [
@@ -46,7 +48,7 @@ _POLICY = [
     Metric("skipped_updates", "Updates skipped"),
 ]
 _CRITIC = [
-    Metric("explained_variance", "Explained variance"),
+    Metric("explained_variance", "Explained variance, from -1 up", floor=-1),
     Metric("loss/value", "Value loss"),
     Metric("value/mean", "Mean value"),
     Metric("return/mean", "Mean return"),

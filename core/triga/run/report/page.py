@@ -40,7 +40,9 @@ def _sections(experiments: Sequence[Sequence[Run]], experience_key: str) -> Iter
     for title, metrics in curves.sections([run for seeds in experiments for run in seeds]):
         section = Section(title, [], [])
         for metric in metrics:
-            by_step = [curves.points(seeds, metric.key) for seeds in experiments]
+            by_step = [
+                [point.raised_to(metric.floor) for point in curves.points(seeds, metric.key)] for seeds in experiments
+            ]
             by_experience = [
                 [point._replace(x=total.get(round(point.x), 0)) for point in curve]
                 for curve, total in zip(by_step, totals, strict=True)

@@ -107,7 +107,7 @@ class LeRobotWriter:
         columns, spec = trajectory.columns, self._spec
         actions, steps = columns["action"], np.arange(len(columns["action"]))
         if spec.action_ranges:
-            actions = ActionScale(spec.action_ranges, spec.choices or [0])(actions)
+            actions = ActionScale(spec.action_ranges, spec.choices)(actions)
         elif spec.saturation_limits:
             actions = actions.clip(*np.transpose(spec.saturation_limits))
         return {

@@ -29,8 +29,9 @@ class Batched:
         self._device, count = self._env.device, self._env.num_envs
         self._steps, self._limit, self._early, self._seed = self._tensor(np.full((4, count), -1))
         self._success, self._success_at_end = self._tensor(np.zeros((2, count), dtype=bool))
-        self._info_sums: dict[str, Tensor] = {}
-        """For each number in the task's `info`, as [2, slots]: its sum over each episode so far, and its count."""
+        self._info_names: list[str] = []
+        self._info_sums = self._tensor(np.zeros((2, 0, count)))
+        """[2, names, slots]: each episode's sum so far of each number in the task's `info`, and how many it has had."""
         self._together = not (partial_resets and task.partial_resets)
         self._states: Tensor | None = None
         self._steps_a_frame = rules.chunk if rules.video == "policy" else 1
@@ -75,8 +76,7 @@ class Batched:
         self._limit[slots] = self._rules.limit(self._task.time_limit, starts.evaluation) or 0
         self._early[slots] = int(self._rules.early(starts.evaluation))
         self._success[slots] = self._success_at_end[slots] = False
-        for sums in self._info_sums.values():
-            sums[:, slots] = 0
+        self._info_sums[:, :, slots] = 0
         if self._grouped and not starts.evaluation:
             self._check_groups(slots)
         texts = self._own_instruction or self._task.instructions()
@@ -127,7 +127,8 @@ class Batched:
             self.videos += [
                 self._open_videos.pop(row) for row in slots[end != End.OPEN].tolist() if row in self._open_videos
             ]
-        info = {f"info/{name}": sums[0, slots] / sums[1, slots] for name, sums in self._info_sums.items()}
+        sums, counts = self._info_sums[:, :, slots]
+        info = {f"info/{name}": means for name, means in zip(self._info_names, sums / counts, strict=True)}
         return Step(
             obs=self._pack(kept, slots[end != End.TERMINATED]) if kept else {},
             rewards=rewards,
@@ -141,12 +142,16 @@ class Batched:
         self._env.close()
 
     def _add_info(self, slots: Tensor, running: Tensor) -> None:
-        for name, column in self._task.info.items():
-            if name not in self._info_sums:
-                self._info_sums[name] = torch.zeros(2, len(self._steps), dtype=torch.float64, device=self._device)
-            values = column[slots].double()
+        """Add a step's `info` to the sums, all its numbers at once."""
+        info = self._task.info
+        if new := [name for name in info if name not in self._info_names]:
+            self._info_names += new
+            self._info_sums = torch.nn.functional.pad(self._info_sums, (0, 0, 0, len(new)))
+        if info:
+            columns = [info[name] if name in info else self._steps * torch.nan for name in self._info_names]
+            values = torch.stack(columns)[:, slots].double()
             counted = running & values.isfinite()
-            self._info_sums[name][:, slots] += torch.stack([values.where(counted, 0), counted])
+            self._info_sums[:, :, slots] += torch.stack([values.where(counted, 0), counted])
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self._device)
