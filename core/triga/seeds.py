@@ -24,12 +24,21 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ ((x >> 31) & (2**33 - 1))
 
 
+def _mix_number(x: int) -> int:
+    """Give what `_mix` gives, without a tensor, whose dozen operations would take far longer."""
+    x = (x - 0x61C8864680B583EB) % 2**64
+    x = (x ^ (x >> 30)) * -0x40A7B892E31B1A47 % 2**64
+    x = (x ^ (x >> 27)) * -0x6B2FB644ECCEEE15 % 2**64
+    return ((x ^ (x >> 31)) + 2**63) % 2**64 - 2**63
+
+
 def key(*parts: int | Tensor) -> Tensor:
     """Hash some numbers into a 64-bit key, which seeds random draws. Tensors among them broadcast."""
-    state = torch.tensor(0)
+    state: int | Tensor = 0
     for part in parts:
-        state = _mix(state ^ part)
-    return state
+        mixed = state ^ part
+        state = _mix(mixed) if isinstance(mixed, Tensor) else _mix_number(int(mixed))
+    return state if isinstance(state, Tensor) else torch.tensor(state)
 
 
 def uniform(keys: Tensor, count: int) -> Tensor:

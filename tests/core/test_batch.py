@@ -89,3 +89,8 @@ def test_groups_share_a_start_and_each_epoch_visits_every_task_once():
     assert sorted(first) == sorted(second) == list(range(5)) and first != second
     held_out = evaluation_episodes(spec, 1000)
     assert set(held_out["task"].tolist()) == {5, 6} and held_out["seed"].max() < table["seed"].min()
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=4))
+def test_a_key_is_the_same_from_numbers_as_from_tensors(parts):
+    assert torch.equal(seeds.key(*parts), seeds.key(*map(torch.tensor, parts)))

@@ -8,5 +8,5 @@ trainer: {precision: float32}
 eval:
   record: 2
   sets:
-    metaworld: {env: {name: metaworld, id: reach-v3}}
+    metaworld: {env: {name: metaworld, id: reach-v3, max_steps: 100}}
 run: {steps: 20, eval_every: 20}
