@@ -76,7 +76,8 @@ class RobotPolicy:
         if not isinstance(request, Mapping):
             raise UserError(f"a request is a map, and this is a {type(request).__name__}. It reads {[*self._keys]}.")
         if missing := [name for name in self._keys if name not in request]:
-            raise UserError(f"the request lacks {', '.join(missing)}. It has: {', '.join(map(str, request))[:500]}.")
+            given = ", ".join(map(str, request))[:500] or "nothing"
+            raise UserError(f"the request lacks {', '.join(missing)}. It has: {given}.")
         return {key: self._column(name, key, request[name]) for name, key in self._keys.items()}
 
     async def act(self, obs: Columns, number: int) -> np.ndarray:
@@ -101,8 +102,10 @@ class RobotPolicy:
             array = np.asarray(value)
         found = f"and this is {list(array.shape)} {array.dtype}"
         if not key.endswith("image"):
-            if array.shape != shape or array.dtype.kind not in "biuf" or not (abs(array.astype(float)) < 1e38).all():
+            if array.shape != shape or array.dtype.kind not in "biuf":
                 raise UserError(f"{name} must be {list(shape)} finite numbers, {found}.")
+            if (bad := array[~(abs(array.astype(float)) < 1e38)]).size:
+                raise UserError(f"{name} must be {list(shape)} finite numbers, and this holds {bad[0]}.")
             return torch.from_numpy(array.astype(np.float32))[None]
         if array.dtype != np.uint8 or array.shape[2:] != (3,) or not array.size or max(array.shape) > _LONGEST_SIDE:
             raise UserError(f"{name} must be [height, width, 3] uint8, of at most {_LONGEST_SIDE} a side, {found}.")

@@ -138,7 +138,9 @@ class Gymnasium(Simulator):
             for name in numbered(key or "action", math.prod(space.shape))
         ]
         self._threshold = getattr(getattr(env, "spec", None), "reward_threshold", None)
-        self.steps_a_second = getattr(env, "metadata", {}).get("render_fps") or 20
+        step_seconds = getattr(getattr(env, "unwrapped", env), "dt", None)
+        known_rate = 1 / step_seconds if isinstance(step_seconds, float) and step_seconds > 0 else None
+        self.steps_a_second = known_rate or getattr(env, "metadata", {}).get("render_fps") or 20
         self.about = versions("gymnasium")
         if pixels:  # Gymnasium aims MuJoCo's camera at its first frame, which must be the same one in every slot
             self.reset(0, 0)

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from triga import UserError
 from triga.device import Compute
+from triga_envs.errors import suggest
 from triga_reasoning.config.text import CausalLMConfig
 from triga_reasoning.model import loading
 from triga_reasoning.model.tokens import Vocabulary
@@ -42,6 +43,8 @@ class ChatModel:
 
     def generate(self, prompt: str | list[dict[str, str]], **options: Any) -> str:
         """Return the reply to a user's text, or to a list of messages. The options are a request's, as `max_tokens`."""
+        if unknown := [key for key in options if key not in (*_RANGES, *_OTHERS)]:
+            raise UserError(f"generate has no option {unknown[0]}. {suggest(unknown[0], (*_RANGES, *_OTHERS))}")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return self.infer({"messages": messages, **options})["choices"][0]["message"]["content"]
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import subprocess
 import sys
 
@@ -74,7 +75,7 @@ def test_a_recording_gives_back_every_step_as_the_simulator_gave_it(tmp_path):
         "run.steps=2",
         "eval.episodes=8",
     )
-    assert lines[2]["loss/policy"] < lines[1]["loss/policy"] and "eval/loss" in lines[2]
+    assert lines[2]["eval/loss"] < lines[0]["eval/loss"] and lines[2]["grad_norm"] > 0
 
 
 def test_the_perceptron_imitates_a_recording_and_is_evaluated_in_the_simulator_as_it_trains(tmp_path, capsys):
@@ -83,6 +84,7 @@ def test_the_perceptron_imitates_a_recording_and_is_evaluated_in_the_simulator_a
         "eval.sets.metaworld.env=gymnasium",
         f"eval.sets.metaworld.{ARENA[1]}",
         "eval.sets.metaworld.env.processes=1",
+        "eval.sets.metaworld.env.max_steps=4",
     ]
     small = ["rollout.groups=256", "env.processes=1", "run.steps=12", "eval.record=0", "eval.episodes=16"]
     first, *_, last = train(tmp_path / "sft", "metaworld_sft_mlp", f"env.id={folder}", *simulator, *small)
@@ -98,6 +100,26 @@ def test_the_perceptron_imitates_a_recording_and_is_evaluated_in_the_simulator_a
     assert json.loads(capsys.readouterr().out)["sets"]["metaworld"]["success"] == last["eval/metaworld/success"]
     branch = train(tmp_path / "ppo", *ARENA, f"run.init_from={tmp_path / 'sft'}", "eval.episodes=16")
     assert branch[0]["eval/return"] == last["eval/metaworld/return"]
+    record(tmp_path / "own", tmp_path / "sft", status=2)
+    assert "`triga record RECIPE run.init_from=" in capsys.readouterr().err
+    record(tmp_path / "own", *ARENA, f"run.init_from={tmp_path / 'sft'}", "--episodes", 4)
+    assert "4 of the 4 that ran succeeded" in capsys.readouterr().err
+
+
+def test_a_data_set_that_lacks_the_bounds_of_its_actions_is_given_them_or_refused(tmp_path, caplog):
+    folder = record(tmp_path / "data", *ARENA, "--expert", "--episodes", 5)
+    sft = ["metaworld_sft_mlp", f"env.id={folder}", "rollout.groups=16", "env.processes=1", "run.steps=2"]
+    sft += ["eval.record=0", "eval.episodes=4"]
+    simulator = [f"eval.sets.metaworld.{setting}" for setting in ("env=gymnasium", ARENA[1], "env.processes=1")]
+    noted = train(tmp_path / "noted", *sft, *simulator)
+    (folder / "meta/triga.json").unlink()
+    bounds = ["env.action_low=[-0.5,-0.5]", "env.action_high=[0.5,0.5]"]
+    with pytest.raises(triga.UserError, match=re.escape("Fine-tune it with '{}' '{}'".format(*bounds))):
+        train(tmp_path / "given", *sft, *simulator)
+    assert train(tmp_path / "given", *sft, *simulator, *bounds) == noted
+    train(tmp_path / "raw", *sft, "eval.sets={}")
+    train(tmp_path / "branch", *ARENA, f"run.init_from={tmp_path / 'raw'}", "run.steps=0")
+    assert bounds[0] in caplog.text
 
 
 def test_a_runs_policy_is_recorded_and_only_its_successes_are_kept(tmp_path, capsys):
@@ -113,7 +135,7 @@ def test_a_runs_policy_is_recorded_and_only_its_successes_are_kept(tmp_path, cap
         assert policy.infer({"state": states[1]})["actions"][0] == pytest.approx(actions[1] / 2, abs=1e-6)
 
     record(tmp_path / "none", tmp_path / "run", "--successes", "--episodes", 1, "env.kwargs.tolerance=0", status=1)
-    assert "none of 20 episodes" in capsys.readouterr().err and not list(tmp_path.glob("*none*"))
+    assert "none of 20 episodes succeeded" in capsys.readouterr().err and not list(tmp_path.glob("*none*"))
     record(tmp_path / "few", tmp_path / "run", "--successes", "--episodes", 9, "env.kwargs.tolerance=0.15", status=1)
     assert 0 < len(demonstrations.read(str(tmp_path / "few"), (), False).lengths) < 9
 

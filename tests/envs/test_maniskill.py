@@ -259,6 +259,7 @@ def test_maniskills_own_demonstrations_give_what_its_simulator_does(mode, tmp_pa
     )
     ours.reset(0, 4)
     assert recording.task == "PushCube-v1" and np.array_equal(recording.numbers(0)[0], actions)
+    assert recording.controller == ours.about["controller"] == "pd_joint_delta_pos"
     assert mode == "state" or tuple(recording.state_names) == ours.state_names
     for step, action in enumerate(actions):
         recorded = recording.look(0, step) | {"state": recording.numbers(0)[1][step]}
@@ -274,10 +275,13 @@ def test_several_tasks_are_each_as_they_are_alone_with_one_state():
         both.reset(number, 3), alone.reset(0, 3)
         assert both.step(action) == alone.step(action) and both.step_info == alone.step_info
         own = alone.observe()["state"]
-        assert np.array_equal(both.observe()["state"], [*own, *[0] * (42 - len(own)), 1 - number, number])
+        assert np.array_equal(both.observe()["state"], [*own, *[0] * (42 - len(own)), number, 1 - number])
         assert len(alone.state_names) == len(own) and alone.action_names[-2:] == ("arm_6", "gripper")
-    assert both.state_names[-1] == "task_is_PickCube-v1" and "is_grasped" in both.step_info
-    with pytest.raises(UserError, match="an action has 8 numbers in PushCube-v1, and 16 in TwoRobotPickCube-v1"):
+    assert both.state_names[-1] == "task_is_PushCube-v1" and "is_grasped" in both.step_info
+    assert maniskill.make("+".join(reversed(tasks))).state_names == both.state_names
+    with pytest.raises(
+        UserError, match=r"an action has 8 numbers for \w+ in PushCube-v1, and 16 numbers .* in TwoRobot"
+    ):
         maniskill.make("PushCube-v1+TwoRobotPickCube-v1")
 
 

@@ -113,8 +113,11 @@ def test_in_a_browser_the_report_draws_plays_and_shows_model_text_as_text(text, 
             page.on(event, lambda what: heard.append(what))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(Path(tmp_path / "robot/report.html").as_uri())
-        assert sum(line.bounding_box()["width"] > 100 for line in page.locator("polyline").all()) >= 8
-        assert page.locator("video").count() == 4
+        assert sum(line.bounding_box()["width"] > 100 for line in page.locator("polyline:visible").all()) >= 8
+        by_step = page.locator("svg:visible").first.text_content()
+        page.locator("#by-experience").check()
+        assert page.locator("svg:visible").first.text_content() != by_step
+        assert page.locator("video").count() == 8  # two each of the first and last evaluation and training step
         for video in page.locator("video").all():
             video.scroll_into_view_if_needed()
             played = "v => new Promise(done => v.play().then(() => setTimeout(() => done(v.played.end(0)), 500)))"

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -78,6 +79,8 @@ def load_policy(path: Place, overrides: Overrides = None, *, step: Step = None) 
     """
     import torch
 
+    if not (step is None or step == "best" or isinstance(step, Integral)):
+        raise UserError(f'step={step!r} must be a whole number, or "best".')
     # Building seeds torch, and may start an environment in an event loop. The caller must notice neither.
     with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
         return thread.submit(deploy.load_policy, os.fspath(path), _written(overrides), step).result()

@@ -52,7 +52,9 @@ def add_step(parser: argparse.ArgumentParser) -> None:
             raise argparse.ArgumentTypeError(f"{text} is neither a step's number nor `best`")
         return text if text == "best" else int(text)
 
-    parser.add_argument("--step", type=step, metavar="N|best", help="of a run's checkpoints. Default: the newest")
+    parser.add_argument(
+        "--step", type=step, metavar="N|best", help="which of a run's checkpoints to use. Default: the newest"
+    )
 
 
 def _add_deployment(commands: argparse._SubParsersAction) -> None:

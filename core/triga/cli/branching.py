@@ -53,9 +53,7 @@ def take_weights(config: Config, folder: RunFolder, typed: Collection[str]) -> N
         return
     path = Path(config.run.init_from).expanduser()
     if path.resolve().is_relative_to(folder.initial.resolve()) or folder.path.resolve().is_relative_to(path.resolve()):
-        raise UserError(
-            f"run.dir={folder.path} and run.init_from={path} lie inside each other. Choose another run.dir."
-        )
+        raise UserError(f"run.dir={folder.path} would overlap run.init_from={path}. Choose another run.dir.")
     if (folder.initial / exports.CARD).exists():  # It was left by a start that failed.
         shutil.rmtree(folder.initial)
     with exports.writing(folder.initial) as partial:
@@ -65,12 +63,18 @@ def take_weights(config: Config, folder: RunFolder, typed: Collection[str]) -> N
         else:
             with _checkpoint(config) as (source, checkpoint):
                 progress.say(f"Starting from {checkpoint}")
-                deploy.write_export(source, checkpoint, partial, ExportOptions())
+                try:
+                    deploy.write_export(source, checkpoint, partial, ExportOptions())
+                except UserError as error:
+                    raise UserError(
+                        f"run.init_from={path} cannot be loaded with its own settings: {error}\nIf its files have "
+                        "moved, give `triga export` their new paths, and start from that export."
+                    ) from None
                 _write_critic(checkpoint, partial / "critic")
     card = exports.read_card(folder.initial)
     assert card
     if changed := _inherit(config, folder, card["policy"], typed):
-        progress.say(f"As there, {', '.join(changed)}.")
+        progress.say(f"To fit its weights, this run takes {', '.join(changed)}.")
     recipes.validate(config)
 
 
@@ -100,7 +104,8 @@ def _checkpoint(config: Config) -> Iterator[tuple[Config, Path]]:
     elif (path / "state.json").is_file():  # It has been copied out of its run, so this run's settings must fit it.
         yield deepcopy(config), path
     else:
-        raise UserError(f"run.init_from={path} is neither a run, a run's checkpoint nor an export.")
+        hint = "A published checkpoint goes in policy.path." if (path / "config.json").exists() else run.runs_inside()
+        raise UserError(f"run.init_from={path} is neither a run, a run's checkpoint nor an export. {hint}".strip())
 
 
 def _use_this_runs_code(config: Config, source: Config) -> None:

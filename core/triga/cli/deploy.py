@@ -98,9 +98,7 @@ def load_recipe(
         raise UserError(f"--step chooses among a run's checkpoints, and {recipe} is not a run.")
     config = recipes.build(recipe, overrides)
     if config.run.init_from:
-        raise UserError(
-            f"run.init_from needs a run's folder to work in. Name {config.run.init_from} in place of {recipe}."
-        )
+        raise UserError(f"leave out run.init_from, and name {config.run.init_from} in place of {recipe}.")
     validate(config)
     return config
 
@@ -127,6 +125,10 @@ def _open(
         trained = folder.checkpoint((reading or ExitStack()).enter_context(folder.holding(step)))
         config = resume.open_run(folder, overrides)
         return config, lambda: _trained_spec(config, trained), trained
+    if (folder.path / "state.json").is_file():
+        raise UserError(f"{target} is one checkpoint. Name its run, and choose the checkpoint by its step.")
+    if inner := folder.runs_inside():
+        raise UserError(f"{target} is neither an export nor a run. {inner}")
     if folder.path.is_dir() or (len(folder.path.parts) > 1 and not folder.path.exists()):
         raise UserError(
             f"{target} is neither an export nor a run. For a published checkpoint, name the recipe that has its "

@@ -71,6 +71,9 @@ def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, ov
         launch = cluster.launcher(cluster.plan(config).without_trainer(), folder)
         from triga import bad_values
         from triga.runner import checkpoint, evaluation
+        from triga.runtime import transfer
+
+        trained_on = exports.read_spec(folder.initial) if step is None else checkpoint.spec(folder.checkpoint(step))
 
         async def run() -> None:
             with Watchdog(config.run):
@@ -79,6 +82,8 @@ def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, ov
                         raise UserError("the environment has no held-out tasks to evaluate on.")
                     if step is not None:
                         await checkpoint.restore_engines(runtime, folder.checkpoint(step))
+                    if trained_on:
+                        transfer.warn_of_differences(trained_on, runtime.spec)
                     bad_value_log = bad_values.BadValueLog(runtime.spec, 0)
                     for each in eval_sets:
                         recordings = folder.recordings(each.place(name))

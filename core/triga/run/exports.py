@@ -25,6 +25,7 @@ def spec_to_json(spec: Spec) -> dict[str, Any]:
         **{name: getattr(spec, name) for name in _STORED_FIELDS},
         "action_ranges": ranges,
         **names,
+        **({"controller": spec.about["controller"]} if "controller" in spec.about else {}),
     }
 
 
@@ -33,6 +34,7 @@ def spec_from_json(stored_spec: Mapping[str, Any]) -> Spec:
     sizes = (shapes, tuple(stored_spec["action_shape"]), stored_spec["chunk"])
     rest = {"choices": tuple(stored_spec["choices"]), "upside_down": stored_spec["upside_down"]}
     rest |= {key: tuple(stored_spec.get(key, ())) for key in ("state_names", "action_names")}
+    rest["about"] = {"controller": stored_spec["controller"]} if "controller" in stored_spec else {}
     stored = stored_spec.get("action_ranges")  # Format 1 has none.
     ranges = None if stored is None else tuple(ActionRange(**each) for each in stored)
     return Spec([stored_spec["task"]], range(1), range(0), 0, *sizes, **rest, action_ranges=ranges)
@@ -46,6 +48,11 @@ def read_card(folder: Path) -> dict[str, Any] | None:
     if missing := [key for key in ("policy", "spec") if not isinstance(card.get(key), dict)]:
         raise UserError(f"{folder / CARD} is damaged: it has no {missing[0]}.")
     return card
+
+
+def read_spec(folder: Path) -> Spec | None:
+    """Return the outline of the environment that an export was trained on, or None if the folder is not an export."""
+    return spec_from_json(card["spec"]) if (card := read_card(folder)) else None
 
 
 def write_card(folder: Path, **contents: Any) -> None:

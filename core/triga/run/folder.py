@@ -88,6 +88,11 @@ class RunFolder:
     def is_run(self) -> bool:
         return self._identity.exists()
 
+    def runs_inside(self) -> str:
+        """Return a sentence that names a run directly inside this folder, as a sweep's are, or else nothing."""
+        inner = sorted(self.path.glob(f"*/{self._identity.name}"))
+        return f"Name one of the runs in it, such as {inner[0].parent}." if inner else ""
+
     def has_results(self) -> bool:
         """Whether it is a run that got as far as a line of metrics or a checkpoint."""
         return self.is_run() and self.config_file.exists() and (self._metrics.exists() or self.latest() is not None)
@@ -210,7 +215,7 @@ class RunFolder:
     def _choose(self, step: Step) -> int:
         saved = self.saved_steps() if self.is_run() and self.identity() else []
         if not saved:
-            raise UserError(f"{self.path} is not a run with a checkpoint.")
+            raise UserError(f"{self.path} is not a run with a checkpoint. {self.runs_inside()}".strip())
         if step == "best":
             return self._best_saved_step()
         if step is not None and step not in saved:

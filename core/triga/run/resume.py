@@ -98,6 +98,7 @@ def open_run(
     config, typed = recipes.build(str(folder.config_file), overrides), typed_keys(overrides)
     _find_moved_files(config, folder, typed)
     _keep_format_1_behaviour(config, folder, typed)
+    config.run.dir = str(folder.path)
     if overrides:
         validate(config)
     before, now = _stored_inputs(folder), Inputs.of(config)

@@ -18,7 +18,7 @@ from triga.bad_values import BadValueLog, Diverged, Flaw
 from triga.batch import EpisodeTable
 from triga.config import Config
 from triga.rollout.schedule import training_episodes
-from triga.run import progress, scores
+from triga.run import exports, progress, scores
 from triga.run.files import DiskFull
 from triga.run.folder import RunFolder
 from triga.runner import collection, evaluation
@@ -26,6 +26,7 @@ from triga.runner.checkpoint import Position, Saver
 from triga.runner.collection import Rollout
 from triga.runner.outputs import Outputs
 from triga.runner.pipeline import Pipeline
+from triga.runtime import transfer
 from triga.runtime.stopping import Watchdog, protected_task
 from triga.runtime.workers import Runtime
 from triga.seeds import Stream
@@ -106,6 +107,8 @@ class Runner:
 
     async def _step_zero(self) -> None:
         """Warm up, and evaluate the policy before any RL."""
+        if self._config.run.init_from and (source := exports.read_spec(self._folder.initial)):
+            transfer.warn_of_differences(source, self._runtime.spec)
         await self._start_critic()
         await self._runtime.publish(0)
         self._unlogged = await self._warm_up()

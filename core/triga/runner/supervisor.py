@@ -3,7 +3,8 @@
 import asyncio
 import gc
 import logging
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from triga.config import Config
 from triga.run import progress, resume
@@ -37,6 +38,20 @@ def train(config: Config, folder: RunFolder, launch: Launcher) -> None:
         raise
 
 
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """Free any earlier attempt's model, which reference cycles hold, and hide all that is left from the collector.
+
+    Otherwise each full collection walks all that torch has imported, and a step stands still for 0.15 s.
+    """
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 class _Supervisor:
     def __init__(self, config: Config, folder: RunFolder, launch: Launcher) -> None:
         self._config, self._folder, self._launch = config, folder, launch
@@ -51,10 +66,9 @@ class _Supervisor:
         """
         run, restarts, reached = self._config.run, 0, self._folder.latest()
         while True:
-            gc.collect()  # an earlier attempt's model is held by reference cycles
             watchdog = Watchdog(run)
             try:
-                with closing(watchdog):
+                with _heap_frozen(), closing(watchdog):
                     asyncio.run(self._attempt(watchdog))
                 return
             except Fault as fault:

@@ -10,6 +10,7 @@ from triga.config import Config, eval_sets
 from triga.rollout.collector import Collector
 from triga.rollout.engine import Engine
 from triga.rollout.turned import Turned
+from triga.runtime import transfer
 from triga.runtime.handle import Worker
 from triga.runtime.workers import EvalSet
 from triga_envs import Env, Spec, UserError
@@ -23,6 +24,8 @@ async def start_all(config: Config, spec: Spec, engine: Worker[Engine], start: S
     started = []
     for name, own in eval_sets.configs(config).items():
         try:
+            if any(name in names for names in spec.subsets):
+                raise UserError(f"a task or a data source has that name, and eval/{name}/ is its own. Choose another.")
             shared = eval_sets.shares_environment(config, own)
             eval_set = EvalSet(name, own, spec) if shared else EvalSet(name, own, *await start(name, own))
             _check(spec, eval_set.spec, await engine.call(_reads))
@@ -64,3 +67,6 @@ def _check(trained_on: Spec, offered: Spec, reads: Sequence[str] | None) -> None
         raise UserError(
             f"the policy's actions are not the choices, {list(offered.choices)}, that {offered.tasks[0]} has."
         )
+    if reason := transfer.misread_actions(trained_on, offered):
+        raise UserError(reason)
+    transfer.warn_of_renamed_numbers(trained_on, offered)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from triga import builders
 from triga.builders import EnvResources
-from triga.cli import deploy
+from triga.cli import branching, deploy
 from triga.config import Config, recipes
+from triga.config.overrides import typed_keys
 from triga.run import exports, progress, resume
 from triga.run.folder import RunFolder, Step
 from triga.runtime.stopping import handling_signals, stop_at_once
@@ -36,7 +37,11 @@ def record(
         stack.enter_context(handling_signals(stop_at_once))
         config, trained = _open(target, overrides, step, expert, stack)
         if not (isinstance(config.env, SimulatorConfig) and config.env.rewarded):
-            raise UserError(f"triga record needs a robot's simulator, and {target} has env={config.env.name}.")
+            hint = f" To record a fine-tuned policy, use `triga record RECIPE run.init_from={target}`."
+            raise UserError(
+                f"triga record needs a robot's simulator, and {target} has env={config.env.name}."
+                + (hint if trained and isinstance(config.env, SimulatorConfig) else "")
+            )
         try:
             from triga_embodied.record.recorder import Recorder
         except ModuleNotFoundError as error:
@@ -52,7 +57,8 @@ def record(
                         raise
                     ending = error
             if not recorder.kept:
-                raise RunError(f"none of {recorder.attempts} episodes could be kept, so nothing was written.")
+                lack = "succeeded" if successes and not recorder.successes else "was free of bad values"
+                raise RunError(f"none of {recorder.attempts} episodes {lack}, so nothing was written.")
             recorder.finish()
     progress.say(
         f"Recorded {recorder.kept} episodes, of {recorder.frames} frames, in {to}. "
@@ -70,9 +76,14 @@ def _open(
     """Return the settings, and the checkpoint to load, if any. `stack` keeps that from being removed."""
     folder = RunFolder(Path(target))
     if exports.read_card(folder.path):
-        raise UserError(f"{target} is an export, with no task. Record its run.")
+        raise UserError(f"{target} is an export, with no task. Use `triga record RECIPE run.init_from={target}`.")
     validate = recipes.validate_environment if expert else recipes.validate
     if not folder.path.is_dir():
+        config, typed = recipes.build(target, overrides), typed_keys(overrides)
+        if config.run.init_from and step is None:
+            branching.look_at_source(config, None, typed)
+            branching.take_weights(config, RunFolder(Path(stack.enter_context(TemporaryDirectory()))), typed)
+            return config, None
         return deploy.load_recipe(target, overrides, step, validate), None
     checkpoint = folder.checkpoint(stack.enter_context(folder.holding(step)))
     with resume.explaining_relative_paths(folder):

@@ -17,6 +17,7 @@ from triga.config import Config
 from triga.config.schema import within
 from triga_embodied.simulators.base import SimulatorBuilder, SimulatorConfig
 from triga_envs import Simulator
+from triga_envs.actions import ActionRange
 from triga_envs.adapters import demonstrations
 from triga_envs.adapters.demonstrations.recording import KEYS
 from triga_envs.errors import suggest
@@ -34,8 +35,13 @@ class DemonstrationsConfig(SimulatorConfig):
     """The data set's own names for `image`, `wrist_image`, `right_wrist_image`, `state` and `action`, where they are
     unusual. For `state` and `action`, a list of names is laid end to end."""
     held_out: Annotated[float, within(0, 0.5)] = 0.05
-    """The share of the demonstrations that is kept from training, to measure `eval/loss` on. It is at least one, but
-    none if there are fewer than five."""
+    """The share of the demonstrations that is kept from training, to measure `eval/loss` on. At least one
+    demonstration is, unless there are fewer than five."""
+    action_low: list[Any] | None = None
+    """The lower bound of each number of an action, or null where it has none. Set the bounds if the policy is to act
+    in `env=gymnasium`, which scales actions to them. A data set from `triga record` knows its own."""
+    action_high: list[Any] | None = None
+    """The upper bounds, to go with `env.action_low`."""
 
     rewarded: ClassVar[bool] = False
     format_1_values: ClassVar[Mapping[str, Any]] = {"held_out": 0.0}
@@ -54,6 +60,9 @@ class DemonstrationsConfig(SimulatorConfig):
                 yield f"env.columns.{key} is not a key. {suggest(key, KEYS)}"
             elif not isinstance(names, str) and not (is_list and key in ("state", "action")):
                 yield f"env.columns.{key}={names} must be a column's name. Only the state and the action take a list."
+        low, high = self.action_low or [], self.action_high or []
+        if len(low) != len(high) or not all(isinstance(bound, int | float | None) for bound in (*low, *high)):
+            yield "env.action_low and env.action_high must be lists of numbers, with one for each number of an action."
         if self.early_end != "terminate" or self.max_steps or self.train_max_steps:
             yield "env=demonstrations ends each episode after one chunk. Unset env.early_end and the time limits."
 
@@ -66,14 +75,17 @@ class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
     slot_mb = 1
 
     def factory(self) -> Callable[[], Simulator]:
-        options = self._pick("pixels", "held_out")
+        options: dict[str, Any] = self._pick("pixels", "held_out") | {"bounds": self._bounds()}
         return partial(demonstrations.make, self._place(), self.settings.columns, self.settings.chunk, **options)
 
     def sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Return action chunks and states to fit statistics on. See `Recording.sample`."""
-        return demonstrations.read(self._place(), demonstrations.choices(self.settings.columns)).sample(
-            self.settings.chunk
-        )
+        columns = demonstrations.choices(self.settings.columns)
+        return demonstrations.read(self._place(), columns, bounds=self._bounds()).sample(self.settings.chunk)
+
+    def _bounds(self) -> tuple[ActionRange, ...]:
+        pairs = zip(self.settings.action_low or (), self.settings.action_high or (), strict=True)
+        return tuple(ActionRange(low, high, "float32") for low, high in pairs)
 
     def _place(self) -> str:
         local = Path(self.settings.id).expanduser()

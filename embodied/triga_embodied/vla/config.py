@@ -50,8 +50,8 @@ class VLAConfig(PolicyConfig):
     crop: Annotated[float, within(0.1, 1)] = 1.0
     """The share of each frame's area that is kept, at its centre."""
     augment: Annotated[str, one_of("none", "openvla", "openpi")] = "none"
-    """Whose random crops and colour changes the frames of demonstrations get. `openvla` is also OFT's, and goes with
-    `policy.crop=0.9`, which then applies only to frames that are not augmented."""
+    """The random crops and colour changes for the frames of demonstrations, named after their authors. `openvla` is
+    also OFT's. It goes with `policy.crop=0.9`, which then applies only to frames that are not augmented."""
     statistics: str = "checkpoint"
     """Where the statistics that normalise actions and state come from: `checkpoint`, the path of a JSON file, `fit` to
     measure them on env=demonstrations, or `unit` to scale nothing."""

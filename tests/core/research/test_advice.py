@@ -15,9 +15,9 @@ import gymnasium, own_env
 def unpaid():
     return gymnasium.wrappers.TransformReward(own_env.Reach(), lambda reward: 0.0)
 
-def in_millimetres():
+def scaled(limit=0.1):
     env = own_env.Reach()
-    env.action_space = gymnasium.spaces.Box(-0.001, 0.001, (2,))
+    env.action_space = gymnasium.spaces.Box(-limit, limit, (2,))
     return env
 """
 
@@ -45,11 +45,20 @@ def test_a_learning_rate_100_times_too_high(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_wrong_action_scale(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("setting", "sign"),
+    [
+        ("env.kwargs.limit=0.001", "too narrow"),
+        ("env.kwargs.limit=10.0", "too wide"),
+        ("policy.log_std=2", "saturated"),
+    ],
+)
+def test_a_wrong_action_scale(setting, sign, tmp_path, capsys):
     (tmp_path / "broken.py").write_text(REACH)
-    train(tmp_path / "run", "gymnasium_ppo_mlp", f"env.id={tmp_path}/broken.py:in_millimetres", "run.eval_every=0")
+    broken = [f"env.id={tmp_path}/broken.py:scaled", setting]
+    train(tmp_path / "run", "gymnasium_ppo_mlp", *broken, "run.eval_every=0")
     (said,) = advised(tmp_path / "run", capsys)
-    assert "actions are saturated" in said and "action space of env.id" in said
+    assert sign in said and "action space of env.id" in said
 
 
 def test_an_answer_format_that_is_never_marked(text, tmp_path, capsys):

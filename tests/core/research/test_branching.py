@@ -9,7 +9,10 @@ import torch
 from arena import ARENA
 from common import ROOT, same, train, weights
 from triga import UserError, cli
+from triga.run import exports
 from triga.run.folder import RunFolder
+from triga.runtime import transfer
+from triga_envs import Spec
 from vlas import L1
 
 ONLY_THE_START = ["run.steps=0", "run.seed=5"]
@@ -36,7 +39,7 @@ def test_a_branch_takes_another_algorithm_and_outlives_its_source(robot, tmp_pat
     train(tmp_path / "source", robot, "policy.width=8", "algorithm=sft")
     settings = [f"run.init_from={tmp_path / 'source'}", "algorithm.kl_coef=0.1", "optim.lr=0.01", "run.eval_every=1"]
     unbroken = train(tmp_path / "unbroken", robot, *settings, "run.steps=4")
-    assert "As there, policy.width=8." in capsys.readouterr().err
+    assert "this run takes policy.width=8." in capsys.readouterr().err
     assert unbroken[1]["loss/kl"] == pytest.approx(0, abs=1e-7) and unbroken[4]["loss/kl"] > 1e-5
     train(tmp_path / "branch", robot, *settings)
     shutil.rmtree(tmp_path / "source")
@@ -56,6 +59,25 @@ def test_layers_that_do_not_fit_a_new_robot_start_afresh_with_a_warning(tmp_path
     flat, fresh, solid = weights(tmp_path / "flat", 2), weights(tmp_path / "fresh", 0), weights(tmp_path / "solid", 0)
     assert all(torch.equal(solid[name], (flat if name.startswith("actor.2.") else fresh)[name]) for name in solid)
     assert "start afresh: actor.0, actor.4, log_std, standardize." in caplog.text and "the critic of" in caplog.text
+
+
+def test_another_width_is_refused(robot, tmp_path):
+    train(tmp_path / "source", robot, "policy.width=8")
+    with pytest.raises(UserError, match=r"policy.width=4 does not fit the weights to start from, which have 8"):
+        train(tmp_path / "run", robot, f"run.init_from={tmp_path / 'source'}", "policy.width=4")
+
+
+def test_another_controller_or_task_code_is_noticed_in_an_exports_outline(caplog):
+    def outline(controller, task):
+        names = {"state_names": ("state_0", f"task_is_{task}"), "about": {"controller": controller}}
+        return Spec([task], range(1), range(0), 0, {"state": (2,)}, (8,), **names)
+
+    stored = exports.spec_from_json(json.loads(json.dumps(exports.spec_to_json(outline("pd_joint_pos", "Push")))))
+    transfer.warn_of_differences(stored, outline("pd_joint_pos", "Push"))
+    assert not caplog.records
+    transfer.warn_of_differences(stored, outline("pd_joint_delta_pos", "Pull"))
+    assert "Set env.kwargs.control_mode=pd_joint_pos." in caplog.text
+    assert "number 1 of the state was task_is_Push in training, and is task_is_Pull" in caplog.text
 
 
 def test_another_log_std_replaces_the_learned_one(robot, tmp_path):
@@ -113,7 +135,7 @@ def test_a_source_that_cannot_be_started_from_is_refused_and_nothing_is_written(
     source = tmp_path / "source"
     train(source, robot)
     for recipe, settings, message in [
-        (robot, [f"run.init_from={tmp_path}"], "neither a run, a run's checkpoint nor an export"),
+        (robot, [f"run.init_from={tmp_path}"], "nor an export. Name one of the runs in it, such as .*source"),
         (robot, [f"run.init_from={source}/checkpoints/step_9"], "no checkpoint of step 9. It has: 1, 2"),
         (text, [f"run.init_from={source}"], "is of policy=mlp, and this run has policy=causal_lm"),
         (robot, [f"run.init_from={source}", f"policy.weights={source}"], "both say which weights"),

@@ -96,6 +96,11 @@ def test_a_mistake_in_a_set_is_named_before_any_step(setting, message, tmp_path)
     assert not (tmp_path / "run").exists()
 
 
+def test_a_set_cannot_take_the_name_of_a_task(tmp_path):
+    with pytest.raises(UserError, match=r"eval.sets.far: a task or a data source has that name"):
+        train(tmp_path / "run", *ARENA, "env.kwargs.tasks=[near,far]", "eval.sets.far.eval.episodes=2")
+
+
 def test_fine_tuning_can_name_a_simulator_which_then_gets_a_gpu_to_render_on():
     fine_tuning = ["libero_sft_pi0", ["policy.path=owner/model"]]
     assert not place(recipes.load(*fine_tuning), Cluster(1, 2)).by_role["env"][0].gpus

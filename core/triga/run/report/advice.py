@@ -118,9 +118,27 @@ def _useless_critic(run: Run) -> str | None:
     explained = run.values("explained_variance")
     if len(explained) < _CRITIC_STEPS or _late(explained) > 0.05 or not _fails(run):
         return None
+    unclip = " Returns far above 1 need algorithm.value_clip=null." if run.settings.get("algorithm.value_clip") else ""
     return (
-        f"The critic explains nothing: explained_variance is {_late(explained):.2f}. Raise optim.value_lr, set "
-        "algorithm.value_clip=null if returns are far above 1, or give it a start with optim.critic_only_steps."
+        f"The critic explains nothing: explained_variance is {_late(explained):.2f}. Raise optim.value_lr, or give it "
+        f"a start with optim.critic_only_steps.{unclip}"
+    )
+
+
+def _misscaled_actions(run: Run) -> str | None:
+    """Catch actions that are too weak to matter, or too strong to aim with. Neither need saturate."""
+    rewards, explained = run.values("reward"), _late(run.values("explained_variance"))
+    if len(rewards) < _CRITIC_STEPS or explained < 0.9 or not _fails(run) or not run.values("action/saturated"):
+        return None
+    # Where nothing has ever succeeded, a reward that rose and then levelled off may be all that there is to earn.
+    stalled = rewards[len(rewards) // 2 :] if any(run.values("success")) else rewards
+    noise = fmean(abs(after - before) for before, after in pairwise(stalled))
+    half = len(stalled) // 2
+    if abs(fmean(stalled[half:]) - fmean(stalled[:half])) > 1.5 * noise or _late(run.values("success")) > 0.1:
+        return None
+    return (
+        f"The reward has not moved in {len(stalled)} steps, though the critic predicts it well. Check the actions' "
+        "scale: the action space of env.id may be too narrow for them to matter, or too wide to aim with."
     )
 
 
@@ -173,6 +191,7 @@ _RULES: dict[str, Callable[[Run], str | None]] = {
     "large updates": _large_updates,
     "entropy": _collapsing_entropy,
     "saturation": _saturated_actions,
+    "scale": _misscaled_actions,
     "critic": _useless_critic,
     "flat groups": _flat_groups,
     "cut off": _cut_off,
@@ -181,8 +200,9 @@ _RULES: dict[str, Callable[[Run], str | None]] = {
 }
 _EXPLAINS = {
     "no answer": ("no reward", "flat groups", "critic", "cut off"),
-    "no reward": ("flat groups", "critic"),
-    "large updates": ("saturation", "critic", "flat groups"),
+    "no reward": ("flat groups", "critic", "scale"),
+    "large updates": ("saturation", "scale", "critic", "flat groups"),
+    "saturation": ("scale",),
 }
 """For a cause, the symptoms that follow from it. Advice on those would only mislead."""
 

@@ -126,7 +126,7 @@ def command(targets: Sequence[str], to: str | None) -> None:
     file, runs = write_for(targets, to)
     for seeds in (seeds for seeds in by_experiment(runs) if len(seeds) > 1):
         for label, step, figures in _over_seeds(seeds):
-            progress.say(f"{', '.join(run.name for run in seeds)}: {label} at step {step}: {figures}")
+            progress.say(f"Runs {', '.join(run.name for run in seeds)}: {label} at step {step}: {figures}")
     for run in runs:
         for warning in advice.warnings(run):
             progress.say(f"{run.name}: {warning}")

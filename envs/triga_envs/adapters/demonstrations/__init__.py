@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from triga_envs.actions import ActionRange
 from triga_envs.adapters.demonstrations.recording import Recording, reading
 from triga_envs.adapters.demonstrations.replay import Replay
 from triga_envs.errors import UserError, not_installed
@@ -11,6 +12,8 @@ from triga_envs.simulator import Simulator
 
 Choices = tuple[tuple[str, str | tuple[str, ...]], ...]
 """Pairs of an observation's key, or `action`, and the data set's name for it. Several names are laid end to end."""
+Bounds = tuple[ActionRange, ...]
+"""The range of each number of an action, in place of any that the data set notes."""
 
 
 def choices(columns: Mapping[str, str | Sequence[str]]) -> Choices:
@@ -18,15 +21,30 @@ def choices(columns: Mapping[str, str | Sequence[str]]) -> Choices:
 
 
 def make(
-    path: str, columns: Mapping[str, str | Sequence[str]], chunk: int, *, pixels: bool = True, held_out: float = 0.0
+    path: str,
+    columns: Mapping[str, str | Sequence[str]],
+    chunk: int,
+    *,
+    pixels: bool = True,
+    held_out: float = 0.0,
+    bounds: Bounds = (),
 ) -> Simulator:
-    recording = read(path, choices(columns), pixels)
+    recording = read(path, choices(columns), pixels, bounds)
     return Replay(recording, recording.task or Path(path).name, chunk, pixels, held_out)
 
 
 @cache
-def read(path: str, chosen: Choices, pixels: bool = True) -> Recording:
+def read(path: str, chosen: Choices, pixels: bool = True, bounds: Bounds = ()) -> Recording:
     """Open a LeRobot data set, or some HDF5 files. With `pixels`, they must have frames."""
+    recording = _open(path, chosen, pixels)
+    if bounds and any(recording.lengths):
+        if len(bounds) != (size := recording.recorded_numbers(0)[0].shape[1]):
+            raise UserError(f"env.action_low has {len(bounds)} numbers, and an action of {path} has {size}.")
+        recording.action_ranges = bounds
+    return recording
+
+
+def _open(path: str, chosen: Choices, pixels: bool) -> Recording:
     place = Path(path).expanduser()
     columns = {key: [names] if isinstance(names, str) else list(names) for key, names in chosen}
     try:

@@ -40,7 +40,7 @@ class Hdf5(Recording):
         self._cameras = {key: name for key, name in _CAMERAS.items() if name in offered} | named
         self._state = columns.get("state") or [name for name in _STATE if name in offered]
 
-    def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+    def recorded_numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         file, name, _ = self._episodes[episode]
         with reading(file), h5py.File(file) as opened:
             demo = opened["data"][name]

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.parquet as parquet
 from PIL import Image
 
-from triga_envs.actions import ActionRange, ActionScale, numbered
+from triga_envs.actions import ActionRange, numbered
 from triga_envs.adapters.demonstrations.recording import (
     KEYS,
     Columns,
@@ -24,7 +24,7 @@ from triga_envs.adapters.demonstrations.recording import (
 from triga_envs.errors import UserError
 
 SIMULATOR_FILE = "meta/triga.json"
-"""Where `triga record` notes how the simulator differs from what a LeRobot data set holds."""
+"""Where `triga record` notes what a LeRobot data set has no place for, such as the bounds of the actions."""
 
 
 class _Episode(NamedTuple):
@@ -67,16 +67,13 @@ class LeRobot(Recording):
         if len(self._episodes) < info.get("total_episodes", 0):
             raise UserError(f"{folder} has {len(self._episodes)} of its {info['total_episodes']} episodes under data/.")
 
-    def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+    def recorded_numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         number, file, first = self._episodes[episode]
         wanted = [self._columns["action"], self._columns.get("state", [])]
         with reading(file):
             rows = _slice(file, [*wanted[0], *wanted[1]], first, self.lengths[episode]).to_pydict()
             commands, states = (joined([rows[name] for name in names]) for names in wanted)
-            commands, states = checked(commands, states, f"{file}: episode {number}")
-        if self.action_ranges:
-            return ActionScale(self.action_ranges, self.choices).inverse(commands).astype(np.float32), states
-        return commands, states
+            return checked(commands, states, f"{file}: episode {number}")
 
     def look(self, episode: int, step: int) -> dict[str, Any]:
         number, file, first = self._episodes[episode]
@@ -104,6 +101,7 @@ class LeRobot(Recording):
             self.task, self._has_instructions = noted["task"], noted["has_instructions"]
             self.upside_down, self.choices = noted["upside_down"], tuple(noted["choices"])
             self.action_ranges = tuple(ActionRange(**each) for each in noted["action_ranges"])
+            self.controller = noted.get("controller")
             return {key: [name] for key, name in noted["cameras"].items()}
 
     def _picture(self, cell: Mapping[str, Any]) -> np.ndarray:

@@ -93,6 +93,7 @@ class LeRobotWriter:
             "has_instructions": "instruction" in spec.shapes,
             "cameras": self._cameras,
             "upside_down": spec.upside_down,
+            "controller": spec.about.get("controller"),
             "choices": spec.choices,
             "action_ranges": [each._asdict() for each in spec.action_ranges or ()],
         }

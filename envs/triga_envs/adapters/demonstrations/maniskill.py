@@ -30,7 +30,8 @@ class ManiSkillTrajectories(Recording):
                 if not names or not (layout := _layout(opened[names[0]], columns, pixels, file)):
                     continue
                 about = _about(file)
-                layouts[file] = layout, about.get("env_kwargs", {}).get("control_mode")
+                self.controller = about.get("env_kwargs", {}).get("control_mode")
+                layouts[file] = layout, self.controller
                 self._tasks[file] = about.get("env_id", file.stem)
                 self._columns = {key: list(parts) for key, parts in layout.items()}
                 self.state_names = [name for part, shape in layout["state"].items() for name in _names(part, shape)]
@@ -40,9 +41,14 @@ class ManiSkillTrajectories(Recording):
                         self.lengths.append(length)
         _check_alike(layouts, files, pixels)
         tasks = set(self._tasks.values())
+        if len(tasks) > 1 and not pixels and all(file.with_suffix(".json").exists() for file in self._tasks):
+            raise UserError(
+                f"env.id holds the tasks {' and '.join(sorted(tasks))}, which a state does not tell apart. Name the "
+                "files of one task, or set env.pixels=true, which gives each task's name as its instruction."
+            )
         self.task = tasks.pop() if len(tasks) == 1 else None
 
-    def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+    def recorded_numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         """Return an episode's actions and states. The observation after its last action is left out."""
         (file, name), length = self._episodes[episode], self.lengths[episode]
         with reading(file), h5py.File(file) as opened:
@@ -107,7 +113,8 @@ def _check_alike(layouts: dict[Path, Any], files: Sequence[Path], pixels: bool) 
         raise UserError(
             f"{files[0]} has no {'frames' if pixels else 'state'}, which env.pixels={str(pixels).lower()} needs. "
             f"ManiSkill adds them with `python -m mani_skill.trajectory.replay_trajectory --traj-path {files[0]} "
-            f"--obs-mode {'rgb' if pixels else 'state'} --use-env-states --save-traj`."
+            f"--obs-mode {'rgb' if pixels else 'state'} --use-env-states --save-traj`. That writes a new file beside "
+            "this one, so set env.id to their folder."
         )
     first, *others = layouts
     if other := next((file for file in others if layouts[file] != layouts[first]), None):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from triga_envs.actions import ActionRange
+from triga_envs.actions import ActionRange, ActionScale
 from triga_envs.errors import UserError, refuse_lfs_pointer, suggest
 
 KEYS = ("image", "wrist_image", "right_wrist_image", "state", "action")
@@ -28,16 +28,24 @@ class Recording(ABC):
     state_names: Sequence[str] = ()
     action_names: Sequence[str] = ()
     action_ranges: tuple[ActionRange, ...] = ()
+    controller: str | None = None
     choices: tuple[int, ...] = ()
-    """This and the three before it are those of the simulator that was recorded, where they are known."""
+    """This and the four before it are those of the simulator that was recorded, where they are known."""
 
     @abstractmethod
-    def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+    def recorded_numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         """Return an episode's actions and states, each [steps, dimensions]. Without a state, that has no dimensions."""
 
     @abstractmethod
     def look(self, episode: int, step: int) -> dict[str, Any]:
         """Return the frames of one step of an episode, and any `instruction`."""
+
+    def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return `recorded_numbers`, with the actions that a policy must give for the recorded commands."""
+        commands, states = self.recorded_numbers(episode)
+        if self.action_ranges:
+            return ActionScale(self.action_ranges, self.choices).inverse(commands).astype(np.float32), states
+        return commands, states
 
     def sample(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:
         """Return chunks and the states that they start from, spread evenly, to measure statistics on.

@@ -36,6 +36,7 @@ class Replay(Simulator):
         self.action_shape = actions.shape[1:]
         self.state_names, self.action_names = recording.state_names, recording.action_names
         self.action_ranges, self.choices = recording.action_ranges, recording.choices
+        self.about = {"controller": recording.controller} if recording.controller else {}
 
     def time_limit(self, task: int) -> int:
         return self._chunk

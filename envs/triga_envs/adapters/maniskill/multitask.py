@@ -1,7 +1,7 @@
 """Several ManiSkill tasks as one environment, with either physics. Every slot has an instance of each task.
 
-The tasks' states are padded with zeros to the widest. Without cameras, a one-hot vector that says the task follows.
-With cameras the instruction says it, and a task that has none gives its name.
+The tasks' states are padded with zeros to the widest. Without cameras, the state ends with a one-hot vector of the
+task, in the order of the tasks' names. With cameras the instruction tells the task, and is its name if it has none.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,36 +18,41 @@ from triga_envs.errors import UserError
 from triga_envs.host.episode import shapes_of
 from triga_envs.host.rules import Rules
 from triga_envs.host.video import Video
-from triga_envs.protocol import End, Obs, Packed, Starts, Step
+from triga_envs.protocol import End, Obs, Packed, Spec, Starts, Step
 from triga_envs.simulator import Outcome, Simulator
 
 
 class _SharedState:
     """The one `state` that all the tasks give. `shapes` are those of each task's own observations."""
 
-    def __init__(self, tasks: Sequence[str], shapes: Sequence[Mapping[str, tuple]], actions: Sequence[tuple]) -> None:
+    def __init__(
+        self, tasks: Sequence[str], shapes: Sequence[Mapping[str, tuple]], robots: Sequence[Simulator | Spec]
+    ) -> None:
+        actions = [f"{robot.action_shape[0]} numbers for {robot.about['controller']}" for robot in robots]
         frames = [{key: shape for key, shape in each.items() if key.endswith("image")} for each in shapes]
         for task, own_frames, action in zip(tasks, frames, actions, strict=True):
             if action != actions[0]:
                 raise UserError(
-                    f"env.id: an action has {actions[0][0]} numbers in {tasks[0]}, and {action[0]} in {task}. Give "
+                    f"env.id: an action has {actions[0]} in {tasks[0]}, and {action} in {task}. Give "
                     "them one robot and controller, with env.kwargs.robot_uids and env.kwargs.control_mode."
                 )
             if own_frames != frames[0]:
                 raise UserError(
-                    f"env.id: {tasks[0]} observes {frames[0]}, and {task} observes {own_frames}. Choose cameras that "
-                    "they share with env.cameras, and one size with env.kwargs.sensor_configs.width and .height."
+                    f"env.id: {tasks[0]} observes {frames[0]}, and {task} observes {own_frames}. Choose sensors that "
+                    "they share, as in env.cameras=[base_camera], and one size with env.kwargs.sensor_configs.width "
+                    "and .height."
                 )
         self.has_cameras = bool(frames[0])
         self._widest = max(each["state"][0] for each in shapes)
-        one_hot = [] if self.has_cameras else [f"task_is_{task}" for task in tasks]
+        one_hot = [] if self.has_cameras else [f"task_is_{task}" for task in sorted(tasks)]
+        self._places = [self._widest + sorted(tasks).index(task) for task in tasks]
         self.names = (*numbered("state", self._widest), *one_hot)
 
     def of(self, states: Tensor, task: int) -> Tensor:
         """Turn one task's [slots, its own width] states into shared ones."""
         shared = torch.nn.functional.pad(states, (0, len(self.names) - states.shape[1]))
         if not self.has_cameras:
-            shared[:, self._widest + task] = 1
+            shared[:, self._places[task]] = 1
         return shared
 
 
@@ -60,7 +65,7 @@ class MultiTask(Simulator):
         for simulator in simulators:
             simulator.reset(0, 0)
         shapes = [shapes_of(simulator.observe()) for simulator in simulators]
-        self._state = _SharedState(self.tasks, shapes, [simulator.action_shape for simulator in simulators])
+        self._state = _SharedState(self.tasks, shapes, simulators)
         self.action_shape, self.saturation_limits = first.action_shape, first.saturation_limits
         self.state_names, self.action_names = self._state.names, first.action_names
         self.about, self.steps_a_second = first.about, first.steps_a_second
@@ -105,7 +110,7 @@ class BatchedMultiTask:
             own_rules = [replace(rules, instructions=one) for one in each]
         self._scenes = [batched(task, own) for task, own in zip(tasks, own_rules, strict=True)]
         specs = [scene.spec for scene in self._scenes]
-        self._state = _SharedState(names, [spec.shapes for spec in specs], [spec.action_shape for spec in specs])
+        self._state = _SharedState(names, [spec.shapes for spec in specs], specs)
         first = specs[0]
         instruction: dict[str, tuple] = {"instruction": ()} if self._state.has_cameras else {}
         self.spec = rules.spec(
