@@ -47,6 +47,13 @@ def text(tmp_path_factory, tiny_model):
 
 
 @pytest.fixture(scope="session")
+def parrot(tmp_path_factory):
+    import parrot
+
+    return parrot.write(tmp_path_factory.mktemp("parrot"))
+
+
+@pytest.fixture(scope="session")
 def robot(tmp_path_factory):
     """A recipe file: a perceptron on the toy simulator."""
     path = tmp_path_factory.mktemp("robot") / "robot.yaml"

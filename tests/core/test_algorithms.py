@@ -86,3 +86,7 @@ def test_a_huge_log_ratio_gives_a_finite_gradient():
 def test_learning_rate_schedule(decay, expected):
     config = OptimConfig(warmup_steps=2, decay=decay, decay_steps=5)
     assert [lr_scale(config, step, run_steps=99) for step in range(1, 8)] == pytest.approx(expected)
+
+
+def test_a_warm_up_can_be_a_share_of_the_run():
+    assert [lr_scale(OptimConfig(warmup_fraction=0.25), step, run_steps=17) for step in (1, 4, 5)] == [0.25, 1, 1]

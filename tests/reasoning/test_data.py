@@ -24,6 +24,7 @@ from triga_reasoning.data import DataConfig, answer_text, rows
 from triga_reasoning.data.formats.textfile import json_rows
 
 MESSAGES = [{"role": "user", "content": "2+2?"}]
+CHOOSING = "2+2?\n\nA. 3\nB. 4\n\nAnswer with the letter of the right choice."
 WORKED = "So \\boxed{4}."
 ONE, TWO = b"\x89PNG one", b"\x89PNG two"
 IMAGE = {"type": "image"}
@@ -84,7 +85,7 @@ def text(words):
         ),
         ({"messages": [*MESSAGES, {"role": "assistant", "content": WORKED}]}, MESSAGES, "4", WORKED),
         ({"problem": "q", "messages": [*MESSAGES, {"role": "assistant", "content": WORKED}]}, "q", "4", WORKED),
-        ({"problem": "2+2?", "choices": ["3", "4"], "answer": "4", "ground_truth": "B"}, "2+2?", "4", None),
+        ({"problem": "2+2?", "choices": ["3", "4"], "answer": "4", "ground_truth": "B"}, CHOOSING, "B", None),
         ({"problem": "A. 3 B. 4", "choices": ["3", "4"], "answer": "B"}, "A. 3 B. 4", "B", None),
     ],
 )
@@ -122,7 +123,7 @@ def test_row_layouts_in_every_format(row, prompt, gold, solution, tmp_path):
         ('{"messages": [{"from": "human"}], "answer": 1}', "without a role"),
         ('{"messages": [{"role": "user", "content": [{"type": "video"}]}], "answer": 1}', "neither text nor an image"),
         ('{"question": "\\ud83d", "answer": 1}', "half of a character"),
-        ('{"question": "<image>q", "answer": 1}', "1 <image> in its question, but 0 images"),
+        ('{"question": "<image>q", "figure": "a.png", "answer": 1}', "1 <image> in its question, but 0 images"),
         ('{"question": "q", "image": "gone.png", "answer": 1}', r"gone\.png, which cannot be read"),
         ('{"question": "q", "image": "data:image;base64,!", "answer": 1}', "not valid base64"),
     ],
@@ -426,7 +427,9 @@ def triga_data(*arguments):
 
 
 def as_written(problems):
-    return [replace(problem, name="", prompt=problem.messages(DataConfig.instruction)) for problem in problems]
+    return [
+        replace(problem, name="", reply=None, prompt=problem.messages(DataConfig.instruction)) for problem in problems
+    ]
 
 
 def test_the_command_prints_what_training_reads(tmp_path, capsys):
@@ -475,7 +478,7 @@ def test_parquet_keeps_unlike_rows_and_is_never_overwritten(tmp_path):
         ("gsm8k:test", 1319, "18", 0),
         ("verl_parquet/gsm8k_test.parquet", 1319, "18", 0),
         ("math500/test.jsonl", 500, "\\left( 3, \\frac{\\pi}{2} \\right)", 0),
-        ("geometry3k", 10, "80", 1),
+        ("geometry3k", 10, "D", 1),
     ],
 )
 def test_public_sets_are_read_whole_and_written_in_verls_schema(test_data, source, count, first, images, tmp_path):

@@ -23,6 +23,14 @@ def test_long_prompts_are_counted_and_dropped(text, tmp_path, caplog):
         train(tmp_path / "none", text, "data.max_prompt_tokens=2")
 
 
+def test_repeats_of_a_prompt_are_counted_and_keep_their_own_answers(text, tmp_path, caplog):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "ab"[n % 2], "answer": n} for n in range(6)])
+    train(tmp_path / "run", text, f"data.eval={rows}", "run.steps=0", "eval.record=6")
+    assert "data.eval: 4 of 6 rows repeat an earlier prompt" in caplog.text
+    kept = [json.loads((tmp_path / f"run/episodes/step_0/episode_{n}.json").read_text()) for n in range(6)]
+    assert [(each["prompt"][0], each["gold"]) for each in kept] == [("ab"[n % 2], str(n)) for n in range(6)]
+
+
 def with_reward(text, tmp_path, source, *settings):
     (tmp_path / "mine.py").write_text(source)
     return train(tmp_path / "run", text, f"reward.function={tmp_path}/mine.py:score", "run.steps=1", *settings)
@@ -34,7 +42,7 @@ def test_a_reward_function_gets_verls_keywords(text, tmp_path):
         assert (data_source, type(solution_str), ground_truth) == ("src", str, [4])
         return {"score": extra_info["pay"]}"""
     (line,) = with_reward(text, tmp_path, source, f"data.train={write_rows(tmp_path / 'rows.jsonl', [row])}")
-    assert (line["reward"], line["success"]) == (7, 0)
+    assert (line["reward"], line["success"]) == (7, 1)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +102,7 @@ def test_avg_and_pass_at_k(text, tmp_path, monkeypatch):
         return grader.Verdict(gold in "01" and len(completion) % 2 == 0 and completion < "P", completion, None)
 
     monkeypatch.setattr(grader.Grader, "grade", grade)
-    (line,) = train(tmp_path, text, "run.steps=0", "eval.samples=8", "eval.temperature=1")
+    (line,) = train(tmp_path, text, "run.steps=0", "eval.samples=8", "eval.temperature=1", "reward.function=null")
     episodes = json.loads((tmp_path / "eval/step_0.json").read_text())["episodes"]
     assert [episode["task"] for episode in episodes] == [f"test.jsonl:{row}" for row in range(1, 6) for _ in range(8)]
     assert line["eval/pass@8"] == 2 / 5 > line["eval/avg@8"] == sum(episode["success"] for episode in episodes) / 40

@@ -23,6 +23,12 @@ def clipped_surrogate(
     return loss, loss != plain
 
 
+def cispo(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """Return CISPO's loss for each token, and whether its weight was clipped. Every token keeps a gradient."""
+    weights = ratios.detach().clamp(1 - low, 1 + high)
+    return -weights * advantages * ratios.log(), weights != ratios
+
+
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None, delta: float) -> Tensor:
     """Return the critic's Huber loss. With `clip`, moving further than that from the old value earns nothing."""
     loss = huber_loss(values, returns, reduction="none", delta=delta)

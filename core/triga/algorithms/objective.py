@@ -255,4 +255,6 @@ def _surrogate(
     """Return each token's policy-gradient loss, and whether a clip removed its gradient."""
     if config.loss:
         return own_loss(config.loss)(ratios, advantage, logprobs), None
+    if config.surrogate == "cispo":
+        return losses.cispo(ratios, advantage, config.clip_low, config.clip_high)
     return losses.clipped_surrogate(ratios, advantage, config.clip_low, config.clip_high, config.dual_clip)

@@ -37,6 +37,9 @@ class AlgorithmConfig:
     ratio_per_token: bool = False
     """Whether the ratio of each unit of `algorithm.ratio` is the geometric mean of its tokens' ratios, as in GSPO.
     Otherwise it is their product."""
+    surrogate: Annotated[str, one_of("ppo", "cispo")] = "ppo"
+    """What a clipped ratio does. Under `ppo` its token loses its gradient. Under `cispo` it only caps the weight of
+    that gradient."""
     clip_low: Fraction = 0.2
     """The ratio is clipped below at 1 - `algorithm.clip_low`."""
     clip_high: NonNegative = 0.2
@@ -118,6 +121,10 @@ class AlgorithmConfig:
             yield from ("normalize", "ratio", "clip_low", "clip_high", "dual_clip", "importance_cap", "target_kl")
         elif self.loss:
             yield from ("clip_low", "clip_high", "dual_clip")
+        elif self.surrogate == "cispo":
+            yield "dual_clip"
+        if self.imitates or self.loss:
+            yield "surrogate"
         if self.imitates or self.ratio == "token":
             yield "ratio_per_token"
 
@@ -131,6 +138,7 @@ PRESETS = {
         replace(_GRPO, name="dr_grpo", group_std=False, aggregation="constant"),
         replace(_GRPO, name="dapo", clip_high=0.28, dual_clip=10.0, aggregation="mean", resample_rounds=8),
         replace(_GRPO, name="gspo", ratio="decision", ratio_per_token=True, clip_low=3e-4, clip_high=4e-4),
+        replace(_GRPO, name="cispo", surrogate="cispo", clip_low=1.0, aggregation="mean"),
         AlgorithmConfig("rloo", "leave_one_out", ratio="decision"),
         AlgorithmConfig(
             "reinforce_pp", "return", credit="token", gamma=1.0, normalize=True, kl_in="reward", kl_estimator="k1"

@@ -133,6 +133,8 @@ class OptimConfig:
     """The most decisions in one optimiser update. Unset, each update takes the whole batch."""
     warmup_steps: Natural = 0
     """The number of steps over which the learning rate rises to its full value."""
+    warmup_fraction: Fraction = 0.0
+    """The share of the run's steps over which the learning rate rises, if `optim.warmup_steps` is 0."""
     decay: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
     """How the learning rate falls after it has risen."""
     decay_steps: OptionalCount = None

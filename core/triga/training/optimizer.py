@@ -13,13 +13,12 @@ from triga.training import sharding
 
 def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
     """Return the factor on the learning rates at a step, counted from 1: a linear rise, then the decay."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
+    warmup_steps = config.warmup_steps or int(config.warmup_fraction * run_steps)
+    if step <= warmup_steps:
+        return step / warmup_steps
     if config.decay == "constant":
         return 1.0
-    progress = min(
-        1.0, (step - 1 - config.warmup_steps) / max(1, (config.decay_steps or run_steps) - config.warmup_steps)
-    )
+    progress = min(1.0, (step - 1 - warmup_steps) / max(1, (config.decay_steps or run_steps) - warmup_steps))
     left = 1 - progress if config.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
 

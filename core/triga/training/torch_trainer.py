@@ -32,7 +32,13 @@ from triga_envs import RunError
 
 log = logging.getLogger(__name__)
 
-_WARMUP_SCHEDULE: dict[str, Any] = {"warmup_steps": 0, "decay": "cosine", "decay_steps": None, "final_lr_fraction": 0}
+_WARMUP_SCHEDULE: dict[str, Any] = {
+    "warmup_steps": 0,
+    "warmup_fraction": 0,
+    "decay": "cosine",
+    "decay_steps": None,
+    "final_lr_fraction": 0,
+}
 
 
 class TorchTrainer(BaseTrainer):

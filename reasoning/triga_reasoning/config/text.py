@@ -37,6 +37,11 @@ class TextConfig(Config):
     """The functions that the model may call, each as `FILE.py:NAME`."""
 
     @property
+    def max_completion_tokens(self) -> int:
+        """The most tokens that the model can write in an episode, over all its turns."""
+        return self.rollout.max_new_tokens * self.rollout.turns
+
+    @property
     def max_episode_tokens(self) -> int:
         """The most tokens that an episode's prompts and completions can have together, over all its turns."""
         return (self.data.max_prompt_tokens + self.rollout.max_new_tokens) * self.rollout.turns
@@ -53,7 +58,7 @@ class TextConfig(Config):
         return super().identity_keys() | {"data.train"}
 
     def smoke_limits(self) -> dict[str, int]:
-        return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8}
+        return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8, "reward.overlong_tokens": 8}
 
 
 @dataclass
@@ -62,8 +67,8 @@ class ProblemsConfig(EnvConfig):
 
     builder = "triga_reasoning.builders:ProblemsBuilder"
     remedies: ClassVar[Mapping[str, str]] = {
-        "no answer": "It looks for \\boxed{} or a #### line: ask for one in data.instruction, or set "
-        "reward.answer=whole to grade all the text",
+        "no answer": "By default it looks for \\boxed{} or a #### line. Ask for one in data.instruction, or say where "
+        "the answer lies: reward.answer=whole, last_line, tags or a regular expression",
         "no reward": "Check reward.function and reward.answer against a transcript under episodes/",
     }
 
@@ -73,6 +78,10 @@ class ProblemsConfig(EnvConfig):
             return
         yield from config.data.validate()
         yield from config.reward.validate()
+        if config.reward.overlong_tokens > (most := config.max_completion_tokens):
+            yield f"reward.overlong_tokens={config.reward.overlong_tokens} is more than the {most} that may be written."
+        if config.data.prefill and not config.data.chat:
+            yield "data.prefill=true continues a message in the chat template. Set data.chat=true."
         if bool(config.tools) != (config.rollout.turns > 1):
             yield "tools need rollout.turns of 2 or more, and further turns need tools."
         for tool in config.tools:

@@ -7,6 +7,7 @@ from decimal import Decimal
 from itertools import chain
 from typing import Any, NamedTuple
 
+from triga_reasoning.data import choices
 from triga_reasoning.data.columns import (
     ANSWERS,
     SOLUTIONS,
@@ -25,7 +26,6 @@ _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?!\S)")
 _WIDE_NUMBER = re.compile(r"[-.\uff0d\uff0e\uff10-\uff19]+")
 """A number in full-width characters, as Chinese and Japanese keyboards type one."""
 _BARE_BOX = re.compile(r"\\boxed +([^\s${}]+)(?=\$)")
-_LETTERED = re.compile(r"(?<!\S)\(?B[.):]\s*\S")
 
 
 class Undecided(Exception):
@@ -65,34 +65,56 @@ def answer_text(value: Any) -> str | None:
     return digits.rstrip("0").removesuffix(".") if "." in digits else digits
 
 
-def read(row: Row, options: ReadOptions, question: str, reply: str | None) -> Answer:
+def read(row: Row, options: ReadOptions, question: str, reply: str | None, listed: choices.Choices | None) -> Answer:
     """Find a row's answer. `reply` is the assistant's last message, which is a worked solution like any other.
 
     {"answer": "4", "solution": "2+2 is \\\\boxed{4}"}    gives the gold 4, with that solution
     {"answer": "2+2 is\\n#### 4"}                         gives the gold 4, and the answer is its solution
-    {"answer": "B", "choices": ["3", "4"]}               gives the gold 4, unless the question lists the letters
+    {"answer": "B", "choices": ["3", "4"]}               gives the gold B if they are `listed`, and else 4
     """
     solutions = row.find(*SOLUTIONS)
     replies = {"the assistant's message": reply} if reply else {}
     tiers = _answer_columns(row, options, solutions, replies)
     # Where the question does not list the choices, the model cannot know their letters.
-    letters_stand = row.get(VERL_ANSWER) or _LETTERED.search(question)
-    choices = None if letters_stand else row.get("choices", "options")
-    candidates_by_tier = [_candidates(columns, choices if isinstance(choices, list) else ()) for columns in tiers]
+    hidden = None if listed else choices.unlisted(row, question)
+    candidates_by_tier = [_candidates(columns, hidden.texts if hidden else ()) for columns in tiers]
+    if listed:
+        candidates_by_tier = [[_as_letter(each, row, listed) for each in tier] for tier in candidates_by_tier]
     candidates = [candidate for tier in candidates_by_tier for candidate in tier]
     # The first tier that has a usable answer decides. Failing that, any candidate is better than none.
     best = next(filter(None, chain(map(_best, candidates_by_tier), candidates)), None)
-    if options.graded:
+    if options.graded and not (options.imitated and written_reply(row, options, reply)):
         if best is None:
             raise Undecided if options.drop_unanswered else row.lacks("answer", chain(row.find(VERL_ANSWER), *tiers))
         _check_gradable(best, is_solution=best.column in solutions | replies and best.column != options.answer_key)
 
     gold = best.short if best else ""
+    if best and listed and gold not in listed.letters:
+        raise BadRow(
+            f"has the answer {gold!r:.60}, which is none of its {len(listed.texts)} choices, their letters, or their "
+            "indices from 0. To ask the question without them, set data.list_choices=false."
+        )
     worked = (candidate for candidate in candidates + _candidates(solutions | replies) if candidate.worked)
     solution = next((candidate.text for candidate in worked if _agree(candidate.short, gold)), None)
     ground_truth = row.get(VERL_ANSWER, "ground_truth")
     overruled = any(candidate.short != gold for candidate in _candidates({"ground_truth": ground_truth}))
     return Answer(gold, gold if ground_truth is None or overruled else ground_truth, solution)
+
+
+def written_reply(row: Row, options: ReadOptions, reply: str | None) -> str | None:
+    """Return the text that fine-tuning imitates: the assistant's last message, or else a column of solutions."""
+    named = row.chosen("answer_key", options.answer_key) if options.answer_key else {}
+    is_worked = any(candidate.worked or candidate.prose for candidate in _candidates(named))
+    texts = (reply, *(named.values() if is_worked else ()), *row.find(*SOLUTIONS).values())
+    return next((text for text in texts if isinstance(text, str) and text.strip()), None)
+
+
+def _as_letter(candidate: _Candidate, row: Row, listed: choices.Choices) -> _Candidate:
+    """Return a candidate whose answer is a choice's letter, if it names any choice."""
+    letter = listed.letter(row.get(candidate.column), candidate.short)
+    if letter is None or letter == candidate.short:
+        return candidate
+    return _Candidate(candidate.column, letter, letter)
 
 
 def _answer_columns(
@@ -117,9 +139,13 @@ def _check_gradable(answer: _Candidate, *, is_solution: bool) -> None:
         raise BadRow("has only a solution, with no \\boxed{} or #### to mark its answer.")
 
 
-def _candidates(columns: Mapping[str, Any], choices: Sequence[Any] = ()) -> list[_Candidate]:
-    """Return the columns that hold one answer. A letter stands for that one of the `choices`."""
-    lettered = {letter: choice for letter, choice in zip("ABCDEFGHIJ", choices, strict=False) if letter not in choices}
+def _candidates(columns: Mapping[str, Any], hidden_choices: Sequence[Any] = ()) -> list[_Candidate]:
+    """Return the columns that hold one answer. A letter stands for that one of the `hidden_choices`."""
+    lettered = {
+        letter: choice
+        for letter, choice in zip("ABCDEFGHIJ", hidden_choices, strict=False)
+        if letter not in hidden_choices
+    }
     found = []
     for column, value in columns.items():
         text = answer_text(value[0] if isinstance(value, list) and len(value) == 1 else value)

@@ -16,10 +16,14 @@ VERL_ANSWER = "reward_model.ground_truth"
 ANSWERS = (
     *("answer", "ground_truth", "final_answer", "gold", "target"),
     *("answers", "ans", "gt", "gt_answer", "gold_answer", "short_answer", "答案"),
-    *("correct_answer", "expected_answer", "reference_answer"),
+    *("correct_answer", "expected_answer", "reference_answer", "answer_key"),
 )
 VAGUE_ANSWERS = ("label", "result", "expected", "reference", "a")
 SOLUTIONS = ("solution", "solutions", "worked_solution", "response", "output", "completion")
+CONTEXTS = ("context", "passage", "body", "story", "article", "paragraph", "table")
+"""Text that a question is about, which goes before it."""
+SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
+CHOICES = ("choices", "options")
 IMAGES = ("decoded_image", "images", "image", "image_path", "image_url")
 
 
@@ -37,6 +41,11 @@ class ReadOptions:
     image_key: str | None
     decimal_comma: bool | None
     drop_unanswered: bool = False
+    context_keys: tuple[str, ...] | None = None
+    list_choices: bool = True
+    prefill: bool = False
+    imitated: bool = False
+    """Whether the rows are for fine-tuning, so that one which has a reply needs no answer."""
 
     def is_question(self, column: str) -> bool:
         return among(column, [self.question_key] if self.question_key else QUESTIONS + VAGUE_QUESTIONS)
@@ -60,6 +69,10 @@ class Row:
     def find(self, *names: str) -> dict[str, Any]:
         """Return the columns with these names, in that order, as the row spells them."""
         return {key: value for name in names for key, value in self._named.get(fold(name), {}).items()}
+
+    def values(self) -> list[Any]:
+        """Return every column's value, and those of the keys inside a column."""
+        return [value for columns in self._named.values() for value in columns.values()]
 
     def get(self, *names: str) -> Any:
         return next((value for value in self.find(*names).values() if value is not None), None)

@@ -32,6 +32,14 @@ class DataConfig:
     is found."""
     image_key: str | None = None
     """The column that holds the images. Unset, one with a usual name is found."""
+    context_keys: list[str] | None = None
+    """The columns whose text goes before a plain question. Unset, those with usual names do, such as `context`."""
+    list_choices: bool = True
+    """Whether a row's `choices` are listed in a plain question, with a letter as the answer. Otherwise the model must
+    give the right choice without seeing them."""
+    prefill: bool = False
+    """Whether the model continues a last message by the assistant. Otherwise that is a worked solution, and is not
+    shown."""
     decimal_comma: bool | None = None
     """Whether a comma in a CSV file's answers is a decimal mark, so that 2,5 is 2.5. Unset, commas are kept as they
     are, and a file in which that is doubtful gets a message."""
@@ -58,10 +66,21 @@ class DataConfig:
                 except UserError as error:
                     yield str(error)
 
-    def load(self, *, graded: bool, held_out_only: bool = False) -> dict[str, list[Problem]]:
-        """Read the problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer."""
+    def load(self, *, graded: bool, imitated: bool = False, held_out_only: bool = False) -> dict[str, list[Problem]]:
+        """Read the problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer,
+        and for those that are `imitated`, a reply will do."""
         keys = (self.question_key, self.answer_key, self.image_key)
-        options = ReadOptions(graded, *keys, self.decimal_comma, self.drop_unanswered)
+        context_keys = None if self.context_keys is None else tuple(self.context_keys)
+        options = ReadOptions(
+            graded,
+            *keys,
+            self.decimal_comma,
+            self.drop_unanswered,
+            context_keys,
+            self.list_choices,
+            self.prefill,
+            imitated,
+        )
         train, named = self._sources("train"), self._sources("eval")
         loaded = {}
         if not held_out_only:

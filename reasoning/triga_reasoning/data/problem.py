@@ -1,7 +1,7 @@
 """A problem, whatever it was read from."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 IMAGE = "<image>"
@@ -29,13 +29,28 @@ class Problem:
     """The contents of image files, in the order of the prompt's `image` parts."""
     source: str = ""
     """A short name for the file or data set that it came from, if its split has several."""
+    system: str | None = None
+    """The system prompt that goes before a plain question."""
+    reply: dict[str, Any] | None = None
+    """The assistant's message that the row holds for this prompt, to imitate as it is written."""
 
     def messages(self, instruction: str) -> list[dict[str, Any]]:
         """Return the prompt as chat messages. Only a plain question gets the instruction."""
         if not isinstance(self.prompt, str):
             return self.prompt
         question = f"{self.prompt}\n\n{instruction}" if instruction else self.prompt
-        return [{"role": "user", "content": as_content(question) if self.images else question}]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, {"role": "user", "content": as_content(question) if self.images else question}]
+
+    def each_reply(self) -> list["Problem"]:
+        """Return a problem for each of the assistant's turns in a conversation, the last being this one."""
+        messages, earlier = [] if isinstance(self.prompt, str) else self.prompt, []
+        for at, message in enumerate(messages[:-1]):
+            if at and message["role"] == "assistant":
+                images = self.images[: sum(as_text(each["content"]).count(IMAGE) for each in messages[:at])]
+                turn = replace(self, prompt=messages[:at], reply=message, gold="", solution=None, images=images)
+                earlier.append(replace(turn, name=f"{self.name}, message {at + 1}"))
+        return [*earlier, self]
 
 
 def as_content(text: str) -> str | list[dict[str, str]]:

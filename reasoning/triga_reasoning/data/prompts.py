@@ -1,12 +1,28 @@
 """A row's question or messages, and their images."""
 
 import base64
+import re
 import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from triga_reasoning.data.columns import IMAGES, QUESTIONS, VAGUE_QUESTIONS, BadRow, ReadOptions, Row, ambiguous
+from triga_reasoning.data import choices
+from triga_reasoning.data.columns import (
+    CONTEXTS,
+    IMAGES,
+    QUESTIONS,
+    SYSTEM_PROMPTS,
+    VAGUE_QUESTIONS,
+    BadRow,
+    ReadOptions,
+    Row,
+    ambiguous,
+)
 from triga_reasoning.data.problem import IMAGE, as_content
+
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp)\W*$", re.IGNORECASE)
+_LABEL = re.compile(r"[\w.-]+", re.ASCII)
+"""One word is no system prompt: under `system`, Geometry3K has "linux"."""
 
 
 class Prompt(NamedTuple):
@@ -15,8 +31,11 @@ class Prompt(NamedTuple):
     images: tuple[bytes, ...]
     text: str
     """All the text of the prompt's messages, joined."""
-    reply: str | None
+    reply: dict[str, Any] | None
     """A last message by the assistant, which the model must not be shown."""
+    system: str | None
+    listed: choices.Choices | None
+    """The choices that have been added to the question."""
 
 
 def read(row: Row, options: ReadOptions, folder: Path) -> Prompt:
@@ -25,29 +44,65 @@ def read(row: Row, options: ReadOptions, folder: Path) -> Prompt:
         columns = row.chosen("question_key", options.question_key)
     else:
         columns = row.find(*QUESTIONS) or row.find(*VAGUE_QUESTIONS)
-    value = _question(row, columns)
+    # In Alpaca's layout, `input` is what the `instruction` is about.
+    follows = row.find("input") if row.get("instruction") and "input" not in (options.question_key or "") else {}
+    follows = follows if row.find("instruction").keys() <= columns.keys() else {}
+    value = _question(row, {name: held for name, held in columns.items() if name not in follows})
     plain = isinstance(value, str)
+    listed = choices.unlisted(row, value) if plain and options.list_choices else None
+    if plain:
+        parts = [*_contexts(row, options, value), value, *_texts(follows), *([listed.listed()] if listed else [])]
+        value = "\n\n".join(parts)
+    system = next((text for text in _texts(row.find(*SYSTEM_PROMPTS)) if not _LABEL.fullmatch(text)), None)
+    if system and not plain and value[0].get("role") != "system":
+        value = [{"role": "system", "content": system}, *value]
     inline: list[Any] = []
     given = [{"role": "user", "content": unicodedata.normalize("NFC", value)}] if plain else value
-    messages = [_message(message, inline) for message in (given[:-1] if _replied(given) else given)]
-    replies = (_message(chat[-1], [])["content"] for chat in columns.values() if _is_chat(chat) and _replied(chat))
-    reply = next(replies, None)
-    if not messages or _replied(messages):
+    asked = given[:-1] if _replied(given) else given
+    if not asked or _replied(asked):
         raise BadRow("has no message for the assistant to answer.")
+    messages = [_message(message, inline) for message in (given if options.prefill else asked)]
+    chats = [*([] if options.prefill else columns.values()), row.get("completion")]
+    reply = next((_message(chat[-1], []) for chat in chats if _is_chat(chat) and _replied(chat)), None)
 
-    listed: Any = next(filter(None, image_columns(row, options).values()), [])
-    entries = inline or (listed if isinstance(listed, list) else [listed])
+    column: Any = next(filter(None, image_columns(row, options).values()), [])
+    entries = inline or (column if isinstance(column, list) else [column])
     images = tuple(_image(entry, folder) for entry in entries)
     text = "\n".join(message["content"] for message in messages)
-    if (places := text.count(IMAGE)) and places != len(images):
+    is_only_text = IMAGE in text and not images and not _may_have_images(row, options, given)
+    if (places := 0 if is_only_text else text.count(IMAGE)) and places != len(images):
         hint = "" if images else " Name their column with data.image_key."
         raise BadRow(f"has {places} {IMAGE} in its question, but {len(images)} images.{hint}")
     if images and not places:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] = IMAGE * len(images) + first["content"]
     if plain:
-        return Prompt(messages[0]["content"], images, text, reply)
-    return Prompt([message | {"content": as_content(message["content"])} for message in messages], images, text, reply)
+        return Prompt(messages[0]["content"], images, text, reply, system, listed)
+    if images:
+        messages = [message | {"content": as_content(message["content"])} for message in messages]
+    return Prompt(messages, images, text, reply, None, None)
+
+
+def _texts(columns: dict[str, Any]) -> list[str]:
+    return [value.strip() for value in columns.values() if isinstance(value, str) and value.strip()]
+
+
+def _contexts(row: Row, options: ReadOptions, question: str) -> list[str]:
+    """Return the texts that go before a question, but for any that it already holds."""
+    if options.context_keys is None:
+        columns = row.find(*CONTEXTS)
+    else:
+        columns = {
+            name: value for key in options.context_keys for name, value in row.chosen("context_keys", key).items()
+        }
+    return [text for text in _texts(columns) if text not in question]
+
+
+def _may_have_images(row: Row, options: ReadOptions, messages: list[dict[str, Any]]) -> bool:
+    """Return whether a row has any place for an image. Otherwise `<image>` in its text is only a word."""
+    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
+    holds_files = any(isinstance(value, bytes) or _IMAGE_FILE.search(str(value)[-16:]) for value in row.values())
+    return bool(image_columns(row, options)) or holds_files or any(_part(part, []) == IMAGE for part in parts)
 
 
 def image_columns(row: Row, options: ReadOptions) -> dict[str, Any]:
@@ -84,7 +139,7 @@ def _message(given: dict[str, Any], inline: list[Any]) -> dict[str, Any]:
     Its images go to `inline`.
     """
     message = {key: value for key, value in given.items() if value is not None}
-    content = message.get("content")
+    content = message.setdefault("content", "") if message.get("tool_calls") else message.get("content")
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
         raise BadRow(f"has a message without a role and a content. Its keys are: {', '.join(message)}.")
     if isinstance(content, list):

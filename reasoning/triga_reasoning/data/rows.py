@@ -1,7 +1,9 @@
 """From a file's rows to problems."""
 
 import logging
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,20 @@ from triga import UserError
 from triga_reasoning.data import answers, prompts
 from triga_reasoning.data.columns import BadRow, ReadOptions, Row
 from triga_reasoning.data.formats import files
-from triga_reasoning.data.problem import Problem
+from triga_reasoning.data.problem import Problem, as_text
+from triga_reasoning.grader import final_answer
 
 log = logging.getLogger("triga.data")
 
 MAX_ROW_BYTES = 32 * 2**20
 """The most bytes of text and images that a file may hold for one row."""
+_FEWEST_WORDS = 6
+_WORD = re.compile(r"[^\W\d_]{2,}")
+_EXPLANATIONS = re.compile(
+    "solution|answer|rationale|reason|explanation|response|generation|think|proof|hint|cot|source|license",
+    re.IGNORECASE,
+)
+"""Columns with these in their names are not for the model to read."""
 
 
 def problems(folder: Path, names: list[str], options: ReadOptions) -> list[Problem]:
@@ -25,6 +35,8 @@ def problems(folder: Path, names: list[str], options: ReadOptions) -> list[Probl
         for place, row in _filled(file, options):
             try:
                 found.append(_problem(f"{name}:{place}", row, options, file.parent))
+                if len(found) == 1:
+                    _warn_of_unused_text(f"{file}:{place}", row, found[0], options)
             except answers.Undecided:
                 dropped.append(f"{file}:{place}")
             except BadRow as fault:
@@ -50,11 +62,41 @@ def _problem(name: str, row: Row, options: ReadOptions, folder: Path) -> Problem
     if (size := _size(row.columns)) > MAX_ROW_BYTES:
         raise BadRow(f"holds {size / 2**20:.1f} MiB, and a row may hold {MAX_ROW_BYTES / 2**20:g} MiB.")
     prompt = prompts.read(row, options, folder)
-    answer = answers.read(row, options, prompt.text, prompt.reply)
+    said = prompt.reply["content"] if prompt.reply else None
+    calls_tool = options.imitated and prompt.reply and prompt.reply.get("tool_calls")
+    answer = answers.read(
+        row, replace(options, graded=False) if calls_tool else options, prompt.text, said, prompt.listed
+    )
+    written = answers.written_reply(row, options, said)
+    reply = prompt.reply or ({"role": "assistant", "content": written} if written else None)
     if not isinstance(extra_info := row.get("extra_info"), dict):
         images = prompts.image_columns(row, options)
         extra_info = {key: value for key, value in row.columns.items() if key not in images}
-    return Problem(name, prompt.value, *answer, str(row.get("data_source") or ""), extra_info, prompt.images)
+    data_source = str(row.get("data_source") or "")
+    return Problem(
+        name, prompt.value, *answer, data_source, extra_info, prompt.images, system=prompt.system, reply=reply
+    )
+
+
+def _warn_of_unused_text(place: str, row: Row, problem: Problem, options: ReadOptions) -> None:
+    """Name what a source's first row says, but the model is not shown."""
+    is_plain = isinstance(problem.prompt, str)
+    shown = {word for message in problem.messages("") for word in _WORD.findall(as_text(message["content"]))}
+    for name, value in row.columns.items() if is_plain and options.context_keys is None else ():
+        words = _WORD.findall(value) if isinstance(value, str) else []
+        is_new_prose = len(words) > _FEWEST_WORDS and 2 * sum(word in shown for word in words) < len(words)
+        has_a_use = options.is_question(name) or options.is_answer(name) or _EXPLANATIONS.search(name)
+        if is_new_prose and not has_a_use:
+            log.warning(
+                f"{place} has text under {name}, which the model is not shown. 'data.context_keys=[{name}]' puts it "
+                "before the question, and 'data.context_keys=[]' leaves it out without this warning."
+            )
+    said = as_text(problem.reply["content"]) if problem.reply and not is_plain else ""
+    if said and not options.imitated and not final_answer(said) and problem.gold not in said:
+        log.warning(
+            f"{place} ends with a message by the assistant, which is not shown. If the model is to continue it, set "
+            "data.prefill=true."
+        )
 
 
 def _size(value: Any) -> int:

@@ -1,6 +1,7 @@
 """From problems to token ids. Text is tokenised once: what the model wrote is never tokenised again."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +11,14 @@ from jinja2 import TemplateError
 from triga import UserError
 from triga_reasoning.config.text import CausalLMConfig, TextConfig
 from triga_reasoning.data import Problem
+from triga_reasoning.data.problem import as_text
 from triga_reasoning.model import images
 from triga_reasoning.model.tokens import Vocabulary
 
 log = logging.getLogger("triga.problems")
 
+_TOKENISED_AT_ONCE = 1024
+"""A tokenizer's result takes far more memory than its ids do."""
 _SAID = "\N{OBJECT REPLACEMENT CHARACTER}"
 """Stands for the model's own words, where a template is rendered to see what follows them."""
 
@@ -61,17 +65,61 @@ class Prompts:
             self._limit, self._cause = self.longest, f"the model's {context} tokens less rollout.max_new_tokens={new}"
 
     def encode(self, key: str, problems: Sequence[Problem]) -> list[tuple[Problem, Prompt]]:
-        """Tokenise the problems, and leave out those that are too long."""
-        texts = list(map(self._render, problems))
-        # A chat template writes its own special tokens.
-        encoded = self._tokenizer(texts, add_special_tokens=not self._data.chat, verbose=False)["input_ids"]
-        prompts = map(self._prompt, problems, texts, encoded)
-        kept = [pair for pair in zip(problems, prompts, strict=True) if len(pair[1].ids) <= self._limit]
+        """Tokenise the problems, and leave out those that are too long. Repeats of a prompt share its tokens."""
+        if self._data.chat and not problems[0].images:
+            self._warn_if_templated(problems[0], self._render(problems[0]))
+        firsts: dict[tuple, int] = {}
+        first_rows = [
+            firsts.setdefault((repr(problem.prompt), problem.system, problem.images), row)
+            for row, problem in enumerate(problems)
+        ]
+        distinct, prompts = list(firsts.values()), dict[int, Prompt]()
+        for start in range(0, len(distinct), _TOKENISED_AT_ONCE):
+            rows = distinct[start : start + _TOKENISED_AT_ONCE]
+            prompts |= zip(rows, self._tokenize([problems[row] for row in rows]), strict=True)
+        if 2 * len(distinct) <= len(problems):
+            log.warning(f"{key}: {len(problems) - len(distinct)} of {len(problems)} rows repeat an earlier prompt.")
+        paired = zip(problems, (prompts[row] for row in first_rows), strict=True)
+        kept = [(problem, prompt) for problem, prompt in paired if len(prompt.ids) <= self._limit]
         if not kept:
             raise UserError(f"{key}: every prompt is longer than {self._cause}.")
         if dropped := len(problems) - len(kept):
             log.warning(f"{key}: dropped {dropped} of {len(problems)} prompts, longer than {self._cause}.")
         return kept
+
+    def _tokenize(self, problems: Sequence[Problem]) -> list[Prompt]:
+        texts = list(map(self._render, problems))
+        # A chat template writes its own special tokens.
+        encoded = self._tokenizer(texts, add_special_tokens=not self._data.chat, verbose=False)["input_ids"]
+        return list(map(self._prompt, problems, texts, encoded))
+
+    def as_written(self, problem: Problem) -> str:
+        """Return the text of a problem's reply. A call of a tool is written as the chat template writes it."""
+        assert problem.reply
+        if not problem.reply.get("tool_calls"):
+            return as_text(problem.reply["content"])
+        prompt, messages = self._render(problem), [*problem.messages(self._data.instruction), problem.reply]
+        whole = self._tokenizer.apply_chat_template(messages, tokenize=False, **self._options)
+        if "tool_calls" not in str(self._template) or not whole.startswith(prompt):
+            raise UserError(f"{problem.name} calls a tool, and the chat template does not write that after its prompt.")
+        stops = (self._tokenizer.decode([stop]) for stop in self.vocabulary.stop_ids)
+        return re.split("|".join(map(re.escape, stops)), whole.removeprefix(prompt))[0]
+
+    def _warn_if_templated(self, problem: Problem, rendered: str) -> None:
+        """Warn if a prompt holds one of the tokens with which the template frames a turn."""
+        text = as_text(problem.messages("")[-1]["content"])
+        stops = [stop for stop in self.vocabulary.stop_ids if stop not in self.vocabulary.placeholders]
+        marks = [self._tokenizer.decode([stop]) for stop in stops]
+        marks += [special for special in self._specials() if special in rendered.replace(text, "")]
+        if found := next((mark for mark in marks if mark and "think" not in mark and mark in text), None):
+            log.warning(
+                f"{problem.name} holds {found}, a token of the chat template, which is now put around it again. If "
+                "the prompts are already in the model's format, set data.chat=false."
+            )
+
+    def _specials(self) -> list[str]:
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        return sorted({*self._tokenizer.all_special_tokens, *added})
 
     def after_tools(self, replies: Sequence[str], stop: int) -> np.ndarray:
         """Return the ids between a completion, which ended with `stop`, and the model's next turn."""
@@ -86,16 +134,14 @@ class Prompts:
 
         A tool may echo the model, and must not end a turn. Taking one token out can join the halves of another.
         """
-        added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
-        specials = sorted({*self._tokenizer.all_special_tokens, *added})
+        specials = self._specials()
         while found := next((special for special in specials if special and special in text), None):
             text = text.replace(found, "")
         return text
 
     def _chat(self, messages: Sequence[dict[str, Any]]) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **self._options
-        )
+        ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **{ending: True}, **self._options)
 
     def _render(self, problem: Problem) -> str:
         if problem.images and not (self._image_processor and self._data.chat):

@@ -1,54 +1,62 @@
-"""A completion's reward: a weighted sum of the grader's verdict and of users' functions."""
+"""A completion's reward: a weighted sum of the grader's verdict and of users' functions, less any length penalty."""
 
 import asyncio
-import inspect
 import multiprocessing
 import os
-import reprlib
-import traceback
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from triga.config import user_functions
 from triga_envs import machine, output
-from triga_envs.errors import Fault, RunError, UserError, exited
+from triga_envs.errors import Fault, UserError
 from triga_reasoning.config.reward import GRADER, RewardConfig
 from triga_reasoning.data import Problem
+from triga_reasoning.env.reward_functions import Completion, RewardFunction, Score
 
-_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+class Reward(NamedTuple):
+    total: float
+    success: bool
+    measures: dict[str, float]
+    """By the names of their metrics: each of several parts, each number among the details, and any length penalty."""
+    details: dict[str, Any]
+    """Whatever the functions returned beside their scores."""
 
 
 class Rewards:
-    """Computes a completion's reward.
+    """`most_tokens` is the most that the model can write in an episode, where the length penalty is greatest."""
 
-    If that has several parts, `names` are the metrics under which they are logged.
-    """
-
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, most_tokens: int) -> None:
+        self._config, self._most_tokens = config, most_tokens
         self._parts, self._weights = config.parts, config.weights or [1.0] * len(config.parts)
-        self._functions = {part: _Function(part) for part in self._parts if part != GRADER}
+        self._functions = {part: RewardFunction(part) for part in self._parts if part != GRADER}
+        self.reads_prompts = any(function.reads_prompt for function in self._functions.values())
+        for key in config.kwargs:
+            if not any(function.takes(key) for function in self._functions.values()):
+                raise UserError(f"reward.kwargs.{key} is taken by no reward function.")
         short = [part.rpartition(":")[2] for part in self._parts]
         names = (f"reward/{name}_{at}" if short.count(name) > 1 else f"reward/{name}" for at, name in enumerate(short))
-        self.names = list(names) if len(short) > 1 else []
+        self._names = list(names) if len(short) > 1 else []
         # Each has a main thread, which the signals behind many graders' time limits need. They start when first used.
         spawn, processes = multiprocessing.get_context("spawn"), config.processes
         self._pool = ProcessPoolExecutor(processes, spawn, _prepare_process) if processes else None
 
-    async def __call__(self, problem: Problem, completion: str, correct: bool) -> dict[str, Any]:
-        """Return the `reward`, each part under `names`, and as `details` whatever else the functions returned."""
-        results = await asyncio.gather(*(self._part(part, problem, completion, correct) for part in self._parts))
-        scores = [score for score, _ in results]
-        details = {key: value for _, more in results for key, value in more.items()}
-        total = sum(weight * score for weight, score in zip(self._weights, scores, strict=True))
-        return {
-            "reward": total,
-            **dict(zip(self.names, scores, strict=False)),
-            **({"details": details} if details else {}),
-        }
+    def check(self, problem: Problem) -> None:
+        """Raise if any function needs an argument that it would not get for this problem."""
+        for function in self._functions.values():
+            function.check(self._config.kwargs, problem)
+
+    async def __call__(self, completions: Sequence[Completion], correct: Sequence[bool]) -> list[Reward]:
+        """Reward episodes that have ended. `correct` has the grader's verdicts."""
+        if not completions:
+            return []
+        by_part = await asyncio.gather(*(self._scores(part, completions, correct) for part in self._parts))
+        return [
+            self._combine(scores, each, verdict)
+            for each, verdict, *scores in zip(completions, correct, *by_part, strict=True)
+        ]
 
     def close(self) -> None:
         """Kill the reward processes. A shutdown alone would wait for a function that has hung."""
@@ -58,77 +66,41 @@ class Rewards:
             for process in processes:
                 process.kill()
 
-    async def _part(self, part: str, problem: Problem, completion: str, correct: bool) -> tuple[float, dict[str, Any]]:
+    def _combine(self, scores: Sequence[Score], completion: Completion, correct: bool) -> Reward:
+        config = self._config
+        total = sum(weight * score.value for weight, score in zip(self._weights, scores, strict=True))
+        details = {key: value for score in scores for key, value in score.details.items()}
+        numbers = {key: float(value) for key, value in details.items() if isinstance(value, int | float)}
+        measures = {f"reward/{key}": value for key, value in numbers.items()}
+        measures |= {name: score.value for name, score in zip(self._names, scores, strict=False)}
+        if config.overlong_tokens:
+            excess = max(0, len(completion.ids) - (self._most_tokens - config.overlong_tokens))
+            measures["reward/overlong"] = -config.overlong_penalty * excess / config.overlong_tokens
+            total += measures["reward/overlong"]
+        if "acc" in numbers:
+            success = numbers["acc"] >= 1
+        else:
+            success = correct if GRADER in self._parts else scores[0].value >= config.success_at
+        return Reward(total, success, measures, details)
+
+    async def _scores(self, part: str, completions: Sequence[Completion], correct: Sequence[bool]) -> list[Score]:
         if part == GRADER:
-            return float(correct), {}
-        values = (problem.data_source, completion, problem.ground_truth, problem.extra_info)
+            return [Score(float(verdict), {}) for verdict in correct]
+        calls = [completions] if self._functions[part].takes_lists else [[each] for each in completions]
+        return [
+            score for scores in await asyncio.gather(*(self._call(part, each) for each in calls)) for score in scores
+        ]
+
+    async def _call(self, part: str, completions: Sequence[Completion]) -> list[Score]:
         if not self._pool or self._functions[part].is_async:
-            return await self._functions[part].call_in_loop(problem.name, values)
+            return await self._functions[part].call_in_loop(completions, self._config.kwargs)
         try:
-            return await asyncio.wrap_future(self._pool.submit(_call_in_pool, part, problem.name, values))
+            return await asyncio.wrap_future(self._pool.submit(_call_in_pool, part, completions, self._config.kwargs))
         except BrokenProcessPool:
-            raise Fault(f"a process that runs {part} died, on or near {problem.name}.") from None
+            raise Fault(f"a process that runs {part} died, on or near {completions[0].problem.name}.") from None
 
 
-class _Function:
-    """Called with those of verl's keywords that it takes. It returns a number, or a dict with a `score`.
-
-    A score that is not finite is passed on, for the collector to leave its episode out.
-    """
-
-    def __init__(self, setting: str) -> None:
-        self._setting, self._function = setting, user_functions.load("reward.function", setting)
-        self.is_async, signature = inspect.iscoroutinefunction(self._function), inspect.signature(self._function)
-        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        self._keywords = [keyword for keyword in _KEYWORDS if takes_all or keyword in signature.parameters]
-        try:
-            signature.bind(**dict.fromkeys(self._keywords))
-        except TypeError as error:
-            raise UserError(
-                f"reward.function: {setting} is called with {', '.join(_KEYWORDS)}, but is {error}."
-            ) from None
-
-    def call(self, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
-        """Call it with no event loop running, so that it may start its own."""
-        with self._naming_failures(row):
-            result = self._function(**self._arguments(values))
-        if inspect.isawaitable(result):
-            raise UserError(f"{self._setting} returned something to await. Declare it with `async def`.")
-        return self._score_and_details(row, result)
-
-    async def call_in_loop(self, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
-        with self._naming_failures(row):
-            result = self._function(**self._arguments(values))
-            if inspect.isawaitable(result):
-                result = await result
-        return self._score_and_details(row, result)
-
-    def _arguments(self, values: tuple[Any, ...]) -> dict[str, Any]:
-        return {key: value for key, value in zip(_KEYWORDS, values, strict=True) if key in self._keywords}
-
-    @contextmanager
-    def _naming_failures(self, row: str) -> Iterator[None]:
-        try:
-            yield
-        except SystemExit as request:
-            raise RunError(exited(f"{self._setting}, on {row},", request)) from None
-        except Exception as error:
-            report = traceback.TracebackException.from_exception(error)
-            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
-            raise RunError(f"{self._setting} failed on {row}:\n{''.join(report.format()).rstrip()}") from None
-
-    def _score_and_details(self, row: str, result: Any) -> tuple[float, dict[str, Any]]:
-        details = dict(result) if isinstance(result, dict) else {"score": result}
-        try:
-            score = details.pop("score", None).__float__()
-        except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError):
-            returned = " ".join(reprlib.repr(result).split())
-            raise UserError(f"{self._setting} returned {returned} for {row}, not one number or a score.") from None
-        plain = (bool, int, float, str, type(None))
-        return score, {str(key): value if type(value) in plain else str(value) for key, value in details.items()}
-
-
-_loaded = cache(_Function)
+_loaded = cache(RewardFunction)
 
 
 def _prepare_process() -> None:
@@ -138,5 +110,5 @@ def _prepare_process() -> None:
     output.never_fail("stdout", "stderr")
 
 
-def _call_in_pool(setting: str, row: str, values: tuple[Any, ...]) -> tuple[float, dict[str, Any]]:
-    return _loaded(setting).call(row, values)
+def _call_in_pool(setting: str, completions: Sequence[Completion], kwargs: Mapping[str, Any]) -> list[Score]:
+    return _loaded(setting).call(completions, kwargs)

@@ -22,9 +22,8 @@ _AFTERTHOUGHT = re.compile(
 
 def final_answer(completion: str) -> str | None:
     """Return the last box or #### line outside <think>. None if it is unclosed, or only one of several candidates."""
-    *thoughts, rest = completion.split("</think>")
-    text = "".join(part[: max(0, part.find("<think>"))] for part in thoughts) + rest
-    if "<think>" in rest or (boxes := _boxes(text)) is None:
+    text = outside_thoughts(completion)
+    if (boxes := _boxes(text)) is None:
         return None
     lines = [(match.start(), match.end(), match[1].strip()) for match in _HASH_LINE.finditer(text)]
     if boxes:  # then a line of words with text after it is a Markdown heading
@@ -41,6 +40,12 @@ def final_answer(completion: str) -> str | None:
         candidates.add(other)
         start = before
     return answer if answer and all(equal(other, answer) for other in candidates - {"", answer}) else None
+
+
+def outside_thoughts(completion: str) -> str:
+    """Return the text outside <think>, or nothing if that is never closed."""
+    *thoughts, rest = completion.split("</think>")
+    return "" if "<think>" in rest else "".join(part[: max(0, part.find("<think>"))] for part in thoughts) + rest
 
 
 def _joins_candidates(between: str) -> bool:

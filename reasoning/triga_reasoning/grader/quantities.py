@@ -21,6 +21,7 @@ _MEASURED = re.compile(
     (?P<unit>(?:\ ?(?:%|\^\\circ\ ?[CF]?))? (?:(?:\ |\ ?/\ ?)[a-zA-Z][a-zA-Z.]*(?:\ ?\^\{{[23]\}})?){{0,4}})""",
     re.VERBOSE,
 )
+_BRACKETED_UNIT = re.compile(r"(?<=\d) ?\(([a-zA-Z][a-zA-Z. ]+)\)$")
 _NOT_UNITS = re.compile(
     r"(?:hundred|thousand|[a-z]+illion)(?:th)?|dozen|score|gross|lakh|crore|half|halve|third|quarter|twice|double|triple"
     r"|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+teen|\w+tie)th|(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
@@ -90,7 +91,7 @@ def measured(text: str) -> tuple[str, str]:
     if price := re.fullmatch(r"(-?) ?\\\$ ?([^$]*)", text):
         value, rest = measured(price[1] + price[2])
         return value, rest if "dollar" in rest else f"dollar {rest}".strip()
-    match = _MEASURED.fullmatch(text)
+    match = _MEASURED.fullmatch(_BRACKETED_UNIT.sub(r" \1", text))
     if not match or re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", text):  # there, degrees belong to the argument
         return text, ""
     words = re.findall(r"[%/]|\^\\circ|\^\{.\}|[a-zA-Z.]+", match["unit"])

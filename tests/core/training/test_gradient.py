@@ -106,7 +106,9 @@ def plain_gradient(a, shape, batch):
         length, advantage = len(unit) if a.ratio_per_token else 1, advantages[unit[0]]
         ratio = ((logprob - old)[unit].sum() / length).exp()
         gain = min(ratio * advantage, ratio.clamp(1 - a.clip_low, 1 + a.clip_high) * advantage)
-        if a.dual_clip and advantage < 0:
+        if a.surrogate == "cispo":
+            gain = ratio.detach().clamp(1 - a.clip_low, 1 + a.clip_high) * advantage * ratio.log()
+        elif a.dual_clip and advantage < 0:
             gain = max(gain, a.dual_clip * advantage + 0 * ratio)
         return -gain * min(((old - sampled)[unit].sum() / length).exp(), a.importance_cap or 1)
 

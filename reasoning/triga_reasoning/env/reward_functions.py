@@ -1,0 +1,170 @@
+"""Calling a user's reward function, in whichever of verl's and TRL's forms it is written."""
+
+import inspect
+import reprlib
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from triga.config import user_functions
+from triga_envs.errors import RunError, UserError, exited
+from triga_reasoning.data import Problem
+
+
+@dataclass(frozen=True)
+class Completion:
+    """All that a reward function can ask for about one episode."""
+
+    problem: Problem
+    prompt: str
+    """The first prompt, as the model read it."""
+    text: str
+    """Everything after that prompt, without special tokens."""
+    raw_text: str
+    ids: list[int]
+    """The tokens that the model wrote."""
+    turns: int
+    cut_off: bool
+
+    @property
+    def extra_info(self) -> dict[str, Any]:
+        """The row's own, with verl's `num_turns`, which counts the prompts and the replies."""
+        return {"num_turns": 2 * self.turns, **self.problem.extra_info}
+
+    @property
+    def as_in_trl(self) -> str | list[dict[str, str]]:
+        return self.text if isinstance(self.problem.prompt, str) else [{"role": "assistant", "content": self.text}]
+
+
+class Score(NamedTuple):
+    value: float
+    details: dict[str, Any]
+    """The other keys of a dictionary that the function returned."""
+
+
+Keywords = Mapping[str, Callable[[Completion], Any]]
+
+_VERL: Keywords = {
+    "data_source": lambda each: each.problem.data_source,
+    "solution_str": lambda each: each.text,
+    "ground_truth": lambda each: each.problem.ground_truth,
+    "extra_info": lambda each: each.extra_info,
+}
+_VERL_BATCH: Keywords = {f"{keyword}s": read for keyword, read in _VERL.items()}
+_TRL: Keywords = {
+    "prompts": lambda each: each.problem.prompt,
+    "completions": lambda each: each.as_in_trl,
+    "completion_ids": lambda each: each.ids,
+}
+_ON_REQUEST: Keywords = {
+    "prompt": lambda each: each.prompt,
+    "raw_solution_str": lambda each: each.raw_text,
+    "num_tokens": lambda each: len(each.ids),
+    "cut_off": lambda each: each.cut_off,
+    "turns": lambda each: each.turns,
+}
+"""These are passed only to a function that names them, and not into its `**kwargs`."""
+
+
+class RewardFunction:
+    """A score that is not finite is passed on, for the collector to leave its episode out."""
+
+    def __init__(self, setting: str) -> None:
+        self._setting, self._function = setting, user_functions.load("reward.function", setting)
+        self.is_async = inspect.iscoroutinefunction(self._function)
+        self._signature = inspect.signature(self._function)
+        self._names = self._signature.parameters
+        self._takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._names.values())
+        self._is_trls = "completions" in self._names
+        self.takes_lists = self._is_trls or "solution_strs" in self._names
+        """Whether one call scores several completions."""
+        self.reads_prompt = "prompt" in self._names
+        self._usual = _TRL if self._is_trls else _VERL_BATCH if self.takes_lists else _VERL
+
+    def takes(self, keyword: str) -> bool:
+        return self._takes_any or keyword in self._names
+
+    def check(self, kwargs: Mapping[str, Any], problem: Problem) -> None:
+        """Raise if a call for this problem would lack an argument."""
+        try:
+            self._signature.bind(**self._arguments([Completion(problem, "", "", "", [], 1, False)], kwargs))
+        except TypeError as error:
+            columns = ", the row's columns" if self._is_trls else ""
+            raise UserError(
+                f"reward.function: {self._setting} is called with {', '.join(self._usual)}{columns} and any "
+                f"reward.kwargs, and may ask for {', '.join(_ON_REQUEST)}, but is {error}."
+            ) from None
+
+    def call(self, completions: Sequence[Completion], kwargs: Mapping[str, Any]) -> list[Score]:
+        """Call it with no event loop running, so that it may start its own."""
+        with self._naming_failures(completions):
+            result = self._function(**self._arguments(completions, kwargs))
+        if inspect.isawaitable(result):
+            raise UserError(f"{self._setting} returned something to await. Declare it with `async def`.")
+        return self._scores(completions, result)
+
+    async def call_in_loop(self, completions: Sequence[Completion], kwargs: Mapping[str, Any]) -> list[Score]:
+        with self._naming_failures(completions):
+            result = self._function(**self._arguments(completions, kwargs))
+            if inspect.isawaitable(result):
+                result = await result
+        return self._scores(completions, result)
+
+    def _arguments(self, completions: Sequence[Completion], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        lists = {key: list(map(read, completions)) for key, read in _ON_REQUEST.items() if key in self._names}
+        if self._is_trls:
+            rows = [_columns(each.problem) for each in completions]
+            names = dict.fromkeys(name for row in rows for name in row)
+            lists = {name: [row.get(name) for row in rows] for name in names if self.takes(name)} | lists
+        lists |= {key: list(map(read, completions)) for key, read in self._usual.items() if self.takes(key)}
+        arguments = lists if self.takes_lists else {key: value for key, (value,) in lists.items()}
+        return arguments | {key: value for key, value in kwargs.items() if self.takes(key)}
+
+    @contextmanager
+    def _naming_failures(self, completions: Sequence[Completion]) -> Iterator[None]:
+        rows = completions[0].problem.name + (f" and {len(completions) - 1} more" if completions[1:] else "")
+        try:
+            yield
+        except SystemExit as request:
+            raise RunError(exited(f"{self._setting}, on {rows},", request)) from None
+        except Exception as error:
+            report = traceback.TracebackException.from_exception(error)
+            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+            raise RunError(f"{self._setting} failed on {rows}:\n{''.join(report.format()).rstrip()}") from None
+
+    def _scores(self, completions: Sequence[Completion], result: Any) -> list[Score]:
+        results = result.tolist() if self.takes_lists and hasattr(result, "tolist") else result
+        results = results if self.takes_lists else [result]
+        if not isinstance(results, list | tuple) or len(results) != len(completions):
+            raise UserError(f"{self._setting} returned {_brief(result)}, and not a list of {len(completions)} scores.")
+        return [self._score(each.problem.name, own) for each, own in zip(completions, results, strict=True)]
+
+    def _score(self, row: str, result: Any) -> Score:
+        if result is None and self._is_trls:  # That is how TRL's say that they do not apply to a row.
+            return Score(0.0, {})
+        details = dict(result) if isinstance(result, dict) else {"score": result}
+        try:
+            value = details.pop("score", None).__float__()
+        except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError):
+            raise UserError(
+                f"{self._setting} returned {_brief(result)} for {row}, not one number or a score."
+            ) from None
+        return Score(value, {str(key): _plain(detail) for key, detail in details.items()})
+
+
+def _columns(problem: Problem) -> dict[str, Any]:
+    """Return the row's columns that TRL passes on, and for a row in verl's schema, its source and its answer."""
+    columns = {name: value for name, value in problem.extra_info.items() if name not in ("prompt", "completion")}
+    return {"data_source": problem.data_source, "ground_truth": problem.ground_truth, **columns}
+
+
+def _plain(value: Any) -> Any:
+    """Return a value that JSON can hold. One of NumPy's or torch's numbers stays a number."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    return value if type(value) in (bool, int, float, str, type(None)) else str(value)
+
+
+def _brief(result: Any) -> str:
+    return " ".join(reprlib.repr(result).split())
