@@ -1,6 +1,8 @@
 """`triga from-verl`."""
 
 import shlex
+import subprocess
+from operator import attrgetter
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from triga import UserError
 from triga.config import recipes
 from triga.rollout.schedule import training_episodes
 from triga_envs import Spec
-from triga_reasoning.cli import shell, verl
+from triga_reasoning.verl import recipe as verl
+from triga_reasoning.verl import script, unknown
 
 SCRIPT = r"""
 set -x  # it's traced; not.a.setting=1
@@ -98,7 +101,12 @@ def test_other_estimators_compose_with_no_idle_key(estimator, text, tmp_path):
         ("algorithm.adv_estimator=remax", "no counterpart. These have: grpo"),
         ("data.shuffle=False data.seed=1", "holds several settings"),
         ("data.train_batch_size=many", "must be a number"),
-        ("actor_rollout_ref.model.path=${NOBODY}", "nothing says what that stands for"),
+        (
+            "actor_rollout_ref.model.path=${NOBODY}",
+            "nothing says what that stands for. Add actor_rollout_ref.model.path=",
+        ),
+        ("algorithm.adv_estimator=grpo", r"(?s)Triga would refuse.*Add actor_rollout_ref.rollout.n=VALUE"),
+        ("data.shuffle=maybe", "must be True or False"),
     ],
 )
 def test_mistakes(arguments, message):
@@ -108,5 +116,120 @@ def test_mistakes(arguments, message):
 
 @given(st.lists(st.text("ab.=/ '\"#;()\\", min_size=1), min_size=1, max_size=4))
 def test_quoted_words_come_back_as_they_were(tmp_path_factory, words):
-    (script := tmp_path_factory.getbasetemp() / "words.sh").write_text(" \\\n  ".join(map(shlex.quote, words)))
-    assert shell.words(script) == words
+    (file := tmp_path_factory.getbasetemp() / "words.sh").write_text(" \\\n  ".join(map(shlex.quote, ["run", *words])))
+    assert script.commands(file) == [["run", *words]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'OUT=${OUT:-"${PWD}/ckpt"}; run "$OUT" x=1 "y=2"',
+        'A=(\n a\n # b \\\n c \'d e\'\n); A+=(f); run "${A[@]}" ${A[@]} ${#A[@]} "${A[*]}" ${A[1]} "${A[@]:1:2}"',
+        "a=1 b=2; d=$a/$b/$a/c; e=$a-$b-$a; run $d $e k=$a/x-$b/y",
+        'n=7; run $((n / 2)) $((-n / 2)) $(( ${n} * (2 + 1) % 4 )) "$((2**10))"',
+        "p=/a/B.tar.gz; run ${p##*/} ${p#*.} ${p%.*} ${p%%.*} ${p,,} ${p/a/z} ${p//a/z} ${#p} ${p:3:1}",
+        'run "$(basename /a/b.c)" $(cd / && pwd) "$(echo a)b"',
+        'e=; run "${e:-a b}" ${e:-a b} "${e-x}" ${e:+y} ${u:=z} $u "$e" $e $none',
+        'm=b; if [ "$m" = a ]; then r=1; elif [[ $m == b* && -z "$none" ]]; then r=2; else r=3; fi; run $r',
+        'case "$1" in a|b) r=1;; f*) r=2;; *) r=3;; esac; shift; run $r "$@" $# "${@:2}"',
+        "f() { local x=$1; y=$x$x; }; x=0; f 4; (x=9); run $x $y; [ $y -gt 5 ] || run no; [ $y -gt 50 ] && run no",
+        'for s in 1 2 3; do [ $s = 2 ] && continue; all="$all $s"; done; run $all',
+        "while [ $# -gt 1 ]; do last=$1; shift; done; run $last",
+        'c="run a\\\\ b"; eval "$c"; run con\\\ntinued \\$x "\\"q\\" \\n" \'$x\'',
+        "run a \\\n  b \\\n  # c \\\nrun d 2>/dev/null e",
+    ],
+)
+def test_a_script_gives_the_words_that_bash_gives(text, tmp_path):
+    (file := tmp_path / "run.sh").write_text(text)
+    arguments = ["first", "second one", "third"]
+    printing = "run() { printf '%s|' run \"$@\"; echo; }\n"
+    printed = subprocess.run(["bash", "-c", printing + text, file, *arguments], capture_output=True, text=True).stdout
+    ours = ["".join(f"{unknown.without_unset(word)}|" for word in words) for words in script.commands(file, arguments)]
+    assert ours == printed.splitlines() != []
+
+
+MAIN = "python3 -m verl.trainer.main_ppo "
+GRPO = "algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=8 "
+ACTOR = "actor_rollout_ref.actor"
+
+
+@pytest.fixture
+def from_script(text, tmp_path):
+    def convert(command, *arguments):
+        (tmp_path / "run.sh").write_text(command)
+        model = "model.partial_pretrain" if "sft" in command else "actor_rollout_ref.model.path"
+        return converted([tmp_path / "run.sh", f"data.train_files={text.parent}", f"{model}=a/b", *arguments], tmp_path)
+
+    return convert
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (
+            f"{MAIN}{GRPO}{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.clip_ratio_low=0.0002",
+            {"algorithm.name": "gspo", "algorithm.ratio": "decision", "algorithm.clip_low": 0.0002},
+        ),
+        (
+            f"{MAIN}{GRPO}{ACTOR}.policy_loss.loss_mode=cispo {ACTOR}.clip_ratio_low=10",
+            {"algorithm.surrogate": "cispo", "algorithm.clip_low": 1},
+        ),
+        (
+            f"ray job submit -- python3 -m recipe.dapo.main_dapo {GRPO}algorithm.filter_groups.enable=True "
+            "algorithm.filter_groups.max_num_gen_batches=10 reward_model.overlong_buffer.enable=True "
+            "reward_model.overlong_buffer.len=128 reward_model.overlong_buffer.penalty_factor=0.5",
+            {"algorithm.resample_rounds": 9, "reward.overlong_tokens": 128, "reward.overlong_penalty": 0.5},
+        ),
+        (
+            f"{MAIN}{GRPO}{ACTOR}.optim.lr_warmup_steps_ratio=0.1 {ACTOR}.optim.warmup_style=cosine",
+            {"optim.warmup_fraction": 0.1, "optim.decay": "cosine", "optim.final_lr_fraction": 0},
+        ),
+        (
+            "torchrun --nproc_per_node=2 -m verl.trainer.fsdp_sft_trainer optim.lr=2e-5 trainer.total_epochs=3 "
+            "data.prompt_key=extra_info data.prompt_dict_keys=['question']",
+            {"algorithm.name": "sft", "optim.lr": 2e-5, "run.epochs": 3, "data.question_key": "extra_info.question"},
+        ),
+        (f"{MAIN}--config-name ppo_megatron_trainer {GRPO}", {"trainer.name": "megatron", "engine.name": "vllm"}),
+        (f"{MAIN}--config-name=ppo_megatron_trainer data.seed=3", {"trainer.name": "fsdp", "engine.name": "hf"}),
+        (
+            f"python -m verl.experimental.one_step_off_policy.main_ppo {GRPO}trainer.n_gpus_per_node=6 "
+            "rollout.n_gpus_per_node=2",
+            {"run.max_lag": 1, "placement.trainer": "0-5", "placement.engine": "6-7", "cluster.gpus_per_node": 8},
+        ),
+        (f'{MAIN}{GRPO}trainer.experiment_name="try-$(date +%m%d)"', {"run.dir": "checkpoints/verl_examples/try"}),
+        (f"if [ ! -d data ]; then exit 1; else seed=4; fi; {MAIN}{GRPO}data.seed=$seed | tee log", {"run.seed": 4}),
+    ],
+)
+def test_what_a_script_asks_for_is_in_its_recipe(command, expected, from_script):
+    config, _ = from_script(command)
+    assert {key: attrgetter(key)(config) for key in expected} == expected and not list(config.unused_keys())
+
+
+def test_a_scripts_own_files_are_read(from_script, tmp_path):
+    (tmp_path / "common.sh").write_text("RATE=3e-6")
+    (tmp_path / "own.yaml").write_text("defaults: [ppo_trainer, _self_]\ndata: {seed: 5, max_response_length: 9}")
+    own = f"--config-path={tmp_path} --config-name=own data.seed=6 {ACTOR}.optim.lr=$RATE"
+    config, _ = from_script(f'source "$(dirname "$0")/common.sh"; {MAIN}{GRPO}{own}')
+    assert (config.optim.lr, config.run.seed, config.rollout.max_new_tokens) == (3e-6, 6, 9)
+    assert "--config-name gone: MAY CHANGE" in from_script(f"{MAIN}{GRPO}--config-name=gone")[1][0]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"{MAIN}{GRPO}data.seed=$(cat seed)", r"data.seed=\$\(cat seed\), and nothing.*Add data.seed=VALUE"),
+        (f"s=1; if nvidia-smi; then s=2; fi; {MAIN}{GRPO}data.seed=$s", "which depends on line 1.*Add data.seed"),
+        (f"{MAIN}{GRPO}$(cat more)", "may hold settings that only the shell knows"),
+        (f"for s in 1 2; do {MAIN}{GRPO}data.seed=$s; done", "may start 2 jobs, which differ in data.seed"),
+        (f"{MAIN}{GRPO}\n  data.seed=1", "would run data.seed=1 as a command"),
+        (f"python -m recipe.prime.main_prime {GRPO}", "starts recipe.prime.main_prime, whose method"),
+        (f"[ $# -lt 1 ] && exit 1; {MAIN}{GRPO}", "If it needs arguments"),
+        (f'\n{MAIN}{GRPO}"', "cannot be parsed as bash"),
+        ("f() { f; }; f", "nested too deeply"),
+    ],
+)
+def test_what_only_a_shell_could_tell_is_refused(command, message, from_script):
+    with pytest.raises(UserError, match=message):
+        from_script(command)
+    if "Add data.seed" in message:
+        assert from_script(command, "data.seed=7")[0].run.seed == 7

@@ -1,0 +1,1 @@
+"""Reading verl's launch scripts, and turning their settings into a recipe."""

@@ -1,0 +1,149 @@
+"""A verl job's settings, and an account of those that no part of the recipe has taken."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatch
+from typing import Any
+
+from triga.config.overrides import flatten, parse
+from triga_envs import UserError
+from triga_reasoning.verl.unknown import blanked, is_known, shown, unknown
+
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}." for part in ("actor", "model", "rollout"))
+CHANGES = "MAY CHANGE THE RESULT"
+
+_RENAMED = {
+    ACTOR + "optim.clip_grad": ACTOR + "grad_clip",
+    ACTOR + "optim.warmup_style": ACTOR + "optim.lr_scheduler_type",
+    ACTOR + "optim.lr_decay_style": ACTOR + "optim.lr_scheduler_type",
+    MODEL + "lora.rank": MODEL + "lora_rank",
+    MODEL + "lora.alpha": MODEL + "lora_alpha",
+    "reward.custom_reward_function.": "custom_reward_function.",
+    "reward_model.overlong_buffer.": "reward.reward_kwargs.overlong_buffer_cfg.",
+    "reward_model.reward_kwargs.": "reward.reward_kwargs.",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "model.partial_pretrain": "model.path",
+    "optim.lr_scheduler": "optim.lr_scheduler_type",
+    "optim.warmup_style": "optim.lr_scheduler_type",
+    "data.multiturn.messages_key": "data.messages_key",
+}
+"""Keys that verl has spelled in several ways. One that ends with a dot stands for all that begin with it."""
+_HARMLESS = {
+    "*.ref.megatron.*": "the reference lies as the policy does",
+    "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*": "here a mean is over the whole mini-batch",
+    "*offload*|*fsdp_size|*strategy|*sequence_parallel*|*.recompute_*": "see the keys under trainer",
+    "*use_remove_padding": "sequences are packed where the model allows",
+    "*load_format|*layered_summon|*free_cache_engine|*chunked_prefill|*max_num_batched_tokens|*use_shm": "the engine's",
+    "*.rollout.mode|*.enforce_eager|*.max_num_seqs|*.calculate_log_probs": "the engine's",
+    "*use_torch_compile|*use_fused_kernels|*use_liger|*profiler*": "it is only about speed",
+    "*filter_overlong_prompts*": "long prompts are counted and dropped",
+    "trainer.val_before_train": "step 0 is evaluated whenever others are",
+    "data.val_batch_size|data.return_raw_chat|trainer.log_val_generations|*overlong_buffer_cfg.log": "it is not needed",
+}
+_AS_HERE: dict[str, Any] = {
+    **{f"{ROLLOUT}{where}top_p": 1 for where in ("", "val_kwargs.")},
+    **{f"{ROLLOUT}{where}top_k": -1 for where in ("", "val_kwargs.")},
+    **dict.fromkeys((MODEL + "target_modules", "model.target_modules"), "all-linear"),
+    ACTOR + "clip_ratio": 0.2,
+    "trainer.critic_warmup": 0,
+    "data.truncation": "error",
+    "trainer.resume_mode": "auto",
+    "reward_model.enable": False,
+}
+
+
+class Settings:
+    def __init__(self, words: Sequence[str]) -> None:
+        self.left: dict[str, Any] = {}
+        """The settings that have not been taken yet."""
+        self._notes: list[str] = []
+        self._spelling: dict[str, str] = {}
+        given = dict(map(_parsed, words))
+        for key, value in given.items():
+            value = _resolved(value, given)
+            for name, inner in (flatten({key: value}) if isinstance(value, dict) and value else {key: value}).items():
+                self.left[usual := _usual(name)] = inner
+                self._spelling[usual] = name
+
+    def take(self, key: str, default: Any = None, among: Collection[str] = ()) -> Any:
+        """Take a setting. It must be known, a number if its default is one, and any of `among` if there are such."""
+        value, name = self.left.pop(key, None), self._spelling.get(key, key)
+        value = default if value is None else value
+        if isinstance(value, str) and not is_known(value):
+            raise UserError(
+                f"{name}={shown(value)}, and nothing says what that stands for. Add {name}=VALUE to the command."
+            )
+        if among and str(value) not in among:
+            raise UserError(f"{name}={value} has no counterpart. These have: {', '.join(among)}.")
+        if type(default) in (int, float) and type(value) not in (int, float):
+            raise UserError(f"{name}={value} must be a number.")
+        if type(default) is bool and type(value) is not bool:
+            raise UserError(f"{name}={value} must be True or False.")
+        return value
+
+    def take_each(self, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+        """Take settings that mean the same here. `keys` has, for each of verl's, ours and verl's default."""
+        return {ours: self.take(key, default) for key, (ours, default) in keys.items()}
+
+    def take_if_known(self, key: str) -> Any:
+        """Take a setting that does not change the result. If only the shell knows it, it is left."""
+        return self.take(key) if is_known(str(self.left.get(key))) else None
+
+    def take_name(self, key: str, default: str) -> str:
+        """Take a name, less any part that only the shell knows, such as a time stamp."""
+        if isinstance(value := self.left.get(key), str) and not is_known(value):
+            self.left[key] = re.sub(r"/+", "/", blanked(value)).strip("-_/") or None
+            self.note(key, shown(value), f"it is taken as {self.left[key] or default}", harmless=True)
+        return str(self.take(key, default))
+
+    def take_under(self, prefix: str) -> dict[str, Any]:
+        return {key.removeprefix(prefix): self.take(key) for key in list(self.left) if key.startswith(prefix)}
+
+    def note(self, key: str, value: Any, reason: str = "", *, harmless: bool = False) -> None:
+        """Say that a setting is not carried over as it is."""
+        verdict = "does not change the result" if harmless else CHANGES
+        self._notes.append(f"{self._spelling.get(key, key)}={value}: {verdict}{reason and '; '}{reason}.")
+
+    def notes(self) -> Iterator[str]:
+        """Yield a line for each setting that has not been taken, or not as it is."""
+        while self.left:
+            value = self.left.pop(key := next(iter(self.left)))
+            reason = next((why for globs, why in _HARMLESS.items() if _matches(key, globs)), "")
+            if _AS_HERE.get(key, ...) != value:
+                self.note(key, shown(value) if isinstance(value, str) else value, reason, harmless=bool(reason))
+        yield from self._notes
+
+
+def _matches(key: str, globs: str) -> bool:
+    return any(fnmatch(key, glob) for glob in globs.split("|"))
+
+
+def _usual(key: str) -> str:
+    prefix = next((old for old in _RENAMED if old.endswith(".") and key.startswith(old)), None)
+    return _RENAMED[prefix] + key.removeprefix(prefix) if prefix else _RENAMED.get(key, key)
+
+
+def _parsed(word: str) -> tuple[str, Any]:
+    key, _, text = word.partition("=")
+    if word.startswith("~") or not is_known(text):
+        return key.lstrip("+"), text if text.startswith("[") else text.strip("'\"")
+    try:
+        override = parse(word)
+    except UserError:
+        return key.lstrip("+"), unknown(f"{text} (which Hydra cannot read)")
+    return key.lstrip("+"), unknown(f"{text} (a sweep)") if override.is_sweep_override() else override.value()
+
+
+def _resolved(value: Any, given: Mapping[str, Any], depth: int = 0) -> Any:
+    """Fill in Hydra's references to other settings, such as ${trainer.experiment_name}."""
+    if isinstance(value, list):
+        filled = [_resolved(each, given, depth) for each in value]
+        return next((each for each in filled if isinstance(each, str) and not is_known(each)), filled)
+    if not isinstance(value, str):
+        return value
+
+    def referred(match: re.Match[str]) -> Any:
+        return _resolved(given[match[1]], given, depth + 1) if match[1] in given and depth < 5 else unknown(match[0])
+
+    whole = re.fullmatch(r"\$\{([^{}]*)\}", value)
+    return referred(whole) if whole else re.sub(r"\$\{([^{}]*)\}", lambda match: str(referred(match)), value)
