@@ -85,12 +85,12 @@ class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
                 Path(self.settings.path), address.host, address.port, address.api_key
             )
             os.execve(argv[0], argv, os.environ | variables)
-        from triga_reasoning.server import serve
+        from triga_reasoning.chat.server import serve
 
         serve(self.settings, precision, address)
 
     def for_inference(self, load: Callable[[], Any], export: Callable[[], Path]) -> Any:
-        from triga_reasoning.inference import ChatModel
+        from triga_reasoning.chat.model import ChatModel
 
         exported = replace(self.settings, path=str(export()), tokenizer=None, lora_rank=0)
         return ChatModel(exported, self.config.trainer.precision)

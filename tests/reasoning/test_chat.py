@@ -1,7 +1,10 @@
 """A language model is exported, and served to the real OpenAI client."""
 
+import asyncio
 import http.client
 import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import openai
 import pytest
@@ -13,7 +16,9 @@ from common import TEMPLATE, train, write_model, write_tokenizer
 from serving import served
 from test_deploy import export, trained
 from triga import cli
-from triga_reasoning.server import MOST_BYTES
+from triga_reasoning.chat.model import ChatModel
+from triga_reasoning.chat.server import MOST_BYTES, _Api
+from triga_reasoning.config.text import CausalLMConfig
 
 IDS = torch.arange(3, 40)[None]
 THINKS = TEMPLATE + "{% if enable_thinking is defined and not enable_thinking %}(no){% endif %}"
@@ -71,7 +76,7 @@ def test_the_openai_client_gets_the_trained_policys_answers(text, tmp_path):
         assert thinking.usage.prompt_tokens == ask().usage.prompt_tokens - len("(no)")
         with pytest.raises(openai.AuthenticationError):
             ask("wrong")
-        for options in ({"n": 2}, {"logprobs": True}, {"messages": []}, {"top_p": 7}):
+        for options in ({"n": 99}, {"logit_bias": {"1": 1}}, {"messages": []}, {"top_p": 7}):
             with pytest.raises(openai.BadRequestError, match=next(iter(options))):
                 ask(**options)
         slow, other = (http.client.HTTPConnection("127.0.0.1", port, timeout=30) for _ in range(2))
@@ -84,3 +89,100 @@ def test_the_openai_client_gets_the_trained_policys_answers(text, tmp_path):
         )
         assert other.getresponse().status == 413
         slow.close()
+
+
+@pytest.fixture(scope="module")
+def port(parrot, text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    train(folder / "run", text, f"policy.path={parrot / 'plain'}", "run.steps=0")
+    with served(export(folder / "run", folder / "export"), "engine=hf") as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def ask(port):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=direct, max_retries=0)
+    request = {"model": "any", "messages": [{"role": "user", "content": "3+3? Box it."}], "temperature": 0}
+    return lambda **options: client.chat.completions.create(**request | options)
+
+
+def test_stop_n_and_text_parts(ask):
+    reply = ask(stop=["\\box!", "y</think>"], n=2)
+    assert [(each.message.content, each.finish_reason) for each in reply.choices] == [("<think>eas", "stop")] * 2
+    assert len({each.message.content for each in ask(n=4, temperature=9, max_tokens=9, seed=0).choices}) == 4
+    parts = [{"role": "user", "content": [{"type": "text", "text": "9-1? Box it."}]}]
+    assert ask(messages=parts).choices[0].message.content == "\\boxed{7}"
+
+
+def test_a_stream_comes_by_token_and_holds_back_what_may_be_a_stop(ask):
+    *chunks, last = ask(stream=True, stop=["ask", "box"], stream_options={"include_usage": True})
+    texts = [chunk.choices[0].delta.content for chunk in chunks]
+    assert texts == ["<think>", "e", "", "", "asy", "</think>", "\\", "", "", ""]
+    assert chunks[-1].choices[0].finish_reason == "stop" and last.usage.completion_tokens == len(chunks)
+
+
+def test_logprobs_are_the_models_own(ask, parrot):
+    given = ask(logprobs=True, top_logprobs=2, temperature=3, seed=1, max_tokens=5).choices[0].logprobs.content
+    tokenizer, model = (kind.from_pretrained(parrot / "plain") for kind in (AutoTokenizer, AutoModelForCausalLM))
+    drawn = tokenizer.convert_tokens_to_ids([each.token for each in given])
+    logits = model(torch.tensor([tokenizer.encode("u:3+3? Box it.<end>a:") + drawn[:-1]])).logits[0, -len(drawn) :]
+    for each, token, expected in zip(given, drawn, logits.detach().log_softmax(-1), strict=True):
+        assert each.logprob == pytest.approx(float(expected[token]), abs=1e-4)
+        assert [top.logprob for top in each.top_logprobs] == pytest.approx(expected.topk(2).values.tolist(), abs=1e-4)
+
+
+def test_a_hundred_clients_at_once_all_get_their_answers(ask):
+    questions = {"9-1? Box it.": "\\boxed{7}", "5+8? Reply in <answer></answer>.": "<answer>13</answer>"}
+
+    def answer(question):
+        return ask(messages=[{"role": "user", "content": question}]).choices[0].message.content
+
+    with ThreadPoolExecutor(100) as clients:
+        assert list(clients.map(answer, [*questions] * 50)) == [*questions.values()] * 50
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (json.dumps({"messages": [{"role": "user", "content": "a " * 10**6}]}), "the prompt has over"),
+        (json.dumps({"messages": [{"role": "user", "content": "a" * 3000}]}), "the prompt has 3005 tokens"),
+        ('{"messages": [{"role": "user", "content": "\\ud83d"}]}', "half of a character"),
+        ("[" * 10**6, "cannot be read as JSON"),
+        (b"\xff{", "cannot be read as JSON"),
+    ],
+    ids=["huge", "long", "surrogate", "nested", "not text"],
+)
+def test_a_bad_body_gets_a_400(body, message, port):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    connection.request("POST", "/v1/chat/completions", body)
+    response = connection.getresponse()
+    assert response.status == 400 and message in json.load(response)["error"]["message"]
+    connection.close()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_cancels_the_request(stream, tmp_path):
+    model, jobs = ChatModel(CausalLMConfig(path=str(write_model(tmp_path))), "float32"), []
+    model._vocabulary = replace(model._vocabulary, stop_ids=())
+    accept = model.accept
+    model.accept = lambda body: jobs.append(accept(body)) or jobs[0]
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1000, "stream": stream}
+    messages = [{"type": "http.request", "body": json.dumps(body).encode()}]
+
+    async def receive():
+        while not messages and not (jobs and jobs[0].replies[0].ids):
+            await asyncio.sleep(0.001)
+        return messages.pop() if messages else {"type": "http.disconnect"}
+
+    with ThreadPoolExecutor(1) as worker:
+        scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": []}
+        asyncio.run(_Api(model, None, worker).app()(scope, receive, lambda _: asyncio.sleep(0)))
+    assert jobs[0].replies[0].ids and jobs[0].replies[0].finish_reason is None
+
+
+def test_temperature_0_is_greedy_whatever_the_checkpoint_says(tmp_path):
+    eager = {"do_sample": True, "temperature": 9.0, "repetition_penalty": 5.0}
+    folders = write_model(tmp_path / "plain"), write_model(tmp_path / "eager", **eager)
+    models = [ChatModel(CausalLMConfig(path=str(folder)), "float32") for folder in folders]
+    assert len({model.generate("a", temperature=0, max_tokens=30) for model in models * 2}) == 1

@@ -1,0 +1,37 @@
+"""One of a request's `n` replies, as it grows by a token at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from triga_reasoning.model.tokens import Vocabulary
+
+
+class Reply:
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], most_tokens: int) -> None:
+        self._vocabulary, self._stops, self._most_tokens = vocabulary, stops, most_tokens
+        self.ids: list[int] = []
+        self.text = ""
+        """What has been given out so far. No later token can change it."""
+        self.finish_reason: str | None = None
+        self.logprobs: list[dict[str, Any]] = []
+
+    def add(self, token: int) -> str:
+        """Take the next token, and return the text that can now be given out.
+
+        With the stop "END", the tokens "a E", "N" and "d" give "a ", "" and "ENd".
+        """
+        self.ids.append(token)
+        ended = token in self._vocabulary.stop_ids
+        text = self._vocabulary.tokenizer.decode(self.ids[:-1] if ended else self.ids, skip_special_tokens=True)
+        found = [text.index(stop) for stop in self._stops if stop in text]
+        if found or ended:
+            self.finish_reason, text = "stop", text[: min(found, default=len(text))]
+        elif len(self.ids) == self._most_tokens:
+            self.finish_reason = "length"
+        else:
+            text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # The rest of that character may be in the next token.
+            begun = [size for stop in self._stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
+            text = text[: len(text) - max(begun, default=0)]
+        new = text[len(self.text) :]
+        self.text += new
+        return new
