@@ -15,7 +15,7 @@ import gymnasium, own_env
 def unpaid():
     return gymnasium.wrappers.TransformReward(own_env.Reach(), lambda reward: 0.0)
 
-def scaled(limit=0.1):
+def scaled(limit):
     env = own_env.Reach()
     env.action_space = gymnasium.spaces.Box(-limit, limit, (2,))
     return env
@@ -46,16 +46,11 @@ def test_a_learning_rate_100_times_too_high(tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("setting", "sign"),
-    [
-        ("env.kwargs.limit=0.001", "too narrow"),
-        ("env.kwargs.limit=10.0", "too wide"),
-        ("policy.log_std=2", "saturated"),
-    ],
+    ("limit", "log_std", "sign"), [(0.001, -0.5, "too narrow"), (10.0, -0.5, "too wide"), (0.01, 2, "saturated")]
 )
-def test_a_wrong_action_scale(setting, sign, tmp_path, capsys):
+def test_a_wrong_action_scale(limit, log_std, sign, tmp_path, capsys):
     (tmp_path / "broken.py").write_text(REACH)
-    broken = [f"env.id={tmp_path}/broken.py:scaled", setting]
+    broken = [f"env.id={tmp_path}/broken.py:scaled", f"env.kwargs.limit={limit}", f"policy.log_std={log_std}"]
     train(tmp_path / "run", "gymnasium_ppo_mlp", *broken, "run.eval_every=0")
     (said,) = advised(tmp_path / "run", capsys)
     assert sign in said and "action space of env.id" in said
