@@ -1,7 +1,7 @@
 """The lockstep driver of ManiSkill's GPU back end, on a CPU: over one real instance, and over a row of toys."""
 
 from functools import partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,7 +26,8 @@ from walk import InlineEnv
 class Counts:
     """`Count` in lockstep, with as much of a ManiSkill task as `Batched` touches. It reuses its buffer."""
 
-    name, time_limit, action_shape, about, partial_resets = "counts", 7, (2,), None, True
+    name, time_limit, action_shape, partial_resets = "counts", 7, (2,), True
+    about = MappingProxyType({"controller": "steps"})
     saturation_limits = state_names = action_names = ()
 
     def __init__(self, slots):

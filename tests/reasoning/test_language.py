@@ -187,7 +187,7 @@ def test_any_stop_token_ends_a_completion_and_is_trained_on(text, tmp_path):
         assert not set(ids[:-1]) & set(STOPS) and (ids[-1] in STOPS or len(ids) == 8)
     assert torch.equal(policy.score(decisions.inputs, 1.0, False)["logprob"].lengths, decisions.chunks.lengths)
 
-    env = Problems(recipes.load(str(text), [f"policy.path={model}", "reward.answer=whole"]), 3)
+    env = Problems(recipes.load(str(text), [f"policy.path={model}", "reward.answer=whole", "reward.function=null"]), 3)
     asyncio.run(env.reset(np.arange(3), Starts(np.array([2, 2, 2]), np.zeros(3), {})))
     two = 3 + ord("2") - 32
     step = asyncio.run(env.step(np.arange(3), Packed.of([np.array(ids) for ids in ([two, 1], [two, 9], [two])])))

@@ -299,6 +299,10 @@ class Config:
         keys |= {f"policy.{key}" for key in self.policy.identity}
         return keys | {"run.seed"} if self.policy.frozen_from_seed else keys
 
+    def format_1_values(self) -> dict[str, Any]:
+        """Return the keys of a workload's own sections whose defaults have changed, with what format 1 did."""
+        return {}
+
     def smoke_limits(self) -> dict[str, int]:
         """Return the most that `smoke=true` leaves of each size."""
         return {

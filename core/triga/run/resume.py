@@ -213,21 +213,24 @@ def _stored_inputs(folder: RunFolder) -> Inputs:
 def _keep_format_1_behaviour(
     config: Config, folder: RunFolder, typed: Collection[str], *, quietly: bool = False
 ) -> None:
-    """Give a run of format 1 the environment's and the policy's settings that it began with.
+    """Give a run of format 1 the settings that it began with, and any run those that its missing keys stood for.
 
     A recipe or a default may have been corrected since a run began. The run keeps what it had, unless told.
     """
+    written, implied = _written_settings(folder), config.format_1_values()
     if _first_format(folder) > 1:
-        return
-    written = _written_settings(folder)
-    for group, section in (("env", config.env), ("policy", config.policy)):
-        for name, implied in section.format_1_values.items():
-            key, offered = f"{group}.{name}", getattr(section, name)
-            had = written.get(key, implied)
-            if key not in typed and had != offered and written.get(f"{group}.name") == section.name:
-                setattr(section, name, had)
-                if not quietly and offered != getattr(type(section), name):
-                    log.warning(f"this run began with {key}={had}, and keeps it. To change, add {key}={offered}.")
+        implied = {key: value for key, value in implied.items() if key not in written}
+    else:
+        for group, component in (("env", config.env), ("policy", config.policy)):
+            if written.get(f"{group}.name") == component.name:
+                implied |= {f"{group}.{name}": value for name, value in component.format_1_values.items()}
+    for key, value in implied.items():
+        section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
+        had, offered = written.get(key, value), getattr(section, name)
+        if key not in typed and had != offered:
+            setattr(section, name, had)
+            if not quietly and offered != getattr(type(section), name):
+                log.warning(f"this run began with {key}={had}, and keeps it. To change, add {key}={offered}.")
 
 
 def _last_place(folder: RunFolder) -> tuple[Path, Path]:

@@ -23,9 +23,9 @@ class RewardConfig:
     """The weight of each of `reward.function`'s entries in their sum. Unset, all are 1."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """Further keyword arguments for each reward function that takes them."""
-    success_at: float = 1.0
+    success_at: float | None = 1.0
     """An episode is a success if the first reward function scores at least this. That holds only if no function
-    returns an `acc`, and `grader` is not among them."""
+    returns an `acc`, and `grader` is not among them. With `null`, the grader always decides."""
     overlong_tokens: Natural = 0
     """DAPO's length penalty grows from 0 over this many tokens before the most that the model may write. At 0 there is
     none."""

@@ -57,6 +57,14 @@ class TextConfig(Config):
     def identity_keys(self) -> set[str]:
         return super().identity_keys() | {"data.train"}
 
+    def format_1_values(self) -> dict[str, Any]:
+        return {
+            "reward.answer": "marked",
+            "reward.success_at": None,
+            "data.list_choices": False,
+            "data.context_keys": [],
+        }
+
     def smoke_limits(self) -> dict[str, int]:
         return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8, "reward.overlong_tokens": 8}
 

@@ -77,7 +77,9 @@ class Rewards:
             excess = max(0, len(completion.ids) - (self._most_tokens - config.overlong_tokens))
             measures["reward/overlong"] = -config.overlong_penalty * excess / config.overlong_tokens
             total += measures["reward/overlong"]
-        if "acc" in numbers:
+        if config.success_at is None:
+            success = correct
+        elif "acc" in numbers:
             success = numbers["acc"] >= 1
         else:
             success = correct if GRADER in self._parts else scores[0].value >= config.success_at

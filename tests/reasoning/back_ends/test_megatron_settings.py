@@ -7,7 +7,7 @@ import pytest
 
 from triga import UserError, cli
 from triga.config import recipes
-from triga_reasoning.cli import verl
+from triga_reasoning.verl import recipe as verl
 
 QWEN = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 QWEN |= {"model_type": "qwen3", "num_hidden_layers": 36, "head_dim": 128, "vocab_size": 151936}

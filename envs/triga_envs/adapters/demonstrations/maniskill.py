@@ -29,10 +29,8 @@ class ManiSkillTrajectories(Recording):
                 names = [name for name in opened if name.startswith("traj_")]
                 if not names or not (layout := _layout(opened[names[0]], columns, pixels, file)):
                     continue
-                about = _about(file)
-                self.controller = about.get("env_kwargs", {}).get("control_mode")
+                self._tasks[file], self.controller = _task_and_controller(file)
                 layouts[file] = layout, self.controller
-                self._tasks[file] = about.get("env_id", file.stem)
                 self._columns = {key: list(parts) for key, parts in layout.items()}
                 self.state_names = [name for part, shape in layout["state"].items() for name in _names(part, shape)]
                 for name in sorted(names, key=lambda name: (len(name), name)):
@@ -96,11 +94,13 @@ def _layout(episode: Any, columns: Columns, pixels: bool, file: Path) -> dict[st
     return {key: {path: offered[path] for path in paths} for key, paths in chosen.items()}
 
 
-def _about(file: Path) -> dict[str, Any]:
-    """Return the `env_info` of the JSON file beside this one, if there is one."""
+def _task_and_controller(file: Path) -> tuple[str, str | None]:
+    """Read the JSON file beside this one. Without it, the task goes by the file's name."""
     beside = file.with_suffix(".json")
     with reading(beside):
-        return json.loads(beside.read_bytes()).get("env_info") or {} if beside.exists() else {}
+        about = json.loads(beside.read_bytes()) if beside.exists() else {}
+        first_episode = next(iter(about.get("episodes", ())), {})
+        return (about.get("env_info") or {}).get("env_id", file.stem), first_episode.get("control_mode")
 
 
 def _names(path: str, shape: tuple[int, ...]) -> list[str]:
