@@ -133,6 +133,8 @@ def test_quoted_words_come_back_as_they_were(tmp_path_factory, words):
         'm=b; if [ "$m" = a ]; then r=1; elif [[ $m == b* && -z "$none" ]]; then r=2; else r=3; fi; run $r',
         'case "$1" in a|b) r=1;; f*) r=2;; *) r=3;; esac; shift; run $r "$@" $# "${@:2}"',
         "f() { local x=$1; y=$x$x; }; x=0; f 4; (x=9); run $x $y; [ $y -gt 5 ] || run no; [ $y -gt 50 ] && run no",
+        "f() { run $x; }; x=0; x=1 f; f",
+        "a=1; export b=2; set -a; c=3; set +a; d=4 bash -c 'run ${a:-no} $b $c $d'",
         'for s in 1 2 3; do [ $s = 2 ] && continue; all="$all $s"; done; run $all',
         "while [ $# -gt 1 ]; do last=$1; shift; done; run $last",
         'c="run a\\\\ b"; eval "$c"; run con\\\ntinued \\$x "\\"q\\" \\n" \'$x\'',
@@ -142,7 +144,7 @@ def test_quoted_words_come_back_as_they_were(tmp_path_factory, words):
 def test_a_script_gives_the_words_that_bash_gives(text, tmp_path):
     (file := tmp_path / "run.sh").write_text(text)
     arguments = ["first", "second one", "third"]
-    printing = "run() { printf '%s|' run \"$@\"; echo; }\n"
+    printing = "run() { printf '%s|' run \"$@\"; echo; }; export -f run\n"
     printed = subprocess.run(["bash", "-c", printing + text, file, *arguments], capture_output=True, text=True).stdout
     ours = ["".join(f"{unknown.without_unset(word)}|" for word in words) for words in script.commands(file, arguments)]
     assert ours == printed.splitlines() != []
@@ -225,6 +227,7 @@ def test_a_scripts_own_files_are_read(from_script, tmp_path):
         (f"python -m recipe.prime.main_prime {GRPO}", "starts recipe.prime.main_prime, whose method"),
         (f"[ $# -lt 1 ] && exit 1; {MAIN}{GRPO}", "If it needs arguments"),
         (f'\n{MAIN}{GRPO}"', "cannot be parsed as bash"),
+        ("a=x; while [ 1 ]; do a=$a$a; done", "makes a longer than"),
         ("f() { f; }; f", "nested too deeply"),
     ],
 )

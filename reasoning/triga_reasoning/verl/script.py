@@ -84,6 +84,7 @@ class _Shell:
         """For each function that is running, what its local variables were outside it."""
         self._printed: list[str] = []
         self._statements = 0
+        self._exported, self._exports_all = {*os.environ, "PWD"}, False
         self.started: list[list[str]] = []
 
     @property
@@ -181,14 +182,26 @@ class _Shell:
             if values and re.match("~(/|$)", source_of(values[0])):
                 text = self._scope.first("HOME") + text[1:]
             variables[name] = ["".join(before[:1]) + text, *before[1:]]
+        self._exported |= {name} if self._exports_all else set()
+        if len(" ".join(variables[name])) > MOST_BYTES:
+            raise UserError(f"{self._script} makes {name} longer than {MOST_BYTES} characters.")
 
     def _declare(self, node: Node) -> None:
         for child in node.named_children:
             name = source_of(child).partition("=")[0].removesuffix("+")
             if node.children[0].type == "local" and self._hidden:
                 self._hidden[-1].setdefault(name, self._scope.variables.get(name))
+            if node.children[0].type == "export":
+                self._exported.add(name)
             if child.type == "variable_assignment":
                 self._assign(child)
+
+    def _assign_for_one_command(self, command: Node) -> list[str]:
+        """Make the assignments that stand before a command, and return their names."""
+        assignments = [child for child in command.named_children if child.type == "variable_assignment"]
+        for assignment in assignments:
+            self._assign(assignment)
+        return [source_of(assignment.named_children[0]) for assignment in assignments]
 
     def _forget(self, names: Sequence[str], reason: str) -> None:
         self._scope.variables |= {name: [unknown(f"${name}, {reason}")] for name in names}
@@ -210,7 +223,7 @@ class _Shell:
         variables = self._scope.variables
         match [name, *arguments]:
             case _ if name in self._functions:
-                return self._call(name, arguments)
+                return self._call(name, arguments, node)
             case ["exit" | "return" | "break" | "continue", *_]:
                 raise _Leave(name)
             case ["false"]:
@@ -221,6 +234,8 @@ class _Shell:
                 variables["@"] = variables["@"][int("".join(count) or 1) :]
             case ["set", "--", *rest]:
                 variables["@"] = rest
+            case ["set", "-a" | "+a" as option]:
+                self._exports_all = option == "-a"
             case ["cd", folder] if is_known(folder):
                 variables["PWD"] = [os.path.normpath(Path(self._scope.first("PWD"), folder))]
             case ["cd", *_]:
@@ -248,8 +263,9 @@ class _Shell:
         at = next((at for at, word in enumerate(words) if word in _SHELLS), len(words))
 
         def follow() -> Truth:
-            for assignment in (child for child in node.named_children if child.type == "variable_assignment"):
-                self._assign(assignment)
+            passed_on = {*self._exported, *self._assign_for_one_command(node), "0"}
+            inherited = {name: value for name, value in self._scope.variables.items() if name in passed_on}
+            self._scope.variables = inherited | {"@": []}
             match words[at + 1 :]:
                 case ["-c" | "-lc", text, *_]:
                     self._run_text(text, "the text after bash -c")
@@ -268,9 +284,9 @@ class _Shell:
         places = (Path(folder, path) for folder in (self._scope.first("PWD"), self._script.parent))
         return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113  A name may be too long.
 
-    def _call(self, name: str, arguments: list[str]) -> Truth:
-        source, body = self._functions[name]
-        self._hidden.append({"@": self._scope.variables["@"]})
+    def _call(self, name: str, arguments: list[str], command: Node) -> Truth:
+        (source, body), outside = self._functions[name], dict(self._scope.variables)
+        self._hidden.append({name: outside.get(name) for name in ("@", *self._assign_for_one_command(command))})
         self._scope.variables["@"] = arguments
         try:
             with self._reading(source), _until("return"):
