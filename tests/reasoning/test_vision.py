@@ -133,7 +133,7 @@ def test_transparency_becomes_white():
 def test_smolvlm_takes_a_step_on_geometry3k(test_data, tmp_path):
     settings = ["policy.path=HuggingFaceTB/SmolVLM-256M-Instruct", f"data.train={test_data / 'geometry3k'}"]
     settings += ["policy.image_options.do_image_splitting=false", "policy.lora_rank=4", "rollout.groups=1"]
-    settings += ["rollout.group_size=2", "run.steps=1", "smoke=true", "reward.processes=0"]
+    settings += ["rollout.group_size=2", "run.steps=1", "smoke=true", "reward.processes=0", "data.list_choices=false"]
     (line,) = train(tmp_path, "math_grpo", *settings, VARYING_REWARD)
     assert line["grad_norm"] > 0 and line["logprob_gap"] < 1e-3
     assert any(tensor.any() for name, tensor in weights(tmp_path, 1).items() if "lora_B" in name)
