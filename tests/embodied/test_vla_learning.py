@@ -72,7 +72,7 @@ def test_fine_tuning_fits_a_handful_of_demonstrations(name, test_data, tmp_path)
     base = tiny(test_data, "openvla" if family == "openvla_oft" else family)
     settings += [f"env.id={data}", f"env.chunk={chunk}", "env.num_envs=16", "env.processes=1", "rollout.groups=16"]
     settings += ["optim.epochs=25", "optim.decay=cosine", "optim.decay_steps=null", "optim.warmup_steps=0"]
-    settings += [] if "pi" in family else ["policy.freeze=vision"]
+    settings += ["policy.augment=none", *([] if "pi" in family else ["policy.freeze=vision"])]
     lines = train(tmp_path / "run", f"libero_sft_{family}", *base, *settings)
     assert cli.main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
 

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,10 @@ def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, ov
         log.warning(message)
     config.trainer = TorchTrainerConfig(precision=config.trainer.precision)  # none is built, so none need be installed
     reports: dict[str, dict[str, Any]] = {}
-    with session(config.cluster.wait_s) as cluster:
+    with ExitStack() as stack:
+        # Those that have finished are kept even if a later one fails. That comes after the session, which takes stdout.
+        stack.callback(_keep_and_show, reports, folder, name, overrides)
+        cluster = stack.enter_context(session(config.cluster.wait_s))
         if cluster is None:
             return
         launch = cluster.launcher(cluster.plan(config).without_trainer(), folder)
@@ -91,17 +95,15 @@ def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, ov
                             each, runtime, step or 0, recordings, bad_value_log
                         )
 
-        try:
-            asyncio.run(run())
-        finally:  # Those that have finished are kept, even if a later one fails.
-            if reports:
-                _keep_and_show(reports, folder, name, overrides)
+        asyncio.run(run())
     if any(report["means"].get("bad") == 1 for report in reports.values()):
         raise RunError("every episode met a bad value, so these figures say nothing of the policy.")
 
 
 def _keep_and_show(reports: dict[str, dict[str, Any]], folder: RunFolder, stem: str, overrides: Sequence[str]) -> None:
     """Write each report, and print one summary: that of the run's own evaluation, with the others under `sets`."""
+    if not reports:
+        return
     summaries = {}
     for name, report in reports.items():
         if name:
