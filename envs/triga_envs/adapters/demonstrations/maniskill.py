@@ -99,7 +99,7 @@ def _task_and_controller(file: Path) -> tuple[str, str | None]:
     beside = file.with_suffix(".json")
     with reading(beside):
         about = json.loads(beside.read_bytes()) if beside.exists() else {}
-        first_episode = next(iter(about.get("episodes", ())), {})
+        first_episode: dict[str, Any] = next(iter(about.get("episodes", ())), {})
         return (about.get("env_info") or {}).get("env_id", file.stem), first_episode.get("control_mode")
 
 
