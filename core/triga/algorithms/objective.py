@@ -252,7 +252,7 @@ def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_i
 def _surrogate(
     config: AlgorithmConfig, ratios: Tensor, advantage: Tensor, logprobs: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """Return each token's policy-gradient loss, and whether a clip removed its gradient."""
+    """Return each token's policy-gradient loss, and whether a clip removed its gradient, or in CISPO capped it."""
     if config.loss:
         return own_loss(config.loss)(ratios, advantage, logprobs), None
     if config.surrogate == "cispo":

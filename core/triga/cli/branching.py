@@ -15,7 +15,7 @@ from triga.builders import ExportOptions
 from triga.cli import deploy
 from triga.config import Config, recipes
 from triga.run import exports, progress, resume
-from triga.run.folder import RunFolder
+from triga.run.folder import RunFolder, is_checkpoint
 from triga_envs import UserError
 
 
@@ -101,10 +101,11 @@ def _checkpoint(config: Config) -> Iterator[tuple[Config, Path]]:
                 source = resume.open_run(run, [])
             _use_this_runs_code(config, source)
             yield source, run.checkpoint(step)
-    elif (path / "state.json").is_file():  # It has been copied out of its run, so this run's settings must fit it.
+    elif is_checkpoint(path):  # It has been copied out of its run, so this run's settings must fit it.
         yield deepcopy(config), path
     else:
-        hint = "A published checkpoint goes in policy.path." if (path / "config.json").exists() else run.runs_inside()
+        is_published = (path / "config.json").exists()
+        hint = "A published checkpoint goes in policy.path." if is_published else run.suggest_inner_run()
         raise UserError(f"run.init_from={path} is neither a run, a run's checkpoint nor an export. {hint}".strip())
 
 

@@ -13,7 +13,7 @@ from triga.builders import Address, ExportOptions
 from triga.config import Config, recipes
 from triga.config.overrides import typed_keys
 from triga.run import exports, progress, resume
-from triga.run.folder import RunFolder, Step, read_state
+from triga.run.folder import RunFolder, Step, is_checkpoint, read_state
 from triga_envs import RunError, Spec, UserError
 from triga_envs.errors import first_line
 
@@ -125,9 +125,9 @@ def _open(
         trained = folder.checkpoint((reading or ExitStack()).enter_context(folder.holding(step)))
         config = resume.open_run(folder, overrides)
         return config, lambda: _trained_spec(config, trained), trained
-    if (folder.path / "state.json").is_file():
+    if is_checkpoint(folder.path):
         raise UserError(f"{target} is one checkpoint. Name its run, and choose the checkpoint by its step.")
-    if inner := folder.runs_inside():
+    if inner := folder.suggest_inner_run():
         raise UserError(f"{target} is neither an export nor a run. {inner}")
     if folder.path.is_dir() or (len(folder.path.parts) > 1 and not folder.path.exists()):
         raise UserError(

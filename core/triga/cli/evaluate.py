@@ -37,7 +37,7 @@ def evaluate(target: str, overrides: Sequence[str], step: Step = None) -> None:
         with Nonessential(f"{folder.report_file} could not be written").attempt():
             page.write([Run.read(folder)], folder.report_file)
     elif len(folder.path.parts) > 1 and not folder.path.exists():
-        runs = [str(path.parent) for path in folder.path.parent.glob("*/run.json")]
+        runs = [str(path) for path in RunFolder(folder.path.parent).inner_runs()]
         raise UserError(f"there is no run folder or recipe file {target}. {suggest(target, runs)}".strip())
     elif step is not None:
         raise UserError(f"--step chooses among a run's checkpoints, and {target} is not a run.")

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
 from triga.config.base import Config
-from triga.config.overrides import assign, flatten, instantiate, literal, parse, to_override
+from triga.config.overrides import assign, choice_classes, flatten, instantiate, literal, parse, to_override
 from triga.config.schema import validate_values
 from triga_envs.errors import UserError, suggest
 
@@ -67,11 +66,10 @@ def _derive(config: Config, keys: Any) -> Config:
 
 
 def _other_simulator(config: Config, name: str) -> Any:
-    store = ConfigStore.instance()
-    known = [choice.removesuffix(".yaml") for choice in store.list("env")]
-    if name not in known:
-        raise UserError(f"env={name} is not a choice. {suggest(str(name), known)}")
-    kind: Any = OmegaConf.get_type(store.load(f"env/{name}.yaml").node)
+    known = choice_classes("env")
+    if str(name) not in known:
+        raise UserError(f"env={name} is not a choice. {suggest(str(name), list(known))}")
+    kind = known[name]
     shared = (key for key in _SHARED_WITH_POLICY if hasattr(kind, key) and hasattr(config.env, key))
     return kind(**{key: getattr(config.env, key) for key in shared})
 

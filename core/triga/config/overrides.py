@@ -63,6 +63,14 @@ def _written(key: str, value: Any) -> str:
     raise UserError(f"{key} is a {type(value).__name__}. A setting is a number, a text, a list, a dictionary or None.")
 
 
+def choice_classes(group: str) -> dict[str, Any]:
+    """Return the config class of each choice that a group has so far, by its name."""
+    store = ConfigStore.instance()
+    return {
+        name.removesuffix(".yaml"): OmegaConf.get_type(store.load(f"{group}/{name}").node) for name in store.list(group)
+    }
+
+
 def typed_keys(overrides: Iterable[str]) -> set[str]:
     """Return the dotted keys that these overrides set."""
     return {parse(override).key_or_group for override in overrides}

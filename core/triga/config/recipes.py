@@ -27,7 +27,7 @@ from triga.config import (
     eval_sets,
 )
 from triga.config.algorithm import PRESETS
-from triga.config.overrides import GROUPS, assign, flatten, instantiate, literal, other_choices, parse
+from triga.config.overrides import GROUPS, assign, choice_classes, flatten, instantiate, literal, other_choices, parse
 from triga.config.schema import validate_values
 from triga_envs.errors import UserError, first_line, suggest
 
@@ -61,10 +61,7 @@ def register(group: str, choice: Any) -> None:
 def registered(group: str) -> dict[str, Any]:
     """Return the config class of each of a group's choices, by its name."""
     shipped()
-    store = ConfigStore.instance()
-    return {
-        name.removesuffix(".yaml"): OmegaConf.get_type(store.load(f"{group}/{name}").node) for name in store.list(group)
-    }
+    return choice_classes(group)
 
 
 @cache

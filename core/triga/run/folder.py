@@ -45,6 +45,10 @@ def _by_step(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
+def is_checkpoint(path: Path) -> bool:
+    return (path / _STATE).is_file()
+
+
 def read_state(checkpoint: Path) -> dict[str, Any]:
     return files.read_versioned(checkpoint / _STATE, CHECKPOINT_FORMAT)
 
@@ -88,10 +92,14 @@ class RunFolder:
     def is_run(self) -> bool:
         return self._identity.exists()
 
-    def runs_inside(self) -> str:
-        """Return a sentence that names a run directly inside this folder, as a sweep's are, or else nothing."""
-        inner = sorted(self.path.glob(f"*/{self._identity.name}"))
-        return f"Name one of the runs in it, such as {inner[0].parent}." if inner else ""
+    def inner_runs(self) -> list[Path]:
+        """Return the runs directly inside this folder, as a sweep's are."""
+        return [file.parent for file in sorted(self.path.glob(f"*/{self._identity.name}"))]
+
+    def suggest_inner_run(self) -> str:
+        """Return a sentence that names one of those, or else nothing."""
+        inner = self.inner_runs()
+        return f"Name one of the runs in it, such as {inner[0]}." if inner else ""
 
     def has_results(self) -> bool:
         """Whether it is a run that got as far as a line of metrics or a checkpoint."""
@@ -215,7 +223,7 @@ class RunFolder:
     def _choose(self, step: Step) -> int:
         saved = self.saved_steps() if self.is_run() and self.identity() else []
         if not saved:
-            raise UserError(f"{self.path} is not a run with a checkpoint. {self.runs_inside()}".strip())
+            raise UserError(f"{self.path} is not a run with a checkpoint. {self.suggest_inner_run()}".strip())
         if step == "best":
             return self._best_saved_step()
         if step is not None and step not in saved:

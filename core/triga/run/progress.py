@@ -118,8 +118,8 @@ def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
         figures = [("Held-out success", "eval/success", ".1%"), ("Held-out return", "eval/return", ".3g")]
         figures.append(("Held-out loss", "eval/loss", ".3g"))
         named = scores.named(evaluated[-1])
-        if len(named) > _MOST_IN_A_SUMMARY:  # Only sets have a length. The report has each of the tasks.
-            named = [name for name in named if f"eval/{name}/length" in evaluated[-1]]
+        if len(named) > _MOST_IN_A_SUMMARY:  # The report has each of the tasks.
+            named = scores.sets(evaluated[-1])
         figures += [(f"Held-out success on {name}", f"eval/{name}/success", ".1%") for name in named]
     for label, key, form in figures:
         measured = [line for line in lines if line.get(key) is not None]

@@ -17,11 +17,16 @@ def named(line: Mapping[str, Any], prefix: str = "eval") -> list[str]:
     return [match[1] for match in matches if match and match[1].rpartition("/")[2] not in ("info", "reward")]
 
 
+def sets(line: Mapping[str, Any]) -> list[str]:
+    """Return those of the named evaluations that are `eval.sets`. Only they log a mean length."""
+    return [name for name in named(line) if f"eval/{name}/length" in line]
+
+
 def headline(line: Mapping[str, Any]) -> str | None:
     """Return how the keys of a step's main evaluation begin: `eval/`, or without that, as its first set's do."""
     if "eval/success" in line:
         return "eval/"
-    return next((f"eval/{name}/" for name in named(line) if f"eval/{name}/length" in line), None)
+    return next((f"eval/{name}/" for name in sets(line)), None)
 
 
 def score(line: Mapping[str, Any]) -> Score | None:

@@ -40,9 +40,9 @@ def train(config: Config, folder: RunFolder, launch: Launcher) -> None:
 
 @contextmanager
 def _heap_frozen() -> Iterator[None]:
-    """Free any earlier attempt's model, which reference cycles hold, and hide all that is left from the collector.
+    """Free any earlier attempt's model, which reference cycles hold, and exempt what is left from garbage collection.
 
-    Otherwise each full collection walks all that torch has imported, and a step stands still for 0.15 s.
+    Otherwise Python's garbage collector now and then walks all that torch has imported, which stalls a step for 0.15 s.
     """
     gc.collect()
     gc.freeze()

@@ -128,13 +128,15 @@ def _useless_critic(run: Run) -> str | None:
 def _misscaled_actions(run: Run) -> str | None:
     """Catch actions that are too weak to matter, or too strong to aim with. Neither need saturate."""
     rewards, explained = run.values("reward"), _late(run.values("explained_variance"))
-    if len(rewards) < _CRITIC_STEPS or explained < 0.9 or not _fails(run) or not run.values("action/saturated"):
+    if len(rewards) < _CRITIC_STEPS or explained < 0.9 or not run.values("action/saturated"):
+        return None
+    if _late(run.values("success")) > 0.1:
         return None
     # Where nothing has ever succeeded, a reward that rose and then levelled off may be all that there is to earn.
     stalled = rewards[len(rewards) // 2 :] if any(run.values("success")) else rewards
     noise = fmean(abs(after - before) for before, after in pairwise(stalled))
     half = len(stalled) // 2
-    if abs(fmean(stalled[half:]) - fmean(stalled[:half])) > 1.5 * noise or _late(run.values("success")) > 0.1:
+    if abs(fmean(stalled[half:]) - fmean(stalled[:half])) > 1.5 * noise:
         return None
     return (
         f"The reward has not moved in {len(stalled)} steps, though the critic predicts it well. Check the actions' "

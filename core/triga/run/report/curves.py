@@ -72,7 +72,7 @@ def sections(runs: Sequence[Run]) -> Iterator[tuple[str, list[Metric]]]:
     """Yield each section's title, and those of its metrics that any of the runs has."""
     keys = dict.fromkeys(itertools.chain.from_iterable(line for run in runs for line in run.lines))
     held_out, trained = scores.named(keys), scores.named(keys, "task")
-    sets = [name for name in held_out if f"eval/{name}/length" in keys]
+    sets = scores.sets(keys)
     by_set = [
         Metric(f"eval/{name}/{figure}", f"{name}: held-out {figure}", share=figure == "success")
         for name in sets

@@ -83,7 +83,7 @@ def read_all(targets: Sequence[str]) -> list[Run]:
     """Read runs, and all those in a sweep's folder. Each is named by the part of its path that no other shares."""
     folders = []
     for folder in (RunFolder(Path(target)) for target in targets):
-        inside = [] if folder.is_run() else [file.parent for file in folder.path.glob("*/run.json")]
+        inside = [] if folder.is_run() else folder.inner_runs()
         folders += [RunFolder(path) for path in sorted(inside, key=lambda path: (len(path.name), path))] or [folder]
     paths = [folder.path.resolve() for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])
