@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from triga.ragged import Column, Columns, move
+from triga.truncation import Truncation
 from triga.tuning.blocks import compile_blocks
 from triga.tuning.compiler import Compiler
 
@@ -88,6 +89,10 @@ class Policy(nn.Module, ABC):
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         """Sample, drawing only from `keys` (see `triga.seeds`). Temperature 0 takes the most likely action."""
 
+    def act_truncated(self, obs: Columns, keys: Tensor, temperature: float, truncation: Truncation) -> Decisions:
+        """Sample from only the likeliest tokens. A policy needs this only if its workload has `eval.top_p`."""
+        raise NotImplementedError
+
     @abstractmethod
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
         """Turn an expert's chunks into this policy's decisions, so that they can be imitated.
@@ -116,6 +121,13 @@ class Policy(nn.Module, ABC):
 
     def shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
         """Return the prefixes that decisions share, if this policy packs each of them only once into a micro-batch."""
+        return None
+
+    def continues(self, inputs: Columns) -> Tensor | None:
+        """Return [decisions], true for those that extend the one before, as a conversation's turns do.
+
+        Such a run is scored as one sequence, which costs what its last decision does alone.
+        """
         return None
 
     def model_flops(self, inputs: Columns) -> ModelFlops | None:

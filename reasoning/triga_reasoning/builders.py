@@ -25,7 +25,7 @@ from triga_envs import UserError
 from triga_reasoning import footprint
 from triga_reasoning.config.engines import StandaloneConfig
 from triga_reasoning.config.megatron import MegatronConfig
-from triga_reasoning.config.text import CausalLMConfig, ProblemsConfig, TextConfig
+from triga_reasoning.config.text import CausalLMConfig, ProblemsConfig, TextConfig, TextEnvConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,6 +46,15 @@ class ProblemsBuilder(EnvBuilder[ProblemsConfig]):
         return Problems(self.config, resources.slots, evaluation_only=resources.evaluation_only)
 
 
+class TextEnvBuilder(EnvBuilder[TextEnvConfig]):
+    config: TextConfig
+
+    async def start(self, resources: EnvResources) -> Env:
+        from triga_reasoning.env.own import OwnEnv
+
+        return OwnEnv(self.settings, self.config, resources.slots, evaluation_only=resources.evaluation_only)
+
+
 class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
     config: TextConfig
 
@@ -61,6 +70,7 @@ class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
             compute.dtype,
             critic=self.config.algorithm.critic,
             meta_init=compute.device.type == "meta",
+            stop=self.config.rollout.stop,
         )
 
     def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:

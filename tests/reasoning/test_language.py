@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import modelscope_hub.compat
@@ -13,12 +14,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 from transformers.utils import cached_file
 
 from common import ARCHITECTURES, same, train, weights, write_model
+from ranks import build, collect, moments, relative_error
 from triga import UserError, seeds
 from triga.config import recipes
 from triga.ragged import Ragged
+from triga.truncation import Truncation
+from triga.tuning.compiler import Compiler
 from triga_envs import Packed, Starts
 from triga_reasoning.config.text import CausalLMConfig
 from triga_reasoning.env.problems import Problems
@@ -31,8 +36,8 @@ PROMPTS = [(5, 6, 7)] * 3 + [tuple(range(10, 22))] * 3 + [(9,)]
 STOPS = list(range(1, 16))
 
 
-def load(path, critic=True, **options):
-    policy = CausalLM(CausalLMConfig(path=str(path), **options), 8, torch.float32, critic=critic).eval()
+def load(path, critic=True, stop=(), **options):
+    policy = CausalLM(CausalLMConfig(path=str(path), **options), 8, torch.float32, critic=critic, stop=stop).eval()
     if critic:
         torch.nn.init.normal_(policy.value_head.weight)
     return policy
@@ -88,7 +93,7 @@ def test_only_a_chunk_of_logits_ever_exists(tiny_model, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "qwen3_moe", "llama", "deepseek_v3"])
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "llama", "deepseek_v3"])
 def test_each_listed_architecture_takes_a_step_and_has_ratio_1_at_learning_rate_0(architecture, text, tmp_path):
     settings = [f"policy.path={write_model(tmp_path / 'model', architecture)}", "run.eval_every=0", "optim.epochs=2"]
     train(tmp_path / "learning", text, *settings)
@@ -194,6 +199,38 @@ def test_any_stop_token_ends_a_completion_and_is_trained_on(text, tmp_path):
     assert step.success.tolist() == [True] * 3 and step.measures["cut_off"].tolist() == [False, False, True]
 
 
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_completion_ends_with_the_token_that_completes_a_stop_string(tuned, tiny_model, untraced):
+    def completions(stop):
+        policy = load(tiny_model, stop=stop)
+        policy.max_tokens = 30
+        if tuned:
+            policy.use_compiler(Compiler(enabled=True))
+        return list(map(tokenizer.decode, act(policy).chunks.tuples()))
+
+    tokenizer = Vocabulary.load(CausalLMConfig(path=str(tiny_model))).tokenizer
+    free = completions([])
+    stops = [free[0][:1], free[1][7:10], free[3][18:20], free[5][-2:]]
+    ends = [min((text.find(stop) + len(stop) for stop in stops if stop in text), default=None) for text in free]
+    assert completions(stops) == [text[:end] for text, end in zip(free, ends, strict=True)] != free
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize(("top_p", "top_k"), [(1.0, 3), (0.4, None), (0.6, 10)])
+def test_top_k_and_top_p_sample_as_transformers_does(top_p, top_k, tuned, tiny_model, untraced):
+    policy, count = load(tiny_model), 4000
+    policy.max_tokens = 1
+    logits = policy.model(torch.tensor(PROMPTS[:1])).logits[:, -1].detach() / 0.7
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 99)(None, logits))[0].softmax(0)
+    if tuned:
+        policy.use_compiler(Compiler(enabled=True))
+    obs = {"prompt": Ragged.of(torch.tensor(PROMPTS[0] * count), torch.full((count,), 3))}
+    with torch.no_grad():
+        drawn = policy.act_truncated(obs, seeds.key(torch.arange(count)), 0.7, Truncation(top_p, top_k)).chunks.values
+    shares = drawn.bincount(minlength=99) / count
+    assert torch.equal(shares > 0, expected > 0) and (shares - expected).abs().sum() < 0.08
+
+
 def test_memory_settings_do_not_change_the_gradient(text, tmp_path):
     def moments(name, *settings):
         train(tmp_path / name, text, "run.steps=1", "run.eval_every=0", "algorithm=ppo", *settings)
@@ -203,6 +240,19 @@ def test_memory_settings_do_not_change_the_gradient(text, tmp_path):
         "small", "trainer.gradient_checkpointing=true", "trainer.microbatch_tokens=1", "engine.batch_decisions=3"
     )
     torch.testing.assert_close(small, moments("plain"), rtol=1e-3, atol=1e-6)
+
+
+def test_the_trainer_computes_the_values_that_an_engine_does_not_give(text):
+    config = recipes.load(str(text), ["algorithm=ppo", "algorithm.credit=token", "trainer.microbatch_tokens=30"])
+    spec, batch = collect(config)
+    gradients = []
+    for has_values in (True, False):
+        trainer = build(config, spec)
+        torch.nn.init.normal_(trainer._policy.value_head.weight, generator=torch.Generator().manual_seed(0))
+        values = trainer._policy.score(batch.inputs, 1.0, False)["value"].values.detach()
+        trainer.train_step(replace(batch, tokens=replace(batch.tokens, value=values if has_values else None)), 1)
+        gradients.append(moments(trainer))
+    assert relative_error(*gradients) < 1e-5
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

@@ -3,10 +3,14 @@
 import json
 
 import pytest
+from transformers import AutoTokenizer
 
 from common import ROOT, train, write_rows
 from parrot import CALL
+from ranks import collect
 from triga import UserError
+from triga.config import recipes
+from triga.run.intervals import wilson
 from triga_reasoning import grader
 from triga_reasoning.data import DataConfig
 from triga_reasoning.grader import places
@@ -120,17 +124,23 @@ def test_a_prompt_that_is_already_templated_gets_a_warning(job, caplog):
     assert "holds <end>, a token of the chat template" in caplog.text and "data.chat=false" in caplog.text
 
 
-def test_fine_tuning_trains_on_each_of_the_assistants_turns_as_written(job, capsys):
+def test_fine_tuning_trains_on_each_of_the_assistants_turns_as_written(job, parrot, tmp_path):
+    settings = [f"policy.path={parrot / 'plain'}", "algorithm=sft", "rollout.groups=1", "rollout.group_size=1"]
     call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": "6*7"}}}
     messages = [user("6*7?"), assistant(None, tool_calls=[call]), {"role": "tool", "content": "42"}]
     messages += [assistant("It is 42."), user("Make 20."), assistant("<answer>4*5</answer>")]
-    sft = ["algorithm=sft", "rollout.groups=3", "rollout.group_size=1", "rollout.shuffle=false", "run.eval_every=0"]
-    assert job({"messages": messages}, *sft, reward=SPY)["grad_norm"] > 0
-    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [
-        ["u:6*7?<end>a:", CALL],
-        [f"u:6*7?<end>a:{CALL}<end>t:42<end>a:", "It is 42."],
-        [f"u:6*7?<end>a:{CALL}<end>t:42<end>a:It is 42.<end>u:Make 20.<end>a:", "<answer>4*5</answer>"],
+    config = recipes.load(
+        "math_grpo", [*settings, f"data.train={write_rows(tmp_path / 'rows.jsonl', [{'messages': messages}])}"]
+    )
+    _, batch = collect(config)
+    decode = AutoTokenizer.from_pretrained(parrot / "plain").decode
+    turns = zip(batch.inputs["prompt"].tuples(), batch.inputs["completion"].tuples(), strict=True)
+    assert [(decode(prompt), decode(completion)) for prompt, completion in turns] == [
+        ("u:6*7?<end>a:", f"{CALL}<end>"),
+        (f"u:6*7?<end>a:{CALL}<end>t:42<end>a:", "It is 42.<end>"),
+        (f"u:6*7?<end>a:{CALL}<end>t:42<end>a:It is 42.<end>u:Make 20.<end>a:", "<answer>4*5</answer><end>"),
     ]
+    assert job({"messages": messages}, "algorithm=sft")["grad_norm"] > 0
 
 
 # Where the answer lies
@@ -176,6 +186,33 @@ def test_the_grader_and_the_tools_see_tags_that_are_special_tokens(model, job):
 def test_a_unit_in_brackets_is_a_unit():
     assert grader.grade("So \\boxed{14}.", "14 (marbles)").correct
     assert not grader.grade("So \\boxed{14}.", "14 (million)").correct
+
+
+def test_a_stop_string_ends_a_completion_which_is_then_not_cut_off(job):
+    line = job(verl_row(ON_A_LINE, "42"), "rollout.stop=['sevens','never']")
+    assert (line["length"], line["cut_off"], line["eval/length"]) == (len("Six sevens"), 0, len("Six sevens"))
+    assert job(verl_row("3+3? Box it.", "6"), "rollout.stop=['</think>']", model="special")["length"] == 6
+
+
+# Evaluation
+
+
+def test_top_k_and_top_p_narrow_only_evaluations(job, caplog):
+    hot = ["rollout.temperature=3", "eval.temperature=3", "eval.samples=4", "optim.lr=0"]
+    sets = ["eval.sets.nucleus.eval.top_p=0.01", "eval.sets.nucleus.eval.top_k=null", "eval.sets.all.eval.top_k=null"]
+    line = job(verl_row("3+3? Box it.", "6"), *hot, "eval.top_k=1", *sets)
+    assert [line[f"{name}success"] for name in ("", "eval/all/", "eval/", "eval/nucleus/")] == [0, 0, 1, 1]
+    job(verl_row("3+3? Box it.", "6"), "eval.top_p=0.5", "run.steps=0")
+    assert "no effect at temperature 0" in caplog.text
+
+
+def test_repeats_of_a_prompt_are_attempts_at_one_problem(job, tmp_path):
+    rows = [verl_row("3+3? Box it.", "6"), verl_row("9-1? Box it.", "8")] * 8
+    settings = [f"data.eval={write_rows(tmp_path / 'repeated.jsonl', rows)}", "eval.temperature=0.1", "eval.samples=2"]
+    line = job(rows[0], *settings, "run.steps=0")
+    report = json.loads(next(tmp_path.glob("*/run/eval/step_0.json")).read_text())
+    assert line["eval/avg@16"] == line["eval/pass@16"] == 0.5 and report["interval"] == list(wilson(1, 2))
+    assert [(task["successes"], task["count"]) for task in report["tasks"]] == [(16, 16), (0, 16)]
 
 
 # Reward functions

@@ -40,7 +40,7 @@ class Script:
     def __init__(self, tokenizer, *turns):
         self.turns = [[*tokenizer.encode(turn), 1] for turn in turns]
 
-    async def act(self, obs, keys, temperature, batch_invariant):
+    async def act(self, obs, keys, temperature, **_):
         ids = Ragged.of(torch.tensor(turn := self.turns.pop(0)), torch.tensor([len(turn)]))
         return Decisions(ids, obs | {"completion": ids}, ids.lengths, {"logprob": torch.zeros(len(turn))})
 
@@ -64,7 +64,8 @@ def test_a_tools_reply_is_in_the_next_prompt_and_never_in_the_loss(text, setting
 @pytest.mark.parametrize("reply", ["a<end>b", "a<e<end>nd>b", "a<tu<e<pad>nd>rn>b", "a<e<e<turn>nd>nd>b"])
 def test_no_reply_can_end_a_turn_however_its_special_tokens_are_nested(reply, text, settings):
     prompts = Problems(recipes.load(str(text), settings), 1)._prompts
-    assert prompts.after_tools([reply], 1).tolist() == prompts.after_tools(["ab"], 1).tolist()
+    sneaky, plain = (prompts.after_reply([{"role": "tool", "content": text}], 1).tolist() for text in (reply, "ab"))
+    assert sneaky == plain
 
 
 def test_turns_run_out_and_a_tool_cannot_answer_for_the_model(text, settings, monkeypatch):

@@ -105,7 +105,7 @@ def test_other_estimators_compose_with_no_idle_key(estimator, text, tmp_path):
             "actor_rollout_ref.model.path=${NOBODY}",
             "nothing says what that stands for. Add actor_rollout_ref.model.path=",
         ),
-        ("algorithm.adv_estimator=grpo", r"(?s)Triga would refuse.*Add actor_rollout_ref.rollout.n=VALUE"),
+        ("algorithm.adv_estimator=grpo_vectorized", r"(?s)Triga would refuse.*Add actor_rollout_ref.rollout.n=VALUE"),
         ("data.shuffle=maybe", "must be True or False"),
     ],
 )
@@ -125,6 +125,7 @@ def test_quoted_words_come_back_as_they_were(tmp_path_factory, words):
     [
         'OUT=${OUT:-"${PWD}/ckpt"}; run "$OUT" x=1 "y=2"',
         'A=(\n a\n # b \\\n c \'d e\'\n); A+=(f); run "${A[@]}" ${A[@]} ${#A[@]} "${A[*]}" ${A[1]} "${A[@]:1:2}"',
+        'p=x; F=${F:-["/a b"]}; G=${G:-["$p","c"]}; run "$F" $G',
         "a=1 b=2; d=$a/$b/$a/c; e=$a-$b-$a; run $d $e k=$a/x-$b/y",
         'n=7; run $((n / 2)) $((-n / 2)) $(( ${n} * (2 + 1) % 4 )) "$((2**10))"',
         "p=/a/B.tar.gz; run ${p##*/} ${p#*.} ${p%.*} ${p%%.*} ${p,,} ${p/a/z} ${p//a/z} ${#p} ${p:3:1}",
@@ -191,8 +192,28 @@ def from_script(text, tmp_path):
             "data.prompt_key=extra_info data.prompt_dict_keys=['question']",
             {"algorithm.name": "sft", "optim.lr": 2e-5, "run.epochs": 3, "data.question_key": "extra_info.question"},
         ),
+        (
+            f"{MAIN}{GRPO}{ACTOR}.policy_loss.loss_mode=geo_mean {ACTOR}.clip_ratio_low=0.4",
+            {"algorithm.surrogate": "gmpo", "algorithm.ratio": "decision", "algorithm.clip_low": 0.4},
+        ),
+        (
+            f"{MAIN}{GRPO}{ACTOR}.policy_loss.loss_mode=sapo {ACTOR}.tau_neg=2",
+            {"algorithm.surrogate": "sapo", "algorithm.sapo_tau_negative": 2},
+        ),
+        (
+            f"{MAIN}{GRPO}{ACTOR}.policy_loss.loss_mode=gpg algorithm.adv_estimator=gpg",
+            {"algorithm.surrogate": "cispo", "algorithm.clip_high": 0, "algorithm.group_std": False},
+        ),
+        (
+            f"{MAIN}algorithm.adv_estimator=grpo",
+            {"algorithm.advantage": "return", "algorithm.normalize": False, "rollout.group_size": 1},
+        ),
+        (
+            f"{MAIN}{GRPO}actor_rollout_ref.rollout.val_kwargs='{{do_sample:True,temperature:0.6,top_p:0.9,top_k:-1}}'",
+            {"eval.temperature": 0.6, "eval.top_p": 0.9, "eval.top_k": None},
+        ),
         (f"{MAIN}--config-name ppo_megatron_trainer {GRPO}", {"trainer.name": "megatron", "engine.name": "vllm"}),
-        (f"{MAIN}--config-name=ppo_megatron_trainer data.seed=3", {"trainer.name": "fsdp", "engine.name": "hf"}),
+        (f"{MAIN}--config-name=ppo_megatron_trainer data.seed=3", {"trainer.name": "fsdp", "engine.name": "vllm"}),
         (
             f"python -m verl.experimental.one_step_off_policy.main_ppo {GRPO}trainer.n_gpus_per_node=6 "
             "rollout.n_gpus_per_node=2",

@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from common import LLAMA_LIKE, VARYING_REWARD, same, train, weights, write_tokenizer
+from common import LLAMA_LIKE, QWEN3_5, VARYING_REWARD, same, train, weights, write_tokenizer
 from ranks import collect, on_ranks
 from test_sharding import EXACT, check, update
 from triga import UserError, cli
@@ -32,6 +32,7 @@ TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2,
 TOWERS = {
     "qwen2_5_vl": TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
     "qwen3_vl": TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+    "qwen3_5": TOWER | {"num_position_embeddings": 16},
 }
 
 
@@ -48,9 +49,12 @@ def seeing(request, text, tmp_path):
     folder = tmp_path / "model"
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     marks = {"image_token_id": "@", "video_token_id": "~", "vision_start_token_id": "[", "vision_end_token_id": "]"}
+    sizes = LLAMA_LIKE
+    if request.param == "qwen3_5":
+        sizes, rope = QWEN3_5, rope | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     config = transformers.AutoConfig.for_model(
         request.param,
-        text_config=LLAMA_LIKE | write_tokenizer(folder, TEMPLATE) | {"rope_parameters": rope},
+        text_config=sizes | write_tokenizer(folder, TEMPLATE) | {"rope_parameters": rope},
         vision_config=TOWERS[request.param] | {"initializer_range": 0.2},
         **{name: ID[character] for name, character in marks.items()},
     )
@@ -122,6 +126,20 @@ def test_images_that_cannot_be_used_are_named(seeing, tiny_model):
         start("policy.image_options.max_pixel=9")
     with pytest.raises(UserError, match="every prompt is longer"):
         start("policy.image_options.max_pixels=64", "data.max_prompt_tokens=5")
+
+
+@pytest.mark.parametrize("seeing", ["qwen3_5"], indirect=True)
+def test_qwen3_5_gives_the_same_text_without_its_vision_tower(seeing):
+    batches = []
+    for tower in (True, False):
+        config = recipes.load(seeing[0], [seeing[1], f"policy.vision_tower={tower}", "rollout.max_new_tokens=3"])
+        if not tower:
+            config.data.chat = False
+        spec, batch = collect(config)
+        batches.append((roles.build_policy(config, spec, Compute.detect("float32", gpu=False)), batch))
+    (whole, batch), (text_only, _) = batches
+    torch.testing.assert_close(text_only.score(batch.inputs, 1.0, False)["logprob"].values, batch.tokens.logprob)
+    assert [any("visual" in name for name in policy.tensors()) for policy in (whole, text_only)] == [True, False]
 
 
 def test_transparency_becomes_white():

@@ -22,6 +22,11 @@ SPECIAL = ["<pad>", "<end>", "<turn>"]
 CHARACTERS = [chr(code) for code in range(32, 127)] + ["\n"]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
 LLAMA_LIKE = SIZES | {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
+QWEN3_5 = (
+    LLAMA_LIKE
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+)
 ARCHITECTURES = {
     "llama": LLAMA_LIKE,
     "qwen2": LLAMA_LIKE,
@@ -33,6 +38,7 @@ ARCHITECTURES = {
     | {"intermediate_size": 48, "moe_intermediate_size": 16, "num_key_value_heads": 2, "first_k_dense_replace": 1}
     | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "q_lora_rank": None}
     | {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
+    "qwen3_5_text": QWEN3_5,  # linear attention between full ones
     "gpt2": SIZES,  # learned positions, and dropout
     "bloom": SIZES,  # ALiBi, and no position ids
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},  # no attention at all

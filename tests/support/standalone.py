@@ -63,10 +63,12 @@ class Pair:
     run: Any
     version: int = 0
 
-    def acting(self, prompts, temperature=1.0, keys=None):
+    def acting(self, prompts, temperature=1.0, keys=None, **options):
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         obs = {"prompt": Ragged.of(torch.tensor([token for prompt in prompts for token in prompt]), lengths)}
-        return self.engine.act(obs, seeds.key(torch.arange(len(prompts))) if keys is None else keys, temperature)
+        return self.engine.act(
+            obs, seeds.key(torch.arange(len(prompts))) if keys is None else keys, temperature, **options
+        )
 
     def act(self, *arguments, **options):
         return self.run(self.acting(*arguments, **options))

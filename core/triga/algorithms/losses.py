@@ -29,6 +29,17 @@ def cispo(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[
     return -weights * advantages * ratios.log(), weights != ratios
 
 
+def clip_log_ratios(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    """Return GMPO's log-ratios, which gain nothing beyond -`low` or `high` in the direction of their advantage."""
+    return torch.where(advantages > 0, log_ratios.clamp(max=high), log_ratios.clamp(min=-low))
+
+
+def sapo(ratios: Tensor, advantages: Tensor, tau_positive: float, tau_negative: float) -> Tensor:
+    """Return SAPO's loss for each token. At a ratio of 1 it has PPO's gradient, which then fades smoothly."""
+    tau = torch.where(advantages > 0, tau_positive, tau_negative)
+    return -advantages * 4 / tau * torch.sigmoid(tau * (ratios - 1))
+
+
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None, delta: float) -> Tensor:
     """Return the critic's Huber loss. With `clip`, moving further than that from the old value earns nothing."""
     loss = huber_loss(values, returns, reduction="none", delta=delta)

@@ -223,10 +223,9 @@ def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_i
     else:
         assert inputs.policy_gradient is not None
         old_logprobs = scores.logprob.detach() if ratio_is_one else inputs.policy_gradient.old_logprobs
-        ratios = losses.ratio(
-            _unit_log_ratios(config, scores.logprob - old_logprobs, inputs.policy_gradient.starts_unit)
-        )
-        per_token, clipped = _surrogate(config, ratios, inputs.policy_gradient.advantages, scores.logprob)
+        log_ratios = scores.logprob - old_logprobs
+        ratios = losses.ratio(_unit_log_ratios(config, log_ratios, inputs.policy_gradient.starts_unit))
+        per_token, clipped = _surrogate(config, inputs.policy_gradient, log_ratios, ratios, scores.logprob)
         kl_to_old = (ratios.detach() - 1 - ratios.detach().log()).sum()
     terms = {"loss/policy": (inputs.policy_weights * per_token).sum()}
     total = terms["loss/policy"]
@@ -250,11 +249,21 @@ def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_i
 
 
 def _surrogate(
-    config: AlgorithmConfig, ratios: Tensor, advantage: Tensor, logprobs: Tensor
+    config: AlgorithmConfig, inputs: PolicyGradientInputs, log_ratios: Tensor, ratios: Tensor, logprobs: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """Return each token's policy-gradient loss, and whether a clip removed its gradient, or in CISPO capped it."""
+    """Return each token's policy-gradient loss, and whether a clip removed its gradient, or in CISPO capped it.
+
+    `log_ratios` are the tokens' own, and `ratios` are those of their units.
+    """
+    advantage, low, high = inputs.advantages, config.clip_low, config.clip_high
     if config.loss:
         return own_loss(config.loss)(ratios, advantage, logprobs), None
-    if config.surrogate == "cispo":
-        return losses.cispo(ratios, advantage, config.clip_low, config.clip_high)
-    return losses.clipped_surrogate(ratios, advantage, config.clip_low, config.clip_high, config.dual_clip)
+    match config.surrogate:
+        case "cispo":
+            return losses.cispo(ratios, advantage, low, high)
+        case "sapo":
+            return losses.sapo(ratios, advantage, config.sapo_tau_positive, config.sapo_tau_negative), None
+        case "gmpo":
+            held = losses.clip_log_ratios(log_ratios, advantage, low, high)
+            return -advantage * losses.ratio(_unit_log_ratios(config, held, inputs.starts_unit)), held != log_ratios
+    return losses.clipped_surrogate(ratios, advantage, low, high, config.dual_clip)

@@ -37,9 +37,14 @@ class AlgorithmConfig:
     ratio_per_token: bool = False
     """Whether the ratio of each unit of `algorithm.ratio` is the geometric mean of its tokens' ratios, as in GSPO.
     Otherwise it is their product."""
-    surrogate: Annotated[str, one_of("ppo", "cispo")] = "ppo"
-    """What a clipped ratio does. Under `ppo` its token loses its gradient. Under `cispo` it only caps the weight of
-    that gradient."""
+    surrogate: Annotated[str, one_of("ppo", "cispo", "gmpo", "sapo")] = "ppo"
+    """What holds a ratio near 1. Under `ppo` a clipped token loses its gradient, and under `cispo` only the weight of
+    that gradient is capped. `gmpo` clips each token's log-ratio, before its unit's ratio is formed. `sapo` has a
+    sigmoid in place of a clip."""
+    sapo_tau_positive: Positive = 1.0
+    """How steep `algorithm.surrogate=sapo`'s sigmoid is where the advantage is positive."""
+    sapo_tau_negative: Positive = 1.05
+    """How steep `algorithm.surrogate=sapo`'s sigmoid is where the advantage is negative."""
     clip_low: Fraction = 0.2
     """The ratio is clipped below at 1 - `algorithm.clip_low`."""
     clip_high: NonNegative = 0.2
@@ -119,10 +124,12 @@ class AlgorithmConfig:
             yield from ("kl_in", "kl_estimator")
         if self.imitates:
             yield from ("normalize", "ratio", "clip_low", "clip_high", "dual_clip", "importance_cap", "target_kl")
-        elif self.loss:
+        elif self.loss or self.surrogate == "sapo":
             yield from ("clip_low", "clip_high", "dual_clip")
-        elif self.surrogate == "cispo":
+        elif self.surrogate != "ppo":
             yield "dual_clip"
+        if self.imitates or self.loss or self.surrogate != "sapo":
+            yield from ("sapo_tau_positive", "sapo_tau_negative")
         if self.imitates or self.loss:
             yield "surrogate"
         if self.imitates or self.ratio == "token":

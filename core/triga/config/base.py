@@ -20,6 +20,7 @@ from triga.config.sections import (
     RunConfig,
     WarmupConfig,
 )
+from triga.truncation import Truncation
 from triga_envs.errors import counted, suggest
 
 DEFAULT_MICROBATCH_TOKENS = 4096
@@ -88,6 +89,8 @@ class EnvConfig(Component):
     """Whether it gives rewards. One that only replays demonstrations does not."""
     scales_actions: ClassVar[bool] = False
     """Whether it may have `Spec.action_ranges`."""
+    optional_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys of other sections that have no default, and that it can do without."""
 
     @property
     def uses_gpu(self) -> bool:
@@ -283,6 +286,11 @@ class Config:
     def eval_temperature(self) -> float:
         usual = self.protocol.temperature if self.protocol else 0.0
         return usual if self.eval.temperature is None else self.eval.temperature
+
+    @property
+    def eval_truncation(self) -> Truncation | None:
+        """How evaluations narrow their sampling, in a workload that has settings for that."""
+        return None
 
     def paths(self) -> dict[str, str | None]:
         """Return the keys that may name a file or a folder, which every node must then see."""

@@ -133,6 +133,9 @@ def build(recipe: str, overrides: Sequence[str] = ()) -> Config:
     problems = list(assign(tree, values))
     if not problems and tree.run.init_from and "policy.path" in _missing(tree):
         tree.policy.path = tree.run.init_from  # It is pointed at the weights once those have been found.
+    for key in getattr(OmegaConf.get_type(tree, "env"), "optional_keys", ()):
+        if key in _missing(tree):
+            OmegaConf.update(tree, key, None)
     if not problems:
         problems = [f"{key} is not set, and {recipe} needs it. Add {key}=..." for key in sorted(_missing(tree))]
     _raise(problems)

@@ -14,6 +14,7 @@ from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable, TokenTa
 from triga.policy import Decisions
 from triga.ragged import Column, Columns, Ragged, concat, move, offsets_of, segment_sum, size, take, with_same_columns
 from triga.rollout.engine import Engine
+from triga.truncation import Truncation
 from triga_envs import End, Env, Packed, Spec, Starts, Step
 
 Schedule = Callable[[Tensor], Columns]
@@ -91,6 +92,7 @@ class Collector:
         train: bool = True,
         augment: bool = True,
         record: Mapping[int, str] | None = None,
+        truncation: Truncation | None = None,
     ) -> Batch:
         """Run each of `episodes` to its end. A temperature of None lets the environment's expert decide.
 
@@ -104,7 +106,7 @@ class Collector:
         while len(waiting) or size(self._live):
             slots = self._free_slots()[: len(waiting)]
             await self._start(slots, take(episodes, waiting[: len(slots)]), record or {}, evaluation=not train)
-            waiting, lost = waiting[len(slots) :], await self._turn(temperature, log, train, augment)
+            waiting, lost = waiting[len(slots) :], await self._turn(temperature, log, train, augment, truncation)
             if len(lost):
                 waiting = torch.cat([torch.isin(episodes["number"], lost).nonzero().flatten(), waiting])
         return _assemble(log)
@@ -197,7 +199,14 @@ class Collector:
         order = live["slot"].argsort()
         self._live, self._obs = take(live, order), take(concat([self._obs, obs]), order)
 
-    async def _turn(self, temperature: float | None, log: _Log, train: bool, augment: bool = True) -> Tensor:
+    async def _turn(
+        self,
+        temperature: float | None,
+        log: _Log,
+        train: bool,
+        augment: bool = True,
+        truncation: Truncation | None = None,
+    ) -> Tensor:
         """Take one decision in every live slot. Return the numbers of the episodes that were lost, to be started
         again."""
         number, turn, slots = self._live["number"], self._live["turn"], self._to_env(self._live["slot"])
@@ -206,7 +215,9 @@ class Collector:
             chunks, step = await self._env.demonstrate(slots)
             decisions = await self._engine.encode(self._obs, self._from_env(chunks), keys if augment else None)
         else:
-            decisions = await self._engine.act(self._obs, keys, temperature, batch_invariant=not train)
+            decisions = await self._engine.act(
+                self._obs, keys, temperature, batch_invariant=not train, truncation=truncation
+            )
             step = await self._env.step(slots, self._to_env(decisions.chunks))
             if not train:
                 self._mark_broken_decisions(decisions)

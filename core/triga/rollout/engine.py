@@ -16,6 +16,7 @@ from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, concat, take
 from triga.training import store
 from triga.training.memory.offload import CpuOffloader, changing_and_frozen
+from triga.truncation import Truncation
 from triga.tuning.padding import padded_rows
 from triga.weights import Bucket, assign
 
@@ -25,7 +26,14 @@ R = TypeVar("R")
 class Engine(Protocol):
     """No call blocks the event loop. Decisions come back on the device that the observations were on."""
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
+    async def act(
+        self,
+        obs: Columns,
+        keys: Tensor,
+        temperature: float,
+        batch_invariant: bool = False,
+        truncation: Truncation | None = None,
+    ) -> Decisions:
         """Sample a decision for each observation.
 
         With `batch_invariant`, no decision's rounding may depend on the others: see `Policy.eval_batch_size`.
@@ -62,10 +70,19 @@ class HFEngine:
         self.reads: Sequence[str] | None = getattr(policy, "reads", None)
         """The observations that the policy reads, if it says."""
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
+    async def act(
+        self,
+        obs: Columns,
+        keys: Tensor,
+        temperature: float,
+        batch_invariant: bool = False,
+        truncation: Truncation | None = None,
+    ) -> Decisions:
         rows = self._policy.eval_batch_size if batch_invariant else None
         fixed_rows = rows and (1 if self._compute.device.type == "cpu" else min(rows, self._config.batch_decisions))
         act = partial(self._policy.act, temperature=temperature)
+        if truncation:
+            act = partial(self._policy.act_truncated, temperature=temperature, truncation=truncation)
         return await self._run(lambda: self._decide(obs, keys, act, fixed_rows))
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:

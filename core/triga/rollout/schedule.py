@@ -3,6 +3,8 @@
 Each returns a table with number, group, task, seed (the environment's) and key (the policy's).
 """
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,7 @@ def training_episodes(
     """
     group, length = numbers // group_size, len(spec.train) // multiple * multiple
     epochs, epoch = (group // length).unique(return_inverse=True)
-    orders = seeds.permutations(seeds.key(run_seed, stream, 0, epochs), len(spec.train))
+    orders = _orders(run_seed, stream, tuple(epochs.tolist()), len(spec.train)).to(numbers.device)
     return {
         "number": numbers,
         "group": group,
@@ -37,6 +39,12 @@ def training_episodes(
         "seed": HELD_OUT + seeds.key(run_seed, stream, 1, group) % (2**31 - HELD_OUT),
         "key": seeds.key(run_seed, stream, 2, numbers),
     }
+
+
+@lru_cache(maxsize=1)
+def _orders(run_seed: int, stream: Stream, epochs: tuple[int, ...], tasks: int) -> Tensor:
+    """Return [epochs, tasks], each epoch's shuffle. It is kept, since millions of tasks take a while to shuffle."""
+    return seeds.permutations(seeds.key(run_seed, stream, 0, torch.tensor(epochs, dtype=torch.int64)), tasks)
 
 
 def evaluation_episodes(spec: Spec, count: int, samples: int = 1) -> Columns:

@@ -23,6 +23,7 @@ from triga.runner.outcomes import ActionSums
 from triga.runtime.handle import Worker
 from triga.runtime.workers import ObjectRef, Runtime
 from triga.table import Table
+from triga.truncation import Truncation
 from triga_envs import End, Spec
 
 log = logging.getLogger(__name__)
@@ -118,10 +119,13 @@ async def _run(
     train: bool,
     augment: bool,
     record: Mapping[int, str],
+    truncation: Truncation | None,
 ) -> Rollout:
     """Run episodes, and store their batch. This runs in the collector's worker, as does `_advance`."""
     restarts = collector.restarts
-    batch = await collector.run(episodes, temperature, train=train, augment=augment, record=record)
+    batch = await collector.run(
+        episodes, temperature, train=train, augment=augment, record=record, truncation=truncation
+    )
     return _summarize(batch, collector.spec, put, collector.restarts - restarts)
 
 
@@ -152,6 +156,7 @@ async def run_episodes(
     train: bool = True,
     augment: bool = True,
     record: Mapping[int, str] | None = None,
+    truncation: Truncation | None = None,
     collectors: Sequence[Worker[Collector]] = (),
 ) -> Rollout:
     """Call `Collector.run`, with the groups shared out in order among the run's own collectors, or these."""
@@ -160,7 +165,7 @@ async def run_episodes(
     shares = episodes["group"].unique().tensor_split(len(collectors or runtime.collectors))
     for index, groups in enumerate(filter(len, shares)):
         share = take(episodes, torch.isin(episodes["group"], groups))
-        arguments = (runtime.put, share, temperature, train, augment, record or {})
+        arguments = (runtime.put, share, temperature, train, augment, record or {}, truncation)
         if collectors:
             calls.append(collectors[index].call(_run, *arguments))
         else:

@@ -1,6 +1,6 @@
 """An evaluation: a fixed list of held-out episodes, each run once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from triga.runner import outcomes
 from triga.runner.collection import Rollout, run_episodes
 from triga.runtime.workers import EvalSet, Runtime
 from triga.training.protocol import Trainer
+from triga.truncation import Truncation
 from triga_envs import Spec
 
 _HELD_OUT_DECISIONS = 1024
@@ -42,7 +43,13 @@ async def evaluate(
     shown = shown if config.eval.record_all else shown[: config.eval.record]
     record = {number: str(recordings.resolve() / f"episode_{number}") for number in shown}
     rollout = await run_episodes(
-        runtime, episodes, config.eval_temperature, train=False, record=record, collectors=eval_set.collectors
+        runtime,
+        episodes,
+        config.eval_temperature,
+        train=False,
+        record=record,
+        truncation=config.eval_truncation,
+        collectors=eval_set.collectors,
     )
     bad_value_log.note_episodes(f"evaluating step {step}", rollout.episodes, spec)
     return {"format": EVALUATION_FORMAT, "step": step, **_report(config, spec, count, rollout)}, rollout.episodes
@@ -69,7 +76,7 @@ def _imitation_loss(trainer: Trainer, demonstrations: Rollout) -> float:
 
 
 def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[str, Any]:
-    episodes, samples = rollout.episodes, config.eval.samples
+    episodes = rollout.episodes
     results, tasks = outcomes.columns(episodes), episodes.task.tolist()
     if rollout.bad_count:
         results["bad"] = episodes.flaw != Flaw.NONE
@@ -78,15 +85,18 @@ def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[st
         "seed": episodes.seed.tolist(),
         **{name: column.tolist() for name, column in results.items()},
     }
-    by_task: dict[int, list[bool]] = {}
-    for task, success in zip(tasks, columns["success"], strict=True):
-        by_task.setdefault(task, []).append(success)
+    attempts = _attempts(spec, episodes)
+    by_task: dict[int, list[list[bool]]] = {}
+    for (task, _), successes in attempts.items():
+        by_task.setdefault(task, []).append(successes)
     means = outcomes.means(results)
+    counts = set(map(len, attempts.values()))
+    samples = counts.pop() if len(counts) == 1 else config.eval.samples
     if samples > 1:
-        solved = results["success"].view(count, samples).any(1)
-        means |= {f"avg@{samples}": means["success"], f"pass@{samples}": int(solved.sum()) / count}
+        solved = sum(any(successes[:samples]) for successes in attempts.values())
+        means |= {f"avg@{samples}": means["success"], f"pass@{samples}": solved / len(attempts)}
     return {
-        **_score(columns["success"], samples),
+        **_score(attempts.values()),
         "samples": samples,
         "temperature": config.eval_temperature,
         "protocol": _protocol(config, spec, count),
@@ -94,28 +104,38 @@ def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[st
         "simulator_errors": rollout.restarts,
         "means": means,
         "subsets": [
-            {"name": name, **_score(own.success.tolist(), samples), "return": float(own.total_reward.mean())}
+            {"name": name, **_score(_attempts(spec, own).values()), "return": float(own.total_reward.mean())}
             for name, own in outcomes.by_subset(spec, episodes).items()
         ],
         "tasks": [
             {
                 "task": spec.tasks[task],
-                **_score(successes, samples),
+                **_score(own),
                 "horizon": spec.horizons[task] if spec.horizons else None,
             }
-            for task, successes in by_task.items()
+            for task, own in by_task.items()
         ],
         "episodes": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
     }
 
 
-def _score(results: Sequence[bool], samples: int) -> dict[str, Any]:
-    """Return the success rate of some attempts, with its 95% interval.
+def _attempts(spec: Spec, episodes: EpisodeTable) -> dict[tuple[int, int], list[bool]]:
+    """Return the successes of all attempts at each task and seed. A task that repeats another counts as that one."""
+    attempts: dict[tuple[int, int], list[bool]] = {}
+    for task, seed, success in zip(
+        episodes.task.tolist(), episodes.seed.tolist(), episodes.success.tolist(), strict=True
+    ):
+        attempts.setdefault((spec.repeats.get(task, task), seed), []).append(success)
+    return attempts
+
+
+def _score(attempts: Collection[Sequence[bool]]) -> dict[str, Any]:
+    """Return the success rate of the attempts at some episodes, with its 95% interval.
 
     Attempts at one episode are not independent, so the interval counts them as one.
     """
-    successes, count = sum(results), len(results)
-    interval = wilson(successes / samples, count // samples)
+    successes, count = sum(map(sum, attempts)), sum(map(len, attempts))
+    interval = wilson(successes * len(attempts) / count, len(attempts))
     return {"success": successes / count, "successes": successes, "count": count, "interval": interval}
 
 
@@ -127,4 +147,7 @@ def _protocol(config: Config, spec: Spec, count: int) -> dict[str, Any]:
         departures.append(f"eval.episodes={count} in place of {spec.eval_episodes}")
     if config.eval_temperature != protocol.temperature:
         departures.append(f"eval.temperature={config.eval_temperature}")
+    if truncation := config.eval_truncation:
+        changed = {key: value for key, value in vars(truncation).items() if value != getattr(Truncation(), key)}
+        departures += [f"eval.{key}={value}" for key, value in changed.items()]
     return {"name": protocol.name, "departures": departures, "chunk": spec.chunk, **config.env_settings}

@@ -8,7 +8,7 @@ from triga.algorithms.objective import Scores
 from triga.batch import Batch
 from triga.device import Compute, upload
 from triga.policy import Policy, SharedPrefixes
-from triga.ragged import Columns, offsets_of, segment_ids, take
+from triga.ragged import Columns, offsets_of, segment_elements, segment_ids, take
 from triga.training import split
 from triga.training.memory.frozen_cache import FrozenCache
 from triga.training.ranks import Replica
@@ -28,22 +28,34 @@ class MicrobatchLoader:
         self.lengths = self.offsets.diff()
         self._costs = torch.as_tensor(policy.cost(batch.inputs)).cpu().expand(len(self.lengths))
         self._prefixes = policy.shared_prefixes(batch.inputs)
+        continues = policy.continues(batch.inputs)
+        self._sequences = None if continues is None or not continues.any() else (~continues).cumsum(0)
+        """The number of each decision's sequence, if any holds several decisions."""
         self._bucketed = policy.compiler.enabled
         self._cache = cache if policy.frozen_modules() else None
 
-    def microbatches(self, decisions: Tensor, budget: int) -> list[Tensor]:
-        """Return this rank's micro-batches, as indices into `decisions`.
+    def minibatches(self, limit: int | None, key: Tensor) -> list[Tensor]:
+        """Shuffle the decisions into mini-batches of at most `limit`. The turns of a sequence are shuffled as one."""
+        together = None if self._sequences is None else self._sequences.unique_consecutive(return_counts=True)[1]
+        return split.minibatches(len(self.lengths), limit, key, together)
 
-        While frozen features are cached, a decision stays with one rank.
-        """
+    def microbatches(self, decisions: Tensor, budget: int) -> list[Tensor]:
+        """Return this rank's micro-batches, as indices into `decisions`. None of them divides a sequence."""
+        if self._sequences is None:
+            return self._plan(decisions, self._costs[decisions], budget)
+        offsets = offsets_of(self._sequences[decisions].unique_consecutive(return_counts=True)[1])
+        first_turns, last_turns = decisions[offsets[:-1]], decisions[offsets[1:] - 1]
+        return [segment_elements(offsets, run) for run in self._plan(first_turns, self._costs[last_turns], budget)]
+
+    def _plan(self, decisions: Tensor, costs: Tensor, budget: int) -> list[Tensor]:
+        """Divide decisions that have these costs. While frozen features are cached, each stays with one rank."""
         index, count = self._replica.index, self._replica.count
         if self._prefixes:
             prefixes = SharedPrefixes(*(column[decisions] for column in self._prefixes))
-            return split.packed_microbatches(self._costs[decisions], prefixes, budget, count)[index]
+            return split.packed_microbatches(costs, prefixes, budget, count)[index]
         rank_of = decisions % count if self._cache else None
         groups = self._groups[decisions] if self._policy.shares_groups else None
-        by_rank = split.microbatches(self._costs[decisions], budget, count, rank_of, groups, bucketed=self._bucketed)
-        return by_rank[index]
+        return split.microbatches(costs, budget, count, rank_of, groups, bucketed=self._bucketed)[index]
 
     def executed_scores(self, decisions: Tensor, scored: Columns) -> Scores:
         """Flatten what `Policy.score` gave for these decisions, without the tokens of actions that never ran.

@@ -7,18 +7,23 @@ from torch import Tensor
 
 from triga import seeds
 from triga.policy import SharedPrefixes
+from triga.ragged import offsets_of, segment_elements
 from triga.tuning.padding import TRAINING_SIZES, bucket_step
 
 _FULL_ENOUGH = 0.85
 """A packed micro-batch ends between two prefixes if it is then this full. Otherwise a prefix stands in two."""
 
 
-def minibatches(count: int, size: int | None, key: Tensor) -> list[Tensor]:
+def minibatches(count: int, size: int | None, key: Tensor, together: Tensor | None = None) -> list[Tensor]:
     """Return a shuffle of `count` decisions, in near-equal parts of at most `size`.
 
-    Each part is sorted, which keeps a group's members together for whatever they share.
+    Each part is sorted, which keeps a group's members together for whatever they share. `together` has the
+    lengths of runs of decisions that move as one, and that only the end of a part can divide.
     """
-    order = seeds.permutations(key.reshape(1), count)[0]
+    if together is None:
+        order = seeds.permutations(key.reshape(1), count)[0]
+    else:
+        order = segment_elements(offsets_of(together), seeds.permutations(key.reshape(1), len(together))[0])
     return [part.sort().values for part in order.tensor_split(math.ceil(count / (size or count)))]
 
 

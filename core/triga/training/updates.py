@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,7 +19,7 @@ from triga.config.algorithm import AlgorithmConfig
 from triga.device import Compute, out_of_memory, upload
 from triga.policy import Policy
 from triga.ragged import Columns, offsets_of, segment_elements, segment_sum
-from triga.training import ranks, split, store
+from triga.training import ranks, store
 from triga.training.loader import MicrobatchLoader
 from triga.training.memory import dummy_inputs
 from triga.training.memory.fit import MemoryFit
@@ -216,7 +216,7 @@ class BaseTrainer(ABC):
     @catch_oom()
     def imitation_loss(self, demonstrations: Batch) -> float:
         self.saving.result()
-        return -float(self._logprobs(self._loader(demonstrations, 1), self._key(0, 0), reference=False).mean())
+        return -float(self._score_all(self._loader(demonstrations, 1), self._key(0, 0)).logprob.mean())
 
     def load_critic(self, folder: Path) -> bool:
         critic = {name: tensor for name, tensor in self._policy.tensors().items() if name.startswith("value_head.")}
@@ -283,6 +283,8 @@ class BaseTrainer(ABC):
             the sampler            in float32, or if older weights sampled
             the update itself      in 16 bits, if the step has only one update
             a pass of their own    in 16 bits with several updates, and always under `algorithm.importance_cap`
+
+        That pass also gives the critic's values, if the engine has none.
         """
         algorithm, optim = self._config.algorithm, self._config.optim
         rounds_differently = on_policy and self._compute.dtype != torch.float32
@@ -290,41 +292,50 @@ class BaseTrainer(ABC):
         corrects_importance = algorithm.importance_cap is not None
         needs_old_pass = not algorithm.imitates and (corrects_importance or (rounds_differently and not one_update))
         needs_reference_pass = bool(algorithm.kl_coef)
+        needs_values = algorithm.critic and batch.tokens is not None and batch.tokens.value is None
 
-        loader = self._loader(batch, passes=optim.epochs + sum((needs_old_pass, needs_reference_pass)))
-        key = self._key(step, 0)
-        old_logprobs = self._logprobs(loader, key, reference=False) if needs_old_pass else None
-        reference_logprobs = self._logprobs(loader, key, reference=True) if needs_reference_pass else None
-        inputs = objective.loss_inputs(algorithm, batch.to(torch.device("cpu")), old_logprobs, reference_logprobs)
+        loader = self._loader(batch, passes=optim.epochs + sum((needs_old_pass or needs_values, needs_reference_pass)))
+        key, batch = self._key(step, 0), batch.to(torch.device("cpu"))
+        before = self._score_all(loader, key, values=needs_values) if needs_old_pass or needs_values else None
+        if before is not None and batch.tokens is not None and needs_values:
+            batch = replace(batch, tokens=replace(batch.tokens, value=before.value))
+        old_logprobs = before.logprob if before is not None and needs_old_pass else None
+        reference_logprobs = self._score_all(loader, key, reference=True).logprob if needs_reference_pass else None
+        inputs = objective.loss_inputs(algorithm, batch, old_logprobs, reference_logprobs)
         return PreparedBatch(algorithm, loader, inputs, ratio_is_one=rounds_differently and one_update)
 
     def _minibatches(self, loader: MicrobatchLoader, epochs: int, limit: int | None, step: int) -> Iterator[Tensor]:
         for epoch in range(epochs):
             key = seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, step, epoch)
-            yield from split.minibatches(len(loader.lengths), limit, key)
+            yield from loader.minibatches(limit, key)
 
     def _temperature(self, algorithm: AlgorithmConfig) -> float:
         return 1.0 if algorithm.imitates else self._config.rollout.temperature
 
     @torch.no_grad()
-    def _logprobs(self, loader: MicrobatchLoader, key: Tensor, *, reference: bool) -> Tensor:
-        """Return the whole batch's [tokens] log-probs, on every rank's host."""
-        result = torch.zeros(int(loader.offsets[-1]), device=self._compute.device)
+    def _score_all(
+        self, loader: MicrobatchLoader, key: Tensor, *, reference: bool = False, values: bool = False
+    ) -> objective.Scores:
+        """Return the whole batch's log-probs, and if asked its values, on every rank's host."""
+        result = torch.zeros(2 if values else 1, int(loader.offsets[-1]), device=self._compute.device)
         planned = loader.microbatches(torch.arange(len(loader.lengths)), self._fit.microbatch_tokens)
         rows = _with_fillers(planned)
 
         def inputs(index: int) -> Columns:
             return loader.inputs(rows[index], key)
 
-        def keep_logprobs(index: int, scored: Columns) -> Tensor:
+        def keep_scores(index: int, scored: Columns) -> Tensor:
             if len(planned[index]) and self._replica.is_output_rank:
                 tokens = upload(segment_elements(loader.offsets, rows[index]), result.device)
-                result[tokens] = loader.executed_scores(rows[index], scored).logprob
+                scores = loader.executed_scores(rows[index], scored)
+                result[0, tokens] = scores.logprob
+                if values and scores.value is not None:
+                    result[1, tokens] = scores.value
             return result.new_zeros(())
 
         temperature = self._temperature(self._config.algorithm)
-        self._run(Microbatches(len(planned), inputs, keep_logprobs, temperature), reference=reference)
-        return ranks.all_reduce_sum(result).cpu()
+        self._run(Microbatches(len(planned), inputs, keep_scores, temperature), reference=reference)
+        return objective.Scores(*ranks.all_reduce_sum(result).cpu())
 
     def _backward(
         self, prepared: PreparedBatch, decisions: Tensor, key: Tensor, *, measures_gap: bool = False

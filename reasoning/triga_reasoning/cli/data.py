@@ -70,6 +70,8 @@ def _settings(source: str, overrides: Sequence[str]) -> _Settings:
         log.warning(f"{key} has no effect here, where there is no tokenizer.")
     is_list = source.startswith("[") and source.endswith("]")
     train = parse(f"data.train={source}").value() if is_list else source
+    if not train:
+        raise UserError("SOURCE names no source.")
     tree = OmegaConf.structured(_Settings(DataConfig(literal(train))))
     problems = list(assign(tree, parsed))
     settings = instantiate(tree)

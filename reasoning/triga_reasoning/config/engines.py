@@ -43,10 +43,10 @@ class StandaloneConfig(EngineConfig):
     def validate(self, config: Config) -> Iterator[str]:
         if config.policy.name != "causal_lm":
             yield f"engine={self.name} runs language models, and not policy={config.policy.name}. Set engine=hf."
-        elif config.algorithm.critic:
+        elif config.rollout.horizon:
             yield (
-                f"algorithm={config.algorithm.name} needs a critic's values, which engine={self.name} cannot give. "
-                "Set engine=hf, or choose an algorithm without a critic, such as grpo."
+                f"rollout.horizon needs the critic's value where it cuts an episode, which engine={self.name} cannot "
+                "give. Set rollout.horizon=null, or engine=hf."
             )
 
     def require(self) -> None:

@@ -10,7 +10,9 @@ from omegaconf import MISSING
 
 from triga import pretrained
 from triga.config import Config, EnvConfig, PolicyConfig, RolloutConfig, user_functions
-from triga.config.schema import Count, Natural, above
+from triga.config.schema import Count, Natural, OptionalCount, above, within
+from triga.config.sections import EvalConfig
+from triga.truncation import Truncation
 from triga_reasoning.config.reward import RewardConfig
 from triga_reasoning.data import DataConfig
 
@@ -25,12 +27,23 @@ class TextRolloutConfig(RolloutConfig):
     max_new_tokens: Count = 1024
     """The most tokens that the model may write in each turn."""
     turns: Count = 1
-    """The most turns that the model gets. In each but the last, it may call `tools`."""
+    """The most turns that the model gets in an episode. Under `env=problems`, each but the last may call `tools`."""
+    stop: list[str] = field(default_factory=list)
+    """Strings that end a completion, as a stop token does. The completion keeps the token that completed one."""
+
+
+@dataclass
+class TextEvalConfig(EvalConfig):
+    top_p: Annotated[float, above(0), within(0, 1)] = 1.0
+    """An evaluation samples from the fewest of the likeliest tokens that hold this share of the probability."""
+    top_k: OptionalCount = None
+    """An evaluation samples from only this many of the likeliest tokens. Unset, it samples from all."""
 
 
 @dataclass
 class TextConfig(Config):
     rollout: TextRolloutConfig = field(default_factory=TextRolloutConfig)
+    eval: TextEvalConfig = field(default_factory=TextEvalConfig)
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     tools: list[str] = field(default_factory=list)
@@ -45,6 +58,21 @@ class TextConfig(Config):
     def max_episode_tokens(self) -> int:
         """The most tokens that an episode's prompts and completions can have together, over all its turns."""
         return (self.data.max_prompt_tokens + self.rollout.max_new_tokens) * self.rollout.turns
+
+    @property
+    def eval_truncation(self) -> Truncation | None:
+        truncation = Truncation(self.eval.top_p, self.eval.top_k)
+        return truncation if self.eval_temperature and truncation != Truncation() else None
+
+    def validate(self) -> Iterator[str]:
+        yield from super().validate()
+        if "" in self.rollout.stop:
+            yield "rollout.stop holds an empty string, which would end every completion at once."
+
+    def unused_keys(self) -> Iterator[str]:
+        yield from super().unused_keys()
+        if not self.eval_temperature and (self.eval.top_p < 1 or self.eval.top_k):
+            yield "eval.top_p and eval.top_k have no effect at temperature 0. Set eval.temperature."
 
     def paths(self) -> dict[str, str | None]:
         return super().paths() | {
@@ -63,6 +91,7 @@ class TextConfig(Config):
             "reward.success_at": None,
             "data.list_choices": False,
             "data.context_keys": [],
+            "data.max_loaded_rows": None,
         }
 
     def smoke_limits(self) -> dict[str, int]:
@@ -84,6 +113,8 @@ class ProblemsConfig(EnvConfig):
         if not isinstance(config, TextConfig) or not isinstance(config.policy, CausalLMConfig):
             yield "env=problems needs policy=causal_lm, in a recipe that builds on `text`."
             return
+        if not config.data.train:
+            yield "data.train names no source."
         yield from config.data.validate()
         yield from config.reward.validate()
         if config.reward.overlong_tokens > (most := config.max_completion_tokens):
@@ -94,6 +125,34 @@ class ProblemsConfig(EnvConfig):
             yield "tools need rollout.turns of 2 or more, and further turns need tools."
         for tool in config.tools:
             yield from user_functions.validate("tools", tool)
+
+
+@dataclass
+class TextEnvConfig(EnvConfig):
+    name: str = "text"
+    id: str = MISSING
+    """Your `TextEnv`, as `FILE.py:NAME`. See examples/reasoning/word_game.py."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """The keyword arguments with which `env.id` is called, once for each episode."""
+
+    builder = "triga_reasoning.builders:TextEnvBuilder"
+    identity: ClassVar[tuple[str, ...]] = ("name", "id")
+    optional_keys = ("data.train",)
+    remedies: ClassVar[Mapping[str, str]] = {"no reward": "Read a transcript under episodes/, and check rollout.turns"}
+
+    def paths(self) -> dict[str, str | None]:
+        return {"env.id": self.id.rpartition(":")[0]}
+
+    def validate(self, config: Config) -> Iterator[str]:
+        if not isinstance(config, TextConfig) or not isinstance(config.policy, CausalLMConfig):
+            yield "env=text needs policy=causal_lm, in a recipe that builds on `text`, such as text_grpo."
+            return
+        yield from user_functions.validate("env.id", self.id)
+        yield from config.data.validate()
+        if config.data.eval and not config.data.train:
+            yield "under env=text, data.eval needs data.train. With neither, a task is only a seed."
+        if config.reward.function or config.reward.overlong_tokens or config.tools:
+            yield "under env=text, only env.id responds. Unset reward.function, reward.overlong_tokens and tools."
 
 
 @dataclass
@@ -112,11 +171,14 @@ class CausalLMConfig(PolicyConfig):
     """Whether the checkpoint's own code may run, for a model or a tokenizer that transformers lacks."""
     thinking: bool | None = None
     """The value of the chat template's `enable_thinking`, as in Qwen3. Unset, the template's default holds."""
+    vision_tower: bool = True
+    """Whether Qwen3.5 is loaded with its vision tower. Without it, the model is smaller, and takes no images."""
     image_options: dict[str, Any] = field(default_factory=dict)
     """Options for a vision-language model's image processor, such as `max_pixels` or `do_image_splitting`."""
 
     builder = "triga_reasoning.builders:CausalLMBuilder"
     identity: ClassVar[tuple[str, ...]] = ("name", "path", "lora_rank", "lora_alpha")
+    format_1_values: ClassVar[Mapping[str, Any]] = {"vision_tower": False}
 
     def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
         if not self.lora_rank:
@@ -126,5 +188,5 @@ class CausalLMConfig(PolicyConfig):
         yield from pretrained.validate_path("policy.path", self.path)
         if self.tokenizer:
             yield from pretrained.validate_path("policy.tokenizer", self.tokenizer)
-        if not isinstance(config.env, ProblemsConfig):
-            yield "policy=causal_lm needs env=problems."
+        if not isinstance(config.env, ProblemsConfig | TextEnvConfig):
+            yield "policy=causal_lm needs env=problems or env=text."

@@ -46,11 +46,17 @@ class ReadOptions:
     prefill: bool = False
     imitated: bool = False
     """Whether the rows are for fine-tuning, so that one which has a reply needs no answer."""
+    is_raw: bool = False
+    """Whether the rows are for a user's environment, so that no column is a question or an answer."""
 
     def is_question(self, column: str) -> bool:
+        if self.is_raw:
+            return False
         return among(column, [self.question_key] if self.question_key else QUESTIONS + VAGUE_QUESTIONS)
 
     def is_answer(self, column: str) -> bool:
+        if self.is_raw:
+            return False
         usual = (VERL_ANSWER, *ANSWERS, *VAGUE_ANSWERS, *SOLUTIONS)
         return among(column, [self.answer_key] if self.answer_key else usual)
 

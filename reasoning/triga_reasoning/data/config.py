@@ -4,16 +4,21 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING
 
 from triga import UserError
-from triga.config.schema import Count
+from triga.config.schema import Count, OptionalCount
+from triga_reasoning.data import generated, rows
 from triga_reasoning.data.columns import ReadOptions
 from triga_reasoning.data.formats.files import SUFFIXES
+from triga_reasoning.data.mapped import DataFile, MappedProblems
 from triga_reasoning.data.problem import Problem
 from triga_reasoning.data.sources import HELD_OUT, TRAIN, Source
+
+NamedRows = list[tuple[str, dict[str, Any]]]
 
 
 @dataclass
@@ -21,7 +26,7 @@ class DataConfig:
     train: Any = MISSING  # OmegaConf has no type for `str | list[str]`
     """The training problems: a file, a folder, a hub's `owner/name`, `modelscope:owner/name`, a `generated:` set, or a
     list of those. A folder or a name stands for its train split, unless it ends in `:SUBSET`, `:SPLIT` or
-    `:SUBSET/SPLIT`."""
+    `:SUBSET/SPLIT`. Under `env=text` it is optional, and its rows are the tasks."""
     eval: Any = None
     """The held-out problems, in any form that `data.train` takes. A folder or a name stands for its test split, or else
     its validation split. Unset, those splits of `data.train` are used, if it has any."""
@@ -51,14 +56,15 @@ class DataConfig:
     """A text that is added to each plain question. Rows that hold messages are left as they are."""
     max_prompt_tokens: Count = 1024
     """The most tokens that a prompt may have. Longer prompts are counted and dropped."""
+    max_loaded_rows: OptionalCount = 50_000
+    """A training set with more rows than this is memory-mapped, and each row is checked and tokenised when it is
+    drawn. With `null`, every row is checked and tokenised at the start."""
 
     def paths(self) -> dict[str, str | None]:
         return {source.key: source.place for source in self._sources("train") + self._sources("eval")}
 
     def validate(self) -> Iterator[str]:
         """Yield what can be told without a network and without reading a row."""
-        if not self._sources("train"):
-            yield "data.train names no source."
         for name, splits in (("train", TRAIN), ("eval", HELD_OUT)):
             for source in self._sources(name):
                 try:
@@ -69,18 +75,7 @@ class DataConfig:
     def load(self, *, graded: bool, imitated: bool = False, held_out_only: bool = False) -> dict[str, list[Problem]]:
         """Read the problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer,
         and for those that are `imitated`, a reply will do."""
-        keys = (self.question_key, self.answer_key, self.image_key)
-        context_keys = None if self.context_keys is None else tuple(self.context_keys)
-        options = ReadOptions(
-            graded,
-            *keys,
-            self.decimal_comma,
-            self.drop_unanswered,
-            context_keys,
-            self.list_choices,
-            self.prefill,
-            imitated,
-        )
+        options = self._options(graded, imitated)
         train, named = self._sources("train"), self._sources("eval")
         loaded = {}
         if not held_out_only:
@@ -91,10 +86,70 @@ class DataConfig:
             held_out = _joined(named, [source.read(HELD_OUT, options) for source in named])
         return loaded | ({"data.eval": held_out} if held_out else {})
 
+    def map(self, *, graded: bool, imitated: bool = False) -> MappedProblems | None:
+        """Map the training set into memory, if it has over `max_loaded_rows`. Otherwise it is for `load` to read."""
+        sources = self._sources("train")
+        if self.max_loaded_rows is None or any(source.text in generated.SETS for source in sources):
+            return None
+        from triga_reasoning.data.formats.cache import estimate_rows  # Arrow is slow to import.
+
+        files = _files(sources, [source.files(TRAIN) for source in sources])
+        if sum(estimate_rows(file.path) for file in files) <= self.max_loaded_rows:
+            return None
+        mapped = MappedProblems(files, self._options(graded, imitated))
+        if len(mapped) <= self.max_loaded_rows:
+            return None
+        for source in sources:
+            source.warn_of_odd_split(TRAIN)
+        return mapped
+
+    def raw_rows(self, *, held_out_only: bool) -> tuple[NamedRows, NamedRows]:
+        """Return the training rows and the held-out ones as they are, for an environment that reads them itself."""
+        train, named = self._sources("train"), self._sources("eval")
+        options = replace(self._options(graded=False, imitated=False), is_raw=True)
+
+        def read(files: list[DataFile]) -> NamedRows:
+            found = [(f"{file.name}:{place}", row) for file in files for place, row in rows.filled(file.path, options)]
+            if files and not found:
+                raise UserError(f"{files[0].path} has no rows.")
+            return found
+
+        if generating := next((source for source in train + named if source.text in generated.SETS), None):
+            raise UserError(f"{generating} is a set of problems, for env=problems.")
+        training = [] if held_out_only else read(_files(train, [source.files(TRAIN) for source in train]))
+        if self.eval is None:
+            return training, read(_files(train, [source.held_out_files() for source in train]))
+        return training, read(_files(named, [source.files(HELD_OUT) for source in named]))
+
+    def _options(self, graded: bool, imitated: bool) -> ReadOptions:
+        return ReadOptions(
+            graded=graded,
+            question_key=self.question_key,
+            answer_key=self.answer_key,
+            image_key=self.image_key,
+            decimal_comma=self.decimal_comma,
+            drop_unanswered=self.drop_unanswered,
+            context_keys=None if self.context_keys is None else tuple(self.context_keys),
+            list_choices=self.list_choices,
+            prefill=self.prefill,
+            imitated=imitated,
+        )
+
     def _sources(self, name: str) -> list[Source]:
         if isinstance(value := getattr(self, name), list):
             return [Source(f"data.{name}[{index}]", str(text)) for index, text in enumerate(value)]
         return [Source(f"data.{name}", str(value))] if value else []
+
+
+def _files(sources: list[Source], found: list[tuple[Path, list[str]]]) -> list[DataFile]:
+    """List the files of several sources, named as `_joined` names their problems."""
+    is_alone = len(sources) == 1
+    short = [""] if is_alone else short_names([source.text for source in sources])
+    return [
+        DataFile(folder / name, name if is_alone else f"[{index}]{name}", short[index])
+        for index, (folder, names) in enumerate(found)
+        for name in names
+    ]
 
 
 def _joined(sources: list[Source], parts: list[list[Problem]]) -> list[Problem]:

@@ -29,18 +29,15 @@ _EXPLANATIONS = re.compile(
 
 def problems(folder: Path, names: list[str], options: ReadOptions) -> list[Problem]:
     """Return the problems in these files of the folder. A bad row is an error that names it."""
-    found, dropped = [], []
+    found: list[Problem] = []
+    dropped = []
     for name in names:
         file = folder / name
-        for place, row in _filled(file, options):
-            try:
-                found.append(_problem(f"{name}:{place}", row, options, file.parent))
-                if len(found) == 1:
-                    _warn_of_unused_text(f"{file}:{place}", row, found[0], options)
-            except answers.Undecided:
+        for place, columns in filled(file, options):
+            if read := problem(file, name, place, columns, options, is_first=not found):
+                found.append(read)
+            else:
                 dropped.append(f"{file}:{place}")
-            except BadRow as fault:
-                raise UserError(f"{file}:{place} {fault}") from None
     if dropped:
         total = len(found) + len(dropped)
         log.warning(f"dropped {len(dropped)} of {total} rows, which have no single answer. The first is {dropped[0]}.")
@@ -49,13 +46,33 @@ def problems(folder: Path, names: list[str], options: ReadOptions) -> list[Probl
     return found
 
 
-def _filled(file: Path, options: ReadOptions) -> Iterator[tuple[str, Row]]:
+def problem(
+    file: Path, name: str, place: str, columns: dict[str, Any], options: ReadOptions, *, is_first: bool
+) -> Problem | None:
+    """Return one row's problem, or None if it has no single answer. `name` is the file's, as problems carry it."""
+    row = Row(columns)
+    try:
+        read = _problem(f"{name}:{place}", row, options, file.parent)
+    except answers.Undecided:
+        return None
+    except BadRow as fault:
+        raise UserError(f"{file}:{place} {fault}") from None
+    if is_first:
+        _warn_of_unused_text(f"{file}:{place}", row, read, options)
+    return read
+
+
+def filled(file: Path, options: ReadOptions) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the rows that are not empty, each with its line, and its position too if it shares that line."""
     previous = None
     for position, (line, columns) in enumerate(files.rows(file, options), 1):
-        if any(value.strip() if isinstance(value, str) else value is not None for value in columns.values()):
-            yield f"{line} (row {position})" if line == previous else str(line), Row(columns)
+        if not is_empty(columns):
+            yield f"{line} (row {position})" if line == previous else str(line), columns
         previous = line
+
+
+def is_empty(columns: dict[str, Any]) -> bool:
+    return not any(value.strip() if isinstance(value, str) else value is not None for value in columns.values())
 
 
 def _problem(name: str, row: Row, options: ReadOptions, folder: Path) -> Problem:

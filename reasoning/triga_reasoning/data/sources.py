@@ -59,24 +59,34 @@ class Source:
             raise UserError(f"{self}: there is no such local file. {suggest(str(path), beside)}".strip())
 
     def read(self, splits: tuple[str, ...], options: ReadOptions) -> list[Problem]:
-        self.check(splits)
         if self.text in generated.SETS:
             return generated.problems(self.text)
-        if not self._is_dataset:
-            file = Path(self.place).expanduser()
-            return rows.problems(file.parent, [file.name], options)
-        split, names = self._choose(splits)
-        if splits == TRAIN and split not in (*TRAIN, *self._choice):
+        self.check(splits)
+        self.warn_of_odd_split(splits)
+        return rows.problems(*self.files(splits), options)
+
+    def files(self, splits: tuple[str, ...]) -> tuple[Path, list[str]]:
+        """Return a folder, and the files in it that hold the first of these splits that there is."""
+        if self._is_dataset:
+            return self._folder, self._choose(splits)[1]
+        file = Path(self.place).expanduser()
+        return file.parent, [file.name]
+
+    def warn_of_odd_split(self, splits: tuple[str, ...]) -> None:
+        if splits == TRAIN and self._is_dataset and (split := self._choose(TRAIN)[0]) not in (*TRAIN, *self._choice):
             log.warning(f"{self} has only a {split} split, so that is what is trained on.")
-        return rows.problems(self._folder, names, options)
 
     def held_out(self, options: ReadOptions) -> list[Problem]:
-        """Return the test or validation split beside the one that is trained on, if there is one."""
+        folder, names = self.held_out_files()
+        return rows.problems(folder, names, options) if names else []
+
+    def held_out_files(self) -> tuple[Path, list[str]]:
+        """Return the test or validation split beside the one that is trained on. It has no files if there is none."""
         if not self._is_dataset:
-            return []
+            return Path(), []
         splits, (trained, _) = self._splits(TRAIN), self._choose(TRAIN)
         split = next((split for split in HELD_OUT if split in splits and split != trained), None)
-        return rows.problems(self._folder, splits[split], options) if split else []
+        return self._folder, splits[split] if split else []
 
     @cached_property
     def _is_dataset(self) -> bool:

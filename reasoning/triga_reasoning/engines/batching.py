@@ -13,6 +13,7 @@ from torch import Tensor
 from triga.policy import Decisions
 from triga.ragged import Column, Columns, Ragged
 from triga.training import store
+from triga.truncation import Truncation
 from triga.weights import Bucket, buckets
 from triga_reasoning.engines.model import Model
 
@@ -25,6 +26,7 @@ class Request(NamedTuple):
     images: list[Any]
     seed: int
     temperature: float
+    truncation: Truncation
 
 
 class Completion(NamedTuple):
@@ -69,12 +71,19 @@ class BatchingEngine:
         self._lock = asyncio.Lock()
         self._running: set[asyncio.Future[list[Completion]]] = set()
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
+    async def act(
+        self,
+        obs: Columns,
+        keys: Tensor,
+        temperature: float,
+        batch_invariant: bool = False,
+        truncation: Truncation | None = None,
+    ) -> Decisions:
         """Sample a completion for each prompt.
 
         `batch_invariant` is not honoured, as for any language model: the back end chooses what runs together.
         """
-        requests = await asyncio.to_thread(list, _requests(obs, keys, temperature))
+        requests = await asyncio.to_thread(list, _requests(obs, keys, temperature, truncation or Truncation()))
         async with self._lock:
             if not self._has_cache:
                 await self._backend.wake_cache()
@@ -93,6 +102,7 @@ class BatchingEngine:
         return Decisions(chunks, obs | {"completion": chunks}, chunks.lengths, {}, self._version)
 
     async def load(self, buckets: Iterable[Bucket], version: int) -> None:
+        buckets = filter(None, map(_without_critic, buckets))
         async with self._idle():
             if self._model.policy.lora_rank:
                 with TemporaryDirectory(prefix="triga_adapter_") as folder:
@@ -140,11 +150,16 @@ class BatchingEngine:
         self._model.write_adapter(tensors, folder)
 
 
-def _requests(obs: Columns, keys: Tensor, temperature: float) -> Iterator[Request]:
+def _without_critic(bucket: Bucket) -> Bucket:
+    """Leave out the value head, which no back end has. The trainer computes the values itself."""
+    return {name: tensor for name, tensor in bucket.items() if not name.startswith("value_head.")}
+
+
+def _requests(obs: Columns, keys: Tensor, temperature: float, truncation: Truncation) -> Iterator[Request]:
     prompts, seeds = obs.get("bare_prompt", obs["prompt"]), (keys & (2**63 - 1)).tolist()
     assert isinstance(prompts, Ragged)
     for prompt, images, seed in zip(prompts.tuples(), _images(obs, len(keys)), seeds, strict=True):
-        yield Request(list(prompt), images, seed, temperature)
+        yield Request(list(prompt), images, seed, temperature, truncation)
 
 
 def _images(obs: Columns, count: int) -> list[list[Any]]:

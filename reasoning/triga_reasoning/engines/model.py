@@ -28,9 +28,11 @@ class Model:
         self.folder, self.tokenizer = _folder(self.policy.path), self.policy.tokenizer or _folder(self.policy.path)
         self.dtype = str(compute.dtype).removeprefix("torch.")
         self.image_options = dict(self.policy.image_options)
-        self.sees_images = hasattr(self._meta_model.config, "vision_config")
+        self.sees_images = hasattr(loading.settings(replace(self.policy, vision_tower=True)), "vision_config")
         vocabulary = Vocabulary.load(self.policy)
         self.stop_ids, self.max_new_tokens = list(vocabulary.stop_ids), config.rollout.max_new_tokens
+        self.stop_strings = list(config.rollout.stop)
+        self.needs_tokenizer = self.sees_images or bool(self.stop_strings)
         self.max_tokens = min(config.max_episode_tokens, vocabulary.context or config.max_episode_tokens)
 
     def as_stored(self, bucket: Bucket) -> Bucket:

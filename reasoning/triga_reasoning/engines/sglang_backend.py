@@ -33,7 +33,7 @@ class SGLang:
         self._arguments = {
             "model_path": model.folder,
             "tokenizer_path": model.tokenizer,
-            "skip_tokenizer_init": not model.sees_images,
+            "skip_tokenizer_init": not model.needs_tokenizer,
             "mm_process_config": {"image": model.image_options} if model.image_options else None,
             "trust_remote_code": model.policy.trust_remote_code,
             "device": model.compute.device.type,
@@ -70,9 +70,12 @@ class SGLang:
     async def complete(self, request: Request) -> Completion:
         sampling = {
             "temperature": request.temperature,
+            "top_p": request.truncation.top_p,
+            "top_k": request.truncation.top_k or -1,
             "sampling_seed": request.seed,
             "max_new_tokens": self._model.max_new_tokens,
             "stop_token_ids": self._model.stop_ids,
+            "stop": self._model.stop_strings or None,
         }
         generating = self._engine.async_generate(
             input_ids=request.prompt,

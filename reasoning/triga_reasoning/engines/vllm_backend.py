@@ -32,7 +32,7 @@ class VLLM:
         self._arguments = {
             "model": model.folder,
             "tokenizer": model.tokenizer,
-            "skip_tokenizer_init": not model.sees_images,
+            "skip_tokenizer_init": not model.needs_tokenizer,
             "mm_processor_kwargs": model.image_options or None,
             "trust_remote_code": model.policy.trust_remote_code,
             "dtype": model.dtype,
@@ -65,12 +65,17 @@ class VLLM:
     async def complete(self, request: Request) -> Completion:
         sampling = SamplingParams(
             temperature=request.temperature,
+            top_p=request.truncation.top_p,
+            top_k=request.truncation.top_k or 0,
             seed=request.seed,
             max_tokens=self._model.max_new_tokens,
             stop_token_ids=self._model.stop_ids,
+            stop=self._model.stop_strings,
+            skip_special_tokens=False,  # A stop string may be one.
+            spaces_between_special_tokens=False,
             ignore_eos=True,  # only `stop_ids` count
             logprobs=0,
-            detokenize=False,
+            detokenize=bool(self._model.stop_strings),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         prompt: dict[str, Any] = {"prompt_token_ids": request.prompt}

@@ -1,21 +1,21 @@
-"""Problems as an environment: the prompt is the observation, the completion the action, the grader the reward."""
+"""`env=problems`: a row's question is the prompt, any tools respond, and the grader or a user's function rewards."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from triga.run import files
-from triga_envs import End, Packed, Spec, Starts, Step, UserError
-from triga_envs.output import Nonessential
-from triga_envs.protocol import Obs
+from triga_envs import Packed, Spec, Step, UserError
 from triga_reasoning import grader
 from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
+from triga_reasoning.data.sequences import Joined
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
+from triga_reasoning.env.problem_sets import LoadedSet, MappedSet
+from triga_reasoning.env.protocol import Reply, Response
 from triga_reasoning.env.reward_functions import Completion
 from triga_reasoning.env.rewards import GRADER, Reward, Rewards
 from triga_reasoning.grader import places
@@ -26,136 +26,83 @@ if TYPE_CHECKING:
 log = logging.getLogger("triga.problems")
 
 _FAULTS = {"grader_timeouts": "timeout", "grader_errors": "error"}
-_MOST_DATA_SOURCES = 100
 _SHOWN_CHARACTERS = 300
 
 
 @dataclass
-class _Episode:
+class _Asked:
     problem: Problem
-    prompt: "Prompt"
-    """The conversation so far."""
-    record: str | None
-    evaluation: bool
     first_prompt: np.ndarray
-    turns: int = 0
-    written: list[int] = field(default_factory=list)
-    """The tokens that the model wrote."""
-    text: str = ""
-    """All the text that came after the first prompt."""
-    raw_text: str = ""
-    """The same, with its special tokens."""
-    cut_off: bool = False
-    verdict: grader.Verdict | None = None
-    """It is None until the episode ends."""
+    later_turns: list[tuple[Problem, "Prompt"]] = field(default_factory=list)
+    """When a conversation is imitated, the assistant's turns that are still to come."""
 
 
-class Problems:
-    """An `Env` whose episodes have one decision, and one more after each turn that calls a tool.
+class Problems(Conversations[_Asked]):
+    """An episode has one turn, and one more after each that calls a tool."""
 
-    A tool's reply joins the next prompt, and so is never an action, nor in any loss.
-    """
-
-    restarts = 0
+    FLAGS = ("no_answer", *_FAULTS)
 
     def __init__(self, config: TextConfig, slots: int, *, evaluation_only: bool = False) -> None:
-        reward, self._turns = config.reward, config.rollout.turns
+        reward = config.reward
         self._rewards, self._place = Rewards(reward, config.max_completion_tokens), reward.answer
         self._imitates, self._uses_grader = config.algorithm.imitates, GRADER in reward.parts
         self._grader = grader.Grader(reward.grader_timeout_s, reward.grader_memory_mb)
-        rows = config.data.load(graded=self._uses_grader, imitated=self._imitates, held_out_only=evaluation_only)
+        mapped = None if evaluation_only else config.data.map(graded=self._uses_grader, imitated=self._imitates)
+        held_out_only = evaluation_only or mapped is not None
+        rows = config.data.load(graded=self._uses_grader, imitated=self._imitates, held_out_only=held_out_only)
         if evaluation_only and not rows:
             raise UserError("there are no held-out problems. Set its data.eval.")
         if "data.eval" not in rows and config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
-        self._rewards.check(next(iter(rows.values()))[0])
-        if self._imitates and "data.train" in rows:
-            rows["data.train"] = [turn for problem in rows["data.train"] for turn in problem.each_reply()]
+        if rows:
+            self._rewards.check(next(iter(rows.values()))[0])
 
         # Slow to import, and the mistakes above should show at once.
         from triga_reasoning.env.prompts import Prompts
         from triga_reasoning.env.tools import Tools
 
         self._tools = Tools(config.tools)
-        self._prompts = Prompts(config, self._tools.schemas)
-        self._tokenizer, self._stop_ids = self._prompts.vocabulary.tokenizer, self._prompts.vocabulary.stop_ids
-        kept = {key: self._prompts.encode(key, problems) for key, problems in rows.items()}
-        train, self._rows = kept.get("data.train", []), [row for some in kept.values() for row in some]
-        problems, held = [problem for problem, _ in self._rows], range(len(train), len(self._rows))
-        self._check_golds([problem for problem in problems if problem.gold])
-        self._has_images = any(problem.images for problem in problems)
-        longest = self._prompts.longest if config.tools else max(len(prompt.ids) for _, prompt in train or self._rows)
-        self.spec = Spec(
-            [problem.name for problem in problems],
-            range(len(train)),
-            held,
-            len(held),
-            {"prompt": ()},
-            expert=all(problem.gold or problem.reply for problem in problems),
-            longest={"prompt": longest},
-            max_decisions=self._turns,
-            subsets=_subsets(problems[: len(train)]) + _subsets(problems[len(train) :]),
+        prompts = Prompts(config, self._tools.schemas)
+        self._train = (
+            MappedSet(mapped, prompts) if mapped else LoadedSet("data.train", rows.get("data.train", []), prompts)
         )
-        self._episodes: dict[int, _Episode] = {}
-        self._transcripts = Nonessential("a transcript could not be kept")
+        self._held_out = LoadedSet("data.eval", rows.get("data.eval", []), prompts)
+        has_images = self._train.may_have_images or self._held_out.may_have_images
+        super().__init__(prompts, config.rollout.turns, has_images=has_images)
+        checked = [problem for problem, _ in (*self._train.checked, *self._held_out.checked)]
+        self._rewards.check(checked[0])
+        self._check_golds([problem for problem in checked if problem.gold])
+        self.spec = self._spec(checked)
         self._has_seen_training = self._imitates
+
+    def _spec(self, checked: Sequence[Problem]) -> Spec:
+        train, held_out = self._train, self._held_out
+        count = len(train.names)
+        firsts = enumerate(held_out.first_of_each())
+        return Spec(
+            tasks=Joined(train.names, held_out.names),
+            train=range(count),
+            eval=range(count, count + len(held_out.names)),
+            eval_episodes=len(held_out.names),
+            shapes={"prompt": ()},
+            expert=all(problem.gold or problem.reply for problem in checked),
+            longest={"prompt": self._prompts.longest if self._turns > 1 else train.longest or held_out.longest},
+            max_decisions=max(len(problem.each_reply()) for problem in checked) if self._imitates else self._turns,
+            subsets=Joined(train.subsets, held_out.subsets),
+            repeats={count + task: count + first for task, first in firsts if first != task},
+        )
 
     def _check_golds(self, problems: Sequence[Problem]) -> None:
         if failing := [problems[row] for row in self._grader.unusable([problem.gold for problem in problems])]:
             listed = "; ".join(f"{problem.name}: {problem.gold[:40]!r}" for problem in failing[:10])
             log.warning(f"{len(failing)} answers would be marked wrong against themselves, such as {listed}.")
 
-    async def reset(self, slots: np.ndarray, starts: Starts) -> Obs:
-        for slot, task in zip(slots.tolist(), starts.task.tolist(), strict=True):
-            problem, prompt = self._rows[task]
-            self._episodes[slot] = _Episode(problem, prompt, starts.record.get(slot), starts.evaluation, prompt.bare)
-        return self._observe(slots)
-
-    async def step(self, slots: np.ndarray, chunks: Packed) -> Step:
-        episodes = [self._episodes[slot] for slot in slots]
-        await asyncio.gather(*map(self._turn, episodes, chunks.rows()))
-        over = np.array([episode.verdict is not None for episode in episodes])
-        ended = [episode for episode in episodes if episode.verdict is not None]
-        verdicts = [episode.verdict for episode in episodes if episode.verdict is not None]
-        completions = list(map(self._completion, ended))
-        rewards = await self._rewards(completions, [verdict.correct for verdict in verdicts])
-        for episode, reward in zip(ended, rewards, strict=True):
-            self._keep_transcript(episode, reward)
-        if ended and not ended[0].evaluation and not self._has_seen_training:
-            self._check_first_rewards(ended, rewards)
-
-        def column(values: Sequence[Any], kind: type = float) -> np.ndarray:
-            """Spread the values of the episodes that ended over the slots. An episode that goes on has a zero."""
-            spread: np.ndarray = np.zeros(len(slots), kind)
-            spread[over] = values
-            return spread
-
-        names = dict.fromkeys(name for reward in rewards for name in reward.measures)
-        measures = {
-            "length": np.array([len(episode.written) for episode in episodes]),
-            "cut_off": column([episode.cut_off for episode in ended], bool),
-            "no_answer": column([not verdict.answer for verdict in verdicts], bool),
-            **{name: column([verdict.fault == fault for verdict in verdicts], bool) for name, fault in _FAULTS.items()},
-            **{
-                name: np.where(over, column([each.measures.get(name, np.nan) for each in rewards]), np.nan)
-                for name in names
-            },
-            **({"turns": np.array([episode.turns for episode in episodes])} if self._turns > 1 else {}),
-        }
-        return Step(
-            obs=self._observe(slots[~over]),
-            rewards=column([reward.total for reward in rewards])[:, None],
-            executed=np.ones(len(slots), dtype=np.int64),
-            end=np.where(over, End.TERMINATED, End.OPEN),  # also when cut off: there is nothing to bootstrap
-            success=column([reward.success for reward in rewards], bool),
-            measures=measures,
-        )
-
     async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
         """Answer as an expert, and end with a stop token."""
-        texts = (self._demonstration(self._episodes[slot].problem) for slot in slots)
+        texts = (self._demonstration(self._conversations[slot].state.problem) for slot in slots)
         encoded = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
-        chunks = Packed.of([np.array([*ids, *self._stop_ids[:1]], dtype=np.int64) for ids in encoded])
+        stop = self._prompts.vocabulary.stop_ids[:1]
+        chunks = Packed.of([np.array([*ids, *stop], dtype=np.int64) for ids in encoded])
         return chunks, await self.step(slots, chunks)
 
     def _demonstration(self, problem: Problem) -> str:
@@ -169,87 +116,68 @@ class Problems:
         self._rewards.close()
         await self._grader.close()
 
-    def _observe(self, slots: np.ndarray) -> Obs:
-        from triga_reasoning.model.images import pack
+    async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[_Asked]:
+        whole = self._train[task] if task in self.spec.train else self._held_out[task - self.spec.eval.start]
+        earlier = whole[0].each_reply()[:-1] if self._imitates and not evaluation else []
+        turns = [*zip(earlier, self._prompts.tokenize(earlier), strict=True), whole] if earlier else [whole]
+        problem, prompt = turns[0]
+        return Conversation(whole[0].name, _Asked(problem, prompt.bare, turns[1:]), prompt, problem.images)
 
-        episodes = [self._episodes[slot] for slot in slots]
-        columns = {"prompt": [episode.prompt.ids for episode in episodes]}
-        if self._has_images:
-            columns["bare_prompt"] = [episode.prompt.bare for episode in episodes]
-            columns["images"] = [pack(episode.problem.images) for episode in episodes]
-        return {name: Packed.of(rows) for name, rows in columns.items() if rows}
+    async def _turn(self, conversation: Conversation[_Asked], ids: np.ndarray) -> float:
+        """Take one completion. In a conversation that is imitated, the next prompt is the row's own."""
+        asked = conversation.state
+        if not asked.later_turns:
+            return await super()._turn(conversation, ids)
+        asked.problem, conversation.prompt = asked.later_turns.pop(0)
+        asked.first_prompt, conversation.images = conversation.prompt.bare, asked.problem.images
+        conversation.written += ids.tolist()
+        return 0.0
 
-    async def _turn(self, episode: _Episode, ids: np.ndarray) -> None:
-        """Take one completion. Unless it calls a tool and the episode goes on, the episode gets its verdict."""
-        stop, asked = int(ids[-1]), episode.prompt.ids
-        finished = stop in self._stop_ids
-        # Some chat templates open the <think> block themselves.
-        opened = "<think>" if self._tokenizer.decode(asked[-8:]).rstrip().endswith("<think>") else ""
-        said = opened + self._add_text(episode, ids[:-1] if finished else ids)
-        episode.turns += 1
-        episode.written += ids.tolist()
-        may_call = finished and episode.turns < self._turns and stop not in self._prompts.vocabulary.placeholders
-        if may_call and not self._imitates and (replies := await self._tools.answer(said)):
-            between = self._prompts.after_tools(replies, stop)
-            if finished := len(asked) + len(ids) + len(between) <= self._prompts.longest:
-                episode.prompt = episode.prompt.followed_by(ids, between)
-                self._add_text(episode, between)
-                return
+    async def _respond(self, conversation: Conversation[_Asked], reply: Reply) -> Response:
+        return Response([], 0.0, done=True) if self._imitates else await self._tools.step(reply)
 
-        # The grader reads only the last turn, so a tool cannot answer for the model.
-        marked = places.as_marked(said, self._place, episode.problem.data_source)
-        episode.verdict = await self._grader.grade(marked, episode.problem.gold, whole=self._place == "whole")
-        episode.cut_off = not finished
+    async def _judge(self, ended: Sequence[Conversation[_Asked]]) -> list[Judgement]:
+        verdicts = await asyncio.gather(*map(self._grade, ended))
+        rewards = await self._rewards(list(map(self._completion, ended)), [verdict.correct for verdict in verdicts])
+        if not ended[0].evaluation and not self._has_seen_training:
+            self._check_first_rewards(ended, verdicts, rewards)
+        return list(map(_judgement, ended, verdicts, rewards))
 
-    def _add_text(self, episode: _Episode, ids: np.ndarray) -> str:
-        """Add tokens to an episode's text. Return them with their special tokens, which may be tags such as <think>."""
-        raw_text = self._tokenizer.decode(ids, skip_special_tokens=False)
-        episode.text += self._tokenizer.decode(ids, skip_special_tokens=True)
-        episode.raw_text += raw_text
-        return raw_text
+    async def _grade(self, conversation: Conversation[_Asked]) -> grader.Verdict:
+        """The grader reads only the last turn, so a tool cannot answer for the model."""
+        problem = conversation.state.problem
+        marked = places.as_marked(conversation.last_reply, self._place, problem.data_source)
+        return await self._grader.grade(marked, problem.gold, whole=self._place == "whole")
 
-    def _completion(self, episode: _Episode) -> Completion:
+    def _completion(self, conversation: Conversation[_Asked]) -> Completion:
         return Completion(
-            replace(episode.problem, images=()),  # They would only be copied to the reward's process.
-            self._tokenizer.decode(episode.first_prompt) if self._rewards.reads_prompts else "",
-            episode.text,
-            episode.raw_text,
-            episode.written,
-            episode.turns,
-            episode.cut_off,
+            replace(conversation.state.problem, images=()),  # They would only be copied to the reward's process.
+            self._tokenizer.decode(conversation.state.first_prompt) if self._rewards.reads_prompts else "",
+            conversation.text,
+            conversation.raw_text,
+            conversation.written,
+            conversation.turns,
+            conversation.cut_off,
         )
 
-    def _keep_transcript(self, episode: _Episode, reward: Reward) -> None:
-        if not episode.record or not episode.verdict:
-            return
-        transcript: dict[str, Any] = {
-            "task": episode.problem.name,
-            "prompt": self._tokenizer.decode(episode.prompt.bare),
-        }
-        transcript |= {"completion": episode.text, "gold": episode.problem.gold, **episode.verdict._asdict()}
-        transcript |= {"success": reward.success, "reward": reward.total, **reward.measures, "cut_off": episode.cut_off}
-        transcript |= {"details": reward.details} if reward.details else {}
-        with self._transcripts.attempt():
-            text = files.to_json(transcript, indent=1, ensure_ascii=False)
-            files.write_atomically(Path(f"{episode.record}.json"), f"{text}\n")
-
-    def _check_first_rewards(self, episodes: Sequence[_Episode], rewards: Sequence[Reward]) -> None:
+    def _check_first_rewards(
+        self, ended: Sequence[Conversation[_Asked]], verdicts: Sequence[grader.Verdict], rewards: Sequence[Reward]
+    ) -> None:
         """Show a completion if none of the first that are trained on has earned anything."""
         self._has_seen_training = True
         if any(reward.total for reward in rewards):
             return
         cause = "" if self._uses_grader else " A reward function's solution_str holds no prompt."
-        if self._uses_grader and not any(episode.verdict and episode.verdict.answer for episode in episodes):
+        if self._uses_grader and not any(verdict.answer for verdict in verdicts):
             cause = f" The grader found no answer in any, where reward.answer={self._place} looks."
-        text = episodes[0].raw_text
+        text = ended[0].raw_text
         shown = text if len(text) <= _SHOWN_CHARACTERS else f"...{text[-_SHOWN_CHARACTERS:]}"
-        name = episodes[0].problem.name
-        log.warning(f"the first {len(episodes)} completions all earned 0.{cause} That of {name} is {shown!r}")
+        log.warning(f"the first {len(ended)} completions all earned 0.{cause} That of {ended[0].name} is {shown!r}")
 
 
-def _subsets(problems: Sequence[Problem]) -> list[tuple[str, ...]]:
-    """Return `Spec.subsets` for one split: each problem's file and its `data_source`, where the split has several."""
-    kinds = {(problem.source, problem.data_source) for problem in problems}
-    by_data_source = 1 < len({data_source for _, data_source in kinds}) <= _MOST_DATA_SOURCES
-    names = {kind: tuple(dict.fromkeys(filter(None, kind if by_data_source else kind[:1]))) for kind in kinds}
-    return [names[problem.source, problem.data_source] for problem in problems]
+def _judgement(conversation: Conversation[_Asked], verdict: grader.Verdict, reward: Reward) -> Judgement:
+    flags = {"no_answer": not verdict.answer, **{name: verdict.fault == fault for name, fault in _FAULTS.items()}}
+    transcript = {"gold": conversation.state.problem.gold, **verdict._asdict()}
+    if reward.details:
+        transcript["details"] = reward.details
+    return Judgement(reward.total, reward.success, {**flags, **reward.measures}, transcript)

@@ -12,7 +12,9 @@ from triga import UserError
 from triga_reasoning.config.text import CausalLMConfig, TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.data.problem import as_text
+from triga_reasoning.env.protocol import Message
 from triga_reasoning.model import images
+from triga_reasoning.model.sampling import StopStrings
 from triga_reasoning.model.tokens import Vocabulary
 
 log = logging.getLogger("triga.problems")
@@ -40,6 +42,8 @@ class Prompts:
         self._image_processor = (
             images.ImageProcessor(config.policy, model) if model.model_type in images.VLM_TYPES else None
         )
+        self.sees_images = self._image_processor is not None
+        self.stop_strings = StopStrings(self._tokenizer, config.rollout.stop)
         own = self._image_processor and self._image_processor.template
         self._template = own or self._tokenizer.chat_template
         if self._data.chat and not self._template:
@@ -57,17 +61,18 @@ class Prompts:
             )
 
         new, context = config.rollout.max_new_tokens, self.vocabulary.context or np.inf
-        self._limit = self._data.max_prompt_tokens
-        self._cause = f"data.max_prompt_tokens={self._data.max_prompt_tokens}"
+        self.limit = self._data.max_prompt_tokens
+        """The most tokens in an episode's first prompt."""
+        self.cause = f"data.max_prompt_tokens={self._data.max_prompt_tokens}"
+        """The setting that the `limit` comes from."""
         self.longest = int(min(context, config.max_episode_tokens) - new)
         """The most tokens in any turn's prompt, which holds the turns before it."""
-        if self.longest < self._limit:
-            self._limit, self._cause = self.longest, f"the model's {context} tokens less rollout.max_new_tokens={new}"
+        if self.longest < self.limit:
+            self.limit, self.cause = self.longest, f"the model's {context} tokens less rollout.max_new_tokens={new}"
 
     def encode(self, key: str, problems: Sequence[Problem]) -> list[tuple[Problem, Prompt]]:
         """Tokenise the problems, and leave out those that are too long. Repeats of a prompt share its tokens."""
-        if self._data.chat and not problems[0].images:
-            self._warn_if_templated(problems[0], self._render(problems[0]))
+        self.warn_if_templated(problems[0])
         firsts: dict[tuple, int] = {}
         first_rows = [
             firsts.setdefault((repr(problem.prompt), problem.system, problem.images), row)
@@ -76,18 +81,27 @@ class Prompts:
         distinct, prompts = list(firsts.values()), dict[int, Prompt]()
         for start in range(0, len(distinct), _TOKENISED_AT_ONCE):
             rows = distinct[start : start + _TOKENISED_AT_ONCE]
-            prompts |= zip(rows, self._tokenize([problems[row] for row in rows]), strict=True)
+            prompts |= zip(rows, self.tokenize([problems[row] for row in rows]), strict=True)
         if 2 * len(distinct) <= len(problems):
             log.warning(f"{key}: {len(problems) - len(distinct)} of {len(problems)} rows repeat an earlier prompt.")
         paired = zip(problems, (prompts[row] for row in first_rows), strict=True)
-        kept = [(problem, prompt) for problem, prompt in paired if len(prompt.ids) <= self._limit]
+        kept = [(problem, prompt) for problem, prompt in paired if len(prompt.ids) <= self.limit]
         if not kept:
-            raise UserError(f"{key}: every prompt is longer than {self._cause}.")
+            raise UserError(f"{key}: every prompt is longer than {self.cause}.")
         if dropped := len(problems) - len(kept):
-            log.warning(f"{key}: dropped {dropped} of {len(problems)} prompts, longer than {self._cause}.")
+            log.warning(f"{key}: dropped {dropped} of {len(problems)} prompts, longer than {self.cause}.")
         return kept
 
-    def _tokenize(self, problems: Sequence[Problem]) -> list[Prompt]:
+    def first(self, name: str, messages: Sequence[Message]) -> Prompt:
+        """Tokenise the messages with which an environment begins an episode."""
+        (prompt,) = self.tokenize([Problem(name, list(map(dict, messages)), "", None)])
+        if not 0 < len(prompt.ids) <= self.limit:
+            raise UserError(
+                f"{name} begins with {len(prompt.ids)} tokens. It needs 1 at least, and {self.cause} at most."
+            )
+        return prompt
+
+    def tokenize(self, problems: Sequence[Problem]) -> list[Prompt]:
         texts = list(map(self._render, problems))
         # A chat template writes its own special tokens.
         encoded = self._tokenizer(texts, add_special_tokens=not self._data.chat, verbose=False)["input_ids"]
@@ -105,8 +119,11 @@ class Prompts:
         stops = (self._tokenizer.decode([stop]) for stop in self.vocabulary.stop_ids)
         return re.split("|".join(map(re.escape, stops)), whole.removeprefix(prompt))[0]
 
-    def _warn_if_templated(self, problem: Problem, rendered: str) -> None:
+    def warn_if_templated(self, problem: Problem) -> None:
         """Warn if a prompt holds one of the tokens with which the template frames a turn."""
+        if problem.images or not self._data.chat:
+            return
+        rendered = self._render(problem)
         text = as_text(problem.messages("")[-1]["content"])
         stops = [stop for stop in self.vocabulary.stop_ids if stop not in self.vocabulary.placeholders]
         marks = [self._tokenizer.decode([stop]) for stop in stops]
@@ -121,25 +138,34 @@ class Prompts:
         added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
         return sorted({*self._tokenizer.all_special_tokens, *added})
 
-    def after_tools(self, replies: Sequence[str], stop: int) -> np.ndarray:
-        """Return the ids between a completion, which ended with `stop`, and the model's next turn."""
-        replies = list(map(self._without_special_tokens, replies))
-        said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
-        text = self._chat([*said, *({"role": "tool", "content": reply} for reply in replies)]).partition(_SAID)[2]
-        text = text.removeprefix(self._tokenizer.decode([stop]))
+    def after_reply(self, messages: Sequence[Message], last_token: int) -> np.ndarray:
+        """Return the ids between a completion, which ended with `last_token`, and the model's next turn."""
+        messages = [{**message, "content": self._without_special_tokens(message["content"])} for message in messages]
+        if self._data.chat:
+            said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
+            try:
+                text = self._chat([*said, *messages]).partition(_SAID)[2]
+            except TemplateError as error:
+                raise UserError(f"the chat template refuses the messages that follow a reply: {error}") from None
+            if last_token in self.vocabulary.stop_ids:
+                text = text.removeprefix(self._tokenizer.decode([last_token]))
+        else:
+            text = "\n\n".join(message["content"] for message in messages)
         return np.array(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int64)
 
     def _without_special_tokens(self, text: str) -> str:
-        """Remove the special tokens from a tool's reply.
+        """Remove the special tokens from what an environment or a tool says.
 
-        A tool may echo the model, and must not end a turn. Taking one token out can join the halves of another.
+        That may echo the model, and must not end a turn. Taking one token out can join the halves of another.
         """
         specials = self._specials()
         while found := next((special for special in specials if special and special in text), None):
             text = text.replace(found, "")
         return text
 
-    def _chat(self, messages: Sequence[dict[str, Any]]) -> str:
+    def _chat(self, messages: Sequence[Message]) -> str:
+        if self._image_processor:  # Some of their templates read nothing but parts.
+            messages = list(map(_in_parts, messages))
         ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
         return self._tokenizer.apply_chat_template(messages, tokenize=False, **{ending: True}, **self._options)
 
@@ -152,10 +178,6 @@ class Prompts:
         messages = problem.messages(self._data.instruction)
         if not self._data.chat:
             return "\n\n".join(message["content"] for message in messages)
-        if self._image_processor:  # some of their templates read nothing else
-            parts = (m["content"] for m in messages)
-            parts = ([{"type": "text", "text": part}] if isinstance(part, str) else part for part in parts)
-            messages = [message | {"content": part} for message, part in zip(messages, parts, strict=True)]
         try:
             return self._chat(messages)
         except TemplateError as error:
@@ -173,3 +195,8 @@ class Prompts:
             )
         except (OSError, ValueError) as error:
             raise UserError(f"{problem.name}: its images cannot be used: {error}") from None
+
+
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message

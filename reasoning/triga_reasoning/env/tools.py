@@ -12,6 +12,7 @@ from transformers.utils import get_json_schema
 
 from triga import UserError
 from triga.config import user_functions
+from triga_reasoning.env.protocol import Reply, Response
 
 _CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 _MOST_CALLS, _MOST_CHARACTERS = 8, 2000
@@ -28,6 +29,11 @@ class Tools:
             except Exception as error:  # it has two classes of its own
                 raise UserError(f"tools: {setting} needs type hints, and a docstring with `Args:`. {error}") from None
             self._functions[function.__name__] = function
+
+    async def step(self, reply: Reply) -> Response:
+        """Respond as a `TextEnv` does. The episode is done at the first reply that calls no tool, or may call none."""
+        results = [] if reply.cut_off or reply.is_last else await self.answer(reply)
+        return Response([{"role": "tool", "content": result} for result in results], 0.0, done=not results)
 
     async def answer(self, completion: str) -> list[str]:
         """Return a reply to each call outside <think>. What goes wrong is the model's to read."""

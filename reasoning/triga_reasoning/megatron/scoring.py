@@ -16,6 +16,7 @@ from triga.ragged import Columns, Ragged
 from triga.training.updates import Microbatches
 from triga_reasoning.config.text import LOGITS
 from triga_reasoning.megatron.layers import AttentionInputs
+from triga_reasoning.model import turns
 from triga_reasoning.model.packing import Packing, pack
 
 
@@ -34,9 +35,10 @@ class Scorer:
             inputs = microbatches.inputs(index := next(indices))
             # Each rank's part of a row must be equally long, and Megatron halves the parts under context parallelism.
             multiple = self._tensor.size() * self._context.size() * min(2, self._context.size())
-            sequences = inputs["prompt"].tuples(), inputs["completion"].tuples()
+            sequences = turns.merge(inputs)
             sizes = {"hidden_size": model.config.hidden_size, "multiple": multiple}
-            packing = pack(*sequences, share=True, device=self._device, **sizes)
+            packing = pack(sequences.prompts, sequences.completions, share=True, device=self._device, **sizes)
+            packing = packing._replace(predictors=packing.predictors[sequences.written])
 
             def loss_fn(hidden: Tensor) -> tuple[Tensor, int, None]:
                 scored = self._scores(model, hidden, packing, inputs["completion"], microbatches)

@@ -14,11 +14,13 @@ from triga import seeds
 from triga.device import full_precision, upload
 from triga.policy import Decisions, ModelFlops, Policy, SharedPrefixes, matrices_in
 from triga.ragged import Column, Columns, Ragged, move
+from triga.truncation import Truncation
 from triga.tuning.compiler import Compiler, uncompiled
 from triga_reasoning.config.text import LOGITS, CausalLMConfig
-from triga_reasoning.model import attention, flops, images, loading
+from triga_reasoning.model import attention, flops, images, loading, turns
 from triga_reasoning.model.decoding import CachedDecoder, Decoder
 from triga_reasoning.model.packing import Ids, pack
+from triga_reasoning.model.sampling import StopStrings, truncate
 from triga_reasoning.model.tokens import Vocabulary
 from triga_reasoning.model.tree import TreeMask, pack_trees
 from triga_reasoning.model.tuned import experts, head
@@ -26,7 +28,7 @@ from triga_reasoning.model.tuned.fixed_decoding import FixedCacheDecoder
 
 SHARES_PROMPTS = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 """Architectures tested to mix tokens only through the mask and the positions that they are given."""
-PLAIN_LOGITS = (*SHARES_PROMPTS, "mistral", "qwen2_5_vl", "qwen3_vl")
+PLAIN_LOGITS = (*SHARES_PROMPTS, "mistral", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_text")
 """Those tested to do nothing to their output layer's result, which can then be computed a chunk at a time."""
 _WIDTH_MULTIPLE = 32
 """On the tuned path, the rows of models that pack no trees are padded to a multiple of this."""
@@ -37,12 +39,21 @@ class CausalLM(Policy):
     host_columns = ("prompt", "images")
 
     def __init__(
-        self, config: CausalLMConfig, max_new_tokens: int, dtype: torch.dtype, *, critic: bool, meta_init: bool = False
+        self,
+        config: CausalLMConfig,
+        max_new_tokens: int,
+        dtype: torch.dtype,
+        *,
+        critic: bool,
+        meta_init: bool = False,
+        stop: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.max_tokens = max_new_tokens
         self._path, self.model = config.path, loading.load(config, dtype, meta_init=meta_init)
-        self.register_buffer("stop_ids", torch.tensor(Vocabulary.load(config).stop_ids, dtype=torch.int64), False)
+        vocabulary = Vocabulary.load(config)
+        self.register_buffer("stop_ids", torch.tensor(vocabulary.stop_ids, dtype=torch.int64), False)
+        self.stop_strings = StopStrings(vocabulary.tokenizer if stop else None, stop)
         self.value_head = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1) if critic else None
         for parameter in self.value_head.parameters() if self.value_head else ():
             nn.init.zeros_(parameter)
@@ -107,22 +118,29 @@ class CausalLM(Policy):
     def shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
         return _prompts_as_prefixes(inputs["prompt"]) if self.packs_trees else None
 
+    def continues(self, inputs: Columns) -> Tensor:
+        return turns.continues(inputs)
+
     def model_flops(self, inputs: Columns) -> ModelFlops:
         prompts = _prompts_as_prefixes(inputs["prompt"])
-        return flops.count(self.model, self.blocks(), prompts, inputs["completion"].lengths.cpu())
+        return flops.count(
+            self.model, self.blocks(), prompts, inputs["completion"].lengths.cpu(), turns.continues(inputs)
+        )
 
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
         assert isinstance(chunks, Ragged)
         return Decisions(chunks, obs | {"completion": chunks}, chunks.lengths, {})
 
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        prompts, completions = inputs["prompt"], inputs["completion"]
+        sequences, completions = turns.merge(inputs), inputs["completion"]
         if self.packs_trees:
-            return self._score_trees(prompts, completions, temperature, entropy)
+            return self._score_trees(sequences, completions, temperature, entropy)
         from_hidden = self.model.config.model_type in PLAIN_LOGITS
         output_layer = self.model.get_output_embeddings() if from_hidden else nn.Identity()
+        all_images = _images(inputs)
+        seen = [all_images[decision] for decision in sequences.last_decisions] if all_images else ()
         states, values, prefix_of_token = self.predict(
-            prompts.tuples(), completions.tuples(), _images(inputs), hidden=from_hidden
+            sequences.prompts, sequences.completions, seen, written=sequences.written, hidden=from_hidden
         )
         vocabulary = self.model.get_output_embeddings().weight.shape[0]
         token_ids = upload(completions.values, states.device)
@@ -136,12 +154,16 @@ class CausalLM(Policy):
         offsets = upload(completions.offsets, states.device)
         return {name: Ragged(column, offsets) for name, column in columns.items()}
 
-    def _score_trees(self, prompts: Ragged, completions: Ragged, temperature: float, entropy: bool) -> Columns:
+    def _score_trees(
+        self, sequences: turns.Sequences, completions: Ragged, temperature: float, entropy: bool
+    ) -> Columns:
         device = self.model.device
-        row = pack_trees(prompts.tuples(), completions.tuples(), device)
+        row = pack_trees(sequences.prompts, sequences.completions, device)
         ids, positions = upload(torch.stack([row.ids, row.positions]), device)
         masks = [TreeMask.of(row, device)] * len(self.model.model.layers)
-        states = self.run_layers(ids[None], positions[None], masks)[0, upload(row.predictors, device)]
+        states = self.run_layers(ids[None], positions[None], masks)[
+            0, upload(row.predictors[sequences.written], device)
+        ]
         targets = completions.to(device)
         columns = head.score(self, states, targets.values, temperature, entropy=entropy, dtype=self._dtype)
         return {name: Ragged(column, targets.offsets) for name, column in columns.items()}
@@ -159,20 +181,25 @@ class CausalLM(Policy):
         return states
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        return self.act_truncated(obs, keys, temperature, None)
+
+    def act_truncated(self, obs: Columns, keys: Tensor, temperature: float, truncation: Truncation | None) -> Decisions:
         """Sample a completion for each prompt.
 
         Each distinct prompt is read once, and a finished sequence leaves the batch.
         """
         draws = seeds.uniform(keys, self.max_tokens)
         if self._fixed_decoder and self.packs_trees:
-            ids, lengths, columns = self._fixed_decoder.generate(obs["prompt"].tuples(), draws, temperature)
+            ids, lengths, columns = self._fixed_decoder.generate(obs["prompt"].tuples(), draws, temperature, truncation)
         else:
             with uncompiled():  # A cache that grows would need new graphs for each layer.
-                ids, lengths, columns = self._generate(obs, draws, temperature)
+                ids, lengths, columns = self._generate(obs, draws, temperature, truncation)
         sampled = {name: Ragged.from_padded(column, lengths).values for name, column in columns.items()}
         return self.encode(obs, Ragged.from_padded(ids, lengths))._replace(tokens=sampled)
 
-    def _generate(self, obs: Columns, draws: Tensor, temperature: float) -> tuple[Tensor, Tensor, Columns]:
+    def _generate(
+        self, obs: Columns, draws: Tensor, temperature: float, truncation: Truncation | None
+    ) -> tuple[Tensor, Tensor, Columns]:
         """Return the ids, their lengths, and the columns of `Decisions.tokens`, each padded to `max_tokens`."""
         ids = torch.zeros_like(draws, dtype=torch.int64)
         columns = {"logprob": torch.zeros_like(draws, dtype=torch.float32)}
@@ -184,13 +211,18 @@ class CausalLM(Policy):
         decoder = CachedDecoder(self, prompts, _images(obs)) if cached else Decoder(self, prompts)
         for position in range(self.max_tokens):
             logits, values = decoder.predict()
-            logprobs = (logits / (temperature or 1.0)).log_softmax(1)
+            logprobs = truncate((logits / (temperature or 1.0)).log_softmax(1), truncation)
             tokens = _sample(logprobs, draws[live, position]) if temperature else logprobs.argmax(1)
             ids[live, position], lengths[live] = tokens, position + 1
             columns["logprob"][live, position] = logprobs.gather(1, tokens[:, None])[:, 0]
             if values is not None:
                 columns["value"][live, position] = values
-            going = (~torch.isin(tokens, self.get_buffer("stop_ids"))).nonzero()[:, 0]
+            stopped = torch.isin(tokens, self.get_buffer("stop_ids"))
+            if self.stop_strings:
+                stopped |= stopped.new_tensor(
+                    [self.stop_strings.found(row) for row in ids[live, : position + 1].tolist()]
+                )
+            going = (~stopped).nonzero()[:, 0]
             if not len(going):
                 break
             live = live[going]
@@ -203,18 +235,18 @@ class CausalLM(Policy):
         completions: Sequence[Ids],
         packed_images: Sequence[Tensor] = (),
         *,
+        written: Tensor | slice = slice(None),
         hidden: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Return logits and values for each distinct prefix, and for each completion token, the prefix that predicts
-        it.
+        """Return logits and values for each distinct prefix, and the prefix that predicts each completion token.
 
-        The last is on the host.
+        The last is on the host. Only the `written` ones among the completions' tokens are predicted.
         """
         device, hidden_size = self.model.device, self.model.get_output_embeddings().weight.shape[1]
         multiple = _WIDTH_MULTIPLE if self.compiler.enabled else 1
         sizes = {"hidden_size": hidden_size, "multiple": multiple}
         packing = pack(prompts, completions, share=self.shares_groups, device=device, **sizes)
-        cells, predictor = packing.predictors.unique(return_inverse=True)
+        cells, predictor = packing.predictors[written].unique(return_inverse=True)
         options: dict[str, Any] = {"attention_mask": packing.mask, "position_ids": packing.positions}
         if packed_images:  # then each row is one sequence.
             lengths = torch.tensor([len(p) + len(c) - 1 for p, c in zip(prompts, completions, strict=True)])

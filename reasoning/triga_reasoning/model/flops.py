@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from triga.policy import ModelFlops, SharedPrefixes, flops_per_token
 
 
-def count(model: Any, blocks: Sequence[nn.Module], prompts: SharedPrefixes, completion_lengths: Tensor) -> ModelFlops:
+def count(
+    model: Any, blocks: Sequence[nn.Module], prompts: SharedPrefixes, completion_lengths: Tensor, continues: Tensor
+) -> ModelFlops:
     """Count the arithmetic of scoring some completions.
 
-    The decisions that have the same prompt share its cost. A vision tower is not counted.
+    The decisions that have the same prompt share its cost, and one that `continues` another costs only what it adds.
+    A vision tower is not counted.
     """
     settings = model.config.get_text_config()
     weights = [weight for block in blocks for weight in block.parameters()]
@@ -26,8 +29,9 @@ def count(model: Any, blocks: Sequence[nn.Module], prompts: SharedPrefixes, comp
     per_query_and_key = 12 * attention_width * len(blocks)
 
     prompt, fed = prompts.lengths.double(), completion_lengths.double() - 1
-    sharing = prompts.ids.bincount()[prompts.ids]
-    tokens = prompt / sharing + fed
-    pairs = prompt.square() / 2 / sharing + fed * (prompt + fed / 2)
+    sharing = torch.where(continues, 1, prompts.ids.bincount()[prompts.ids])
+    already_read = torch.where(continues, (prompt + fed).roll(1), 0)
+    tokens = (prompt - already_read) / sharing + fed
+    pairs = (prompt.square() - already_read.square()) / 2 / sharing + fed * (prompt + fed / 2)
     update = per_token * tokens + per_query_and_key * pairs + per_logit_row * completion_lengths
     return ModelFlops(update, torch.zeros_like(update))

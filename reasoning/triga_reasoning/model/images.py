@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 from triga import UserError, pretrained
 from triga_reasoning.config.text import CausalLMConfig
 
-BY_GRID = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+BY_GRID = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 """An image is one token for each cell of its grid. Their own processors need torchvision, though only for videos."""
 VLM_TYPES = (*BY_GRID, "idefics3")
 

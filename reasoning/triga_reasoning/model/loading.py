@@ -18,6 +18,8 @@ from triga import UserError, pretrained
 from triga_reasoning.config.text import CausalLMConfig
 from triga_reasoning.model.images import VLM_TYPES
 
+_OPTIONAL_VISION = ("qwen3_5", "qwen3_5_moe")
+
 
 def settings(config: CausalLMConfig) -> Any:
     """Return the model's transformers config.
@@ -36,7 +38,7 @@ def settings(config: CausalLMConfig) -> Any:
             f"policy.path={config.path} is quantised with {method}, and cannot be trained. Use its bfloat16 release. "
             "For DeepSeek's FP8 weights, inference/fp8_cast_bf16.py in deepseek-ai/DeepSeek-V3 makes one."
         )
-    return found
+    return found.get_text_config() if found.model_type in _OPTIONAL_VISION and not config.vision_tower else found
 
 
 def load(config: CausalLMConfig, dtype: torch.dtype, *, meta_init: bool) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from triga.tuning.compiler import Compiler
 from triga_reasoning.model.packing import Ids
+from triga_reasoning.model.sampling import StopStrings
 
 
 class LanguageModel(Protocol):
@@ -14,6 +15,7 @@ class LanguageModel(Protocol):
     """The transformers model that the policy wraps."""
     compiler: Compiler
     shares_groups: bool
+    stop_strings: StopStrings
 
     @property
     def value_head(self) -> nn.Linear | None: ...

@@ -21,6 +21,7 @@ _TRAINERS = {
     "*.transfer_queue.main_ppo": "ppo",
     "recipe.partial_rollout.main_ppo": "ppo",
     "recipe.dynamo.main_dynamo": "ppo",
+    "*main_ppo_split": "ppo",
     "*main_dapo": "dapo",
     "*one_step_off_policy.main_ppo": "one_step_off",
     "*fully_async_policy.fully_async_main": "fully_async",

@@ -53,7 +53,9 @@ _ESTIMATORS = {
     "reinforce_plus_plus_baseline": "dr_grpo",
     "grpo_vectorized": "grpo",
     "rloo_vectorized": "rloo",
+    "gpg": "grpo",
 }
+_LOSSES = ("vanilla", "gspo", "cispo", "geo_mean", "sapo", "gpg")
 _AGGREGATIONS = {"token-mean": "mean", "seq-mean-token-mean": "episode_mean", "seq-mean-token-sum-norm": "constant"}
 _DIVERGENCES = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _DIVERGENCES |= {f"{name}+": "k2" for name in _DIVERGENCES}  # Those have another value, but the gradient of k2.
@@ -70,7 +72,8 @@ def convert(verl: Settings, launch: Launch) -> Ours:
 
 
 def _reinforcement(verl: Settings, launch: Launch, has_lora: bool) -> Ours:
-    ours = verl.take_each(_RL) | _advantages(verl) | _penalty(verl) | _reward(verl)
+    ours = verl.take_each(_RL)
+    ours |= _advantages(verl, ours["rollout.group_size"]) | _penalty(verl) | _reward(verl)
     ours |= _loss(verl, ours["algorithm"]) | _optimizer(verl, ACTOR + "optim.", lr=1e-6) | _length(verl, epochs=30)
     prompts = verl.take(ACTOR + "ppo_mini_batch_size", 256)
     ours["optim.minibatch_decisions"] = prompts * ours["rollout.group_size"]
@@ -81,7 +84,7 @@ def _reinforcement(verl: Settings, launch: Launch, has_lora: bool) -> Ours:
         ours |= _dynamic_sampling(verl, ours["rollout.groups"])
     ours |= _length_penalty(verl, launch, ours["rollout.max_new_tokens"]) | _evaluation(verl)
     has_critic = ours["algorithm"] == "ppo"
-    ours |= _engine(verl, has_critic) | _trainer(verl, launch, has_critic or has_lora)
+    ours |= _engine(verl) | _trainer(verl, launch, has_critic or has_lora)
     ours |= _cluster(verl, apart=launch.trainer in ("one_step_off", "fully_async"))
     spread, gpus = ours.get("engine.tensor_parallel", 1), ours["cluster.gpus_per_node"]
     if isinstance(gpus, int) and spread > gpus:
@@ -117,11 +120,21 @@ def _model(verl: Settings, prefix: str) -> Ours:
     }
 
 
-def _advantages(verl: Settings) -> Ours:
-    algorithm = _ESTIMATORS[verl.take("algorithm.adv_estimator", "gae", _ESTIMATORS)]
+def _advantages(verl: Settings, group_size: int) -> Ours:
+    estimator = verl.take("algorithm.adv_estimator", "gae", _ESTIMATORS)
+    algorithm = _ESTIMATORS[estimator]
     ours: Ours = {"algorithm": algorithm}
     if algorithm == "grpo":
-        ours["algorithm.group_std"] = verl.take("algorithm.norm_adv_by_std_in_grpo", True)
+        ours["algorithm.group_std"] = verl.take("algorithm.norm_adv_by_std_in_grpo", True) and estimator != "gpg"
+    if estimator == "gpg":
+        verl.note(
+            "algorithm.adv_estimator", "gpg", "here advantages are not divided by the share of rewards that are not 0"
+        )
+    if group_size == 1 and estimator in ("grpo", "rloo"):
+        reason = "a group of one has no baseline, so as in verl the advantage is the reward itself"
+        verl.note(ROLLOUT + "n", 1, reason, harmless=True)
+        reinforce = {"algorithm.normalize": False, "algorithm.credit": "decision"}
+        return {"algorithm": "reinforce_pp"} | reinforce
     if algorithm == "dr_grpo":
         ours["algorithm.normalize"] = True
     if algorithm in ("ppo", "reinforce_pp"):
@@ -140,7 +153,7 @@ def _advantages(verl: Settings) -> Ours:
 
 def _loss(verl: Settings, algorithm: str) -> Ours:
     """verl's own `clip_ratio` does nothing unless the two below are unset by hand."""
-    mode = verl.take(ACTOR + "policy_loss.loss_mode", "vanilla", ("vanilla", "gspo", "cispo"))
+    mode = verl.take(ACTOR + "policy_loss.loss_mode", "vanilla", _LOSSES)
     dual_clip = verl.take(ACTOR + "clip_ratio_c", 3.0)
     aggregation = _AGGREGATIONS[verl.take(ACTOR + "loss_agg_mode", "token-mean", _AGGREGATIONS)]
     ours = {
@@ -149,14 +162,34 @@ def _loss(verl: Settings, algorithm: str) -> Ours:
         "algorithm.clip_high": verl.take(ACTOR + "clip_ratio_high", 0.2),
         "algorithm.aggregation": aggregation,
     }
-    preset = {"algorithm": mode} if algorithm == "grpo" else {}
-    if mode == "gspo":  # verl's always takes a mean within each episode first.
-        sequences = {"algorithm.ratio": "decision", "algorithm.ratio_per_token": True}
-        return ours | sequences | preset | {"algorithm.aggregation": "episode_mean"}
-    if verl.left.get("algorithm.rollout_correction.rollout_is") == "token":
+    if verl.left.get("algorithm.rollout_correction.rollout_is") == "token" and mode not in ("gspo", "geo_mean"):
         verl.take("algorithm.rollout_correction.rollout_is")
         ours["algorithm.importance_cap"] = verl.take("algorithm.rollout_correction.rollout_is_threshold", 2.0)
-    return ours | (preset | {"algorithm.surrogate": "cispo"} if mode == "cispo" else {"algorithm.dual_clip": dual_clip})
+    preset = {"algorithm": mode} if algorithm == "grpo" else {}
+    by_episode = {"algorithm.aggregation": "episode_mean"}  # Some of verl's losses take no other mean.
+    geometric_mean = {"algorithm.ratio": "decision", "algorithm.ratio_per_token": True}
+    match mode:
+        case "gspo":
+            return ours | preset | by_episode | geometric_mean
+        case "geo_mean":
+            return ours | by_episode | geometric_mean | {"algorithm.surrogate": "gmpo"}
+        case "cispo":
+            return ours | preset | {"algorithm.surrogate": "cispo"}
+        case "gpg":  # With every weight held at 1, CISPO is the plain policy gradient.
+            return ours | {"algorithm.surrogate": "cispo", "algorithm.clip_low": 0, "algorithm.clip_high": 0}
+        case "sapo":
+            return ours | by_episode | _sapo(verl)
+    return ours | {"algorithm.dual_clip": dual_clip}
+
+
+def _sapo(verl: Settings) -> Ours:
+    return {
+        "algorithm.surrogate": "sapo",
+        "algorithm.sapo_tau_positive": verl.take(ACTOR + "tau_pos", 1.0),
+        "algorithm.sapo_tau_negative": verl.take(ACTOR + "tau_neg", 1.05),
+        "algorithm.clip_low": None,
+        "algorithm.clip_high": None,
+    }
 
 
 def _penalty(verl: Settings) -> Ours:
@@ -250,15 +283,18 @@ def _asynchronous_length(verl: Settings, minibatch_prompts: int) -> Ours:
 def _evaluation(verl: Settings) -> Ours:
     sampled = verl.take(ROLLOUT + "val_kwargs.do_sample", False)
     temperature, samples = verl.take(ROLLOUT + "val_kwargs.temperature", 0.0), verl.take(ROLLOUT + "val_kwargs.n")
-    return {"eval.temperature": temperature, "eval.samples": samples} if sampled and temperature else {}
+    top_p, top_k = verl.take(ROLLOUT + "val_kwargs.top_p", 1.0), verl.take(ROLLOUT + "val_kwargs.top_k", -1)
+    if not (sampled and temperature):
+        return {}
+    truncation = {"eval.top_p": top_p if top_p < 1 else None, "eval.top_k": top_k if top_k > 0 else None}
+    return {"eval.temperature": temperature, "eval.samples": samples} | truncation
 
 
-def _engine(verl: Settings, has_critic: bool) -> Ours:
+def _engine(verl: Settings) -> Ours:
     name = verl.take(ROLLOUT + "name", "vllm")
-    engine = "hf" if has_critic else name if name in ("vllm", "sglang", "hf") else "vllm"
+    engine = name if name in ("vllm", "sglang", "hf") else "vllm"
     if engine != name:
-        reason = "only engine=hf gives a critic's values, and it is slower" if has_critic else "vLLM takes its place"
-        verl.note(ROLLOUT + "name", name, reason, harmless=True)
+        verl.note(ROLLOUT + "name", name, "vLLM takes its place", harmless=True)
     spread = verl.take(ROLLOUT + "tensor_model_parallel_size", 2)
     memory = verl.take(ROLLOUT + "gpu_memory_utilization", 0.5)
     return {"engine": engine} | (

@@ -22,6 +22,7 @@ from triga_reasoning.verl.unknown import is_known, unknown, without_unset
 MOST_BYTES = 2**20
 _MOST_STATEMENTS = 20_000
 _NAME = re.compile(rb"[A-Za-z_]\w*|[\d@]")
+_LIST_AS_DEFAULT = re.compile(rb'(\$\{\w+:?[-=])\[((?:"[^"\n]*"|[, ])+)]}')
 _SHELLS = ("bash", "sh", "/bin/bash")
 _SILENT = ("set", "ulimit", "mkdir", "trap", "shopt", "wait", ":", "true")
 """Commands that print nothing, and are taken to succeed."""
@@ -47,8 +48,11 @@ def _parse(text: str, name: str) -> tuple[bytes, Node]:
     """Return a script's source and its tree.
 
     tree-sitter takes the second $ of `$a/$b/c` for plain text. Such variables get braces, and it parses again.
+    Nor does it read a default that is a list, as in `${a:-["b"]}`, unless the brackets are in quotes too.
     """
     source, parser = f"{text}\n\n".encode(), Parser(Language(tree_sitter_bash.language()))
+    if parser.parse(source).root_node.has_error:
+        source = _LIST_AS_DEFAULT.sub(rb'\1"["\2"]"}', source)
     while strays := list(_stray_dollars(root := parser.parse(source).root_node, source)):
         for stray in reversed(strays):
             source = b"%s{%s}%s" % (source[: stray.start()], stray[0], source[stray.end() :])

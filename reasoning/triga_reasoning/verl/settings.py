@@ -41,8 +41,8 @@ _HARMLESS = {
     "data.val_batch_size|data.return_raw_chat|trainer.log_val_generations|*overlong_buffer_cfg.log": "it is not needed",
 }
 _AS_HERE: dict[str, Any] = {
-    **{f"{ROLLOUT}{where}top_p": 1 for where in ("", "val_kwargs.")},
-    **{f"{ROLLOUT}{where}top_k": -1 for where in ("", "val_kwargs.")},
+    ROLLOUT + "top_p": 1,
+    ROLLOUT + "top_k": -1,
     **dict.fromkeys((MODEL + "target_modules", "model.target_modules"), "all-linear"),
     ACTOR + "clip_ratio": 0.2,
     "trainer.critic_warmup": 0,

@@ -108,6 +108,13 @@ def plain_gradient(a, shape, batch):
         gain = min(ratio * advantage, ratio.clamp(1 - a.clip_low, 1 + a.clip_high) * advantage)
         if a.surrogate == "cispo":
             gain = ratio.detach().clamp(1 - a.clip_low, 1 + a.clip_high) * advantage * ratio.log()
+        elif a.surrogate == "sapo":
+            tau = a.sapo_tau_positive if advantage > 0 else a.sapo_tau_negative
+            gain = advantage * 4 / tau / (1 + (tau * (1 - ratio)).exp())
+        elif a.surrogate == "gmpo":
+            sign, moved = (1 if advantage > 0 else -1), (logprob - old)[unit]
+            held = sign * torch.minimum(sign * moved, sign * moved.clamp(-a.clip_low, a.clip_high))
+            gain = advantage * (held.sum() / length).exp()
         elif a.dual_clip and advantage < 0:
             gain = max(gain, a.dual_clip * advantage + 0 * ratio)
         return -gain * min(((old - sampled)[unit].sum() / length).exp(), a.importance_cap or 1)
@@ -143,6 +150,7 @@ algorithms = st.builds(
     choice(*PRESETS.values()),
     ratio=choice("token", "action", "decision"),
     credit=choice("token", "action", "decision"),
+    surrogate=choice("ppo", "ppo", "cispo", "gmpo", "sapo"),
     ratio_per_token=st.booleans(),
     normalize=st.booleans(),
     aggregation=choice("mean", "episode_mean", "constant"),

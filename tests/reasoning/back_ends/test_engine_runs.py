@@ -37,5 +37,16 @@ def test_a_run_calls_nobody_and_resumes_after_its_engine_is_killed(engine, text,
     assert {"sleep", "wake", "load", "act"} <= {span["name"] for span in trace(folder)["engine 0"]}
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_ppo_trains_its_critic_and_its_policy(engine, rank, text, tmp_path):
+    model = [f"policy.path={write_wide_model(tmp_path / 'model')}", f"policy.lora_rank={rank}"]
+    ppo = ["algorithm=ppo", "algorithm.credit=token", "run.steps=3", "run.eval_every=0", "data.max_prompt_tokens=32"]
+    with Job(tmp_path / "run", text, *model, *settings(engine), *ppo) as job:
+        job.ends()
+    lines, before, after = metrics(tmp_path / "run"), weights(tmp_path / "run", 1), weights(tmp_path / "run", 3)
+    assert all(line["logprob_gap"] < 1e-3 for line in lines) and lines[0]["value/std"] == 0 < lines[-1]["value/std"]
+    assert {name.startswith("value_head") for name in after if not after[name].equal(before[name])} == {True, False}
+
+
 def test_the_arithmetic_recipe_learns(engine, tmp_path):
     learns_arithmetic(tmp_path, *settings(engine), "data.max_prompt_tokens=32")

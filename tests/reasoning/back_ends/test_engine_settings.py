@@ -37,9 +37,9 @@ def test_a_missing_engine_is_named_with_its_install_command_before_anything_star
 
 
 @each_engine
-def test_a_critic_and_a_robot_are_refused(engine, text, robot):
-    with pytest.raises(UserError, match=f"algorithm=ppo needs a critic's values, which engine={engine} cannot give"):
-        recipes.load(str(text), [f"engine={engine}", "algorithm=ppo"])
+def test_a_horizon_and_a_robot_are_refused(engine, text, robot):
+    with pytest.raises(UserError, match=f"rollout.horizon needs the critic's value .* engine={engine} cannot give"):
+        recipes.load(str(text), [f"engine={engine}", "rollout.horizon=4", "algorithm=ppo"])
     with pytest.raises(UserError, match=f"engine={engine} runs language models, and not policy=mlp"):
         recipes.load(str(robot), [f"engine={engine}"])
 

@@ -9,6 +9,7 @@ import torch
 from standalone import ENGINES, STOPS, started, write_wide_model
 from triga import seeds
 from triga.ragged import Ragged
+from triga.truncation import Truncation
 
 LONG = tuple(range(3, 93))
 """Several of a prefix cache's blocks, and as long as a prompt may be."""
@@ -56,6 +57,27 @@ def test_every_stop_id_ends_a_completion_and_is_part_of_it(pair):
     assert all(not set(ids[:-1]) & set(STOPS) for ids in completions)
     assert {ids[-1] for ids in completions if len(ids) < NEW_TOKENS} == set(STOPS)
     assert max(map(len, completions)) == NEW_TOKENS
+
+
+def test_top_k_and_top_p_narrow_the_samples(pair):
+    with torch.no_grad():
+        chances, order = pair.policy.model(torch.tensor([(5, 6, 7)])).logits[0, -1].softmax(0).sort(descending=True)
+    for truncation, kept in ((Truncation(top_k=3), 3), (Truncation(top_p=float(chances[0] + chances[1] / 2)), 2)):
+        drawn = pair.act([(5, 6, 7)] * 60, truncation=truncation).chunks.tuples()
+        assert {ids[0] for ids in drawn} == set(order[:kept].tolist())
+
+
+def test_stop_strings_end_a_completion_and_a_critics_weights_stay_behind(engine, text, tmp_path):
+    stops = [*"abcdefgh", "<turn>"]
+    sizes = [f"data.max_prompt_tokens={len(LONG)}", f"rollout.max_new_tokens={NEW_TOKENS}", f"rollout.stop={stops}"]
+    with started(text, engine, f"policy.path={write_wide_model(tmp_path)}", "algorithm=ppo", *sizes) as pair:
+        pair.update()
+        decisions = pair.act([LONG] * 128, 2.0)
+        assert pair.gap(decisions, 2.0) < TOLERANCE and "value_head.weight" in pair.policy.tensors()
+        completions, strings = decisions.chunks.tuples(), pair.policy.stop_strings
+    assert all(strings.length(ids, 0) in (None, len(ids)) for ids in completions)
+    early = [ids for ids in completions if len(ids) < NEW_TOKENS and ids[-1] not in STOPS]
+    assert all(map(strings.found, early)) and 2 in {ids[-1] for ids in early}
 
 
 def test_a_key_decides_its_completion_in_any_batch(pair):

@@ -162,6 +162,8 @@ def _flat_groups(run: Run) -> str | None:
 def _cut_off(run: Run) -> str | None:
     if (cut := _late(run.values("cut_off"))) <= 0.2 or run.settings.get("reward.answer") == "whole":
         return None
+    if _late(run.values("success")) >= 0.8:  # The answers come early enough.
+        return None
     limit = run.settings.get("rollout.max_new_tokens")
     return f"{cut:.0%} of recent answers are cut off. Raise rollout.max_new_tokens, which is {limit}."
 

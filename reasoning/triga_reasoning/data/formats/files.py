@@ -1,5 +1,6 @@
 """The rows of one file, in any format."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,18 +30,24 @@ def rows(file: Path, options: ReadOptions) -> Rows:
             found = _json_rows(file, options)
         case _:
             found = table.rows(file, options)
-    if file.name == "data.json" and file.with_name(DIAGRAM).is_file():
-        return ((line, row | {"image": DIAGRAM}) for line, row in found)
-    if file.stem == "metadata":  # the hub's "image folder"
-        return ((line, {"image": row.get("file_name")} | row) for line, row in found)
+    if file.name == "data.json" or file.stem == "metadata":
+        return ((line, with_image(file, row)) for line, row in found)
     return found
 
 
+def with_image(file: Path, row: dict[str, Any]) -> dict[str, Any]:
+    """Add the image that a row has by the layout of its folder, if it has one."""
+    if file.name == "data.json" and file.with_name(DIAGRAM).is_file():
+        return row | {"image": DIAGRAM}
+    return {"image": row.get("file_name")} | row if file.stem == "metadata" else row  # the hub's "image folder"
+
+
 def _json_rows(file: Path, options: ReadOptions) -> Rows:
-    found = list(json_rows(str(file)))
-    if len(found) != 1:
-        return iter(found)
-    ((line, whole),) = found
+    found = json_rows(str(file))
+    first_two = list(itertools.islice(found, 2))
+    if len(first_two) != 1:
+        return itertools.chain(first_two, found)
+    ((line, whole),) = first_two
     return ((line, row) for row in _unwrapped(whole, options))
 
 
@@ -69,6 +76,19 @@ def _arrow_rows(file: Path) -> Rows:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    kind = file.suffix.lower().removeprefix(".")
+    try:
+        with pa.OSFile(str(file)) as stream:
+            read = pq.ParquetFile(stream).read() if kind == "parquet" else pa.ipc.open_stream(stream).read_all()
+        return enumerate(arrow_values(read), 1)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{file} cannot be read as {kind}: {error}") from None
+
+
+def arrow_values(read: Any) -> list[dict[str, Any]]:
+    """Return the rows of an Arrow table."""
+    import pyarrow as pa
+
     def values(column: Any) -> list[Any]:
         if pa.types.is_float32(column.type):  # by way of its digits, or 0.1 would be 0.10000000149011612
             return column.cast(pa.string()).cast(pa.float64()).to_pylist()
@@ -76,12 +96,5 @@ def _arrow_rows(file: Path) -> Rows:
             return [text and json.loads(text) for text in column.to_pylist()]
         return column.to_pylist()
 
-    kind = file.suffix.lower().removeprefix(".")
-    try:
-        with pa.OSFile(str(file)) as stream:
-            read = pq.ParquetFile(stream).read() if kind == "parquet" else pa.ipc.open_stream(stream).read_all()
-        columns = list(map(values, read.columns))
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise UserError(f"{file} cannot be read as {kind}: {error}") from None
     names = read.column_names
-    return enumerate((dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)), 1)
+    return [dict(zip(names, row, strict=True)) for row in zip(*map(values, read.columns), strict=True)]

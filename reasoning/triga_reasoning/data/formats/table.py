@@ -2,20 +2,21 @@
 
 import ast
 import csv
-import io
+import itertools
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from triga import UserError
 from triga_reasoning.data.answers import answer_text
 from triga_reasoning.data.columns import BadRow, ReadOptions, among
-from triga_reasoning.data.formats.textfile import read_text
+from triga_reasoning.data.formats.textfile import open_text
 
 log = logging.getLogger("triga.data")
 
@@ -32,26 +33,29 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 def rows(file: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield the rows below the header, each with its first line."""
-    lines = io.StringIO(read_text(str(file))).readlines()
     csv.field_size_limit(2**31 - 1)  # the limit is on a row, in every format alike
-    if not any(line.strip() for line in lines):
+    if not any(line.strip() for line in _lines(file)):
         return
-    top, separator = _header(file, lines, options)
-    (_, header), *records = _records(file, lines, top, separator)
+    top, separator = _header(file, options)
+    # Plain TSV has no quoting, so a cell may begin with a quotation.
+    read_records = partial(_records, file, top, separator, quoted=separator != "\t" or _has_sound_quotes(file, top))
+    records = read_records()
+    _, header = next(records)
     answers = set(filter(options.is_answer, header))
     needed = answers | set(filter(options.is_question, header))
     structured = answers | {name for name in header if among(name, _STRUCTURED)}
     if options.decimal_comma is None and separator != ",":
         given = (
             (line, cell)
-            for line, cells in records
+            for line, cells in itertools.islice(read_records(), 1, None)
             for name, cell in zip(header, cells, strict=False)
             if name in answers
         )
-        _doubt_commas(file, list(given), separator)
+        _doubt_commas(file, given, separator)
     # Some exports end every row but the header with a separator.
-    width = max([len(header), *(len(cells) for _, cells in records[:1])])
-    for line, cells in records:
+    first = list(itertools.islice(records, 1))
+    width = max([len(header), *(len(cells) for _, cells in first)])
+    for line, cells in itertools.chain(first, records):
         if cells == header:  # files that were joined
             continue
         row: dict[str, Any] = {}
@@ -67,11 +71,16 @@ def rows(file: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]
         yield line, row | {name: _structure(row[name]) for name in structured}
 
 
-def _header(file: Path, lines: list[str], options: ReadOptions) -> tuple[int, str]:
+def _lines(file: Path, start: int = 0, stop: int | None = None) -> Iterator[str]:
+    with open_text(str(file)) as stream:
+        yield from itertools.islice(stream, start, stop)
+
+
+def _header(file: Path, options: ReadOptions) -> tuple[int, str]:
     """Return the index of the first line that names a question and an answer, or else a question, and its separator."""
     separators = ",;\t|" if file.suffix.lower() == ".csv" else "\t,;|"
     found = []
-    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+    for index, line in enumerate(_lines(file, 0, _HEADER_WITHIN)):
         for separator in separators:
             names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             if any(map(options.is_question, names)):
@@ -80,44 +89,50 @@ def _header(file: Path, lines: list[str], options: ReadOptions) -> tuple[int, st
                 found.append((len(names) == 1, index, separator))
     if found:
         return min(found, key=lambda header: header[0])[1:]
-    number, first = next((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+    number, first = next((number, line.strip()) for number, line in enumerate(_lines(file), 1) if line.strip())
+    if options.is_raw:
+        return number - 1, max(separators, key=first.count)
     raise UserError(
         f"{file}:{number} is not a header with a column called {options.question_key or 'question'}, nor is a line "
         f"below it: {first[:120]!r}. Add one, or name the columns with data.question_key and data.answer_key."
     )
 
 
-def _records(
-    file: Path, lines: list[str], top: int, separator: str, quoted: bool = True
-) -> list[tuple[int, list[str]]]:
-    """Return the first line and the cells of each row from `top` on that is not empty."""
+def _records(file: Path, top: int, separator: str, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yield the first line and the cells of each row from `top` on that is not empty."""
     quote = '"' if quoted else None
-    reader = csv.reader(lines[top:], delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
-    records, line = [], top + 1
+    reader = csv.reader(_lines(file, top), delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
+    line = top + 1
     try:
         for cells in reader:
             if any(cells := [cell.strip().removeprefix("\ufeff") for cell in cells]):
-                records.append((line, cells))
+                yield line, cells
             line = top + reader.line_num + 1
     except csv.Error:
-        if separator == "\t" and quoted:  # plain TSV has no quoting, so a cell may begin with a quotation
-            return _records(file, lines, top, separator, quoted=False)
         raise UserError(f'{file}:{line} has a stray ". Put quotes around the cell, and write "" inside it.') from None
-    return records
 
 
-def _doubt_commas(file: Path, answers: list[tuple[int, str]], separator: str) -> None:
+def _has_sound_quotes(file: Path, top: int) -> bool:
+    try:
+        for _ in csv.reader(_lines(file, top), delimiter="\t", skipinitialspace=True, strict=True):
+            pass
+    except csv.Error:
+        return False
+    return True
+
+
+def _doubt_commas(file: Path, answers: Iterable[tuple[int, str]], separator: str) -> None:
     """Warn or stop if an answer may have a decimal comma.
 
     2,5 may be a number or a pair. Spreadsheets separate by semicolons where it is a number, so there it stops.
     """
-    if any(_DECIMAL_POINT.fullmatch(cell) for _, cell in answers):
-        return
-    doubts = [
-        (f"{file}:{line} has the answer {cell}. Is that a decimal comma? Set data.decimal_comma=true or false.", cell)
-        for line, cell in answers
-        if "," in cell and _DECIMAL_COMMA.fullmatch(cell)
-    ]
+    doubts = []
+    for line, cell in answers:
+        if _DECIMAL_POINT.fullmatch(cell):
+            return
+        if "," in cell and _DECIMAL_COMMA.fullmatch(cell):
+            question = "Is that a decimal comma? Set data.decimal_comma=true or false."
+            doubts.append((f"{file}:{line} has the answer {cell}. {question}", cell))
     for doubt, cell in doubts:
         if separator == ";" and not _THOUSANDS.fullmatch(cell):
             raise UserError(doubt)

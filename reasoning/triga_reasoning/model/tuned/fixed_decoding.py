@@ -15,6 +15,7 @@ from torch import Tensor
 
 from triga.device import upload
 from triga.ragged import Columns
+from triga.truncation import Truncation
 from triga.tuning.graphs import Graphs
 from triga.tuning.padding import bucket_size, padded_rows
 from triga_reasoning.model.attention import FixedCache
@@ -115,7 +116,9 @@ class FixedCacheDecoder:
         self._held = None
 
     @torch.no_grad()
-    def generate(self, prompts: Sequence[Ids], uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor, Columns]:
+    def generate(
+        self, prompts: Sequence[Ids], uniforms: Tensor, temperature: float, truncation: Truncation | None = None
+    ) -> tuple[Tensor, Tensor, Columns]:
         """Return the ids, their lengths, and the columns of `Decisions.tokens`, each as wide as `uniforms`."""
         (count, max_tokens), device = uniforms.shape, uniforms.device
         rows = _rows_for(count)
@@ -130,7 +133,8 @@ class FixedCacheDecoder:
         progress.sequence.copy_(torch.arange(progress.capacity, device=device))
         progress.position[:count] = upload(prompt_lengths, device) - 1
         progress.keep(upload(padded_rows(count, rows), device), count)
-        self._draw(progress, self._read_prompts(cache, prompts), temperature)
+        self._draw(progress, self._read_prompts(cache, prompts), temperature, truncation)
+        self._end_at_stop_strings(progress, count, checked=0)
 
         lengths_by_row = prompt_lengths[padded_rows(count, rows)]
         for made in range(1, max_tokens, TOKENS_BETWEEN_CHECKS):
@@ -145,11 +149,23 @@ class FixedCacheDecoder:
                 lengths_by_row, sources = lengths_by_row[kept], upload(kept, device)
                 self._reshape(cache, rows, length, sources)
                 progress.keep(sources, len(live))
-            next_token = partial(self._next_token, cache, progress, temperature)
+            next_token = partial(self._next_token, cache, progress, temperature, truncation)
             for _ in range(coming):
-                self._graphs.replay((rows, length, temperature), device, next_token)
+                self._graphs.replay((rows, length, temperature, truncation), device, next_token)
+            self._end_at_stop_strings(progress, count, checked=made)
         columns = {name: column[:count] for name, column in progress.columns.items()}
         return progress.ids[:count], progress.lengths[:count].clone(), columns
+
+    def _end_at_stop_strings(self, progress: _Progress, count: int, checked: int) -> None:
+        """Stop the sequences that have written a stop string since their first `checked` tokens, and cut them there."""
+        stop_strings = self._policy.stop_strings
+        if not stop_strings:
+            return
+        lengths = progress.lengths[:count].tolist()
+        for sequence, ids in enumerate(progress.ids[:count, : max(lengths)].cpu().numpy()):
+            if length := stop_strings.length(ids[: lengths[sequence]], checked):
+                progress.lengths[sequence] = length
+                progress.stopped |= progress.sequence == sequence
 
     def _memory(self, rows: int, max_tokens: int, device: torch.device) -> tuple[_CacheMemory, _Progress]:
         if self._held is None or self._held[1].capacity < rows or self._held[1].max_tokens != max_tokens:
@@ -187,7 +203,9 @@ class FixedCacheDecoder:
         cache.reshape(cache.rows, cache.length, sources)
         return torch.cat(last_states)[sources]
 
-    def _next_token(self, cache: _CacheMemory, progress: _Progress, temperature: float) -> None:
+    def _next_token(
+        self, cache: _CacheMemory, progress: _Progress, temperature: float, truncation: Truncation | None
+    ) -> None:
         """Feed each row its last token, and draw another.
 
         This is the CUDA graph, so it reads nothing from the device.
@@ -197,9 +215,9 @@ class FixedCacheDecoder:
         mask = torch.arange(cache.length, device=position.device) <= position[:, None, None, None]
         layers = cache.layers(sequences, position, mask)
         states = self._policy.run_layers(progress.token[: cache.rows, None], position[:, None], layers)
-        self._draw(progress, states[:, 0].clone(), temperature)
+        self._draw(progress, states[:, 0].clone(), temperature, truncation)
 
-    def _draw(self, progress: _Progress, states: Tensor, temperature: float) -> None:
+    def _draw(self, progress: _Progress, states: Tensor, temperature: float, truncation: Truncation | None) -> None:
         """Draw each row's next token.
 
         A row that has stopped stays at its position, and what it draws lies beyond its length.
@@ -207,7 +225,7 @@ class FixedCacheDecoder:
         rows = len(states)
         sequence, stopped = progress.sequence[:rows], progress.stopped[:rows]
         uniforms = progress.uniforms[sequence, progress.step][:, None]
-        tokens, columns = head.draw(self._policy, states, uniforms, temperature)
+        tokens, columns = head.draw(self._policy, states, uniforms, temperature, truncation)
         progress.ids[sequence, progress.step] = tokens
         for name, column in columns.items():
             progress.columns[name][sequence, progress.step] = column

@@ -11,9 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from triga.device import full_precision
 from triga.ragged import Columns, concat
+from triga.truncation import Truncation
 from triga.tuning.compiler import Function
 from triga_reasoning.config.text import LOGITS
 from triga_reasoning.model.protocol import LanguageModel
+from triga_reasoning.model.sampling import truncate
 
 _MOST_16_BIT_LOGITS = 2**30
 """The most 16-bit logits in one chunk. Each chunk adds a gradient as large as the output layer, so few are best."""
@@ -44,10 +46,13 @@ def score(
     return policy.compiler.run(_score_tokens, score_chunks)
 
 
-def draw(policy: LanguageModel, states: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Columns]:
+def draw(
+    policy: LanguageModel, states: Tensor, uniforms: Tensor, temperature: float, truncation: Truncation | None
+) -> tuple[Tensor, Columns]:
     """Return a token for each state, and its columns of `Decisions.tokens`. Temperature 0 takes the most likely."""
     divisor = torch.full((), temperature or 1.0, device=states.device)
-    return policy.compiler.call(_draw_tokens, *_layers(policy), states, uniforms if temperature else None, divisor)
+    draws = uniforms if temperature else None
+    return policy.compiler.call(_draw_tokens, *_layers(policy), states, draws, divisor, truncation)
 
 
 def _layers(policy: LanguageModel) -> tuple[nn.Module, nn.Module, nn.Module | None]:
@@ -82,9 +87,10 @@ def _draw_tokens(
     states: Tensor,
     uniforms: Tensor | None,
     temperature: Tensor,
+    truncation: Truncation | None,
 ) -> tuple[Tensor, Columns]:
     states = norm(states)
-    logprobs = (lm_head(states).float() / temperature).log_softmax(1)
+    logprobs = truncate((lm_head(states).float() / temperature).log_softmax(1), truncation)
     tokens = logprobs.argmax(1) if uniforms is None else invert_distribution(logprobs.exp(), uniforms[:, 0])
     return tokens, {"logprob": logprobs.gather(1, tokens[:, None])[:, 0]} | _value(value_head, states)
 

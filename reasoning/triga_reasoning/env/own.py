@@ -1,0 +1,129 @@
+"""`env=text`: conversations with a user's `TextEnv`, of which each episode has its own."""
+
+import asyncio
+import copy
+import inspect
+import logging
+import reprlib
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from triga.config import user_functions
+from triga_envs import Packed, RunError, Spec, Step, UserError
+from triga_envs.errors import exited
+from triga_reasoning.config.text import TextConfig, TextEnvConfig
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
+from triga_reasoning.env.protocol import Message, Reply, Response, TextEnv
+
+log = logging.getLogger("triga.text")
+
+_EVAL_SEEDS = 100
+_MOST_THREADS = 256
+
+
+class OwnEnv(Conversations[TextEnv]):
+    """Methods that are not `async` run in threads, so that an episode which waits holds up no other."""
+
+    def __init__(self, settings: TextEnvConfig, config: TextConfig, slots: int, *, evaluation_only: bool) -> None:
+        self._id, self._kwargs, self._success_at = settings.id, settings.kwargs, config.reward.success_at
+        self._make = user_functions.load("env.id", settings.id)
+        try:
+            inspect.signature(self._make).bind(**self._kwargs)
+        except TypeError as error:
+            raise UserError(f"env.id={self._id} is called with env.kwargs, but is {error}.") from None
+        train, held_out = config.data.raw_rows(held_out_only=evaluation_only)
+        if train and not held_out and config.run.eval_every:
+            log.warning("data.eval is unset, so nothing will be evaluated.")
+        self._rows = [*train, *held_out] or [(settings.id.rpartition(":")[2], {})]
+        has_rows = bool(train or held_out)
+
+        from triga_reasoning.env.prompts import Prompts  # It is slow to import, and mistakes above should show at once.
+
+        super().__init__(Prompts(config, tools=()), config.rollout.turns)
+        self.spec = Spec(
+            tasks=[name for name, _ in self._rows],
+            train=range(len(train) if has_rows else 1),
+            eval=range(len(train), len(self._rows)),
+            eval_episodes=len(held_out) if has_rows else _EVAL_SEEDS,
+            shapes={"prompt": ()},
+            longest={"prompt": self._prompts.longest},
+            max_decisions=self._turns,
+        )
+        self._threads = ThreadPoolExecutor(min(slots, _MOST_THREADS), "text_env")
+        self._has_warned_of_one_turn = False
+
+    async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
+        raise UserError(f"env.id={self._id} has no expert.")
+
+    async def close(self) -> None:
+        unfinished = (each for each in self._conversations.values() if not each.is_over)
+        await asyncio.gather(*map(self._close, unfinished), return_exceptions=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[TextEnv]:
+        row_name, columns = self._rows[task]
+        name = f"{row_name}, seed {seed}"
+        env = await self._call(name, lambda: self._make(**copy.deepcopy(self._kwargs)))
+        if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
+            raise UserError(f"env.id={self._id} must make an object with reset(task) and step(reply).")
+        first = await self._call(name, env.reset, {"seed": seed, **copy.deepcopy(columns)})
+        return Conversation(name, env, self._prompts.first(name, self._messages("reset", first)))
+
+    async def _respond(self, conversation: Conversation[TextEnv], reply: Reply) -> Response:
+        result = await self._call(conversation.name, conversation.state.step, reply)
+        match result:
+            case (messages, Real() | np.bool_() as reward, bool() | np.bool_() as done):
+                pass
+            case _:
+                raise UserError(f"{self._id}'s step returned {reprlib.repr(result)}, and not (messages, reward, done).")
+        if not done and self._turns == 1 and not self._has_warned_of_one_turn:
+            self._has_warned_of_one_turn = True
+            log.warning(f"{self._id} would go on after one turn, but rollout.turns=1 ends its episodes there.")
+        return Response([] if done else self._messages("step", messages), float(reward), bool(done))
+
+    async def _judge(self, ended: Sequence[Conversation[TextEnv]]) -> list[Judgement]:
+        judgements = []
+        for conversation in ended:
+            has_earned_enough = self._success_at is not None and conversation.reward >= self._success_at
+            success = bool(getattr(conversation.state, "success", has_earned_enough))
+            info = getattr(conversation.state, "info", None)
+            entries = info.items() if isinstance(info, Mapping) else ()
+            measures = {f"info/{key}": float(value) for key, value in entries if isinstance(value, Real | np.bool_)}
+            judgements.append(Judgement(0.0, success, measures, {}))
+        await asyncio.gather(*map(self._close, ended))
+        return judgements
+
+    async def _close(self, conversation: Conversation[TextEnv]) -> None:
+        if close := getattr(conversation.state, "close", None):
+            await self._call(conversation.name, close)
+
+    async def _call(self, episode: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the user's code. A failure is reported with the episode, and with the user's own frames."""
+        try:
+            result = await asyncio.wrap_future(self._threads.submit(function, *arguments))
+            return await result if inspect.isawaitable(result) else result
+        except SystemExit as request:
+            raise RunError(exited(f"{self._id}, on {episode},", request)) from None
+        except Exception as error:
+            report = traceback.TracebackException.from_exception(error)
+            ours = (__file__, inspect.getfile(ThreadPoolExecutor))
+            report.stack[:] = [frame for frame in report.stack if frame.filename not in ours]
+            raise RunError(f"{self._id} failed on {episode}:\n{''.join(report.format()).rstrip()}") from None
+
+    def _messages(self, method: str, given: Any) -> list[Message]:
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
+            raise UserError(
+                f"{self._id}'s {method} gave {reprlib.repr(given)} for the model to read. That must be a string, or a "
+                "list of messages that each have a `role` and a `content` of text."
+            )
+        return list(messages)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
