@@ -72,6 +72,11 @@ def test_grpo_teaches_smollm_the_minimum_and_not_only_the_format(tmp_path):
     assert accuracy_when_well_formed(metrics(tmp_path)[-1]["step"]) > accuracy_when_well_formed(0) + 0.2
 
 
+def test_grpo_teaches_smollm_to_read_the_word_games_replies(tmp_path):
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", "examples/reasoning/word_game.yaml")
+    assert after >= before + 0.3 and metrics(tmp_path)[-1]["eval/blank/success"] <= 0.05
+
+
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_grpo_teaches_the_minimum_in_float16(seed, tmp_path):
     command = [sys.executable, "tests/cpu/half_products.py", "train", "arithmetic_grpo_smollm"]

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import itertools
 import json
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,7 +34,7 @@ def estimate_rows(file: Path) -> int:
         if file.suffix.lower() == ".parquet":
             return pq.read_metadata(file).num_rows
         if file.suffix.lower() == ".arrow":
-            return len(_map(file))
+            return len(_MappedTable(file).table)
         is_json = file.suffix.lower() == ".json"
         if is_json and file.stat().st_size < _PIECE_BYTES:
             return 1  # Some data sets have such a file for each problem.
@@ -41,7 +42,7 @@ def estimate_rows(file: Path) -> int:
             return sum(
                 piece.count(b"}" if is_json else b"\n") for piece in iter(lambda: stream.read(_PIECE_BYTES), b"")
             )
-    except (pa.ArrowException, OSError):
+    except (pa.ArrowException, OSError, ValueError):
         return 0  # Reading it says what is wrong.
 
 
@@ -49,7 +50,8 @@ class MappedRows:
     def __init__(self, file: Path, options: ReadOptions) -> None:
         self._file = file
         self._is_text = file.suffix.lower() not in (".parquet", ".arrow")
-        self._table = _map(file if file.suffix.lower() == ".arrow" else _cached(file, options))
+        self._mapped = _MappedTable(file if file.suffix.lower() == ".arrow" else _cached(file, options))
+        self._table = self._mapped.table
 
     def __len__(self) -> int:
         return len(self._table)
@@ -57,6 +59,7 @@ class MappedRows:
     def __getitem__(self, index: int) -> tuple[int, dict[str, Any]]:
         """Return what `files.rows` yields at this index."""
         (row,) = files.arrow_values(self._table.slice(index, 1))
+        self._mapped.release_pages()
         if self._is_text:
             return row["line"], json.loads(row["json"])
         return index + 1, files.with_image(self._file, row)
@@ -65,12 +68,31 @@ class MappedRows:
         name = _data_source_column(self._table.column_names)
         if name is None or pa.types.is_nested(self._table[name].type):
             return Coded([""], np.zeros(len(self), np.uint8))
-        encoded = self._table[name].cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
-        return Coded(encoded.dictionary.to_pylist(), encoded.indices.to_numpy())
+        numbers: dict[str, int] = {}
+        codes = [np.zeros(0, np.int32)]
+        for chunk in self._table[name].chunks:
+            encoded = chunk.cast(pa.large_string()).fill_null("").dictionary_encode()
+            known = [numbers.setdefault(value, len(numbers)) for value in encoded.dictionary.to_pylist()]
+            codes.append(np.array(known, np.int32)[encoded.indices.to_numpy()])
+            self._mapped.release_pages()
+        return Coded(list(numbers), np.concatenate(codes))
 
 
-def _map(path: Path) -> Any:
-    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+class _MappedTable:
+    """An Arrow stream, whose `table` points into the mapped file."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        reader, batches = pa.ipc.open_stream(pa.py_buffer(self._memory)), []
+        for batch in reader:
+            batches.append(batch)
+            self.release_pages()
+        self.table = pa.Table.from_batches(batches, reader.schema)
+
+    def release_pages(self) -> None:
+        """Leave what has been read to the page cache. One read can map megabytes, which would count as ours."""
+        self._memory.madvise(mmap.MADV_DONTNEED)
 
 
 def _cached(file: Path, options: ReadOptions) -> Path:
