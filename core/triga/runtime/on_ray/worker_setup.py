@@ -32,6 +32,7 @@ from triga.runtime.on_ray.actor import Remote, WorkerContext
 from triga.runtime.on_ray.weight_sync import Broadcast, Receiver, Sender
 from triga.runtime.workers import ObjectRef
 from triga.training import sharding
+from triga.truncation import Truncation
 from triga.weights import as_bytes
 from triga_envs import Spec
 
@@ -73,8 +74,15 @@ class _RemoteEngine:
     worker: Remote
     device: torch.device
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, batch_invariant: bool = False) -> Decisions:
-        return (await self.worker.call(Engine.act, obs, keys, temperature, batch_invariant)).to(self.device)
+    async def act(
+        self,
+        obs: Columns,
+        keys: Tensor,
+        temperature: float,
+        batch_invariant: bool = False,
+        truncation: Truncation | None = None,
+    ) -> Decisions:
+        return (await self.worker.call(Engine.act, obs, keys, temperature, batch_invariant, truncation)).to(self.device)
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
         return (await self.worker.call(Engine.encode, obs, chunks, keys)).to(self.device)
