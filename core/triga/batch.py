@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from triga.ragged import Columns, concat, offsets_of, segment_elements, take, with_same_columns
+from triga.stored_inputs import StoredInputs
 from triga.table import Table
 
 LEVELS = ("episode", "decision", "action", "token")
@@ -51,7 +52,7 @@ class DecisionTable(Table):
     num_actions: Tensor
     """How many actions of the decision's chunk the environment ran."""
     version: Tensor
-    """The version of the weights that decided."""
+    """The oldest version of the weights that decided."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,11 @@ class TokenTable(Table):
     """What the sampler gave for each token. Every column is [tokens]."""
 
     logprob: Tensor
+    """It is [tokens, 0] in a batch whose `StoredInputs` hold the log-probs."""
     value: Tensor | None = None
     """The critic's value just before the token. It is None without a critic."""
+    version: Tensor | None = None
+    """The version of the weights that sampled it. It is None where that is always its decision's."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Batch:
     actions: ActionTable
     tokens: TokenTable | None
     """The sampler's outputs. They are None for demonstrations, which no sampler drew, and for an evaluation."""
-    inputs: Columns
+    inputs: Columns | StoredInputs
     """A row for each decision, with whatever its policy needs to score it again. Only that policy reads it."""
 
     def offsets(self, outer: str, inner: str = "token") -> Tensor:
@@ -110,8 +114,16 @@ class Batch:
             self.decisions[decisions],
             self.actions[actions],
             None if self.tokens is None else self.tokens[tokens],
-            take(self.inputs, decisions),
+            self.inputs.select(decisions) if isinstance(self.inputs, StoredInputs) else take(self.inputs, decisions),
         )
+
+    def fetched(self) -> "Batch":
+        """Return the batch with all its inputs and log-probs in this process."""
+        if not isinstance(self.inputs, StoredInputs):
+            return self
+        inputs, logprobs = self.inputs.fetch(torch.arange(len(self.decisions)))
+        tokens = None if self.tokens is None or logprobs is None else replace(self.tokens, logprob=logprobs)
+        return replace(self, tokens=tokens, inputs=inputs)
 
     def to(self, device: torch.device) -> "Batch":
         """Move all but `inputs`, which are large, and follow a micro-batch at a time."""
@@ -123,10 +135,11 @@ class Batch:
         if len(batches) == 1:
             return batches[0]
         sampled = [batch.tokens for batch in batches if batch.tokens is not None]
+        stored = [batch.inputs for batch in batches if isinstance(batch.inputs, StoredInputs)]
         return Batch(
             EpisodeTable.concat([batch.episodes for batch in batches]),
             DecisionTable.concat([batch.decisions for batch in batches]),
             ActionTable.concat([batch.actions for batch in batches]),
             TokenTable.concat(sampled) if sampled else None,
-            concat(batch.inputs for batch in batches),
+            StoredInputs.concat(stored) if stored else concat(batch.inputs for batch in batches),
         )

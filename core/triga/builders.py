@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
     from triga.device import Compute
     from triga.policy import Policy
+    from triga.ragged import Columns
     from triga.rollout.engine import Engine
+    from triga.stored_inputs import Workload
     from triga.training.protocol import Trainer
     from triga_envs import Env, Spec
 
@@ -142,6 +144,14 @@ class PolicyBuilder(Builder[PolicySettings]):
     def build(self, spec: Spec, compute: Compute) -> Policy:
         """Build the policy on the CPU. If `compute` names the `meta` device, see `Policy.pretrained`."""
         raise NotImplementedError
+
+    @staticmethod
+    def workload(inputs: Columns) -> Workload:
+        """Estimate what training on each decision costs, in a worker with no policy. By default all cost alike."""
+        from triga.ragged import size
+        from triga.training import split
+
+        return split.workload(size(inputs), 1, None, None)
 
     def footprint(self) -> Footprint | None:
         """Estimate the policy's size without loading weights or importing torch. Return None if that cannot be done."""

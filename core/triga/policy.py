@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from triga.ragged import Column, Columns, move
+from triga.ragged import Column, Columns, concat, move, offsets_of, take
 from triga.truncation import Truncation
 from triga.tuning.blocks import compile_blocks
 from triga.tuning.compiler import Compiler
@@ -23,13 +23,56 @@ class Decisions(NamedTuple):
     lengths: Tensor
     """[decisions]: the number of tokens in each decision."""
     tokens: Columns
-    """[tokens]: `logprob`, and `value` if the policy has a critic. Only sampled decisions need them."""
+    """[tokens]: `logprob`, and `value` if the policy has a critic. Only sampled decisions need them. If a decision
+    can span new weights, each token also has its `version`."""
     version: int = 0
-    """The version of the weights that decided. The engine fills it in."""
+    """The oldest version of the weights that decided. The engine fills it in."""
 
     def to(self, device: torch.device) -> "Decisions":
         chunks, lengths = self.chunks.to(device), self.lengths.to(device)
         return Decisions(chunks, move(self.inputs, device), lengths, move(self.tokens, device), self.version)
+
+    def between(self, start: int, stop: int) -> "Decisions":
+        """Return the decisions from `start` up to `stop`."""
+        if (start, stop) == (0, len(self.lengths)):
+            return self
+        rows = torch.arange(start, stop, device=self.lengths.device)
+        first_token, last_token = offsets_of(self.lengths)[[start, stop]].tolist()
+        tokens = {name: column[first_token:last_token] for name, column in self.tokens.items()}
+        return Decisions(self.chunks[rows], take(self.inputs, rows), self.lengths[rows], tokens, self.version)
+
+    @staticmethod
+    def concat(parts: Sequence["Decisions"]) -> "Decisions":
+        rows = concat({"chunks": part.chunks, "lengths": part.lengths} for part in parts)
+        inputs, tokens = concat(part.inputs for part in parts), concat(part.tokens for part in parts)
+        return Decisions(rows["chunks"], inputs, rows["lengths"], tokens, min(part.version for part in parts))
+
+
+class Request(NamedTuple):
+    """Observations that wait in an engine for their decisions."""
+
+    ticket: int
+    obs: Columns
+    keys: Tensor
+    temperature: float
+
+
+class Batcher(Protocol):
+    """Works on many requests at once, a little at a time, so that others can join and the weights can change."""
+
+    def __len__(self) -> int:
+        """Return the number of requests that it has not answered yet."""
+        ...
+
+    def add(self, request: Request) -> None: ...
+
+    def advance(self, version: int) -> dict[int, Decisions]:
+        """Do some work with the weights of this version. Return the answers that are then whole, by their tickets."""
+        ...
+
+    def interrupt(self) -> None:
+        """Keep the sampled tokens, and forget what the weights computed from them, since the weights may change."""
+        ...
 
 
 class SharedPrefixes(NamedTuple):
@@ -92,6 +135,10 @@ class Policy(nn.Module, ABC):
     def act_truncated(self, obs: Columns, keys: Tensor, temperature: float, truncation: Truncation) -> Decisions:
         """Sample from only the likeliest tokens. A policy needs this only if its workload has `eval.top_p`."""
         raise NotImplementedError
+
+    def batcher(self, most_decisions: int) -> Batcher | None:
+        """Return its own `Batcher`, if its decisions take many steps. Otherwise an engine merges calls to `act`."""
+        return None
 
     @abstractmethod
     def encode(self, obs: Columns, chunks: Column) -> Decisions:

@@ -105,7 +105,7 @@ Columns = dict[str, Any]
 """Columns, dense or ragged, with the same number of rows. A table with no rows may have no columns."""
 
 
-def take(table: Mapping[str, Any], rows: Tensor) -> Columns:
+def take(table: Mapping[str, Any], rows: Tensor | slice) -> Columns:
     return {name: column[rows] for name, column in table.items()}
 
 

@@ -32,7 +32,9 @@ if TYPE_CHECKING:
 
     from triga.device import Compute
     from triga.policy import Policy
+    from triga.ragged import Columns
     from triga.rollout.engine import Engine
+    from triga.stored_inputs import Workload
     from triga.training.protocol import Trainer
     from triga_envs import Env, Spec
 
@@ -58,6 +60,14 @@ class TextEnvBuilder(EnvBuilder[TextEnvConfig]):
 class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
     config: TextConfig
 
+    @staticmethod
+    def workload(inputs: Columns) -> Workload:
+        from triga.training import split
+        from triga_reasoning.model import turns
+
+        costs = turns.tokens(inputs)
+        return split.workload(len(costs), costs, turns.shared_prompts(inputs), turns.continues(inputs))
+
     def footprint(self) -> Footprint | None:
         return footprint.estimate(self.settings, self.config)
 
@@ -70,7 +80,7 @@ class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
             compute.dtype,
             critic=self.config.algorithm.critic,
             meta_init=compute.device.type == "meta",
-            stop=self.config.rollout.stop,
+            stop=self.config.rollout.stop_strings,
         )
 
     def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:

@@ -70,7 +70,12 @@ def test_presets_and_ranges_on_two_nodes_of_four(config, trainer, engine, env, s
 
 def test_weights_take_ipc_on_a_shared_gpu_and_one_broadcast_for_each_engine_of_another():
     plan = place(configure(trainer="0-1", engine="1-3:6"), Cluster(1, 4))
-    assert plan.routes == [Route(1, (0, 1), True), Route(0, (2, 4), False), Route(0, (3, 5), False)]
+    assert plan.routes == [Route(1, (0, 1), True), Route(0, (2, 4), False), Route(1, (3, 5), False)]
+
+
+def test_many_engines_get_their_weights_from_many_ranks():
+    plan = place(configure("disaggregated", gpu_env=False, slots=4096), Cluster(128, 8))
+    assert len({route.trainer for route in plan.routes}) == 64 and {len(route.engines) for route in plan.routes} == {8}
 
 
 @pytest.mark.parametrize(
@@ -96,8 +101,8 @@ def test_every_fault_is_reported_together():
     config = configure(trainer="0-1:4", engine="3-4", env="4-9", width=2, take_turns=True, lag=1)
     with pytest.raises(UserError) as error:
         place(config, Cluster(2, 4))
-    hints = ["two trainer ranks on one GPU", "over nodes 0 and 1", "GPU 9, but this cluster has 8 (0-7)", "max_lag=1"]
-    assert [hint in line for hint, line in zip(hints, str(error.value).splitlines(), strict=True)] == [True] * 4
+    hints = ["two trainer ranks on one GPU", "over nodes 0 and 1", "GPU 9, but this cluster has 8 (0-7)"]
+    assert [hint in line for hint, line in zip(hints, str(error.value).splitlines(), strict=True)] == [True] * 3
 
 
 small = st.integers(0, 12)
@@ -127,7 +132,7 @@ def test_any_placement_gives_a_valid_plan_or_a_clear_error(config, cluster):
         plan = place(config, cluster)
     except UserError as error:
         for line in str(error).splitlines():
-            assert line.startswith(("placement", "run.max_lag=", "trainer.shard_size=")) and line.endswith(".")
+            assert line.startswith(("placement", "trainer.shard_size=")) and line.endswith(".")
         return
     trainers, engines, envs = plan.by_role.values()
     for workers in (trainers, engines, envs):
@@ -138,7 +143,7 @@ def test_any_placement_gives_a_valid_plan_or_a_clear_error(config, cluster):
     assert set(trained_on.values()) <= {1} and len(trainers) % (config.trainer.shard_size or 1) == 0
     assert ("trainer" in plan.sleepers) == any(placed.devices & trained_on.keys() for placed in (*engines, *envs))
     assert ("engine" in plan.sleepers) == any(placed.devices & trained_on.keys() for placed in engines)
-    assert not (plan.sleepers and config.run.max_lag)
+    assert plan.overlaps(config) == (config.run.max_lag > 0 and not plan.sleepers)
 
     assert [slot for shard in plan.env_shards for slot in shard.slots] == list(range(config.slots))
     assert all(shard.slots for shard in plan.env_shards) and {shard.env for shard in plan.env_shards} == set(

@@ -8,6 +8,7 @@ from triga import seeds
 from triga.batch import LEVELS, Batch
 from triga.ragged import Ragged, concat, segment_sum
 from triga.rollout.schedule import evaluation_episodes, training_episodes
+from triga.stored_inputs import Workload
 from triga.training import split
 from triga_envs import Spec
 
@@ -47,18 +48,28 @@ def test_selecting_episodes_keeps_all_their_levels_together(shape, data):
     assert torch.equal(shuffled.select(torch.tensor(order).argsort()).actions.reward, batch.actions.reward)
 
 
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(1, 90), st.integers(1, 9))
-def test_micro_batches_cover_every_decision_once_within_the_budget(costs, budget, ranks):
-    plans = split.microbatches(torch.tensor(costs), budget, ranks)
-    runs = [run.tolist() for plan in plans for run in plan]
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(1, 90))
+def test_micro_batches_cover_every_decision_once_within_the_budget(costs, budget):
+    runs = [run.tolist() for run in split.microbatches(torch.tensor(costs), budget)]
     assert [index for run in runs for index in run] == list(range(len(costs)))
-    assert len(plans) == ranks and len({len(plan) for plan in plans}) == 1
     assert all(len(run) * max(costs[index] for index in run) <= budget for run in runs if len(run) > 1)
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.booleans(), st.integers(0, 2)), min_size=1), st.integers(1, 9))
+def test_ranks_get_near_equal_costs_of_each_kind_and_whole_sequences(decisions, ranks):
+    costs, continues, kinds = torch.tensor(decisions).T
+    owners = split.owners(Workload(costs, continues.bool()), kinds, ranks)
+    sequences = (1 - continues).cumsum(0)
+    for kind in kinds.unique():
+        own = kinds == kind
+        assert all(len(owners[own & (sequences == number)].unique()) <= 1 for number in sequences)
+        totals, largest = owners[own].bincount(costs[own], ranks), sequences[own].bincount(costs[own]).max()
+        assert len(totals) == ranks and (totals - totals.mean()).abs().max() <= largest
 
 
 def test_a_micro_batch_ends_between_groups_unless_one_is_too_large():
     groups = torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2])
-    (runs,) = split.microbatches(torch.ones_like(groups), 5, 1, groups=groups)
+    runs = split.microbatches(torch.ones_like(groups), 5, groups)
     assert [groups[run].tolist() for run in runs] == [[0] * 3, [1] * 3, [2] * 5, [2] * 2]
 
 

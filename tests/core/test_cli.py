@@ -57,7 +57,6 @@ MATH = "math_grpo policy.path=a/model data.train=generated:min/train"
         ("train maniskill_ppo_mlp placement.env=gpu", ["is not a place", "cpu:2"]),
         ("train maniskill_ppo_mlp cluster.nodes=2", ["this job has 1", "RAY_ADDRESS"]),
         ("train maniskill_ppo_mlp cluster.gpus_per_node=99", ["this machine has"]),
-        ("plan maniskill_ppo_mlp cluster.gpus_per_node=8 run.max_lag=1", ["shares a GPU", "placement=disaggregated"]),
         ("plan maniskill_ppo_mlp cluster.gpus_per_node=1 placement=disaggregated", ["needs at least 2 GPUs"]),
         ("eval runs/nothing", ["no run folder"]),
         ("train maniskill_ppo_mlp --smoke", ["key=value"]),

@@ -34,8 +34,10 @@ def spy(monkeypatch, owner, name, before):
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: (before(*args), method(*args, **kwargs))[1])
 
 
-@pytest.mark.parametrize("lag", [0, 1, 3])
-@pytest.mark.parametrize("variant", ["algorithm=grpo", "algorithm=dapo", "rollout.horizon=4"])
+@pytest.mark.parametrize(
+    ("variant", "lag"),
+    [("algorithm=grpo", 0), ("algorithm=dapo", 0), *(("rollout.horizon=4", lag) for lag in (0, 1, 3))],
+)
 def test_batches_come_in_order_and_never_lag_too_far(robot, lag, variant, tmp_path, monkeypatch):
     """The trainer is held until collection is as far ahead as it may be."""
     batches, finished = [], []
@@ -64,10 +66,9 @@ def test_batches_come_in_order_and_never_lag_too_far(robot, lag, variant, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("horizon", ["null", "4"])
-def test_a_checkpoint_holds_nothing_of_the_batches_collected_ahead(robot, horizon, tmp_path):
+def test_a_checkpoint_holds_nothing_of_the_batches_collected_ahead(robot, tmp_path):
     """At learning rate 0 the weights' age makes no difference, so a resume must give the same episodes."""
-    settings = [f"rollout.horizon={horizon}", "optim.lr=0", "algorithm.gamma=0.9", "run.steps=6", "run.eval_every=2"]
+    settings = ["rollout.horizon=4", "optim.lr=0", "algorithm.gamma=0.9", "run.steps=6", "run.eval_every=2"]
     unbroken = train(tmp_path / "unbroken", robot, *settings)
     train(tmp_path / "ahead", robot, *settings, "run.max_lag=2")
     for later in (4, 5, 6):
@@ -78,7 +79,7 @@ def test_a_checkpoint_holds_nothing_of_the_batches_collected_ahead(robot, horizo
     for step in (3, 6):
         first, second = (weights(tmp_path / run, step, "episodes") for run in ("ahead", "unbroken"))
         assert first.keys() == second.keys() and all(first[name].shape == second[name].shape for name in first)
-        assert horizon == "null" or torch.equal(first["slots/number"], second["slots/number"])
+        assert torch.equal(first["slots/number"], second["slots/number"])
 
 
 def test_in_bfloat16_a_stale_batch_is_still_clipped_against_its_sampler(text):

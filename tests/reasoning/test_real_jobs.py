@@ -143,6 +143,17 @@ def test_fine_tuning_trains_on_each_of_the_assistants_turns_as_written(job, parr
     assert job({"messages": messages}, "algorithm=sft")["grad_norm"] > 0
 
 
+@pytest.mark.parametrize("most_loaded", [1, 9])
+def test_fine_tuning_passes_over_a_last_word_by_the_user_and_a_reply_beyond_the_context(
+    most_loaded, job, tmp_path, caplog
+):
+    chats = [[user("a"), assistant("bc"), user("Thanks.")], [user("a"), assistant("b" * 3000)]]
+    rows = write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+    sft = ["algorithm=sft", "rollout.groups=2", "run.eval_every=0", f"data.max_loaded_rows={most_loaded}"]
+    assert job({"messages": chats[0]}, f"data.train={rows}", *sft)["length"] == 3
+    assert "or with its reply than the model's 2048 tokens" in caplog.text
+
+
 # Where the answer lies
 
 
@@ -191,19 +202,20 @@ def test_a_unit_in_brackets_is_a_unit():
 def test_a_stop_string_ends_a_completion_which_is_then_not_cut_off(job):
     line = job(verl_row(ON_A_LINE, "42"), "rollout.stop=['sevens','never']")
     assert (line["length"], line["cut_off"], line["eval/length"]) == (len("Six sevens"), 0, len("Six sevens"))
+    assert job(verl_row(ON_A_LINE, "42"), r'rollout.stop=["\nAns"]')["length"] == len("Six sevens.\nAns")
     assert job(verl_row("3+3? Box it.", "6"), "rollout.stop=['</think>']", model="special")["length"] == 6
 
 
 # Evaluation
 
 
-def test_top_k_and_top_p_narrow_only_evaluations(job, caplog):
+def test_top_k_and_top_p_narrow_only_evaluations(job):
     hot = ["rollout.temperature=3", "eval.temperature=3", "eval.samples=4", "optim.lr=0"]
     sets = ["eval.sets.nucleus.eval.top_p=0.01", "eval.sets.nucleus.eval.top_k=null", "eval.sets.all.eval.top_k=null"]
     line = job(verl_row("3+3? Box it.", "6"), *hot, "eval.top_k=1", *sets)
     assert [line[f"{name}success"] for name in ("", "eval/all/", "eval/", "eval/nucleus/")] == [0, 0, 1, 1]
-    job(verl_row("3+3? Box it.", "6"), "eval.top_p=0.5", "run.steps=0")
-    assert "no effect at temperature 0" in caplog.text
+    with pytest.raises(UserError, match="no effect at temperature 0"):
+        job(verl_row("3+3? Box it.", "6"), "eval.top_p=0.5")
 
 
 def test_repeats_of_a_prompt_are_attempts_at_one_problem(job, tmp_path):

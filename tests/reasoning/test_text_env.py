@@ -84,13 +84,22 @@ def test_it_trains_evaluates_and_resumes(algorithm, own, tmp_path):
 
 
 def test_rows_are_tasks_whatever_their_columns(own, tmp_path):
-    (tmp_path / "train.csv").write_text("word;level\ncrane;1\nslate;2\n")
+    (tmp_path / "train.csv").write_text("word;seed\ncrane;1\nslate;2\n")
     held_out = write_rows(tmp_path / "test.jsonl", [{"word": "adieu", "hints": ["a"]}])
     data = [f"data.train={tmp_path / 'train.csv'}", f"data.eval={held_out}", "eval.episodes=null", "run.steps=1"]
     train(tmp_path / "run", "text_grpo", *own(), *data, f"env.kwargs.log={tmp_path / 'log'}")
     tasks = [task for task, _ in logged(tmp_path / "log")]
     assert tasks[0] == {"seed": 0, "word": "adieu", "hints": ["a"]}
-    assert {(task["word"], task["level"]) for task in tasks[1:5]} == {("crane", "1"), ("slate", "2")}
+    assert {(task["word"], task["seed"]) for task in tasks[1:5]} == {("crane", 1), ("slate", 2)}
+
+
+def test_success_and_info_may_be_methods(own, tmp_path):
+    methods = (
+        ECHO.replace("self.info =", "self.notes =")
+        + "    def success(self): return False\n    def info(self): return self.notes"
+    )
+    (line,) = train(tmp_path / "run", "text_grpo", *own(methods), "run.steps=1", "run.eval_every=0")
+    assert line["success"] == 0 < line["reward"] and line["info/heard"] == 3
 
 
 def test_an_episode_ends_when_its_turns_or_its_tokens_run_out(own, tmp_path, caplog):
@@ -112,7 +121,7 @@ def test_an_episode_ends_when_its_turns_or_its_tokens_run_out(own, tmp_path, cap
         ('"role": "system", ', "", UserError, "reset gave .* a `role` and a `content`"),
         ('f"<turn>{len(self.heard)}"', "[]", UserError, r"step gave \[\] for the model to read"),
         ('"content": "s"', '"content": "s" * 300', UserError, "begins with 305 tokens.*data.max_prompt_tokens=256"),
-        ("log=None", "log", UserError, "is called with env.kwargs, but is missing a required argument: 'log'"),
+        ("log=None", "log", UserError, "cannot be called with env.kwargs: missing a required argument: 'log'"),
         ("def reset", "def start", UserError, r"must make an object with reset\(task\)"),
     ],
 )

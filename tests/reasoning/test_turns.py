@@ -109,5 +109,5 @@ def test_each_written_token_has_its_own_past_in_its_sequence(decisions):
 
     merged = turns.merge(inputs)
     all_tokens = histories(merged.prompts, merged.completions)
-    assert [all_tokens[index] for index in merged.written] == histories(prompts, completions)
+    assert [all_tokens[index] for index in merged.own_tokens] == histories(prompts, completions)
     assert len(merged.prompts) <= 1 + sum(not goes_on for goes_on, _, _ in decisions[1:])

@@ -105,7 +105,7 @@ def test_other_estimators_compose_with_no_idle_key(estimator, text, tmp_path):
             "actor_rollout_ref.model.path=${NOBODY}",
             "nothing says what that stands for. Add actor_rollout_ref.model.path=",
         ),
-        ("algorithm.adv_estimator=grpo_vectorized", r"(?s)Triga would refuse.*Add actor_rollout_ref.rollout.n=VALUE"),
+        ("algorithm.adv_estimator=rloo_vectorized", r"(?s)Triga would refuse.*Add actor_rollout_ref.rollout.n=VALUE"),
         ("data.shuffle=maybe", "must be True or False"),
     ],
 )

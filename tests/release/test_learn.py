@@ -73,7 +73,8 @@ def test_grpo_teaches_smollm_the_minimum_and_not_only_the_format(tmp_path):
 
 
 def test_grpo_teaches_smollm_to_read_the_word_games_replies(tmp_path):
-    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", "examples/reasoning/word_game.yaml")
+    command = [sys.executable, "-m", "triga", "train", "examples/reasoning/word_game.yaml"]
+    before, after = run(tmp_path, *command, advice=r"\d+% of recent answers are cut off")
     assert after >= before + 0.3 and metrics(tmp_path)[-1]["eval/blank/success"] <= 0.05
 
 
@@ -93,6 +94,18 @@ def test_ppo_pushes_the_cube(tmp_path):
 def test_ppo_reaches_the_goal_and_balances_the_pole(recipe, tmp_path):
     before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe)
     assert before < 0.1 and after >= 0.9
+
+
+@pytest.mark.parametrize("take_turns", [False, True])
+@pytest.mark.parametrize(("recipe", "success"), [("arithmetic_grpo_smollm", 0.85), ("maniskill_ppo_mlp", 0.9)])
+def test_lag_4_and_partial_rollouts_reach_what_lag_0_does(recipe, success, take_turns, tmp_path):
+    """Partial rollouts are of whole episodes, so PushCube collects about as many steps without its horizon."""
+    whole = ["rollout.horizon=null", "rollout.groups=WHOLE"] if take_turns and "maniskill" in recipe else []
+    settings = ["run.max_lag=4", f"placement.take_turns={take_turns}", *whole]
+    before, after = run(
+        tmp_path, sys.executable, "-m", "triga", "train", recipe, *settings, advice=r"The \w+ is idle|The gap"
+    )
+    assert before < 0.5 and after >= success and any(line.get("lag") for line in metrics(tmp_path))
 
 
 @pytest.mark.parametrize("lag", [0, 1])

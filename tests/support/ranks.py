@@ -12,6 +12,7 @@ from triga import builders
 from triga.cluster.placement import Cluster, place
 from triga.device import Compute
 from triga.runner import collection
+from triga.runner.group_queue import Cursor
 from triga.runtime import local, roles
 from triga.training import sharding
 
@@ -21,7 +22,7 @@ def collect(config):
 
     async def run():
         async with local.launch(place(config, Cluster(1, 0)), config) as runtime:
-            return runtime.spec, (await collection.gather(config, runtime, 0))[0].batch()
+            return runtime.spec, (await collection.gather(config, runtime, Cursor()))[0].batch()
 
     return asyncio.run(run())
 

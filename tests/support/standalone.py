@@ -48,10 +48,10 @@ def settings(engine):
     return [f"engine={engine}", "engine.eager=true", "engine.batch_decisions=64", "trainer.precision=float32", *own]
 
 
-def write_wide_model(folder, architecture="llama", **sizes):
+def write_wide_model(folder, architecture="llama", stops=STOPS, **sizes):
     """vLLM's kernels for the CPU are compiled for heads of size 64."""
     sizes = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 64, "initializer_range": 0.1, **sizes}
-    return write_model(folder, architecture, sizes=sizes, eos_token_id=STOPS, **BIASED)
+    return write_model(folder, architecture, sizes=sizes, eos_token_id=stops, **BIASED)
 
 
 @dataclass

@@ -172,11 +172,23 @@ def normalize_weights(config: AlgorithmConfig, inputs: LossInputs, max_tokens: i
 
 def has_gradient(config: AlgorithmConfig, inputs: LossInputs) -> Tensor:
     """Return [tokens], false where the gradient is exactly zero whatever the policy, as in a flat group."""
-    penalised = config.entropy_coef or (config.kl_coef and config.kl_in == "loss")
-    if config.imitates or config.critic or config.loss or penalised:
+    if _trains_every_token(config):
         return torch.ones_like(inputs.policy_weights, dtype=torch.bool)
     assert inputs.policy_gradient is not None
     return inputs.policy_gradient.advantages != 0
+
+
+def in_flat_groups(config: AlgorithmConfig, batch: Batch) -> Tensor | None:
+    """Return [decisions], true where the rewards alone show that there is no gradient, if they can show that."""
+    if _trains_every_token(config) or not config.grouped or config.normalize or config.kl_coef:
+        return None
+    returns = segment_sum(batch.actions.reward, batch.offsets("episode", "action"))
+    return advantages.in_flat_group(returns, batch.episodes.group).repeat_interleave(batch.episodes.num_decisions)
+
+
+def _trains_every_token(config: AlgorithmConfig) -> bool:
+    penalised = config.entropy_coef or (config.kl_coef and config.kl_in == "loss")
+    return bool(config.imitates or config.critic or config.loss or penalised)
 
 
 @cache

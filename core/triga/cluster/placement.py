@@ -10,6 +10,8 @@ from triga.config import ROLES, Config, eval_sets
 from triga_envs.errors import UserError
 
 _MOST_WORKERS = 2**16
+_MOST_RECEIVERS = 8
+"""The most engines in one broadcast of the weights."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ class Plan:
     def workers(self) -> list[WorkerPlacement]:
         return [placed for role in ROLES for placed in self.by_role[role]]
 
+    def overlaps(self, config: Config) -> bool:
+        """Return whether collection goes on while the trainer works."""
+        return config.run.max_lag > 0 and not self.sleepers
+
     def without_trainer(self) -> "Plan":
         """Return the plan of an evaluation, in which the engines read their weights from a checkpoint."""
         return replace(self, by_role=self.by_role | {"trainer": []}, routes=[], sleepers=())
@@ -110,13 +116,6 @@ def place(config: Config, cluster: Cluster) -> Plan:
         sleepers: tuple[str, ...] = ("trainer", "engine")
     else:
         sleepers = ("trainer",) if sharing else ()
-    if sleepers and config.run.max_lag:
-        cause = f"the trainer shares a GPU with the {sharing[0]}" if sharing else "placement.take_turns=true"
-        part = ", or give the trainer GPUs of its own, as placement=disaggregated does" if cluster.gpus > 1 else ""
-        problems.append(
-            f"run.max_lag={config.run.max_lag} overlaps collection and training, but they take turns: {cause}. "
-            f"Set run.max_lag=0{part}."
-        )
     problems += config.trainer.validate_ranks(len(by_role["trainer"])) if by_role["trainer"] else ()
     if problems:
         raise UserError("\n".join(dict.fromkeys(problems)))
@@ -233,22 +232,29 @@ def _shards(config: Config, per_worker: int, envs: int, engines: int) -> list[En
 def _routes(trainers: Sequence[WorkerPlacement], engines: Sequence[WorkerPlacement]) -> list[Route]:
     """Decide how the weights reach each engine.
 
-    NCCL takes each GPU once, so engines that share one are in different broadcasts.
+    Every rank has each bucket whole, so the broadcasts are spread over the ranks, and each stays with one node's
+    engines. NCCL takes each GPU once, so engines that share one are in different broadcasts.
     """
     owners = {(placed.node, placed.gpus[0]): placed.rank for placed in trainers if placed.gpus}
-    seen: Counter[tuple[int, int]] = Counter()
-    members: dict[tuple[int, bool, int], list[int]] = {}
+    by_ipc: dict[int, list[int]] = {}
+    by_broadcast: dict[tuple[int, int], list[int]] = {}
+    seen: Counter[tuple[int, int] | None] = Counter()
     for placed in engines:
         device = (placed.node, placed.gpus[0]) if placed.gpus else None
         if device in owners:
-            key = (owners[device], True, 0)
-        elif device:
-            seen[device] += 1
-            key = (0, False, seen[device])
+            by_ipc.setdefault(owners[device], []).append(placed.rank)
         else:
-            key = (0, False, 0)
-        members.setdefault(key, []).append(placed.rank)
-    return [Route(trainer, tuple(ranks), shared) for (trainer, shared, _), ranks in members.items()]
+            by_broadcast.setdefault((placed.node, seen[device] if device else 0), []).append(placed.rank)
+            seen[device] += 1
+    broadcasts = [
+        tuple(ranks[start : start + _MOST_RECEIVERS])
+        for ranks in by_broadcast.values()
+        for start in range(0, len(ranks), _MOST_RECEIVERS)
+    ]
+    routes = [Route(trainer, tuple(ranks), shared=True) for trainer, ranks in by_ipc.items()]
+    return routes + [
+        Route(n * len(trainers) // len(broadcasts), ranks, shared=False) for n, ranks in enumerate(broadcasts)
+    ]
 
 
 def spans(numbers: Sequence[int]) -> str:

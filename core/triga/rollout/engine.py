@@ -12,8 +12,9 @@ from torch import Tensor
 
 from triga.config import EngineConfig
 from triga.device import Compute
-from triga.policy import Decisions, Policy
-from triga.ragged import Column, Columns, concat, take
+from triga.policy import Decisions, Policy, Request
+from triga.ragged import Column, Columns, take
+from triga.rollout.batching import Gate, MergingBatcher, RequestQueue
 from triga.training import store
 from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.truncation import Truncation
@@ -40,17 +41,30 @@ class Engine(Protocol):
         """
         ...
 
+    async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        """Sample as `act` does, in a batch with whatever else is waiting. The rounding then depends on timing."""
+        ...
+
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
         """Turn an expert's chunks into decisions. With `keys`, the policy may augment the observations."""
         ...
 
     async def load(self, buckets: Iterable[Bucket], version: int) -> None:
-        """Take new weights, with no decision made in between. Iterating may block; a bucket lasts until the next."""
+        """Take new weights. Iterating may block, and a bucket lasts until the next.
+
+        Nothing is sampled meanwhile. A submitted decision that is half made keeps its tokens, and goes on afterwards.
+        """
         ...
 
     async def restore(self, checkpoint: Path, version: int) -> None:
         """Take the policy's weights from a checkpoint's folder, for an evaluation that has no trainer."""
         ...
+
+    async def pause(self) -> None:
+        """Stop working on what has been submitted, until `resume`. No token is lost."""
+        ...
+
+    async def resume(self) -> None: ...
 
     async def sleep(self) -> None:
         """Leave the device's memory to another role."""
@@ -60,13 +74,17 @@ class Engine(Protocol):
 
 
 class HFEngine:
-    """Serves calls one at a time, in a thread. Calls are never merged, so no result depends on timing."""
+    """Works in one thread. Calls to `act` take turns and are never merged, so their results do not depend on timing."""
 
     def __init__(self, config: EngineConfig, policy: Policy, compute: Compute) -> None:
         self._config, self._policy, self._compute = config, policy, compute
         self._version = 0
         self._offloader = CpuOffloader(compute)
         self._thread = ThreadPoolExecutor(1, "engine")
+        own_batcher = policy.batcher(config.batch_decisions)
+        self._batcher = MergingBatcher(self._act, config.batch_decisions) if own_batcher is None else own_batcher
+        self._requests = RequestQueue(self._batcher, self._advance)
+        self._gate = Gate()
         self.reads: Sequence[str] | None = getattr(policy, "reads", None)
         """The observations that the policy reads, if it says."""
 
@@ -83,17 +101,27 @@ class HFEngine:
         act = partial(self._policy.act, temperature=temperature)
         if truncation:
             act = partial(self._policy.act_truncated, temperature=temperature, truncation=truncation)
-        return await self._run(lambda: self._decide(obs, keys, act, fixed_rows))
+
+        def decide() -> Decisions:
+            self._batcher.interrupt()  # It may share a cache with `act`.
+            return self._decide(obs, keys, act, fixed_rows)
+
+        return await self._run(decide)
+
+    async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        return await self._requests.ask(obs, keys, temperature)
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
         def encode() -> Decisions:
             seen = obs if keys is None else self._policy.augment_demonstrations(obs, keys)
             return self._decide(seen, chunks, self._policy.encode)
 
+        await self._gate.passed()
         return await self._run(encode)
 
     async def load(self, buckets: Iterable[Bucket], version: int) -> None:
         def copy() -> None:
+            self._batcher.interrupt()
             targets = self._policy.tensors()
             for bucket in buckets:
                 assign(targets, bucket, complete=False)
@@ -105,8 +133,16 @@ class HFEngine:
         await self._run(lambda: store.fill(self._policy.tensors(), store.load(checkpoint, "policy")))
         self._version = version
 
+    async def pause(self) -> None:
+        self._gate.close()
+        await self._run(self._batcher.interrupt)
+
+    async def resume(self) -> None:
+        self._gate.open()
+
     async def sleep(self) -> None:
         def leave() -> None:
+            self._batcher.interrupt()
             self._policy.free_graphs()
             self._offloader.offload(*changing_and_frozen(self._policy))
 
@@ -117,6 +153,19 @@ class HFEngine:
 
     async def _run(self, work: Callable[[], R]) -> R:
         return await asyncio.wrap_future(self._thread.submit(work))
+
+    async def _advance(self, arrived: Sequence[Request]) -> dict[int, Decisions]:
+        def advance() -> dict[int, Decisions]:
+            for request in arrived:
+                self._batcher.add(request)
+            with torch.no_grad(), self._compute.autocast():
+                return self._batcher.advance(self._version)
+
+        await self._gate.passed()
+        return await self._run(advance)
+
+    def _act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        return self._decide(obs, keys, partial(self._policy.act, temperature=temperature))
 
     @torch.no_grad()
     def _decide(
@@ -140,9 +189,4 @@ class HFEngine:
                 return decide_on_device(obs, given)
             every = padded_rows(count, count + fillers).to(home)
             parts = [decide_on_device(take(obs, rows), given[rows]) for rows in every.split(limit)]
-        rows = concat({"chunks": part.chunks, "lengths": part.lengths} for part in parts)
-        inputs, tokens = concat(part.inputs for part in parts), concat(part.tokens for part in parts)
-        if fillers:
-            rows, inputs = (take(table, torch.arange(count, device=home)) for table in (rows, inputs))
-            tokens = {name: column[: int(rows["lengths"].sum())] for name, column in tokens.items()}
-        return Decisions(rows["chunks"], inputs, rows["lengths"], tokens, self._version)
+        return Decisions.concat(parts).between(0, count)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from triga.rollout.collector import Collector, State
 from triga.rollout.engine import Engine
 from triga.run import exports
 from triga.run.folder import RunFolder, read_state, write_state
+from triga.runner.group_queue import Cursor
 from triga.runtime.stopping import protected_task
 from triga.runtime.workers import Runtime
 from triga.training import store
@@ -25,12 +26,12 @@ from triga_envs import Spec
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has come. Batches that were collected ahead of it are redone on resume."""
+    """How far a run has come. Whatever was collected ahead of it is run again on resume."""
 
     step: int
     """The last training step whose updates have finished."""
-    issued: int = 0
-    """The number of groups that had been drawn from the schedule by that step's end."""
+    cursor: Cursor = field(default_factory=Cursor)
+    """The groups that had been drawn from the schedule, as that step took its own."""
     states: Sequence[State] = ()
     """Each collector's episodes in flight, as that step's batch left them."""
     evaluation_due: bool = False
@@ -79,7 +80,8 @@ async def save(runtime: Runtime, folder: Path, position: Position) -> None:
     write_state(
         folder,
         step=position.step,
-        issued=position.issued,
+        issued=position.cursor.issued,
+        open_groups=list(position.cursor.open),
         evaluation_due=position.evaluation_due,
         spec=exports.spec_to_json(runtime.spec),
     )
@@ -108,7 +110,7 @@ async def restore(runtime: Runtime, folder: Path, total_slots: int) -> Position:
         indices = range(len(runtime.collectors))
         await asyncio.gather(*(runtime.on_collector(index, Collector.restore, slots, history) for index in indices))
     await runtime.publish(state["step"])
-    return Position(state["step"], state["issued"])
+    return Position(state["step"], Cursor(state["issued"], tuple(state.get("open_groups", ()))))
 
 
 def _fresh_slots(slots: Columns, total_slots: int) -> Columns:

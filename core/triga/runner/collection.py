@@ -15,13 +15,14 @@ from triga.algorithms.advantages import in_flat_group
 from triga.bad_values import Flaw
 from triga.batch import Batch, EpisodeTable
 from triga.config import Config
-from triga.ragged import Columns, take
+from triga.ragged import Columns, segment_sum, take
 from triga.rollout.collector import Collector, Sample, Schedule, State
 from triga.rollout.schedule import training_episodes
 from triga.runner import outcomes
+from triga.runner.group_queue import Cursor
 from triga.runner.outcomes import ActionSums
 from triga.runtime.handle import Worker
-from triga.runtime.workers import ObjectRef, Runtime
+from triga.runtime.workers import Runtime
 from triga.table import Table
 from triga.truncation import Truncation
 from triga_envs import End, Spec
@@ -36,15 +37,17 @@ class EpisodeCounts(Table):
     actions: Tensor
     tokens: Tensor
     oldest_version: Tensor
+    version_sums: Tensor
+    """The sum, over its tokens, of the version that sampled each."""
     action_sums: ActionSums | None
     """They are None unless a policy sampled actions that are vectors."""
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """What the runner knows of a step's data. The batches themselves stay with the collectors."""
+    """What the runner knows of a step's data. On Ray, its frames and tokens stay with the collectors."""
 
-    batches: Sequence[ObjectRef[Batch]]
+    batches: Sequence[Batch]
     episodes: EpisodeTable
     counts: EpisodeCounts
     states: Sequence[State] = ()
@@ -72,6 +75,10 @@ class Rollout:
     def oldest_version(self) -> int:
         return int(self.counts.oldest_version.min())
 
+    @property
+    def mean_version(self) -> float:
+        return int(self.counts.version_sums.sum()) / int(self.counts.tokens.sum())
+
     def trainable(self) -> Tensor:
         """Return [episodes], true for those that the trainer gets."""
         sound = self.episodes.flaw == Flaw.NONE
@@ -83,8 +90,8 @@ class Rollout:
         return replace(self, episodes=replace(self.episodes, flaw=self.episodes.flaw.masked_fill(found, Flaw.OUTLIER)))
 
     def batch(self) -> Batch:
-        """Fetch the batch, in an order that does not depend on the collectors. It is for a trainer's worker to call."""
-        batch = Batch.concat([fetch() for fetch in self.batches])
+        """Return the batch to train on, in an order that does not depend on the collectors."""
+        batch = Batch.concat(self.batches)
         order = self.episodes.number.argsort()
         order = order[self.trainable()[order]]
         if torch.equal(order, torch.arange(len(self.episodes))):
@@ -99,6 +106,8 @@ class Rollout:
         counts = {"env_steps": int(self.counts.actions.sum()), "tokens": int(self.counts.tokens.sum())}
         counts |= {"perf/simulator_restarts": self.restarts} if self.restarts else {}
         counts |= {"bad_episodes": self.bad_count} if self.bad_count else {}
+        if self.kept_groups is not None:
+            counts["filtered_groups"] = len(self.episodes.group.unique()) - len(self.kept_groups)
         metrics = {"reward": means.pop("return"), **means, "episodes": len(ended), **counts}
         for name, own in outcomes.by_subset(spec, ended).items():
             metrics |= outcomes.means({f"task/{name}/success": own.success, f"task/{name}/reward": own.total_reward})
@@ -108,12 +117,12 @@ class Rollout:
         return metrics
 
 
-Put = Callable[[Batch], ObjectRef[Batch]]
+Store = Callable[[Batch], Batch]
 
 
 async def _run(
     collector: Collector,
-    put: Put,
+    store: Store,
     episodes: Columns,
     temperature: float | None,
     train: bool,
@@ -126,26 +135,34 @@ async def _run(
     batch = await collector.run(
         episodes, temperature, train=train, augment=augment, record=record, truncation=truncation
     )
-    return _summarize(batch, collector.spec, put, collector.restarts - restarts)
+    return summarize(batch, collector.spec, store, collector.restarts - restarts)
 
 
 async def _advance(
-    collector: Collector, put: Put, schedule: Schedule, turns: int, temperature: float | None, sample: Sample | None
+    collector: Collector, store: Store, schedule: Schedule, turns: int, temperature: float | None, sample: Sample | None
 ) -> Rollout:
     restarts = collector.restarts
     batch = await collector.advance(schedule, turns, temperature, sample)
-    return replace(_summarize(batch, collector.spec, put, collector.restarts - restarts), states=[collector.state()])
+    return replace(summarize(batch, collector.spec, store, collector.restarts - restarts), states=[collector.state()])
 
 
-def _summarize(batch: Batch, spec: Spec, put: Put, restarts: int) -> Rollout:
+def summarize(batch: Batch, spec: Spec, store: Store, restarts: int) -> Rollout:
     first_decisions = batch.offsets("episode", "decision")[:-1]
     counts = EpisodeCounts(
         actions=batch.offsets("episode", "action").diff(),
         tokens=batch.offsets("episode").diff(),
         oldest_version=batch.decisions.version[first_decisions],
+        version_sums=_version_sums(batch),
         action_sums=ActionSums.of(batch, spec),
     )
-    return Rollout([put(batch)], batch.episodes.to("cpu"), counts.to("cpu"), restarts=restarts)
+    return Rollout([store(batch)], batch.episodes.to("cpu"), counts.to("cpu"), restarts=restarts)
+
+
+def _version_sums(batch: Batch) -> Tensor:
+    if batch.tokens is not None and batch.tokens.version is not None:
+        return segment_sum(batch.tokens.version, batch.offsets("episode"))
+    by_decision = batch.decisions.version * batch.offsets("decision").diff()
+    return segment_sum(by_decision, batch.offsets("episode", "decision"))
 
 
 async def run_episodes(
@@ -165,7 +182,7 @@ async def run_episodes(
     shares = episodes["group"].unique().tensor_split(len(collectors or runtime.collectors))
     for index, groups in enumerate(filter(len, shares)):
         share = take(episodes, torch.isin(episodes["group"], groups))
-        arguments = (runtime.put, share, temperature, train, augment, record or {}, truncation)
+        arguments = (runtime.store, share, temperature, train, augment, record or {}, truncation)
         if collectors:
             calls.append(collectors[index].call(_run, *arguments))
         else:
@@ -173,34 +190,55 @@ async def run_episodes(
     return Rollout.concat(await asyncio.gather(*calls))
 
 
-async def gather(config: Config, runtime: Runtime, issued: int, sample: Sample | None = None) -> tuple[Rollout, int]:
-    """Collect a step's training data. `issued` counts the groups drawn so far; the new count is returned too."""
-    rollout, algorithm = config.rollout, config.algorithm
+def schedule_of(config: Config, spec: Spec) -> Schedule:
+    rollout = config.rollout
     multiple = rollout.groups if config.run.epochs else 1
-    schedule = partial(
-        training_episodes, runtime.spec, config.run.seed, rollout.group_size, shuffle=rollout.shuffle, multiple=multiple
+    return partial(
+        training_episodes, spec, config.run.seed, rollout.group_size, shuffle=rollout.shuffle, multiple=multiple
     )
+
+
+def episode_numbers(groups: Sequence[int], group_size: int) -> Tensor:
+    return (torch.tensor(groups)[:, None] * group_size + torch.arange(group_size)).flatten()
+
+
+def warn_of_flat_groups(config: Config, useful: int, drawn: int) -> None:
+    log.warning(
+        f"resampling gave up after algorithm.resample_rounds={config.algorithm.resample_rounds}: the returns differed "
+        f"in {useful} of {drawn} groups, and {config.rollout.groups} were wanted. The step goes on with those."
+    )
+
+
+async def gather(
+    config: Config, runtime: Runtime, cursor: Cursor, sample: Sample | None = None
+) -> tuple[Rollout, Cursor]:
+    """Collect a step's training data, in an order that does not depend on timing. Also return the cursor after it."""
+    rollout, algorithm = config.rollout, config.algorithm
+    schedule = schedule_of(config, runtime.spec)
     temperature = None if algorithm.imitates else rollout.temperature
     if rollout.horizon:
         turns = math.ceil(rollout.horizon / runtime.spec.chunk)
         await runtime.wake_engines()
         calls = [
-            runtime.on_collector(index, _advance, runtime.put, schedule, turns, temperature, None if index else sample)
+            runtime.on_collector(
+                index, _advance, runtime.store, schedule, turns, temperature, None if index else sample
+            )
             for index in range(len(runtime.collectors))
         ]
-        return Rollout.concat(await asyncio.gather(*calls)), issued
+        return Rollout.concat(await asyncio.gather(*calls)), cursor
 
     rounds: list[Rollout] = []
     drawn, wanted = 0, rollout.groups
     while True:
-        numbers = torch.arange(wanted * rollout.group_size) + (issued + drawn) * rollout.group_size
+        groups, cursor = cursor.draw(wanted)
+        numbers = episode_numbers(groups, rollout.group_size)
         one_of_each_group_first = numbers.view(wanted, -1).T.flatten()
         record = sample.paths(one_of_each_group_first) if sample and not rounds else None
         rounds.append(await run_episodes(runtime, schedule(numbers), temperature, record=record))
         drawn += wanted
         result = Rollout.concat(rounds)
         if not algorithm.resamples:
-            return result, issued + drawn
+            return result, cursor
         sound = result.episodes[result.trainable()]
         group = sound.group
         useful = group[~in_flat_group(sound.total_reward, group)].unique()
@@ -210,8 +248,5 @@ async def gather(config: Config, runtime: Runtime, issued: int, sample: Sample |
         # As many as should fill the batch, at the rate seen so far.
         wanted = min(rollout.groups, math.ceil(missing * drawn / max(1, len(useful))))
     if missing > 0:
-        log.warning(
-            f"resampling gave up after algorithm.resample_rounds={algorithm.resample_rounds}: the returns differed "
-            f"in {len(useful)} of {drawn} groups, and {rollout.groups} were wanted. The step goes on with those."
-        )
-    return replace(result, kept_groups=useful[: rollout.groups] if len(useful) else group[:1]), issued + drawn
+        warn_of_flat_groups(config, len(useful), drawn)
+    return replace(result, kept_groups=useful[: rollout.groups] if len(useful) else group[:1]), cursor

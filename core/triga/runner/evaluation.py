@@ -68,11 +68,9 @@ async def held_out_loss(config: Config, runtime: Runtime) -> float | None:
     fitting = max(config.rollout.groups * config.rollout.group_size, _HELD_OUT_DECISIONS // (spec.max_decisions or 256))
     episodes = evaluation_episodes(spec, min(config.eval.episodes or spec.eval_episodes, fitting))
     demonstrations = await run_episodes(runtime, episodes, None, augment=False)
-    return await runtime.on_trainers(_imitation_loss, demonstrations) if demonstrations.trainable().any() else None
-
-
-def _imitation_loss(trainer: Trainer, demonstrations: Rollout) -> float:
-    return trainer.imitation_loss(demonstrations.batch())
+    if not demonstrations.trainable().any():
+        return None
+    return await runtime.on_batch(Trainer.imitation_loss, demonstrations.batch())
 
 
 def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,8 @@ from triga.runner import collection, evaluation
 from triga.runner.checkpoint import Position, Saver
 from triga.runner.collection import Rollout
 from triga.runner.outputs import Outputs
-from triga.runner.pipeline import Pipeline
+from triga.runner.pipeline import OrderedPipeline, Pipeline
+from triga.runner.streaming import StreamingPipeline
 from triga.runtime import transfer
 from triga.runtime.stopping import Watchdog, protected_task
 from triga.runtime.workers import Runtime
@@ -94,12 +95,15 @@ class Runner:
         start = resumed or Position(0)
         self._outputs.display.start_clock()
         watchdog.grace_s = run.stop_grace_s
-        with closing(Pipeline(self._config, self._folder, self._runtime, start.step, start.issued)) as pipeline:
+        kind = StreamingPipeline if run.max_lag and not self._config.rollout.horizon else OrderedPipeline
+        pipeline: Pipeline = kind(self._config, self._folder, self._runtime, start.step, start.cursor)
+        with closing(pipeline):
             for step in range(start.step + 1, run.steps + 1):
                 if watchdog.signal:
                     raise watchdog.stopped()
                 await self._step(step, pipeline)
-                await self._evaluate_and_log()
+                async with pipeline.lending_slots() if self._evaluates(step) else nullcontext():
+                    await self._evaluate_and_log()
                 self._bad_values.check(last_step=step == run.steps)
                 if step == run.steps or (run.save_every and step % run.save_every == 0) or step == self._best_step:
                     await self._start_saving()
@@ -143,7 +147,7 @@ class Runner:
                 raise RunError("every demonstration held a bad value, so there is nothing to imitate.")
             metrics["warmup/expert_success"] = demonstrations.metrics(runtime.spec)["success"]
             display.doing("imitating them", announce=True)
-            result = await runtime.on_trainers(_imitate, demonstrations)
+            result = await runtime.on_batch(Trainer.warm_up, demonstrations.batch())
             metrics |= result.metrics
             demonstrations = demonstrations.with_outliers(result.outliers)
             self._bad_values.note_episodes("warm-up", demonstrations.episodes)
@@ -159,12 +163,12 @@ class Runner:
         with self._timed(times, "step"):
             with self._timed(times, "collect"):
                 self._outputs.display.doing("collecting")
-                collected, issued = await pipeline.next()
+                collected, cursor = await pipeline.next()
             self._check_policy(collected.episodes, collected.oldest_version)
             await self._finish_saving(sound_version=collected.oldest_version)  # before the weights change
             with self._timed(times, "train"):
                 self._outputs.display.doing("training")
-                position = Position(step, issued, collected.states, self._evaluates(step))
+                position = Position(step, cursor, collected.states, self._evaluates(step))
                 # A task of its own, so that an update in another thread or process still counts if the loop ends.
                 self._train_step = asyncio.create_task(self._train(collected, position))
                 await asyncio.shield(self._train_step)
@@ -187,7 +191,7 @@ class Runner:
         self._watchdog.busy_until = started + self._config.run.stop_grace_s + 2 * self._longest_update_s
         result = StepResult()
         if collected.trainable().any():
-            result = await self._runtime.on_trainers(_train_step, collected, step)
+            result = await self._runtime.on_batch(Trainer.train_step, collected.batch(), step)
         self._watchdog.busy_until = 0.0
         self._longest_update_s = max(self._longest_update_s, time.monotonic() - started)
         self._finished, self._flops = position, result.model_flops
@@ -201,6 +205,8 @@ class Runner:
     def _step_metrics(self, step: int, collected: Rollout, trained: dict[str, float]) -> dict[str, Any]:
         episodes = collected.episodes
         metrics = collected.metrics(self._runtime.spec) | trained | {"lag": step - 1 - collected.oldest_version}
+        if self._config.run.max_lag:
+            metrics["mean_lag"] = step - 1 - collected.mean_version
         self._totals = {name: total + metrics[name] for name, total in self._totals.items()}
         metrics |= {f"total_{name}": total for name, total in self._totals.items()}
         if not self._config.env.rewarded:
@@ -322,18 +328,6 @@ class Runner:
         with self._runtime.monitor.tracer.span(phase):
             yield
         metrics[f"time/{phase}"] = round(time.perf_counter() - started, 4)
-
-
-def _train_step(trainer: Trainer, collected: Rollout, step: int) -> StepResult:
-    """Train on a step's batch.
-
-    This and the functions below run in a trainer's worker, so that the batch goes straight there.
-    """
-    return trainer.train_step(collected.batch(), step)
-
-
-def _imitate(trainer: Trainer, demonstrations: Rollout) -> StepResult:
-    return trainer.warm_up(demonstrations.batch())
 
 
 def _unfinished_updates(trainer: Trainer) -> int:

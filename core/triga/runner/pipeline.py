@@ -1,60 +1,71 @@
-"""Keeping collection up to `run.max_lag` batches ahead of training. Batches come out in the order issued."""
+"""Where a step's data comes from. Without lag, or under a horizon, batches are collected whole and in order."""
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Protocol
 
 from triga.config import Config
 from triga.rollout.collector import Sample
 from triga.run.folder import TRAINING_SAMPLES, RunFolder
 from triga.runner import collection
 from triga.runner.collection import Rollout
+from triga.runner.group_queue import Cursor
 from triga.runtime.workers import Runtime
 
 
-class Pipeline:
-    """Collects batches up to `run.max_lag` steps ahead of the trainer.
+class Pipeline(Protocol):
+    async def next(self) -> tuple[Rollout, Cursor]:
+        """Return the next step's data, and the cursor after it. The last step's weights must have been published."""
+        ...
 
-    `done` is the number of finished steps, and `issued` the number of groups that they drew from the schedule.
-    """
-
-    def __init__(self, config: Config, folder: RunFolder, runtime: Runtime, done: int, issued: int) -> None:
-        self._folder = folder
-        self._config, self._runtime, self._done, self._issued = config, runtime, done, issued
-        self._pending: deque[asyncio.Task[tuple[Rollout, int]]] = deque()
-
-    async def next(self) -> tuple[Rollout, int]:
-        """Return the next step's data, and the groups drawn up to its end. The last step's weights must be published.
-
-        No batch is issued at any other time, so none can be collected by weights more than `max_lag` behind.
-        """
-        run, groups = self._config.run, 0 if self._config.rollout.horizon else self._config.rollout.groups
-        while len(self._pending) < min(run.max_lag + 1, run.steps - self._done):
-            before = self._pending[-1] if self._pending else None
-            ahead = len(self._pending)
-            gathering = self._gather(before, self._done + ahead + 1, self._issued + ahead * groups)
-            self._pending.append(asyncio.create_task(gathering))
-        collected, self._issued = await self._pending.popleft()
-        self._done += 1
-        return collected, self._issued
-
-    async def _gather(
-        self, before: asyncio.Task[tuple[Rollout, int]] | None, step: int, issued: int
-    ) -> tuple[Rollout, int]:
-        if before and self._config.algorithm.resamples:  # only then does a batch's start depend on the one before
-            _, issued = await before
-        return await collection.gather(self._config, self._runtime, issued, self._sample(step))
-
-    def _sample(self, step: int) -> Sample | None:
-        """Return which of this step's episodes are to be kept. Recorded demonstrations are on disk already."""
-        config, every = self._config, self._config.run.eval_every
-        usual = config.eval.record if every and config.env.rewarded else 0
-        count = usual if config.rollout.record is None else config.rollout.record
-        if count and (step in (1, config.run.steps) or (every and step % every == 0)):
-            return Sample(count, self._folder.recordings(f"{TRAINING_SAMPLES}/step_{step}").resolve())
-        return None
+    def lending_slots(self) -> AbstractAsyncContextManager[None]:
+        """Let the body, an evaluation, use the run's own environments."""
+        ...
 
     def close(self) -> None:
         """Drop what was collected ahead, and any error in it."""
+        ...
+
+
+class OrderedPipeline:
+    """Under a horizon every batch takes as many turns, so it can be collected up to `run.max_lag` steps ahead.
+
+    `done` is the number of finished steps.
+    """
+
+    def __init__(self, config: Config, folder: RunFolder, runtime: Runtime, done: int, cursor: Cursor) -> None:
+        self._config, self._folder, self._runtime = config, folder, runtime
+        self._done, self._cursor = done, cursor
+        self._pending: deque[asyncio.Task[tuple[Rollout, Cursor]]] = deque()
+
+    async def next(self) -> tuple[Rollout, Cursor]:
+        """No batch is issued at any other time, so none can be collected by weights more than `max_lag` behind."""
+        config = self._config
+        ahead = 0 if self._runtime.takes_turns else config.run.max_lag
+        while len(self._pending) < min(ahead + 1, config.run.steps - self._done):
+            sample = sample_of(config, self._folder, self._done + len(self._pending) + 1)
+            self._pending.append(asyncio.create_task(collection.gather(config, self._runtime, self._cursor, sample)))
+        collected, self._cursor = await self._pending.popleft()
+        self._done += 1
+        return collected, self._cursor
+
+    @asynccontextmanager
+    async def lending_slots(self) -> AsyncIterator[None]:
+        yield  # A collector takes its calls in order.
+
+    def close(self) -> None:
         for task in self._pending:
             task.cancel()
         asyncio.gather(*self._pending, return_exceptions=True)
+
+
+def sample_of(config: Config, folder: RunFolder, step: int) -> Sample | None:
+    """Return which of this step's episodes are to be kept. Recorded demonstrations are on disk already."""
+    every = config.run.eval_every
+    usual = config.eval.record if every and config.env.rewarded else 0
+    count = usual if config.rollout.record is None else config.rollout.record
+    if count and (step in (1, config.run.steps) or (every and step % every == 0)):
+        return Sample(count, folder.recordings(f"{TRAINING_SAMPLES}/step_{step}").resolve())
+    return None

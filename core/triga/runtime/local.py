@@ -29,13 +29,13 @@ _SMALL = 100_000
 async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
     """Start every role in this process.
 
-    At lag 0 engine and trainer share their weights where they can. Otherwise each has its own.
+    Where engine and trainer take turns, they share their weights as far as they can. Otherwise each has its own.
     """
     tracers = {role: Tracer() for role in ROLES}
     heartbeats: dict[str, Callable[[], Awaitable[Heartbeat]]] = {
         f"{role} 0": partial(Local(tracer).call, Tracer.heartbeat) for role, tracer in tracers.items()
     }
-    monitor, overlap = Monitor(config.run, heartbeats), config.run.max_lag > 0
+    monitor, overlap = Monitor(config.run, heartbeats), plan.overlaps(config)
     async with AsyncExitStack() as stack, monitor.watching():
         gpu = bool(plan.by_role["env"][0].gpus)
         envs = await roles.start_envs(config, plan.env_shards, cpu_count(), gpu, tracers["env"], stack)
@@ -72,7 +72,10 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
             ],
             engines=[Local(engine)],
             trainers=[Local(trainer, ThreadPoolExecutor(1, "trainer") if overlap else None)] if trainer else [],
+            collector_slots=[len(shard.slots) for shard in plan.env_shards],
             put=_keep_here,
+            store=lambda batch: batch,
+            takes_turns=bool(plan.sleepers),
             transfer=transfer,
             monitor=monitor,
             reserved_bytes=estimate.collecting_bytes(config, plan, spec) if trainer and on_gpu else 0,

@@ -60,8 +60,6 @@ class Session:
                 )
             if gpus > found.gpus_per_node:
                 raise UserError(f"cluster.gpus_per_node={gpus}, but this machine has {found.gpus_per_node}.")
-        if config.smoke and place(replace(config, run=replace(config.run, max_lag=0)), cluster).sleepers:
-            config.run.max_lag = 0  # the roles have been brought together on one GPU
         plan = place(config, cluster)
         return replace(plan, in_process=False) if self._address else plan
 

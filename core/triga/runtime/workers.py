@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, TypeVar
 
+from triga.batch import Batch
 from triga.config import Config
 from triga.rollout.collector import Collector
 from triga.rollout.engine import Engine
@@ -40,13 +41,18 @@ class EvalSet:
 class Runtime:
     spec: Spec
     collectors: Sequence[Worker[Collector]]
+    collector_slots: Sequence[int]
     engines: Sequence[Worker[Engine]]
     trainers: Sequence[Worker[Trainer]]
     put: Callable[[T], ObjectRef[T]]
     """Stores a value in the worker that calls it, as `ray.put` does."""
+    store: Callable[[Batch], Batch]
+    """Leaves a batch's large columns with the worker that calls it, if the trainer is in another."""
     transfer: Callable[[int], Awaitable[None]]
     """Copies the trainer's weights to every engine, as this version."""
     monitor: Monitor
+    takes_turns: bool = False
+    """Whether the engines pause while the trainer works."""
     sleepers: Collection[str] = ()
     """The roles that share a GPU, and so leave it during each other's phase."""
     asleep: set[str] = field(default_factory=set)
@@ -56,6 +62,7 @@ class Runtime:
 
     def __post_init__(self) -> None:
         self._queues = [asyncio.Lock() for _ in self.collectors]
+        self._engines_paused = False
 
     async def on_trainers(
         self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs
@@ -63,6 +70,12 @@ class Runtime:
         """Wake the trainer, call a method on every rank, and return rank 0's result."""
         await self.wake_trainers()
         return await self.on_trainers_without_waking(method, *args, **kwargs)
+
+    async def on_batch(
+        self, method: Callable[Concatenate[Trainer, Batch, P], T], batch: Batch, /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Call a method of the trainer with a batch, which is serialised only once however many ranks there are."""
+        return await self.on_trainers(_call_with_batch, method.__name__, self.put(batch), args, kwargs)
 
     async def wake_trainers(self) -> None:
         await self._wake_only("trainer")
@@ -80,6 +93,9 @@ class Runtime:
     async def wake_engines(self) -> None:
         """Wake the engines, and offload any role that takes turns with them. Call it before collecting."""
         await self._wake_only("engine")
+        if self._engines_paused:
+            self._engines_paused = False
+            await asyncio.gather(*(engine.call(Engine.resume) for engine in self.engines))
 
     async def on_collector(
         self, index: int, method: Callable[Concatenate[Collector, P], Any], /, *args: P.args, **kwargs: P.kwargs
@@ -102,6 +118,9 @@ class Runtime:
 
     async def _wake_only(self, *awake: str) -> None:
         """Wake these roles. Where roles take turns, the others leave the device before these come back to it."""
+        if self.takes_turns and "trainer" in awake and not self._engines_paused:
+            self._engines_paused = True
+            await asyncio.gather(*(engine.call(Engine.pause) for engine in self.engines))
         before, self.asleep = self.asleep, set(self.sleepers) - set(awake)
         leaving, returning = self.asleep - before, before - self.asleep
         await asyncio.gather(
@@ -112,6 +131,10 @@ class Runtime:
             *(engine.call(Engine.wake) for engine in self.engines if "engine" in returning),
             *(trainer.call(Trainer.wake) for trainer in self.trainers if "trainer" in returning),
         )
+
+
+def _call_with_batch(trainer: Trainer, method: str, batch: ObjectRef[Batch], args: Any, kwargs: Any) -> Any:
+    return getattr(trainer, method)(batch(), *args, **kwargs)
 
 
 Launcher = Callable[[Config], AbstractAsyncContextManager[Runtime]]

@@ -1,4 +1,6 @@
-"""A batch as one rank scores it: where each decision's tokens lie, what it costs, and its frozen layers' outputs."""
+"""A batch as one rank scores it: which decisions are its own, their inputs, and their frozen layers' outputs."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,30 +11,95 @@ from triga.batch import Batch
 from triga.device import Compute, upload
 from triga.policy import Policy, SharedPrefixes
 from triga.ragged import Columns, offsets_of, segment_elements, segment_ids, take
-from triga.training import split
+from triga.stored_inputs import StoredInputs, Workload
+from triga.training import ranks, split
 from triga.training.memory.frozen_cache import FrozenCache
-from triga.training.ranks import Replica
+
+
+class Balance(NamedTuple):
+    """What is known of a step's updates beforehand, so that each rank can be given an equal share of each."""
+
+    minibatch_decisions: int | None
+    first_epoch_key: Tensor
+    has_no_gradient: Tensor | None = None
+    """[decisions]: true where an update is sure to skip the decision."""
 
 
 class MicrobatchLoader:
-    """With a `cache`, the policy's frozen layers run only once for each decision."""
+    """Each decision belongs to one replica for the whole step, and only that replica fetches it.
+
+    With a `cache`, the policy's frozen layers run only once for each decision.
+    """
 
     def __init__(
-        self, batch: Batch, policy: Policy, compute: Compute, replica: Replica, cache: FrozenCache | None = None
+        self,
+        batch: Batch,
+        policy: Policy,
+        compute: Compute,
+        replica: ranks.Replica,
+        balance: Balance | None = None,
+        cache: FrozenCache | None = None,
     ) -> None:
-        self._inputs, self._policy, self._compute, self._replica = batch.inputs, policy, compute, replica
+        self._policy, self._compute = policy, compute
         self._home = batch.actions.reward.device
         batch = batch.to(torch.device("cpu"))
         self.offsets = batch.offsets("decision")
-        self._groups = batch.episodes.group.repeat_interleave(batch.episodes.num_decisions)
         self.lengths = self.offsets.diff()
-        self._costs = torch.as_tensor(policy.cost(batch.inputs)).cpu().expand(len(self.lengths))
-        self._prefixes = policy.shared_prefixes(batch.inputs)
-        continues = policy.continues(batch.inputs)
-        self._sequences = None if continues is None or not continues.any() else (~continues).cumsum(0)
+        self._groups = batch.episodes.group.repeat_interleave(batch.episodes.num_decisions)
+        work = self._workload(batch, is_divided=replica.count > 1)
+        self._sequences = (~work.continues).cumsum(0) if work.continues.any() else None
         """The number of each decision's sequence, if any holds several decisions."""
+
+        self.own = torch.arange(len(self.lengths))
+        """The decisions of this rank's replica."""
+        if replica.count > 1:
+            self.own = self.own[split.owners(work, self._kinds(balance), replica.count) == replica.index]
+        self._held = self.own if len(self.own) else torch.arange(1)  # A rank with no work still needs a filler.
+        self._row_of = torch.full_like(self.lengths, -1).index_put((self._held,), torch.arange(len(self._held)))
+        self._is_own = torch.zeros_like(work.continues).index_fill(0, self.own, True)
+        self.held_inputs, self._held_logprobs = self._fetch(batch)
+        """The inputs of its own decisions, or of its filler."""
+        self._costs = torch.as_tensor(policy.cost(self.held_inputs)).cpu().expand(len(self._held))
+        self._prefixes = policy.shared_prefixes(self.held_inputs)
         self._bucketed = policy.compiler.enabled
         self._cache = cache if policy.frozen_modules() else None
+
+    def _workload(self, batch: Batch, *, is_divided: bool) -> Workload:
+        policy, inputs, count = self._policy, batch.inputs, len(self.lengths)
+        if isinstance(inputs, StoredInputs):
+            work = inputs.places.workload
+        elif is_divided:
+            work = split.workload(count, policy.cost(inputs), policy.shared_prefixes(inputs), policy.continues(inputs))
+        else:
+            work = split.workload(count, 1, None, policy.continues(inputs))
+        # Otherwise the shuffle would depend on which episodes happen to be neighbours in a collector.
+        return Workload(work.cost, work.continues.index_fill(0, batch.offsets("episode", "decision")[:-1], False))
+
+    def _kinds(self, balance: Balance | None) -> Tensor:
+        """Number the sets of decisions that are each to be balanced: a mini-batch's with a gradient, and the rest."""
+        kinds = torch.zeros_like(self.lengths)
+        if balance is None:
+            return kinds
+        for number, decisions in enumerate(self.minibatches(balance.minibatch_decisions, balance.first_epoch_key), 1):
+            kinds[decisions] = number
+        return kinds if balance.has_no_gradient is None else kinds.masked_fill(balance.has_no_gradient, 0)
+
+    def _fetch(self, batch: Batch) -> tuple[Columns, Tensor | None]:
+        if isinstance(batch.inputs, StoredInputs):
+            return batch.inputs.fetch(self._held)
+        is_whole = len(self._held) == len(self.lengths)
+        return batch.inputs if is_whole else take(batch.inputs, upload(self._held, self._home)), None
+
+    def own_sampler_logprobs(self) -> Tensor | None:
+        """Return the [tokens] log-probs that were fetched with the inputs, with zeros for those of other replicas."""
+        if self._held_logprobs is None:
+            return None
+        logprobs = self._held_logprobs.new_zeros(int(self.offsets[-1]))
+        return (
+            logprobs.index_put((segment_elements(self.offsets, self.own),), self._held_logprobs)
+            if len(self.own)
+            else logprobs
+        )
 
     def minibatches(self, limit: int | None, key: Tensor) -> list[Tensor]:
         """Shuffle the decisions into mini-batches of at most `limit`. The turns of a sequence are shuffled as one."""
@@ -40,22 +107,29 @@ class MicrobatchLoader:
         return split.minibatches(len(self.lengths), limit, key, together)
 
     def microbatches(self, decisions: Tensor, budget: int) -> list[Tensor]:
-        """Return this rank's micro-batches, as indices into `decisions`. None of them divides a sequence."""
-        if self._sequences is None:
-            return self._plan(decisions, self._costs[decisions], budget)
-        offsets = offsets_of(self._sequences[decisions].unique_consecutive(return_counts=True)[1])
-        first_turns, last_turns = decisions[offsets[:-1]], decisions[offsets[1:] - 1]
-        return [segment_elements(offsets, run) for run in self._plan(first_turns, self._costs[last_turns], budget)]
+        """Return this rank's micro-batches, as indices into `decisions`. None of them divides a sequence.
 
-    def _plan(self, decisions: Tensor, costs: Tensor, budget: int) -> list[Tensor]:
-        """Divide decisions that have these costs. While frozen features are cached, each stays with one rank."""
-        index, count = self._replica.index, self._replica.count
+        Every rank must call it, and gets as many as any other does, so some may be empty.
+        """
+        mine = self._is_own[decisions].nonzero().flatten()
+        own = decisions[mine]
+        if self._sequences is None:
+            runs = self._plan(own, own, budget)
+        else:
+            offsets = offsets_of(self._sequences[own].unique_consecutive(return_counts=True)[1])
+            by_sequence = self._plan(own[offsets[:-1]], own[offsets[1:] - 1], budget)
+            runs = [segment_elements(offsets, run) for run in by_sequence]
+        count = int(ranks.all_reduce_max(len(runs))) if ranks.count() > 1 else len(runs)
+        return [mine[run] for run in runs] + [mine[:0]] * (count - len(runs))
+
+    def _plan(self, first_turns: Tensor, last_turns: Tensor, budget: int) -> list[Tensor]:
+        """Divide sequences, each of which begins as its first turn does, and costs what its last does."""
+        costs = self._costs[self._row_of[last_turns]]
         if self._prefixes:
-            prefixes = SharedPrefixes(*(column[decisions] for column in self._prefixes))
-            return split.packed_microbatches(costs, prefixes, budget, count)[index]
-        rank_of = decisions % count if self._cache else None
-        groups = self._groups[decisions] if self._policy.shares_groups else None
-        return split.microbatches(costs, budget, count, rank_of, groups, bucketed=self._bucketed)[index]
+            prefixes = SharedPrefixes(*(column[self._row_of[first_turns]] for column in self._prefixes))
+            return split.packed_microbatches(costs, prefixes, budget)
+        groups = self._groups[first_turns] if self._policy.shares_groups else None
+        return split.microbatches(costs, budget, groups, bucketed=self._bucketed)
 
     def executed_scores(self, decisions: Tensor, scored: Columns) -> Scores:
         """Flatten what `Policy.score` gave for these decisions, without the tokens of actions that never ran.
@@ -73,7 +147,11 @@ class MicrobatchLoader:
         return Scores(**columns)[scored["logprob"].offsets[row] + place_in_row]
 
     def inputs(self, decisions: Tensor, key: Tensor) -> Columns:
-        """Return what `Policy.score` needs for these decisions. `key` seeds any noise that its loss draws."""
+        """Return what `Policy.score` needs for these decisions. `key` seeds any noise that its loss draws.
+
+        An empty micro-batch gets a filler, which keeps this rank in step with the others.
+        """
+        decisions = decisions if len(decisions) else self._held[:1]
         device = torch.device("cpu") if self._policy.scores_from_host else self._compute.device
         inputs = self._rows(decisions, device)
         if "key" in inputs:
@@ -90,4 +168,4 @@ class MicrobatchLoader:
         return inputs | self._cache.gather(numbers, new, computed)
 
     def _rows(self, decisions: Tensor, device: torch.device) -> Columns:
-        return self._policy.to_device(take(self._inputs, upload(decisions, self._home)), device)
+        return self._policy.to_device(take(self.held_inputs, upload(self._row_of[decisions], self._home)), device)

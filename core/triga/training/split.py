@@ -1,4 +1,4 @@
-"""Dividing a batch's decisions into mini-batches, and a mini-batch into micro-batches on ranks."""
+"""Dividing a batch's decisions into mini-batches and among ranks, and a rank's share into micro-batches."""
 
 import math
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from triga import seeds
 from triga.policy import SharedPrefixes
 from triga.ragged import offsets_of, segment_elements
+from triga.stored_inputs import Workload
 from triga.tuning.padding import TRAINING_SIZES, bucket_step
 
 _FULL_ENOUGH = 0.85
@@ -27,70 +28,44 @@ def minibatches(count: int, size: int | None, key: Tensor, together: Tensor | No
     return [part.sort().values for part in order.tensor_split(math.ceil(count / (size or count)))]
 
 
-def microbatches(
-    costs: Tensor,
-    budget: int,
-    ranks: int,
-    rank_of: Tensor | None = None,
-    groups: Tensor | None = None,
-    *,
-    bucketed: bool = False,
-) -> list[list[Tensor]]:
-    """Divide decisions into each rank's micro-batches, which are runs of indices into `costs`.
+def workload(count: int, costs: Tensor | int, prefixes: SharedPrefixes | None, continues: Tensor | None) -> Workload:
+    """Work out what each of `count` decisions adds to the one before it, from what `Policy` says of them."""
+    costs = torch.as_tensor(costs).cpu().expand(count)
+    added = costs if prefixes is None else _packed_costs(torch.arange(count), costs, prefixes)
+    continues = torch.zeros(count, dtype=torch.bool) if continues is None else continues
+    return Workload(torch.where(continues, costs - costs.roll(1), added).clamp(min=1), continues)
 
-    Unless `rank_of` says where each goes, ranks get near-equal totals. A run fits the budget even if padded to its
-    longest member; a decision over the budget goes alone. Given `groups`, a run ends between two if it can. All ranks
-    get the same number of runs, at least one, so some may be empty. If `bucketed`, a full run has one of the tuned
-    path's few sizes, and so needs no filler rows.
+
+def owners(work: Workload, kinds: Tensor, ranks: int) -> Tensor:
+    """Return each decision's rank, so that the ranks get near-equal costs of each kind. Neighbours stay together.
+
+    A sequence is divided only where its decisions differ in kind.
+
+        cost       4 4 1 7 8
+        continues  0 0 1 0 0
+        kinds      0 0 0 0 1
+        on 2 ranks 0 0 0 1 1
     """
-    rank_of = _balanced(costs, ranks) if rank_of is None else rank_of
-    shares = ((rank_of == rank).nonzero().flatten() for rank in range(ranks))
-    return _equal_counts([_runs(indices, costs, budget, groups, bucketed) for indices in shares])
+    kinds, order = kinds.sort(stable=True)
+    starts_kind = kinds.diff(prepend=kinds[:1] - 1) != 0
+    sequences = (~work.continues).cumsum(0)[order]
+    starts_run = starts_kind | (sequences.diff(prepend=sequences[:1]) != 0)
+    run, kind = starts_run.cumsum(0) - 1, starts_kind.cumsum(0)[starts_run] - 1
+    run_costs = run.bincount(work.cost[order].double())
+    kind_costs = kind.bincount(run_costs)
+    middles = run_costs.cumsum(0) - run_costs / 2 - (kind_costs.cumsum(0) - kind_costs)[kind]
+    rank_of_run = (middles * ranks / kind_costs[kind]).long().clamp(max=ranks - 1)
+    return torch.empty_like(order).scatter_(0, order, rank_of_run[run])
 
 
-def packed_microbatches(costs: Tensor, prefixes: SharedPrefixes, budget: int, ranks: int) -> list[list[Tensor]]:
-    """Divide as `microbatches` does, for a policy that pads nothing and holds the prefix of neighbours only once.
+def microbatches(costs: Tensor, budget: int, groups: Tensor | None = None, *, bucketed: bool = False) -> list[Tensor]:
+    """Divide one rank's decisions into micro-batches, which are runs of indices into `costs`.
 
-    Three decisions that each cost 10 and share a prefix of 6 take 10 + 4 + 4 tokens of the budget.
+    A run fits the budget even if padded to its longest member, and a decision over the budget goes alone. Given
+    `groups`, a run ends between two if it can. If `bucketed`, a full run has one of the tuned path's few sizes, and so
+    needs no filler rows.
     """
-    rank_of = _balanced(_packed_costs(torch.arange(len(costs)), costs, prefixes), ranks)
-    shares = ((rank_of == rank).nonzero().flatten() for rank in range(ranks))
-    return _equal_counts([_packed_runs(indices, costs, prefixes, budget) for indices in shares])
-
-
-def _packed_costs(indices: Tensor, costs: Tensor, prefixes: SharedPrefixes) -> Tensor:
-    """Return the tokens that each of these decisions adds to those before it."""
-    ids = prefixes.ids[indices]
-    repeats = ids.diff(prepend=ids[:1] + 1) == 0
-    return costs[indices] - torch.where(repeats, prefixes.lengths[indices], 0)
-
-
-def _packed_runs(indices: Tensor, costs: Tensor, prefixes: SharedPrefixes, budget: int) -> list[Tensor]:
-    runs = []
-    while len(indices):
-        totals = _packed_costs(indices[:budget], costs, prefixes).cumsum(0)
-        fitting = max(1, int((totals <= budget).sum()))
-        ends = prefixes.ids[indices[: fitting + 1]].diff().nonzero()
-        if fitting < len(indices) and len(ends) and totals[ends[-1]] >= _FULL_ENOUGH * budget:
-            fitting = int(ends[-1]) + 1
-        runs.append(indices[:fitting])
-        indices = indices[fitting:]
-    return runs
-
-
-def _balanced(costs: Tensor, ranks: int) -> Tensor:
-    """Return each decision's rank, so that the ranks get near-equal totals."""
-    middles = costs.cumsum(0) - costs / 2
-    return (middles * ranks / costs.sum()).long().clamp(max=ranks - 1)
-
-
-def _equal_counts(plans: list[list[Tensor]]) -> list[list[Tensor]]:
-    longest = max(1, *map(len, plans))
-    return [plan + [torch.arange(0)] * (longest - len(plan)) for plan in plans]
-
-
-def _runs(indices: Tensor, costs: Tensor, budget: int, groups: Tensor | None, bucketed: bool) -> list[Tensor]:
-    runs = []
+    indices, runs = torch.arange(len(costs)), []
     while len(indices):
         widths = costs[indices[:budget]].cummax(0).values
         fitting = max(1, int((widths * torch.arange(1, len(widths) + 1) <= budget).sum()))
@@ -102,3 +77,27 @@ def _runs(indices: Tensor, costs: Tensor, budget: int, groups: Tensor | None, bu
         runs.append(indices[:fitting])
         indices = indices[fitting:]
     return runs
+
+
+def packed_microbatches(costs: Tensor, prefixes: SharedPrefixes, budget: int) -> list[Tensor]:
+    """Divide as `microbatches` does, for a policy that pads nothing and holds the prefix of neighbours only once.
+
+    Three decisions that each cost 10 and share a prefix of 6 take 10 + 4 + 4 tokens of the budget.
+    """
+    indices, runs = torch.arange(len(costs)), []
+    while len(indices):
+        totals = _packed_costs(indices[:budget], costs, prefixes).cumsum(0)
+        fitting = max(1, int((totals <= budget).sum()))
+        ends = prefixes.ids[indices[: fitting + 1]].diff().nonzero()
+        if fitting < len(indices) and len(ends) and totals[ends[-1]] >= _FULL_ENOUGH * budget:
+            fitting = int(ends[-1]) + 1
+        runs.append(indices[:fitting])
+        indices = indices[fitting:]
+    return runs
+
+
+def _packed_costs(indices: Tensor, costs: Tensor, prefixes: SharedPrefixes) -> Tensor:
+    """Return the tokens that each of these decisions adds to those before it."""
+    ids = prefixes.ids[indices]
+    repeats = ids.diff(prepend=ids[:1] + 1) == 0
+    return costs[indices] - torch.where(repeats, prefixes.lengths[indices], 0)

@@ -18,7 +18,7 @@ from triga.config.algorithm import PRESETS
 from triga.device import Compute
 from triga.policy import Policy
 from triga.training import ranks, sharding, store
-from triga.training.loader import MicrobatchLoader
+from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.loss_scale import LossScale
 from triga.training.memory.frozen_cache import FrozenCache
 from triga.training.memory.offload import CpuOffloader, changing_and_frozen
@@ -68,7 +68,9 @@ class TorchTrainer(BaseTrainer):
         if not len(demonstrations.episodes):
             raise RunError("every demonstration held an outlier, so there is nothing to imitate.")
         far_episodes = self._update_statistics(demonstrations)
-        loader = self._loader(demonstrations, config.epochs)
+        loader = self._loader(
+            demonstrations, config.epochs, Balance(config.minibatch_decisions, self._shuffle_key(0, 0))
+        )
         inputs = objective.loss_inputs(imitation, demonstrations.to(torch.device("cpu")), None, None)
         prepared = PreparedBatch(imitation, loader, inputs)
         optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
@@ -166,14 +168,14 @@ class TorchTrainer(BaseTrainer):
         models = {"policy": self._policy.tensors() | self._optimizer.parameters}
         return models | ({"reference": self._reference_tensors} if self._saves_reference else {})
 
-    def _loader(self, batch: Batch, passes: int) -> MicrobatchLoader:
+    def _loader(self, batch: Batch, passes: int, balance: Balance | None = None) -> MicrobatchLoader:
         # Every rank must divide the batch alike, so if compiling has failed on one, all leave the tuned path.
         if ranks.all_reduce_max(not self._policy.compiler.enabled):
             self._policy.compiler.enabled = False
         cache = None
         if passes > 1 and self._settings.frozen_cache_gb:
             cache = FrozenCache(self._compute.device, self._fit.spare_bytes, self._settings.frozen_cache_gb * 1e9)
-        return MicrobatchLoader(batch, self._policy, self._compute, self._replica, cache)
+        return MicrobatchLoader(batch, self._policy, self._compute, self._replica, balance, cache)
 
     def _layers(self) -> Sequence[nn.Module]:
         return self._policy.blocks()

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,9 @@ from triga.config.algorithm import AlgorithmConfig
 from triga.device import Compute, out_of_memory, upload
 from triga.policy import Policy
 from triga.ragged import Columns, offsets_of, segment_elements, segment_sum
+from triga.stored_inputs import StoredInputs
 from triga.training import ranks, store
-from triga.training.loader import MicrobatchLoader
+from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.memory import dummy_inputs
 from triga.training.memory.fit import MemoryFit
 from triga.training.memory.trial import MemoryTrial
@@ -125,8 +127,8 @@ class BaseTrainer(ABC):
         """Whether the update with this gradient norm was not applied, and is to be computed again."""
         return False
 
-    def _loader(self, batch: Batch, passes: int) -> MicrobatchLoader:
-        return MicrobatchLoader(batch, self._policy, self._compute, self._replica)
+    def _loader(self, batch: Batch, passes: int, balance: Balance | None = None) -> MicrobatchLoader:
+        return MicrobatchLoader(batch, self._policy, self._compute, self._replica, balance)
 
     @catch_oom()
     def memory_dry_run(self, spec: Spec, reserved_bytes: float = 0, *, uses_spare: bool = True) -> MemoryFit:
@@ -160,7 +162,7 @@ class BaseTrainer(ABC):
         def total(index: int, scores: Columns) -> Tensor:
             if self._config.algorithm.critic and "value" not in scores:
                 raise UserError(f"algorithm={self._config.algorithm.name} needs values, and the policy gives none.")
-            return torch.stack([column.values.sum() for column in scores.values()]).sum()
+            return _total(scores)
 
         algorithm = self._config.algorithm
         return Microbatches(1, lambda index: inputs, total, self._temperature(algorithm), bool(algorithm.entropy_coef))
@@ -196,9 +198,11 @@ class BaseTrainer(ABC):
             if self._exceeds_target_kl(terms):
                 break
 
-        model_flops = self._model_flops(batch, prepared, epochs=optim.epochs * len(stats) / len(minibatches))
+        model_flops = self._model_flops(prepared, epochs=optim.epochs * len(stats) / len(minibatches))
         far_episodes = self._update_statistics(batch)
         metrics |= {"updates": len(stats), **diagnostics.of_targets(batch, prepared.loss_inputs)}
+        if isinstance(batch.inputs, StoredInputs):
+            metrics |= self._metrics_of_fetching(batch.inputs, prepared.loader)
         means, skipped = self._means(stats)
         if skipped:
             means["skipped_updates"] = skipped
@@ -226,17 +230,26 @@ class BaseTrainer(ABC):
             store.fill(critic, stored)
         return fits
 
-    def _model_flops(self, batch: Batch, prepared: PreparedBatch, epochs: float) -> float:
-        flops = self._policy.model_flops(batch.inputs)
+    def _model_flops(self, prepared: PreparedBatch, epochs: float) -> float:
+        loader = prepared.loader
+        flops = self._policy.model_flops(loader.held_inputs)
         if flops is None:
             return 0.0
         tokens_with_gradient = objective.has_gradient(prepared.algorithm, prepared.loss_inputs).long()
-        trained = segment_sum(tokens_with_gradient, prepared.loader.offsets) > 0
-        return float((epochs * flops.update + flops.frozen)[trained].sum())
+        trained = (segment_sum(tokens_with_gradient, loader.offsets) > 0)[loader.own]
+        own_flops = (epochs * flops.update + flops.frozen)[: len(trained)][trained].sum()
+        return float(self._sum_over_replicas(own_flops))
+
+    def _metrics_of_fetching(self, inputs: StoredInputs, loader: MicrobatchLoader) -> dict[str, float]:
+        """Return how much the ranks fetched, and the entropy, which needs the log-probs of them all."""
+        metrics = {"perf/fetched_mb": ranks.all_reduce_max(sum(inputs.fetched_bytes)) / 1e6}
+        if (logprobs := loader.own_sampler_logprobs()) is not None:
+            metrics["entropy"] = -float(self._sum_over_replicas(logprobs.double().sum())) / len(logprobs)
+        return metrics
 
     def _without_outliers(self, batch: Batch) -> tuple[Batch, list[int]]:
         """Leave out the episodes that hold an outlier, and also return their numbers."""
-        measurements = self._policy.measurements(batch.inputs)
+        measurements = self._policy.measurements(cast(Columns, batch.inputs))
         ratio = self._config.run.outlier_ratio
         if measurements is None or ratio is None or not (far := bad_values.outliers(measurements, ratio)).any():
             return batch, []
@@ -245,13 +258,15 @@ class BaseTrainer(ABC):
 
     def _update_statistics(self, batch: Batch) -> list[int]:
         """Let the policy adapt to the batch, less its far readings. Return the numbers of the episodes with any."""
-        measurements = self._policy.measurements(batch.inputs)
+        measurements = self._policy.measurements(cast(Columns, batch.inputs))
         keeps_statistics = type(self._policy).adapt is not Policy.adapt
         if measurements is None or not keeps_statistics:
-            self._policy.adapt(batch.inputs)
+            self._policy.adapt(cast(Columns, batch.inputs))
             return []
         cleaned, far = bad_values.without_far_readings(measurements)
-        inputs = {name: cleaned if column is measurements else column for name, column in batch.inputs.items()}
+        at_hand = batch.inputs.at_hand if isinstance(batch.inputs, StoredInputs) else batch.inputs
+        at_hand = {name: cleaned if column is measurements else column for name, column in at_hand.items()}
+        inputs: Any = replace(batch.inputs, at_hand=at_hand) if isinstance(batch.inputs, StoredInputs) else at_hand
         self._policy.adapt(inputs)
         return batch.episodes.number[_episodes_with(batch, far)].tolist() if far.any() else []
 
@@ -294,8 +309,17 @@ class BaseTrainer(ABC):
         needs_reference_pass = bool(algorithm.kl_coef)
         needs_values = algorithm.critic and batch.tokens is not None and batch.tokens.value is None
 
-        loader = self._loader(batch, passes=optim.epochs + sum((needs_old_pass or needs_values, needs_reference_pass)))
-        key, batch = self._key(step, 0), batch.to(torch.device("cpu"))
+        passes = optim.epochs + sum((needs_old_pass or needs_values, needs_reference_pass))
+        home, batch = batch, batch.to(torch.device("cpu"))
+        balance = Balance(
+            optim.minibatch_decisions, self._shuffle_key(step, 0), objective.in_flat_groups(algorithm, batch)
+        )
+        loader, key = self._loader(home, passes, balance), self._key(step, 0)
+        if batch.tokens is not None and (logprobs := loader.own_sampler_logprobs()) is not None:
+            # Only these settings let one rank's log-probs change the advantages that all must agree on.
+            if corrects_importance or (algorithm.kl_coef and algorithm.kl_in == "reward"):
+                logprobs = self._sum_over_replicas(logprobs)
+            batch = replace(batch, tokens=replace(batch.tokens, logprob=logprobs))
         before = self._score_all(loader, key, values=needs_values) if needs_old_pass or needs_values else None
         if before is not None and batch.tokens is not None and needs_values:
             batch = replace(batch, tokens=replace(batch.tokens, value=before.value))
@@ -306,8 +330,14 @@ class BaseTrainer(ABC):
 
     def _minibatches(self, loader: MicrobatchLoader, epochs: int, limit: int | None, step: int) -> Iterator[Tensor]:
         for epoch in range(epochs):
-            key = seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, step, epoch)
-            yield from loader.minibatches(limit, key)
+            yield from loader.minibatches(limit, self._shuffle_key(step, epoch))
+
+    def _shuffle_key(self, step: int, epoch: int) -> Tensor:
+        return seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, step, epoch)
+
+    def _sum_over_replicas(self, share: Tensor) -> Tensor:
+        """Add up a tensor on the host, of which each replica has its own share."""
+        return ranks.all_reduce_sum(share.clone() if self._replica.is_output_rank else torch.zeros_like(share))
 
     def _temperature(self, algorithm: AlgorithmConfig) -> float:
         return 1.0 if algorithm.imitates else self._config.rollout.temperature
@@ -319,15 +349,14 @@ class BaseTrainer(ABC):
         """Return the whole batch's log-probs, and if asked its values, on every rank's host."""
         result = torch.zeros(2 if values else 1, int(loader.offsets[-1]), device=self._compute.device)
         planned = loader.microbatches(torch.arange(len(loader.lengths)), self._fit.microbatch_tokens)
-        rows = _with_fillers(planned)
 
         def inputs(index: int) -> Columns:
-            return loader.inputs(rows[index], key)
+            return loader.inputs(planned[index], key)
 
         def keep_scores(index: int, scored: Columns) -> Tensor:
             if len(planned[index]) and self._replica.is_output_rank:
-                tokens = upload(segment_elements(loader.offsets, rows[index]), result.device)
-                scores = loader.executed_scores(rows[index], scored)
+                tokens = upload(segment_elements(loader.offsets, planned[index]), result.device)
+                scores = loader.executed_scores(planned[index], scored)
                 result[0, tokens] = scores.logprob
                 if values and scores.value is not None:
                     result[1, tokens] = scores.value
@@ -357,7 +386,7 @@ class BaseTrainer(ABC):
             useful = torch.arange(1)  # The gap is still measured, and Adam gets its zero gradient.
         scored_tokens = int(token_offsets.diff()[useful].sum())
         planned = loader.microbatches(decisions[useful], self._fit.microbatch_tokens)
-        rows = [useful[indices] for indices in _with_fillers(planned)]
+        rows = [useful[indices] for indices in planned]
         terms: dict[str, Tensor] = {}
         gap = torch.zeros((), device=device)
 
@@ -365,14 +394,14 @@ class BaseTrainer(ABC):
             return loader.inputs(decisions[rows[index]], key)
 
         def loss_fn(index: int, scored: Columns) -> Tensor:
+            if not len(rows[index]):
+                return 0 * _total(scored)
             is_whole_minibatch = len(rows[index]) == len(decisions)
             own = (minibatch if is_whole_minibatch else minibatch[segment_elements(token_offsets, rows[index])]).to(
                 device
             )
             scores = loader.executed_scores(decisions[rows[index]], scored)
             loss = objective.loss(algorithm, scores, own, ratio_is_one=prepared.ratio_is_one)
-            if not len(planned[index]):
-                return loss.total * 0
             if self._replica.is_output_rank:
                 _add_terms(terms, loss, len(minibatch), scored_tokens)
                 if measures_gap and own.policy_gradient is not None:
@@ -403,12 +432,9 @@ def _episodes_with(batch: Batch, decisions: Tensor) -> Tensor:
     return segment_sum(decisions.to(offsets.device).long(), offsets) > 0
 
 
-def _with_fillers(planned: Sequence[Tensor]) -> list[Tensor]:
-    """Give each empty micro-batch a filler.
-
-    An empty micro-batch repeats a decision at weight zero, to keep this rank in step with the others.
-    """
-    return [indices if len(indices) else torch.arange(1) for indices in planned]
+def _total(scores: Columns) -> Tensor:
+    """Return a number that depends on all that the policy gave."""
+    return torch.stack([column.values.sum() for column in scores.values()]).sum()
 
 
 def _add_terms(sums: dict[str, Tensor], loss: objective.Loss, minibatch_tokens: int, scored_tokens: int) -> None:

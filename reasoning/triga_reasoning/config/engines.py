@@ -19,6 +19,8 @@ from triga.config.schema import within
 from triga_envs.errors import suggest
 from triga_envs.machine import without_expandable_segments
 
+_MOST_SGLANG_STOPS = 32
+
 Command = tuple[list[str], dict[str, str]]
 """A program's arguments, and the variables to add to its environment."""
 
@@ -123,6 +125,11 @@ class SGLangConfig(StandaloneConfig):
 
     backend = "triga_reasoning.engines.sglang_backend:SGLang"
     variables: ClassVar[Mapping[str, str]] = {"SGLANG_HOST_IP": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    def validate(self, config: Config) -> Iterator[str]:
+        yield from super().validate(config)
+        if len(getattr(config.rollout, "stop", ())) > _MOST_SGLANG_STOPS:
+            yield f"engine=sglang takes at most {_MOST_SGLANG_STOPS} strings in rollout.stop."
 
     def worker_variables(self, role: str) -> dict[str, str]:
         """Return NCCL's variables for trainers and engines.

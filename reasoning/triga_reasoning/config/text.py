@@ -29,12 +29,17 @@ class TextRolloutConfig(RolloutConfig):
     turns: Count = 1
     """The most turns that the model gets in an episode. Under `env=problems`, each but the last may call `tools`."""
     stop: list[str] = field(default_factory=list)
-    """Strings that end a completion, as a stop token does. The completion keeps the token that completed one."""
+    """Strings that end a completion, as a stop token does. The completion keeps the token that completed one. In
+    them, `\\n` stands for a new line."""
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [string.replace("\\n", "\n") for string in self.stop]
 
 
 @dataclass
 class TextEvalConfig(EvalConfig):
-    top_p: Annotated[float, above(0), within(0, 1)] = 1.0
+    top_p: Annotated[float, within(1e-6, 1)] = 1.0
     """An evaluation samples from the fewest of the likeliest tokens that hold this share of the probability."""
     top_k: OptionalCount = None
     """An evaluation samples from only this many of the likeliest tokens. Unset, it samples from all."""
@@ -69,10 +74,10 @@ class TextConfig(Config):
         if "" in self.rollout.stop:
             yield "rollout.stop holds an empty string, which would end every completion at once."
 
-    def unused_keys(self) -> Iterator[str]:
-        yield from super().unused_keys()
+    def validate_evaluation(self) -> Iterator[str]:
+        yield from super().validate_evaluation()
         if not self.eval_temperature and (self.eval.top_p < 1 or self.eval.top_k):
-            yield "eval.top_p and eval.top_k have no effect at temperature 0. Set eval.temperature."
+            yield "eval.top_p and eval.top_k have no effect at temperature 0. Set eval.temperature; 0.6 is usual."
 
     def paths(self) -> dict[str, str | None]:
         return super().paths() | {
@@ -139,6 +144,11 @@ class TextEnvConfig(EnvConfig):
     identity: ClassVar[tuple[str, ...]] = ("name", "id")
     optional_keys = ("data.train",)
     remedies: ClassVar[Mapping[str, str]] = {"no reward": "Read a transcript under episodes/, and check rollout.turns"}
+
+    def warnings(self, config: Config) -> Iterator[str]:
+        assert isinstance(config, TextConfig)
+        if config.data.instruction not in ("", DataConfig.instruction):
+            yield "data.instruction has no effect under env=text, where env.id writes every message."
 
     def paths(self) -> dict[str, str | None]:
         return {"env.id": self.id.rpartition(":")[0]}

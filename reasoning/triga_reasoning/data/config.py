@@ -109,7 +109,9 @@ class DataConfig:
         options = replace(self._options(graded=False, imitated=False), is_raw=True)
 
         def read(files: list[DataFile]) -> NamedRows:
-            found = [(f"{file.name}:{place}", row) for file in files for place, row in rows.filled(file.path, options)]
+            found = [
+                (f"{file.prefix}:{place}", row) for file in files for place, row in rows.filled(file.path, options)
+            ]
             if files and not found:
                 raise UserError(f"{files[0].path} has no rows.")
             return found

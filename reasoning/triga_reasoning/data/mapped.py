@@ -15,7 +15,7 @@ from triga_reasoning.data.sequences import Coded, Joined, Numbered
 
 class DataFile(NamedTuple):
     path: Path
-    name: str
+    prefix: str
     """What the names of its problems begin with."""
     source: str
     """The short name of its source, if the split has several."""
@@ -28,7 +28,7 @@ class MappedProblems:
         self._files, self._options = files, options
         self._rows = [MappedRows(file.path, options) for file in files]
         paired = list(zip(files, self._rows, strict=True))
-        self.names = Joined(*(Numbered(f"{file.name}, row ", len(own)) for file, own in paired))
+        self.names = Joined(*(Numbered(f"{file.prefix}, row ", len(own)) for file, own in paired))
         values: list[tuple[str, str]] = []
         codes = []
         for file, own in paired:
@@ -47,5 +47,5 @@ class MappedProblems:
         file, (line, columns) = self._files[part], self._rows[part][inside]
         if rows.is_empty(columns):
             return None
-        problem = rows.problem(file.path, file.name, str(line), columns, self._options, is_first=index == 0)
+        problem = rows.problem(file.path, file.prefix, str(line), columns, self._options, is_first=index == 0)
         return problem and replace(problem, source=file.source)

@@ -13,6 +13,7 @@ from triga_reasoning.data.columns import (
     QUESTIONS,
     SYSTEM_PROMPTS,
     VAGUE_QUESTIONS,
+    VERL_ANSWER,
     BadRow,
     ReadOptions,
     Row,
@@ -49,6 +50,9 @@ def read(row: Row, options: ReadOptions, folder: Path) -> Prompt:
     follows = follows if row.find("instruction").keys() <= columns.keys() else {}
     value = _question(row, {name: held for name, held in columns.items() if name not in follows})
     plain = isinstance(value, str)
+    if options.imitated and not plain and not any(map(options.is_answer, _column_names(row))):
+        value = _up_to_last_reply(value)
+        columns = {"messages": value}
     listed = choices.unlisted(row, value) if plain and options.list_choices else None
     if plain:
         parts = [*_contexts(row, options, value), value, *_texts(follows), *([listed.listed()] if listed else [])]
@@ -81,6 +85,16 @@ def read(row: Row, options: ReadOptions, folder: Path) -> Prompt:
     if images:
         messages = [message | {"content": as_content(message["content"])} for message in messages]
     return Prompt(messages, images, text, reply, None, None)
+
+
+def _column_names(row: Row) -> list[str]:
+    return [*row.columns, *row.find(VERL_ANSWER)]
+
+
+def _up_to_last_reply(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Leave out what follows the assistant's last message, such as a user's thanks, since none of it is imitated."""
+    replies = [at for at, message in enumerate(messages) if message.get("role") == "assistant"]
+    return messages[: replies[-1] + 1] if replies else messages
 
 
 def _texts(columns: dict[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Protocol, Self
@@ -10,14 +11,19 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
+from triga import seeds
 from triga.policy import Decisions
 from triga.ragged import Column, Columns, Ragged
+from triga.rollout.batching import Gate
 from triga.training import store
 from triga.truncation import Truncation
 from triga.weights import Bucket, buckets
+from triga_envs import RunError
 from triga_reasoning.engines.model import Model
 
 _BUCKET_BYTES = 2**27
+_ABORT_PERIOD_S = 0.2
+_SEED_BITS = 2**63 - 1
 
 
 class Request(NamedTuple):
@@ -27,6 +33,7 @@ class Request(NamedTuple):
     seed: int
     temperature: float
     truncation: Truncation
+    max_tokens: int
 
 
 class Completion(NamedTuple):
@@ -34,16 +41,29 @@ class Completion(NamedTuple):
     """The sampled ids, with the stop token if one ended the completion."""
     logprobs: Sequence[float]
     """The log-probs of the sampled ids, at the request's temperature."""
+    was_aborted: bool = False
+
+
+class _Sampled(NamedTuple):
+    """A completion, which may have taken several requests."""
+
+    ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
 
 
 class Backend(Protocol):
-    """It runs inside `async with`. Only `complete` is ever called while another call is under way."""
+    """It runs inside `async with`. Only `complete` and `abort_all` are ever called while another call is under way."""
 
     async def __aenter__(self) -> Self: ...
 
     async def __aexit__(self, *_: object) -> None: ...
 
     async def complete(self, request: Request) -> Completion: ...
+
+    async def abort_all(self) -> None:
+        """Have the requests under way return what they have sampled. One that has only just been made may be missed."""
+        ...
 
     async def load_weights(self, buckets: AsyncIterator[Bucket]) -> None: ...
 
@@ -63,13 +83,18 @@ class Backend(Protocol):
 
 
 class BatchingEngine:
-    """Each decision is a request with its own seed. A group shares its prompt through the back end's prefix cache."""
+    """Each decision is a request with its own seed. A group shares its prompt through the back end's prefix cache.
+
+    New weights and a pause abort the requests under way. Each then goes on as a new request, whose prompt ends with
+    what it had sampled. So every token's log-prob is exactly that of one version.
+    """
 
     def __init__(self, model: Model, backend: Backend) -> None:
         self._model, self._backend = model, backend
         self._version, self._has_cache = 0, True
-        self._lock = asyncio.Lock()
-        self._running: set[asyncio.Future[list[Completion]]] = set()
+        self._lock, self._gate = asyncio.Lock(), Gate()
+        self._running: set[asyncio.Future[Completion]] = set()
+        self._interruptions = 0
 
     async def act(
         self,
@@ -83,19 +108,15 @@ class BatchingEngine:
 
         `batch_invariant` is not honoured, as for any language model: the back end chooses what runs together.
         """
-        requests = await asyncio.to_thread(list, _requests(obs, keys, temperature, truncation or Truncation()))
-        async with self._lock:
-            if not self._has_cache:
-                await self._backend.wake_cache()
-                self._has_cache = True
-            running, version = asyncio.gather(*map(self._backend.complete, requests)), self._version
-            self._running.add(running)
-            running.add_done_callback(self._running.discard)
-        completions = await running
+        requests = _requests(obs, keys, temperature, truncation or Truncation(), self._model.max_new_tokens)
+        completions = await asyncio.gather(*map(self._complete, await asyncio.to_thread(list, requests)))
         lengths = torch.tensor([len(completion.ids) for completion in completions])
-        chunks = Ragged.of(torch.tensor([token for completion in completions for token in completion.ids]), lengths)
-        logprobs = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
-        return Decisions(chunks, obs | {"completion": chunks}, lengths, {"logprob": logprobs}, version).to(keys.device)
+        ids, logprobs, versions = (torch.tensor(list(chain(*column))) for column in zip(*completions, strict=True))
+        chunks, tokens = Ragged.of(ids, lengths), {"logprob": logprobs, "version": versions}
+        return Decisions(chunks, obs | {"completion": chunks}, lengths, tokens, int(versions.min())).to(keys.device)
+
+    async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        return await self.act(obs, keys, temperature)
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
         assert isinstance(chunks, Ragged)
@@ -119,6 +140,14 @@ class BatchingEngine:
         tensors = ((name, stored[name].to(device)) for name in stored)
         await self.load(buckets(tensors, _BUCKET_BYTES), version)
 
+    async def pause(self) -> None:
+        self._gate.close()
+        async with self._idle():
+            pass
+
+    async def resume(self) -> None:
+        self._gate.open()
+
     async def sleep(self) -> None:
         async with self._idle():
             await self._backend.sleep()
@@ -132,12 +161,47 @@ class BatchingEngine:
         async with self._idle():
             await self._backend.wake_weights()
 
+    async def _complete(self, request: Request) -> _Sampled:
+        sampled, rest = _Sampled([], [], []), request
+        while True:
+            running, version, interruptions = await self._start(rest)
+            part, earlier = await running, len(sampled.ids)
+            if part.was_aborted and self._interruptions == interruptions:
+                raise RunError("the engine gave up a request by itself. Its log may say why.")
+            sampled.ids.extend(part.ids)
+            sampled.logprobs.extend(part.logprobs)
+            sampled.versions.extend([version] * len(part.ids))
+            # No back end sees a stop string that began in an earlier request, and SGLang misses one of many tokens.
+            if length := self._model.stop_strings.length(sampled.ids, checked=earlier):
+                return _Sampled(*(column[:length] for column in sampled))  # type: ignore[arg-type]
+            if not part.was_aborted or self._model.has_ended(sampled.ids):
+                return sampled
+            seed = int(seeds.key(request.seed, len(sampled.ids))) & _SEED_BITS if sampled.ids else request.seed
+            left = request.max_tokens - len(sampled.ids)
+            rest = request._replace(prompt=request.prompt + sampled.ids, seed=seed, max_tokens=left)
+
+    async def _start(self, request: Request) -> tuple[asyncio.Future[Completion], int, int]:
+        """Start a request as soon as one may run. Also return the version, and the interruptions so far."""
+        while True:
+            await self._gate.passed()
+            async with self._lock:
+                if not self._gate.is_open:
+                    continue
+                if not self._has_cache:
+                    await self._backend.wake_cache()
+                    self._has_cache = True
+                self._running.add(running := asyncio.ensure_future(self._backend.complete(request)))
+                running.add_done_callback(self._running.discard)
+                return running, self._version, self._interruptions
+
     @asynccontextmanager
     async def _idle(self) -> AsyncIterator[None]:
-        """Run the body while no request does. Decisions under way finish first, and new ones wait."""
+        """Run the body while no request does. Those under way are aborted, and new ones wait."""
         async with self._lock:
-            if self._running:
-                await asyncio.wait(self._running)
+            self._interruptions += 1
+            while running := set(self._running):
+                await self._backend.abort_all()
+                await asyncio.wait(running, timeout=_ABORT_PERIOD_S)
             yield
 
     async def _as_stored(self, buckets: Iterable[Bucket]) -> AsyncIterator[Bucket]:
@@ -155,11 +219,15 @@ def _without_critic(bucket: Bucket) -> Bucket:
     return {name: tensor for name, tensor in bucket.items() if not name.startswith("value_head.")}
 
 
-def _requests(obs: Columns, keys: Tensor, temperature: float, truncation: Truncation) -> Iterator[Request]:
-    prompts, seeds = obs.get("bare_prompt", obs["prompt"]), (keys & (2**63 - 1)).tolist()
+def _requests(
+    obs: Columns, keys: Tensor, temperature: float, truncation: Truncation, max_tokens: int
+) -> Iterator[Request]:
+    prompts = obs.get("bare_prompt", obs["prompt"])
     assert isinstance(prompts, Ragged)
-    for prompt, images, seed in zip(prompts.tuples(), _images(obs, len(keys)), seeds, strict=True):
-        yield Request(list(prompt), images, seed, temperature, truncation)
+    for prompt, images, seed in zip(
+        prompts.tuples(), _images(obs, len(keys)), (keys & _SEED_BITS).tolist(), strict=True
+    ):
+        yield Request(list(prompt), images, seed, temperature, truncation, max_tokens)
 
 
 def _images(obs: Columns, count: int) -> list[list[Any]]:

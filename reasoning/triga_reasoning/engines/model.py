@@ -1,6 +1,7 @@
 """The policy as a standalone engine sees it: a checkpoint, its limits, and its tensors under their stored names."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from triga.device import Compute
 from triga.weights import Bucket
 from triga_reasoning.config.text import CausalLMConfig, TextConfig
 from triga_reasoning.model import loading
+from triga_reasoning.model.sampling import StopStrings
 from triga_reasoning.model.tokens import Vocabulary
 
 
@@ -31,9 +33,13 @@ class Model:
         self.sees_images = hasattr(loading.settings(replace(self.policy, vision_tower=True)), "vision_config")
         vocabulary = Vocabulary.load(self.policy)
         self.stop_ids, self.max_new_tokens = list(vocabulary.stop_ids), config.rollout.max_new_tokens
-        self.stop_strings = list(config.rollout.stop)
+        self.stop_strings = StopStrings(vocabulary.tokenizer, config.rollout.stop_strings)
         self.needs_tokenizer = self.sees_images or bool(self.stop_strings)
         self.max_tokens = min(config.max_episode_tokens, vocabulary.context or config.max_episode_tokens)
+
+    def has_ended(self, ids: Sequence[int]) -> bool:
+        is_stopped = bool(ids) and (ids[-1] in self.stop_ids or self.stop_strings.found(ids))
+        return is_stopped or len(ids) >= self.max_new_tokens
 
     def as_stored(self, bucket: Bucket) -> Bucket:
         """Return copies in the engine's precision, named and split as in a checkpoint: a mixture's experts come apart.

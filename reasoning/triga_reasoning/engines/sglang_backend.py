@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -73,9 +73,9 @@ class SGLang:
             "top_p": request.truncation.top_p,
             "top_k": request.truncation.top_k or -1,
             "sampling_seed": request.seed,
-            "max_new_tokens": self._model.max_new_tokens,
+            "max_new_tokens": request.max_tokens,
             "stop_token_ids": self._model.stop_ids,
-            "stop": self._model.stop_strings or None,
+            "stop": self._model.stop_strings.strings or None,
         }
         generating = self._engine.async_generate(
             input_ids=request.prompt,
@@ -89,10 +89,25 @@ class SGLang:
         future = asyncio.run_coroutine_threadsafe(generating, loop)
         self._thread.submit(lambda: loop.run_until_complete(asyncio.wrap_future(future, loop=loop)))
         report = (await asyncio.wrap_future(future))["meta_info"]
-        if report["finish_reason"]["type"] not in ("stop", "length"):
-            raise RunError(f"SGLang gave up a request: {report['finish_reason']}.")
-        logprobs, ids, _ = zip(*report["output_token_logprobs"], strict=True)
-        return Completion(ids, logprobs)
+        reason = report["finish_reason"]
+        if reason["type"] not in ("stop", "length", "abort"):
+            raise RunError(f"SGLang gave up a request: {reason}.")
+        tokens = report.get("output_token_logprobs") or []
+        ids, logprobs = [token for _, token, _ in tokens], [logprob for logprob, _, _ in tokens]
+        return Completion(ids, logprobs, was_aborted=reason["type"] == "abort")
+
+    async def abort_all(self) -> None:
+        """Abort in the engine's loop, which runs for as long as any request does."""
+        aborted: Future[None] = Future()
+
+        def abort() -> None:
+            self._engine.tokenizer_manager.abort_request(abort_all=True)
+            aborted.set_result(None)
+
+        self._engine.loop.call_soon_threadsafe(abort)
+        # It must not be left for a later run of the loop, where it would abort other requests.
+        self._thread.submit(lambda: self._engine.loop.run_until_complete(asyncio.sleep(0)))
+        await asyncio.wrap_future(aborted)
 
     async def load_weights(self, buckets: AsyncIterator[Bucket]) -> None:
         await self._call(self._engine.begin_weight_update)

@@ -68,9 +68,9 @@ class VLLM:
             top_p=request.truncation.top_p,
             top_k=request.truncation.top_k or 0,
             seed=request.seed,
-            max_tokens=self._model.max_new_tokens,
+            max_tokens=request.max_tokens,
             stop_token_ids=self._model.stop_ids,
-            stop=self._model.stop_strings,
+            stop=self._model.stop_strings.strings,
             skip_special_tokens=False,  # A stop string may be one.
             spaces_between_special_tokens=False,
             ignore_eos=True,  # only `stop_ids` count
@@ -84,10 +84,14 @@ class VLLM:
         (rendered,) = await self._llm.renderer.render_cmpl_async([prompt])
         results = self._llm.generate(rendered, sampling, str(next(self._numbers)), lora_request=self._adapter)
         (output,) = [result async for result in results][-1].outputs
-        if output.finish_reason not in ("stop", "length"):
+        if output.finish_reason not in ("stop", "length", "abort"):
             raise RunError(f"vLLM gave up a request: {output.finish_reason}.")
-        chosen = zip(output.token_ids, output.logprobs, strict=True)
-        return Completion(output.token_ids, [logprobs[token].logprob for token, logprobs in chosen])
+        chosen = zip(output.token_ids, output.logprobs or (), strict=True)
+        logprobs = [candidates[token].logprob for token, candidates in chosen]
+        return Completion(output.token_ids, logprobs, was_aborted=output.finish_reason == "abort")
+
+    async def abort_all(self) -> None:
+        await self._llm.abort(list(self._llm.output_processor.request_states), internal=True)
 
     async def load_weights(self, buckets: AsyncIterator[Bucket]) -> None:
         await self._llm.start_weight_update()

@@ -1,4 +1,4 @@
-"""Conversations as an `Env`: a prompt is the observation, and a completion the action. It keeps their tokens."""
+"""Conversations as an `Env`: a prompt is the observation, and a completion the action."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -39,7 +39,7 @@ class Conversation(Generic[State]):
     """All the text that came after the first prompt."""
     raw_text: str = ""
     """The same, with its special tokens."""
-    last_reply: str = ""
+    replies: list[str] = field(default_factory=list)
     reward: float = 0.0
     """The sum of its turns' rewards."""
     is_over: bool = False
@@ -141,7 +141,7 @@ class Conversations(ABC, Generic[State]):
         if not done and not reply.is_last:
             between = self._prompts.after_reply(messages, int(ids[-1]))
             longer = conversation.prompt.followed_by(ids, between)
-            if len(longer.ids) <= self._prompts.longest:
+            if len(longer.ids) <= self._prompts.max_later_tokens:
                 conversation.prompt = longer
                 self._add_text(conversation, between)
                 return reward
@@ -155,10 +155,10 @@ class Conversations(ABC, Generic[State]):
         # Some chat templates open the <think> block themselves.
         is_thinking = self._tokenizer.decode(conversation.prompt.ids[-8:]).rstrip().endswith("<think>")
         text = self._add_text(conversation, ids[:-1] if has_stop_token else ids)
-        conversation.last_reply = f"<think>{text}" if is_thinking else text
+        conversation.replies.append(f"<think>{text}" if is_thinking else text)
         conversation.turns += 1
         conversation.written += ids.tolist()
-        reply = Reply(conversation.last_reply)
+        reply = Reply(conversation.replies[-1])
         reply.cut_off = not has_stop_token and not self._prompts.stop_strings.found(ids.tolist())
         reply.is_last = conversation.turns >= self._turns or int(ids[-1]) in vocabulary.placeholders
         return reply
@@ -186,3 +186,8 @@ class Conversations(ABC, Generic[State]):
         with self._transcripts.attempt():
             text = files.to_json(transcript, indent=1, ensure_ascii=False)
             files.write_atomically(Path(f"{conversation.record}.json"), f"{text}\n")
+
+
+def one_lane_each(slots: int) -> list[range]:
+    """Return `Spec.lanes` for conversations, of which none depends on another."""
+    return [range(slot, slot + 1) for slot in range(slots)]

@@ -17,7 +17,7 @@ from triga.config import user_functions
 from triga_envs import Packed, RunError, Spec, Step, UserError
 from triga_envs.errors import exited
 from triga_reasoning.config.text import TextConfig, TextEnvConfig
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, one_lane_each
 from triga_reasoning.env.protocol import Message, Reply, Response, TextEnv
 
 log = logging.getLogger("triga.text")
@@ -35,7 +35,7 @@ class OwnEnv(Conversations[TextEnv]):
         try:
             inspect.signature(self._make).bind(**self._kwargs)
         except TypeError as error:
-            raise UserError(f"env.id={self._id} is called with env.kwargs, but is {error}.") from None
+            raise UserError(f"env.id={self._id} cannot be called with env.kwargs: {error}.") from None
         train, held_out = config.data.raw_rows(held_out_only=evaluation_only)
         if train and not held_out and config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
@@ -51,8 +51,9 @@ class OwnEnv(Conversations[TextEnv]):
             eval=range(len(train), len(self._rows)),
             eval_episodes=len(held_out) if has_rows else _EVAL_SEEDS,
             shapes={"prompt": ()},
-            longest={"prompt": self._prompts.longest},
+            longest={"prompt": self._prompts.max_later_tokens},
             max_decisions=self._turns,
+            lanes=one_lane_each(slots),
         )
         self._threads = ThreadPoolExecutor(min(slots, _MOST_THREADS), "text_env")
         self._has_warned_of_one_turn = False
@@ -67,11 +68,12 @@ class OwnEnv(Conversations[TextEnv]):
 
     async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[TextEnv]:
         row_name, columns = self._rows[task]
+        seed = int(columns["seed"]) if str(columns.get("seed")).isdecimal() else seed
         name = f"{row_name}, seed {seed}"
         env = await self._call(name, lambda: self._make(**copy.deepcopy(self._kwargs)))
         if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
             raise UserError(f"env.id={self._id} must make an object with reset(task) and step(reply).")
-        first = await self._call(name, env.reset, {"seed": seed, **copy.deepcopy(columns)})
+        first = await self._call(name, env.reset, copy.deepcopy(columns) | {"seed": seed})
         return Conversation(name, env, self._prompts.first(name, self._messages("reset", first)))
 
     async def _respond(self, conversation: Conversation[TextEnv], reply: Reply) -> Response:
@@ -83,20 +85,25 @@ class OwnEnv(Conversations[TextEnv]):
                 raise UserError(f"{self._id}'s step returned {reprlib.repr(result)}, and not (messages, reward, done).")
         if not done and self._turns == 1 and not self._has_warned_of_one_turn:
             self._has_warned_of_one_turn = True
-            log.warning(f"{self._id} would go on after one turn, but rollout.turns=1 ends its episodes there.")
+            log.warning(f"{self._id} was not done after its first turn, but rollout.turns=1 ends its episodes there.")
         return Response([] if done else self._messages("step", messages), float(reward), bool(done))
 
     async def _judge(self, ended: Sequence[Conversation[TextEnv]]) -> list[Judgement]:
         judgements = []
         for conversation in ended:
             has_earned_enough = self._success_at is not None and conversation.reward >= self._success_at
-            success = bool(getattr(conversation.state, "success", has_earned_enough))
-            info = getattr(conversation.state, "info", None)
+            success = bool(await self._read(conversation, "success", has_earned_enough))
+            info = await self._read(conversation, "info", None)
             entries = info.items() if isinstance(info, Mapping) else ()
             measures = {f"info/{key}": float(value) for key, value in entries if isinstance(value, Real | np.bool_)}
-            judgements.append(Judgement(0.0, success, measures, {}))
+            judgements.append(Judgement(0.0, success, measures, {"replies": conversation.replies}))
         await asyncio.gather(*map(self._close, ended))
         return judgements
+
+    async def _read(self, conversation: Conversation[TextEnv], name: str, default: Any) -> Any:
+        """Return an attribute of the environment, or what it gives if it is a method."""
+        value = getattr(conversation.state, name, default)
+        return await self._call(conversation.name, value) if callable(value) else value
 
     async def _close(self, conversation: Conversation[TextEnv]) -> None:
         if close := getattr(conversation.state, "close", None):

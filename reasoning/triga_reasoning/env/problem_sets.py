@@ -38,7 +38,7 @@ class LoadedSet:
     def __getitem__(self, task: int) -> tuple[Problem, "Prompt"]:
         return self.checked[task]
 
-    def first_of_each(self) -> list[int]:
+    def originals(self) -> list[int]:
         """Return, for each problem, the first with the same prompt and answer in the same file and data source."""
         firsts: dict[tuple, int] = {}
         identities = (
@@ -54,7 +54,7 @@ class MappedSet:
     def __init__(self, problems: MappedProblems, prompts: "Prompts") -> None:
         self._problems, self._prompts = problems, prompts
         self.names, self.subsets = problems.names, _subsets(problems.origins)
-        self.longest, self.may_have_images = prompts.limit, prompts.sees_images
+        self.longest, self.may_have_images = prompts.max_first_tokens, prompts.sees_images
         self.checked = self._check_sample()
         self._bad_rows: set[str] = set()
         self._cached = lru_cache(maxsize=1)(self._usable)  # The members of a group ask one after another.
@@ -70,16 +70,14 @@ class MappedSet:
             raise UserError(f"data.train: none of the {len(rows)} rows that were checked has a single answer.")
         self._prompts.warn_if_templated(problems[0])
         paired = zip(problems, self._prompts.tokenize(problems), strict=True)
-        fitting = [(problem, prompt) for problem, prompt in paired if len(prompt.ids) <= self._prompts.limit]
+        fitting = [(problem, prompt) for problem, prompt in paired if self._prompts.fits(problem, prompt)]
         if not fitting:
-            raise UserError(
-                f"data.train: all {len(problems)} prompts that were checked are over {self._prompts.cause}."
-            )
+            raise UserError(f"data.train: every prompt that was checked is longer than {self._prompts.limit_text}.")
         if len(fitting) < len(rows):
             log.warning(
                 f"data.train: of {len(rows)} rows that were checked, {len(problems) - len(fitting)} are longer than "
-                f"{self._prompts.cause}, and {len(rows) - len(problems)} have no single answer. Another row takes the "
-                "place of each such row."
+                f"{self._prompts.limit_text}, and {len(rows) - len(problems)} have no single answer. "
+                "Another row takes the place of each such row."
             )
         _warn_of_repeats([prompt.ids.tobytes() + b"".join(problem.images) for problem, prompt in fitting], total)
         return fitting
@@ -91,7 +89,7 @@ class MappedSet:
             if found := self._read(row):
                 return found
             peers = np.flatnonzero(self.subsets.codes == self.subsets.codes[task]) if peers is None else peers
-            # All of a subset may be too long.
+            # Every row of the subset may be too long, so later draws are from the whole set.
             row = int(draws.choice(peers)) if attempt < _MOST_REPLACEMENTS // 10 else draws.randrange(len(self.names))
         return draws.choice(self.checked)
 
@@ -105,7 +103,7 @@ class MappedSet:
                 self._bad_rows.add(str(error))
                 log.warning(f"{error} Another row takes its place.")
             return None
-        return (problem, prompt) if len(prompt.ids) <= self._prompts.limit else None
+        return (problem, prompt) if self._prompts.fits(problem, prompt) else None
 
 
 def _warn_of_repeats(sample: Sequence[bytes], total: int) -> None:

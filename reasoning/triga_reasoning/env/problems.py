@@ -13,7 +13,7 @@ from triga_reasoning import grader
 from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.data.sequences import Joined
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, one_lane_each
 from triga_reasoning.env.problem_sets import LoadedSet, MappedSet
 from triga_reasoning.env.protocol import Reply, Response
 from triga_reasoning.env.reward_functions import Completion
@@ -27,17 +27,19 @@ log = logging.getLogger("triga.problems")
 
 _FAULTS = {"grader_timeouts": "timeout", "grader_errors": "error"}
 _SHOWN_CHARACTERS = 300
+_FEWEST_TO_JUDGE = 32
+"""The completions that must all earn 0 before a warning says so, unless there are fewer slots."""
 
 
 @dataclass
-class _Asked:
+class _Question:
     problem: Problem
     first_prompt: np.ndarray
     later_turns: list[tuple[Problem, "Prompt"]] = field(default_factory=list)
     """When a conversation is imitated, the assistant's turns that are still to come."""
 
 
-class Problems(Conversations[_Asked]):
+class Problems(Conversations[_Question]):
     """An episode has one turn, and one more after each that calls a tool."""
 
     FLAGS = ("no_answer", *_FAULTS)
@@ -72,13 +74,14 @@ class Problems(Conversations[_Asked]):
         checked = [problem for problem, _ in (*self._train.checked, *self._held_out.checked)]
         self._rewards.check(checked[0])
         self._check_golds([problem for problem in checked if problem.gold])
-        self.spec = self._spec(checked)
-        self._has_seen_training = self._imitates
+        self.spec = self._spec(checked, slots)
+        self._slots, self._has_seen_training = slots, self._imitates
+        self._first_results: list[tuple[Conversation[_Question], grader.Verdict, Reward]] = []
 
-    def _spec(self, checked: Sequence[Problem]) -> Spec:
+    def _spec(self, checked: Sequence[Problem], slots: int) -> Spec:
         train, held_out = self._train, self._held_out
         count = len(train.names)
-        firsts = enumerate(held_out.first_of_each())
+        firsts = enumerate(held_out.originals())
         return Spec(
             tasks=Joined(train.names, held_out.names),
             train=range(count),
@@ -86,9 +89,12 @@ class Problems(Conversations[_Asked]):
             eval_episodes=len(held_out.names),
             shapes={"prompt": ()},
             expert=all(problem.gold or problem.reply for problem in checked),
-            longest={"prompt": self._prompts.longest if self._turns > 1 else train.longest or held_out.longest},
+            longest={
+                "prompt": self._prompts.max_later_tokens if self._turns > 1 else train.longest or held_out.longest
+            },
             max_decisions=max(len(problem.each_reply()) for problem in checked) if self._imitates else self._turns,
             subsets=Joined(train.subsets, held_out.subsets),
+            lanes=one_lane_each(slots),
             repeats={count + task: count + first for task, first in firsts if first != task},
         )
 
@@ -116,40 +122,42 @@ class Problems(Conversations[_Asked]):
         self._rewards.close()
         await self._grader.close()
 
-    async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[_Asked]:
-        whole = self._train[task] if task in self.spec.train else self._held_out[task - self.spec.eval.start]
-        earlier = whole[0].each_reply()[:-1] if self._imitates and not evaluation else []
-        turns = [*zip(earlier, self._prompts.tokenize(earlier), strict=True), whole] if earlier else [whole]
+    async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[_Question]:
+        last_turn = self._train[task] if task in self.spec.train else self._held_out[task - self.spec.eval.start]
+        earlier = last_turn[0].each_reply()[:-1] if self._imitates and not evaluation else []
+        turns = [*zip(earlier, self._prompts.tokenize(earlier), strict=True), last_turn] if earlier else [last_turn]
         problem, prompt = turns[0]
-        return Conversation(whole[0].name, _Asked(problem, prompt.bare, turns[1:]), prompt, problem.images)
+        return Conversation(last_turn[0].name, _Question(problem, prompt.bare, turns[1:]), prompt, problem.images)
 
-    async def _turn(self, conversation: Conversation[_Asked], ids: np.ndarray) -> float:
+    async def _turn(self, conversation: Conversation[_Question], ids: np.ndarray) -> float:
         """Take one completion. In a conversation that is imitated, the next prompt is the row's own."""
-        asked = conversation.state
-        if not asked.later_turns:
+        question = conversation.state
+        if not question.later_turns:
             return await super()._turn(conversation, ids)
-        asked.problem, conversation.prompt = asked.later_turns.pop(0)
-        asked.first_prompt, conversation.images = conversation.prompt.bare, asked.problem.images
+        question.problem, conversation.prompt = question.later_turns.pop(0)
+        question.first_prompt, conversation.images = conversation.prompt.bare, question.problem.images
         conversation.written += ids.tolist()
         return 0.0
 
-    async def _respond(self, conversation: Conversation[_Asked], reply: Reply) -> Response:
+    async def _respond(self, conversation: Conversation[_Question], reply: Reply) -> Response:
         return Response([], 0.0, done=True) if self._imitates else await self._tools.step(reply)
 
-    async def _judge(self, ended: Sequence[Conversation[_Asked]]) -> list[Judgement]:
+    async def _judge(self, ended: Sequence[Conversation[_Question]]) -> list[Judgement]:
         verdicts = await asyncio.gather(*map(self._grade, ended))
         rewards = await self._rewards(list(map(self._completion, ended)), [verdict.correct for verdict in verdicts])
         if not ended[0].evaluation and not self._has_seen_training:
-            self._check_first_rewards(ended, verdicts, rewards)
+            self._first_results += zip(ended, verdicts, rewards, strict=True)
+            if len(self._first_results) >= min(self._slots, _FEWEST_TO_JUDGE):
+                self._check_first_rewards(*zip(*self._first_results, strict=True))
         return list(map(_judgement, ended, verdicts, rewards))
 
-    async def _grade(self, conversation: Conversation[_Asked]) -> grader.Verdict:
+    async def _grade(self, conversation: Conversation[_Question]) -> grader.Verdict:
         """The grader reads only the last turn, so a tool cannot answer for the model."""
         problem = conversation.state.problem
-        marked = places.as_marked(conversation.last_reply, self._place, problem.data_source)
+        marked = places.as_marked(conversation.replies[-1], self._place, problem.data_source)
         return await self._grader.grade(marked, problem.gold, whole=self._place == "whole")
 
-    def _completion(self, conversation: Conversation[_Asked]) -> Completion:
+    def _completion(self, conversation: Conversation[_Question]) -> Completion:
         return Completion(
             replace(conversation.state.problem, images=()),  # They would only be copied to the reward's process.
             self._tokenizer.decode(conversation.state.first_prompt) if self._rewards.reads_prompts else "",
@@ -161,7 +169,7 @@ class Problems(Conversations[_Asked]):
         )
 
     def _check_first_rewards(
-        self, ended: Sequence[Conversation[_Asked]], verdicts: Sequence[grader.Verdict], rewards: Sequence[Reward]
+        self, ended: Sequence[Conversation[_Question]], verdicts: Sequence[grader.Verdict], rewards: Sequence[Reward]
     ) -> None:
         """Show a completion if none of the first that are trained on has earned anything."""
         self._has_seen_training = True
@@ -175,7 +183,7 @@ class Problems(Conversations[_Asked]):
         log.warning(f"the first {len(ended)} completions all earned 0.{cause} That of {ended[0].name} is {shown!r}")
 
 
-def _judgement(conversation: Conversation[_Asked], verdict: grader.Verdict, reward: Reward) -> Judgement:
+def _judgement(conversation: Conversation[_Question], verdict: grader.Verdict, reward: Reward) -> Judgement:
     flags = {"no_answer": not verdict.answer, **{name: verdict.fault == fault for name, fault in _FAULTS.items()}}
     transcript = {"gold": conversation.state.problem.gold, **verdict._asdict()}
     if reward.details:

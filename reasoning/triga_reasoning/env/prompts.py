@@ -21,7 +21,7 @@ log = logging.getLogger("triga.problems")
 
 _TOKENISED_AT_ONCE = 1024
 """A tokenizer's result takes far more memory than its ids do."""
-_SAID = "\N{OBJECT REPLACEMENT CHARACTER}"
+_REPLY_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 """Stands for the model's own words, where a template is rendered to see what follows them."""
 
 
@@ -43,7 +43,7 @@ class Prompts:
             images.ImageProcessor(config.policy, model) if model.model_type in images.VLM_TYPES else None
         )
         self.sees_images = self._image_processor is not None
-        self.stop_strings = StopStrings(self._tokenizer, config.rollout.stop)
+        self.stop_strings = StopStrings(self._tokenizer, config.rollout.stop_strings)
         own = self._image_processor and self._image_processor.template
         self._template = own or self._tokenizer.chat_template
         if self._data.chat and not self._template:
@@ -61,14 +61,21 @@ class Prompts:
             )
 
         new, context = config.rollout.max_new_tokens, self.vocabulary.context or np.inf
-        self.limit = self._data.max_prompt_tokens
+        self.max_first_tokens = self._data.max_prompt_tokens
         """The most tokens in an episode's first prompt."""
-        self.cause = f"data.max_prompt_tokens={self._data.max_prompt_tokens}"
-        """The setting that the `limit` comes from."""
-        self.longest = int(min(context, config.max_episode_tokens) - new)
+        self.limit_text = f"data.max_prompt_tokens={self._data.max_prompt_tokens}"
+        """How messages name that limit."""
+        self.max_later_tokens = int(min(context, config.max_episode_tokens) - new)
         """The most tokens in any turn's prompt, which holds the turns before it."""
-        if self.longest < self.limit:
-            self.limit, self.cause = self.longest, f"the model's {context} tokens less rollout.max_new_tokens={new}"
+        if self.max_later_tokens < self.max_first_tokens:
+            self.max_first_tokens, self.limit_text = (
+                self.max_later_tokens,
+                f"the model's {context} tokens less rollout.max_new_tokens={new}",
+            )
+
+        self._imitates = config.algorithm.imitates
+        if self._imitates and self.vocabulary.context:
+            self.limit_text += f", or with its reply than the model's {context} tokens"
 
     def encode(self, key: str, problems: Sequence[Problem]) -> list[tuple[Problem, Prompt]]:
         """Tokenise the problems, and leave out those that are too long. Repeats of a prompt share its tokens."""
@@ -85,20 +92,27 @@ class Prompts:
         if 2 * len(distinct) <= len(problems):
             log.warning(f"{key}: {len(problems) - len(distinct)} of {len(problems)} rows repeat an earlier prompt.")
         paired = zip(problems, (prompts[row] for row in first_rows), strict=True)
-        kept = [(problem, prompt) for problem, prompt in paired if len(prompt.ids) <= self.limit]
+        kept = [(problem, prompt) for problem, prompt in paired if self.fits(problem, prompt)]
         if not kept:
-            raise UserError(f"{key}: every prompt is longer than {self.cause}.")
+            raise UserError(f"{key}: every prompt is longer than {self.limit_text}.")
         if dropped := len(problems) - len(kept):
-            log.warning(f"{key}: dropped {dropped} of {len(problems)} prompts, longer than {self.cause}.")
+            log.warning(f"{key}: dropped {dropped} of {len(problems)} prompts, longer than {self.limit_text}.")
         return kept
+
+    def fits(self, problem: Problem, prompt: Prompt) -> bool:
+        """Return whether a prompt is within its limit, and any reply that is imitated within the model's context."""
+        if len(prompt.ids) > self.max_first_tokens:
+            return False
+        if not (self._imitates and problem.reply and self.vocabulary.context):
+            return True
+        reply, room = self.as_written(problem), self.vocabulary.context - len(prompt.ids)
+        return len(reply.encode()) < room or len(self._tokenizer.encode(reply, verbose=False)) < room
 
     def first(self, name: str, messages: Sequence[Message]) -> Prompt:
         """Tokenise the messages with which an environment begins an episode."""
         (prompt,) = self.tokenize([Problem(name, list(map(dict, messages)), "", None)])
-        if not 0 < len(prompt.ids) <= self.limit:
-            raise UserError(
-                f"{name} begins with {len(prompt.ids)} tokens. It needs 1 at least, and {self.cause} at most."
-            )
+        if not 0 < len(prompt.ids) <= self.max_first_tokens:
+            raise UserError(f"{name} begins with {len(prompt.ids)} tokens. That must be from 1 to {self.limit_text}.")
         return prompt
 
     def tokenize(self, problems: Sequence[Problem]) -> list[Prompt]:
@@ -142,9 +156,9 @@ class Prompts:
         """Return the ids between a completion, which ended with `last_token`, and the model's next turn."""
         messages = [{**message, "content": self._without_special_tokens(message["content"])} for message in messages]
         if self._data.chat:
-            said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
+            said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY_MARK}]
             try:
-                text = self._chat([*said, *messages]).partition(_SAID)[2]
+                text = self._chat([*said, *messages]).partition(_REPLY_MARK)[2]
             except TemplateError as error:
                 raise UserError(f"the chat template refuses the messages that follow a reply: {error}") from None
             if last_token in self.vocabulary.stop_ids:

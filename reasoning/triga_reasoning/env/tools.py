@@ -21,12 +21,12 @@ _MOST_CALLS, _MOST_CHARACTERS = 8, 2000
 class Tools:
     def __init__(self, settings: Sequence[str]) -> None:
         self._functions, self.schemas = {}, list[dict[str, Any]]()
-        self._threads = ThreadPoolExecutor(thread_name_prefix="tool")  # The loop would wait for its own, if one hung.
+        self._threads = ThreadPoolExecutor(thread_name_prefix="tool")  # At exit, asyncio would wait for a hung tool.
         for setting in settings:
             function = user_functions.load("tools", setting)
             try:
                 self.schemas.append(get_json_schema(function))
-            except Exception as error:  # it has two classes of its own
+            except Exception as error:  # transformers raises two classes of its own, with no common base
                 raise UserError(f"tools: {setting} needs type hints, and a docstring with `Args:`. {error}") from None
             self._functions[function.__name__] = function
 

@@ -38,7 +38,7 @@ class Scorer:
             sequences = turns.merge(inputs)
             sizes = {"hidden_size": model.config.hidden_size, "multiple": multiple}
             packing = pack(sequences.prompts, sequences.completions, share=True, device=self._device, **sizes)
-            packing = packing._replace(predictors=packing.predictors[sequences.written])
+            packing = packing._replace(predictors=packing.predictors[sequences.own_tokens])
 
             def loss_fn(hidden: Tensor) -> tuple[Tensor, int, None]:
                 scored = self._scores(model, hidden, packing, inputs["completion"], microbatches)

@@ -12,7 +12,7 @@ from transformers import GradientCheckpointingLayer
 
 from triga import seeds
 from triga.device import full_precision, upload
-from triga.policy import Decisions, ModelFlops, Policy, SharedPrefixes, matrices_in
+from triga.policy import Batcher, Decisions, ModelFlops, Policy, SharedPrefixes, matrices_in
 from triga.ragged import Column, Columns, Ragged, move
 from triga.truncation import Truncation
 from triga.tuning.compiler import Compiler, uncompiled
@@ -20,6 +20,7 @@ from triga_reasoning.config.text import LOGITS, CausalLMConfig
 from triga_reasoning.model import attention, flops, images, loading, turns
 from triga_reasoning.model.decoding import CachedDecoder, Decoder
 from triga_reasoning.model.packing import Ids, pack
+from triga_reasoning.model.refilling import RefillingBatcher
 from triga_reasoning.model.sampling import StopStrings, truncate
 from triga_reasoning.model.tokens import Vocabulary
 from triga_reasoning.model.tree import TreeMask, pack_trees
@@ -70,7 +71,7 @@ class CausalLM(Policy):
         )
         self._accepts = set(inspect.signature(self.model.forward).parameters) | {"triga_cache"}
         self._dtype = dtype
-        self._fixed_decoder: FixedCacheDecoder | None = None
+        self._fixed_decoder = FixedCacheDecoder(self, dtype) if self.shares_groups else None
         if not config.lora_rank:
             self.model.get_input_embeddings().register_forward_hook(_as_float32)
 
@@ -91,6 +92,11 @@ class CausalLM(Policy):
     def free_graphs(self) -> None:
         if self._fixed_decoder:
             self._fixed_decoder.free()
+
+    def batcher(self, most_decisions: int) -> Batcher | None:
+        if self._fixed_decoder is None:
+            return None
+        return RefillingBatcher(self._fixed_decoder, self.max_tokens, most_decisions, self.model.device)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name.removeprefix("model."): tensor for name, tensor in super().tensors().items()}
@@ -113,16 +119,16 @@ class CausalLM(Policy):
         return ((f"model.{name}", tensor) for name, tensor in loading.stream(self._path, self.model))
 
     def cost(self, inputs: Columns) -> Tensor:
-        return inputs["prompt"].lengths + inputs["completion"].lengths
+        return turns.tokens(inputs)
 
     def shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
-        return _prompts_as_prefixes(inputs["prompt"]) if self.packs_trees else None
+        return turns.shared_prompts(inputs) if self.packs_trees else None
 
     def continues(self, inputs: Columns) -> Tensor:
         return turns.continues(inputs)
 
     def model_flops(self, inputs: Columns) -> ModelFlops:
-        prompts = _prompts_as_prefixes(inputs["prompt"])
+        prompts = turns.shared_prompts(inputs)
         return flops.count(
             self.model, self.blocks(), prompts, inputs["completion"].lengths.cpu(), turns.continues(inputs)
         )
@@ -140,7 +146,7 @@ class CausalLM(Policy):
         all_images = _images(inputs)
         seen = [all_images[decision] for decision in sequences.last_decisions] if all_images else ()
         states, values, prefix_of_token = self.predict(
-            sequences.prompts, sequences.completions, seen, written=sequences.written, hidden=from_hidden
+            sequences.prompts, sequences.completions, seen, own_tokens=sequences.own_tokens, hidden=from_hidden
         )
         vocabulary = self.model.get_output_embeddings().weight.shape[0]
         token_ids = upload(completions.values, states.device)
@@ -162,7 +168,7 @@ class CausalLM(Policy):
         ids, positions = upload(torch.stack([row.ids, row.positions]), device)
         masks = [TreeMask.of(row, device)] * len(self.model.model.layers)
         states = self.run_layers(ids[None], positions[None], masks)[
-            0, upload(row.predictors[sequences.written], device)
+            0, upload(row.predictors[sequences.own_tokens], device)
         ]
         targets = completions.to(device)
         columns = head.score(self, states, targets.values, temperature, entropy=entropy, dtype=self._dtype)
@@ -235,18 +241,18 @@ class CausalLM(Policy):
         completions: Sequence[Ids],
         packed_images: Sequence[Tensor] = (),
         *,
-        written: Tensor | slice = slice(None),
+        own_tokens: Tensor | slice = slice(None),
         hidden: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Return logits and values for each distinct prefix, and the prefix that predicts each completion token.
 
-        The last is on the host. Only the `written` ones among the completions' tokens are predicted.
+        The last is on the host. Only `own_tokens` among the completions' tokens are predicted.
         """
         device, hidden_size = self.model.device, self.model.get_output_embeddings().weight.shape[1]
         multiple = _WIDTH_MULTIPLE if self.compiler.enabled else 1
         sizes = {"hidden_size": hidden_size, "multiple": multiple}
         packing = pack(prompts, completions, share=self.shares_groups, device=device, **sizes)
-        cells, predictor = packing.predictors[written].unique(return_inverse=True)
+        cells, predictor = packing.predictors[own_tokens].unique(return_inverse=True)
         options: dict[str, Any] = {"attention_mask": packing.mask, "position_ids": packing.positions}
         if packed_images:  # then each row is one sequence.
             lengths = torch.tensor([len(p) + len(c) - 1 for p, c in zip(prompts, completions, strict=True)])
@@ -325,12 +331,6 @@ def _as_float32(module: nn.Module, ids: Any, embeddings: Tensor) -> Tensor:
     The residual stream of an engine with 16-bit weights is float32, as the trainer's is.
     """
     return embeddings.float()
-
-
-def _prompts_as_prefixes(prompts: Ragged) -> SharedPrefixes:
-    numbers: dict[Ids, int] = {}
-    ids = [numbers.setdefault(prompt, len(numbers)) for prompt in prompts.tuples()]
-    return SharedPrefixes(torch.tensor(ids), prompts.lengths.cpu())
 
 
 def _images(columns: Columns) -> Sequence[Tensor]:

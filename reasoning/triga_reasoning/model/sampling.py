@@ -13,20 +13,20 @@ class StopStrings:
     """A completion ends with the first token that completes one of these strings. It keeps that token whole."""
 
     def __init__(self, tokenizer: Any, strings: Sequence[str]) -> None:
-        self._tokenizer, self._strings = tokenizer, list(strings)
+        self._tokenizer, self.strings = tokenizer, list(strings)
         # A token has at least one byte. Some tokenizers drop the space at the start of what they decode.
         self._window = 1 + max((len(string.encode()) for string in strings), default=0)
 
     def __bool__(self) -> bool:
-        return bool(self._strings)
+        return bool(self.strings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StopStrings":
         return self
 
     def found(self, ids: Sequence[int], new_tokens: int = 1) -> bool:
         """Return whether a completion holds a stop string, given that it had none before its last `new_tokens`."""
-        text = self._tokenizer.decode(ids[-new_tokens - self._window :]) if self._strings else ""
-        return any(string in text for string in self._strings)
+        text = self._tokenizer.decode(ids[-new_tokens - self._window :]) if self.strings else ""
+        return any(string in text for string in self.strings)
 
     def length(self, ids: Sequence[int], checked: int) -> int | None:
         """Return where a completion should have ended, if anywhere. Its first `checked` tokens hold no stop."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triga.policy import SharedPrefixes
 from triga.ragged import Columns, Ragged, offsets_of
 from triga_reasoning.model.packing import Ids
 
@@ -16,15 +17,26 @@ class Sequences(NamedTuple):
 
         prompts         [a b]
         completions     [c d e f]
-        written         0, 2, 3
+        own_tokens      0, 2, 3
         last_decisions  1
     """
 
     prompts: list[Ids]
     completions: list[Ids]
-    written: Tensor
+    own_tokens: Tensor
     """Where the model's own tokens lie among those of all the completions. The others are the environment's."""
     last_decisions: list[int]
+    """For each sequence, the index of the decision that is its last turn."""
+
+
+def tokens(inputs: Columns) -> Tensor:
+    return inputs["prompt"].lengths + inputs["completion"].lengths
+
+
+def shared_prompts(inputs: Columns) -> SharedPrefixes:
+    numbers: dict[Ids, int] = {}
+    ids = [numbers.setdefault(prompt, len(numbers)) for prompt in inputs["prompt"].tuples()]
+    return SharedPrefixes(torch.tensor(ids), inputs["prompt"].lengths.cpu())
 
 
 def continues(inputs: Columns) -> Tensor:
@@ -56,7 +68,7 @@ def merge(inputs: Columns) -> Sequences:
         tokens_before += len(merged.completions[-1])
     lengths = inputs["completion"].lengths.cpu()
     shift = torch.tensor(starts) - offsets_of(lengths)[:-1]
-    return merged._replace(written=shift.repeat_interleave(lengths) + torch.arange(int(lengths.sum())))
+    return merged._replace(own_tokens=shift.repeat_interleave(lengths) + torch.arange(int(lengths.sum())))
 
 
 def _row(column: Ragged, index: int) -> Tensor:

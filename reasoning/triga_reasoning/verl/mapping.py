@@ -55,6 +55,8 @@ _ESTIMATORS = {
     "rloo_vectorized": "rloo",
     "gpg": "grpo",
 }
+_REWARD_IS_ADVANTAGE_ALONE = ("grpo", "grpo_vectorized", "gpg", "rloo", "reinforce_plus_plus_baseline")
+"""The estimators under which verl gives a group of one a baseline of 0."""
 _LOSSES = ("vanilla", "gspo", "cispo", "geo_mean", "sapo", "gpg")
 _AGGREGATIONS = {"token-mean": "mean", "seq-mean-token-mean": "episode_mean", "seq-mean-token-sum-norm": "constant"}
 _DIVERGENCES = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
@@ -130,10 +132,10 @@ def _advantages(verl: Settings, group_size: int) -> Ours:
         verl.note(
             "algorithm.adv_estimator", "gpg", "here advantages are not divided by the share of rewards that are not 0"
         )
-    if group_size == 1 and estimator in ("grpo", "rloo"):
+    if group_size == 1 and estimator in _REWARD_IS_ADVANTAGE_ALONE:
         reason = "a group of one has no baseline, so as in verl the advantage is the reward itself"
         verl.note(ROLLOUT + "n", 1, reason, harmless=True)
-        reinforce = {"algorithm.normalize": False, "algorithm.credit": "decision"}
+        reinforce = {"algorithm.normalize": algorithm == "dr_grpo", "algorithm.credit": "decision"}
         return {"algorithm": "reinforce_pp"} | reinforce
     if algorithm == "dr_grpo":
         ours["algorithm.normalize"] = True

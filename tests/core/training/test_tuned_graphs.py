@@ -146,7 +146,7 @@ def test_decoding_reads_the_device_only_every_few_tokens(text, untraced):
     uniforms = torch.empty(3, 33, dtype=torch.float64, device=META)
     with Transfers() as mode:
         policy._fixed_decoder.generate([(5, 6), (5, 6), (7,)], uniforms, 1.0)
-    assert mode.counts.pop("uploads") and mode.counts == {"reads": 32 // fixed_decoding.TOKENS_BETWEEN_CHECKS}
+    assert mode.counts.pop("uploads") and mode.counts == {"reads": 1 + 32 // fixed_decoding.TOKENS_BETWEEN_CHECKS}
 
 
 @pytest.mark.slow

@@ -110,26 +110,25 @@ def test_the_compiled_head_keeps_no_float32_logits(precision, text, request, mon
     assert policy.compiler.enabled and logits == {dtype} - {torch.float32}
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 30)), min_size=1), st.integers(1, 99), st.integers(1, 3))
-def test_packed_micro_batches_hold_each_decision_once_and_fit_their_budget(decisions, budget, ranks):
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 30)), min_size=1), st.integers(1, 99))
+def test_packed_micro_batches_hold_each_decision_once_and_fit_their_budget(decisions, budget):
     ids, own = torch.tensor(decisions).T
     prefixes = SharedPrefixes(ids, 5 * ids)
-    plans = split.packed_microbatches(own + prefixes.lengths, prefixes, budget, ranks)
-    runs = [run for plan in plans for run in plan]
-    assert torch.cat(runs).tolist() == list(range(len(ids))) and len(set(map(len, plans))) == 1
+    runs = split.packed_microbatches(own + prefixes.lengths, prefixes, budget)
+    assert torch.cat(runs).tolist() == list(range(len(ids)))
     assert all(len(run) <= 1 or own[run].sum() + 5 * ids[run].unique().sum() <= budget for run in runs)
 
 
 def test_only_the_last_micro_batch_can_need_filler_rows():
-    (runs,) = split.microbatches(torch.full((109,), 10), 470, 1, bucketed=True)
+    runs = split.microbatches(torch.full((109,), 10), 470, bucketed=True)
     assert [len(run) for run in runs] == [44, 44, 21]
 
 
 def test_packed_micro_batches_are_nearly_full():
     asked, completions = groups(64, 100, 330)
     ids, own = torch.arange(512) // 8, torch.tensor([len(completion) for completion in completions])
-    (packed,) = split.packed_microbatches(own + 100, SharedPrefixes(ids, torch.full((512,), 100)), 4096, 1)
-    (padded,) = split.microbatches(own + 100, 4096, 1, None, ids)
+    packed = split.packed_microbatches(own + 100, SharedPrefixes(ids, torch.full((512,), 100)), 4096)
+    padded = split.microbatches(own + 100, 4096, ids)
     assert len(packed) < 1.15 * (own.sum() + 64 * len(asked[0])) / 4096 < len(padded) / 2
 
 

@@ -1,6 +1,7 @@
 """The real vLLM and SGLang, against the trainer's own policy."""
 
 import asyncio
+import copy
 from unittest.mock import AsyncMock
 
 import pytest
@@ -117,20 +118,32 @@ def test_a_cached_prompt_is_fresh_after_sleep_and_an_update(pair):
     assert pair.gap(pair.act(PROMPTS)) < TOLERANCE and pair.gap(before) > 1
 
 
-def test_an_update_comes_between_decisions_and_never_inside_one(pair):
-    expected = pair.act(PROMPTS)
-    pair.disturb()
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_a_completion_that_spans_an_update_has_each_tokens_own_logprob(engine, sleeps, text, tmp_path):
+    model = write_wide_model(tmp_path, stops=[1])
+    with started(text, engine, f"policy.path={model}", "rollout.max_new_tokens=160") as pair:
+        policies = [copy.deepcopy(pair.policy)]
+        pair.act([(5, 6, 7)])  # The first request waits for the back end to warm up.
 
-    async def race():
-        first = asyncio.ensure_future(pair.acting(PROMPTS))
-        while not pair.engine._running:
-            await asyncio.sleep(0)
-        return await asyncio.gather(first, pair.loading(), pair.acting(PROMPTS))
+        async def update_in_flight():
+            asked = [asyncio.ensure_future(pair.acting([(5, 6, 7 + row)], 0.9)) for row in range(8)]
+            while not all(each.done() for each in asked):
+                await asyncio.wait(asked, timeout=0.25 * 2**pair.version)
+                for call in (pair.engine.pause, pair.engine.sleep, pair.engine.wake) if sleeps else ():
+                    await call()
+                pair.disturb()
+                policies.append(copy.deepcopy(pair.policy))
+                await pair.loading()
+                await pair.engine.resume()
+            return [each.result() for each in asked]
 
-    old, _, new = pair.run(race())
-    assert (old.version, new.version) == (pair.version - 1, pair.version)
-    torch.testing.assert_close(old.tokens, expected.tokens, atol=TOLERANCE, rtol=0)
-    assert pair.gap(new) < TOLERANCE
+        answers = pair.run(update_in_flight())
+    made = answers[0].concat(answers)
+    assert any(len(each.tokens["version"].unique()) > 1 for each in answers) and made.lengths.max() <= 160
+    for version, policy in enumerate(policies):
+        with torch.no_grad():
+            gaps = (policy.score(made.inputs, 0.9, entropy=False)["logprob"].values - made.tokens["logprob"]).abs()
+        assert (gaps[made.tokens["version"] == version] < TOLERANCE).all() and gaps.max() > 0.1
 
 
 def test_an_experts_answer_is_encoded_with_the_whole_observation(pair):

@@ -159,5 +159,17 @@ class Remote:
         return result
 
 
+def call_and_wait(actor: Any, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    """Call a function on a worker's `WorkerContext`. Return one that waits for its result, in any thread."""
+    future = actor.call.remote("", function, args, {}).future()
+
+    def wait() -> Any:
+        if isinstance(result := future.result(), _Failure):
+            raise result.error
+        return result
+
+    return wait
+
+
 class Died(Fault):
     """A worker's process is gone."""

@@ -5,10 +5,12 @@ import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import ray
 
+from triga import builders
 from triga.cluster.placement import Plan, WorkerPlacement
 from triga.cluster.reservation import Reservation, reserve
 from triga.config import ROLES, Config
@@ -16,7 +18,7 @@ from triga.rollout.engine import Engine
 from triga.run.folder import RunFolder
 from triga.runtime import eval_sets
 from triga.runtime.monitor import Monitor
-from triga.runtime.on_ray import worker_setup
+from triga.runtime.on_ray import batch_store, worker_setup
 from triga.runtime.on_ray.actor import Died, Remote, Setup
 from triga.runtime.on_ray.weight_sync import Receiver, Sender
 from triga.runtime.workers import Runtime
@@ -59,7 +61,7 @@ async def spawn_workers(
         for placed in plan.workers:
             machine = reservation.machines[placed.node]
             # A worker shares its node's cores with those that compute while it does.
-            rivals = ("trainer", "engine") if config.run.max_lag and placed.role != "env" else (placed.role,)
+            rivals = ("trainer", "engine") if plan.overlaps(config) and placed.role != "env" else (placed.role,)
             cores = max(1, machine.cores // sum(counts[placed.node, role] for role in rivals))
             gpus = ",".join(machine.gpus[gpu] for gpu in placed.gpus)
             setup = Setup(
@@ -125,7 +127,10 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
         collectors=[envs[shard.env].at(f"collector {number}") for number, shard in enumerate(plan.env_shards)],
         engines=[engine.at("engine") for engine in engines],
         trainers=[trainer.at("trainer") for trainer in trainers],
+        collector_slots=[len(shard.slots) for shard in plan.env_shards],
         put=worker_setup.put,
+        store=partial(batch_store.store, builders.policy(config).workload),
+        takes_turns=bool(plan.sleepers),
         transfer=transfer,
         monitor=monitor,
         sleepers=plan.sleepers,

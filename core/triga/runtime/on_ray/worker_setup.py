@@ -59,7 +59,7 @@ def _from_array(parts: tuple[np.ndarray, torch.dtype, torch.Size]) -> Tensor:
 
 
 def put(value: Any) -> ObjectRef[Any]:
-    """Put a value into this node's object store, from where each trainer rank fetches it."""
+    """Put a value into the object store once, for any number of workers to fetch."""
     return partial(_fetch, ray.put(value))
 
 
@@ -83,6 +83,9 @@ class _RemoteEngine:
         truncation: Truncation | None = None,
     ) -> Decisions:
         return (await self.worker.call(Engine.act, obs, keys, temperature, batch_invariant, truncation)).to(self.device)
+
+    async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        return (await self.worker.call(Engine.submit, obs, keys, temperature)).to(self.device)
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
         return (await self.worker.call(Engine.encode, obs, chunks, keys)).to(self.device)

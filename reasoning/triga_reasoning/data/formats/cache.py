@@ -25,7 +25,7 @@ _BATCH_ROWS = 1024
 _PIECE_BYTES = 2**20
 _TEXT_SCHEMA = pa.schema({"line": pa.int64(), "json": pa.large_string(), "data_source": pa.string()})
 _LAYOUT = 1
-"""A part of each cached file's name, to be raised when what they hold changes."""
+"""A part of each cached file's name, to be incremented whenever their layout changes."""
 
 
 def estimate_rows(file: Path) -> int:

@@ -1,0 +1,194 @@
+"""A lane: some of an environment's slots, whose episodes take their turns together."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from triga import bad_values, seeds
+from triga.bad_values import Flaw
+from triga.policy import Decisions
+from triga.ragged import Column, Columns, Ragged, concat, offsets_of, segment_sum, size, take
+from triga.rollout.engine import Engine
+from triga.rollout.turn_log import TurnLog
+from triga.truncation import Truncation
+from triga_envs import End, Env, Packed, Starts, Step
+
+
+class Acting(NamedTuple):
+    """How a lane's decisions are made."""
+
+    temperature: float | None
+    """None lets the environment's expert decide."""
+    train: bool = True
+    """Without it this is an evaluation, and nothing is kept to learn from."""
+    augment: bool = True
+    """Without it, the policy leaves the expert's observations as they are."""
+    truncation: Truncation | None = None
+    merges: bool = False
+    """Whether the engine may batch them with those of other lanes, which makes their rounding depend on timing."""
+
+
+class Lane:
+    def __init__(self, env: Env, engine: Engine, slots: range, acting: Acting) -> None:
+        self._env, self._engine, self._acting = env, engine, acting
+        self._device = torch.device(env.spec.device)
+        self._slots = torch.arange(slots.start, slots.stop, device=self._device)
+        self.live: Columns = {}
+        """A row for each running episode, in slot order."""
+        self.obs: Columns = {}
+        """Each of those episodes' observation."""
+        self._has_new_flaws = self._has_critic = False
+
+    async def start(self, slots: Tensor, episodes: Columns, record: Mapping[int, str]) -> None:
+        if not len(slots):
+            return
+        paths = {int(slot): path for number, path in record.items() for slot in slots[episodes["number"] == number]}
+        starts = Starts(self._to_env(episodes["task"]), self._to_env(episodes["seed"]), paths, not self._acting.train)
+        obs = self._from_env(await self._env.reset(self._to_env(slots), starts))
+        zeros = torch.zeros_like(slots)
+        fresh = episodes | {"slot": slots, "turn": zeros, "length": zeros, "return": zeros.double(), "flaw": zeros}
+        if not bad_values.seem_finite(numbers := bad_values.float_columns(obs)):
+            # Such an episode takes one decision on zeros, and then ends as any other with a flaw does.
+            fresh["flaw"] = Flaw.OBSERVATION * bad_values.nonfinite_rows(numbers, len(slots), self._device)
+            obs = {name: _zeroed(column) for name, column in obs.items()}
+            self._has_new_flaws = True
+        live = concat([{name: self.live[name] for name in fresh} if self.live else {}, fresh])
+        order = live["slot"].argsort()
+        self.live, self.obs = take(live, order), take(concat([self.obs, obs]), order)
+
+    async def turn(self, log: TurnLog) -> Columns:
+        """Take one decision in every live slot. Return the episodes that ended, with any that were lost."""
+        acting = self._acting
+        number, turn, slots = self.live["number"], self.live["turn"], self._to_env(self.live["slot"])
+        keys = seeds.key(self.live["key"], turn)
+        if acting.temperature is None:
+            chunks, step = await self._env.demonstrate(slots)
+            decisions = await self._engine.encode(self.obs, self._from_env(chunks), keys if acting.augment else None)
+        else:
+            decisions = await self._decide(self.obs, keys, acting.temperature)
+            step = await self._env.step(slots, self._to_env(decisions.chunks))
+            if not acting.train:
+                self._mark_broken_decisions(decisions)
+        self._has_critic = acting.train and "value" in decisions.tokens
+        outcomes, ended, final_obs = self._apply_step(step)
+        log.add({"number": number, **outcomes}, decisions, train=acting.train)
+        if log.history:
+            log.history.append({"number": number, "turn": turn, "chunk": decisions.chunks})
+        if not ended:
+            return {}
+        is_lost = ended["end"] == End.LOST
+        if is_lost.any():
+            log.forget(ended["number"][is_lost])
+        if size(kept := take(ended, ~is_lost) if is_lost.any() else ended):
+            bootstrap = torch.zeros(size(kept), device=self._device)
+            if size(final_obs):
+                bootstrap[kept["end"] == End.TRUNCATED] = await self.value(final_obs)
+            log.episodes.append(kept | {"bootstrap": bootstrap})
+        return ended
+
+    async def replay(self, chunks: Column) -> None:
+        """Run a chunk in every live slot, and note nothing."""
+        self._apply_step(await self._env.step(self._to_env(self.live["slot"]), self._to_env(chunks)))
+
+    async def _decide(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        acting = self._acting
+        if acting.merges:
+            return await self._engine.submit(obs, keys, temperature)
+        return await self._engine.act(
+            obs, keys, temperature, batch_invariant=not acting.train, truncation=acting.truncation
+        )
+
+    def _mark_broken_decisions(self, decisions: Decisions) -> None:
+        """In an evaluation, mark the episodes whose policy gave a number that is not finite.
+
+        An evaluation keeps no tokens to check later. A chunk of ids cannot be a NaN, so its log-probs tell.
+        """
+        outputs = bad_values.float_columns({"chunks": decisions.chunks})
+        if isinstance(decisions.chunks, Ragged):
+            outputs = bad_values.float_columns(decisions.tokens)
+        if bad_values.seem_finite(outputs):
+            return
+        broken = bad_values.nonfinite_rows(outputs, len(outputs[0]), self._device)
+        if isinstance(decisions.chunks, Ragged):
+            broken = segment_sum(broken.long(), offsets_of(decisions.lengths)) > 0
+        self.live = self.live | {"flaw": self.live["flaw"].masked_fill(broken, Flaw.POLICY)}
+        self._has_new_flaws = True
+
+    def _apply_step(self, step: Step) -> tuple[Columns, Columns, Columns]:
+        """Move the live episodes on.
+
+        Return each decision's `rewards` and count of `executed` actions, the episodes that ended, and the truncated
+        ones' observations.
+        """
+        end, executed, obs = self._from_env(step.end), self._from_env(step.executed), self._from_env(step.obs)
+        padded = self._from_env(step.rewards).float()
+        padded = padded.where(self._arange(padded.shape[1]) < executed[:, None], 0)
+        if self._has_new_flaws or not bad_values.seem_finite([padded, *bad_values.float_columns(obs)]):
+            end, obs = self._end_flawed(end, padded, obs)
+            padded = _zeroed(padded)
+        live = self.live | {
+            "turn": self.live["turn"] + 1,
+            "length": self.live["length"] + executed,
+            "return": self.live["return"] + padded.sum(1),
+            "end": end,
+            "success": self._from_env(step.success),
+            **self._from_env(step.measures),
+        }
+        outcomes = {"rewards": padded, "executed": executed.clone()}
+        if not end.any():  # all are still open, as on most turns
+            self.live, self.obs = live, take(obs, end == End.OPEN)  # a copy, for the arrays may be reused
+            return outcomes, {}, {}
+        observed = end[(end == End.OPEN) | (end == End.TRUNCATED)]
+        self.live, self.obs = take(live, end == End.OPEN), take(obs, observed == End.OPEN)
+        return outcomes, take(live, end != End.OPEN), take(obs, observed == End.TRUNCATED)
+
+    def _end_flawed(self, end: Tensor, rewards: Tensor, obs: Columns) -> tuple[Tensor, Columns]:
+        """Mark and end the episodes that have a value which is not finite. Returns the ends and the others' obs."""
+        self._has_new_flaws = False
+        observed = ((end == End.OPEN) | (end == End.TRUNCATED)).nonzero().flatten()
+        unusable = bad_values.nonfinite_rows(bad_values.float_columns(obs), len(observed), self._device)
+        flaw = self.live["flaw"].masked_fill(~rewards.isfinite().all(1), Flaw.REWARD)
+        flaw[observed[unusable]] = Flaw.OBSERVATION
+        flaw = torch.where(self.live["flaw"] == Flaw.POLICY, self.live["flaw"], flaw)  # It caused the others.
+        self.live = self.live | {"flaw": flaw}
+        end = end.masked_fill((flaw != Flaw.NONE) & (end != End.LOST), End.TERMINATED)
+        return end, take(obs, flaw[observed] == Flaw.NONE)
+
+    async def value(self, obs: Columns) -> Tensor:
+        """Return the critic's value for each observation, or zeros if there is no critic."""
+        if self._acting.temperature is None or not self._has_critic:
+            return torch.zeros(size(obs), device=self._device)
+        decisions = await self._decide(obs, self._arange(size(obs)), self._acting.temperature)
+        return decisions.tokens["value"][offsets_of(decisions.lengths)[:-1]]
+
+    def free_slots(self) -> Tensor:
+        if not size(self.live):
+            return self._slots
+        return self._slots[:0] if self._env.spec.together else self._slots[~torch.isin(self._slots, self.live["slot"])]
+
+    def _arange(self, count: int) -> Tensor:
+        return torch.arange(count, device=self._device)
+
+    def _to_env(self, column: Column) -> Any:
+        if isinstance(column, Ragged):
+            return Packed(self._to_env(column.values), self._to_env(column.lengths))
+        return column.numpy() if self._device.type == "cpu" else column
+
+    def _from_env(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: self._from_env(column) for name, column in value.items()}
+        if isinstance(value, Packed):
+            return Ragged.of(self._from_env(value.values), self._from_env(value.lengths))
+        return torch.as_tensor(value, device=self._device)
+
+
+def _zeroed(column: Any) -> Any:
+    """Put zeros in place of the numbers that are not finite."""
+    return column.nan_to_num(0, 0, 0) if isinstance(column, Tensor) and column.is_floating_point() else column
+
+
+def lost_numbers(ended: Columns) -> Tensor:
+    """Return the numbers of those among a turn's ended episodes that were lost, and are to be started again."""
+    return ended["number"][ended["end"] == End.LOST]

@@ -1,0 +1,128 @@
+"""What a collector has noted of its turns, and how that becomes a batch."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from triga import bad_values
+from triga.bad_values import Flaw
+from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable, TokenTable
+from triga.policy import Decisions
+from triga.ragged import Columns, Ragged, concat, offsets_of, segment_sum, take, with_same_columns
+
+_FORGOTTEN = -1
+_EPISODE_COLUMNS = ("number", "group", "task", "seed", "end", "bootstrap", "flaw", "length", "success")
+_NOT_MEASURES = (*_EPISODE_COLUMNS, "return", "slot", "turn", "key")
+
+
+@dataclass
+class TurnLog:
+    """What has been collected so far: a table for each turn, and never an object for each step."""
+
+    decisions: list[Columns] = field(default_factory=list)
+    inputs: list[Columns] = field(default_factory=list)
+    tokens: list[Columns] = field(default_factory=list)
+    """The sampler's outputs, end to end, with those of actions that never ran."""
+    episodes: list[Columns] = field(default_factory=list)
+    history: list[Columns] = field(default_factory=list)
+    """The chunks that have run, from which an episode that is left open can be replayed."""
+    count: int = 0
+    """The number of decisions so far, without those of episodes that were lost."""
+
+    def forget(self, numbers: Tensor) -> None:
+        """Strike out these episodes' decisions, by giving them a number that no episode has."""
+        self.count -= sum(int(torch.isin(table["number"], numbers).sum()) for table in self.decisions)
+        for table in filter(None, (*self.decisions, *self.history)):
+            table["number"] = table["number"].masked_fill(torch.isin(table["number"], numbers), _FORGOTTEN)
+
+    def add(self, outcomes: Columns, decisions: Decisions, *, train: bool) -> None:
+        """Note a turn's decisions as they are. `assemble` cuts off what never ran, for all turns at once."""
+        table = outcomes | {
+            "version": torch.full_like(outcomes["number"], decisions.version),
+            "tokens": decisions.lengths,
+        }
+        if train:
+            self.inputs.append(decisions.inputs)
+            self.tokens.append(decisions.tokens)
+            if decisions.tokens and isinstance(decisions.chunks, Tensor):
+                table["chunk"] = decisions.chunks
+        self.count += len(decisions.lengths)
+        self.decisions.append(table)
+
+    def remove(self, numbers: Tensor) -> "TurnLog":
+        """Move these training episodes, which have ended, into a log of their own. Forgotten decisions are dropped."""
+        removed, turns = TurnLog(), list(zip(self.decisions, self.inputs, self.tokens, strict=True))
+        every_number = torch.cat([table["number"] for table in self.decisions])
+        leaving = torch.isin(every_number, numbers)
+        staying = ~leaving & (every_number != _FORGOTTEN)
+        sizes = [len(table["number"]) for table in self.decisions]
+        self.decisions, self.inputs, self.tokens, self.count = [], [], [], 0
+        for log, chosen in ((removed, leaving), (self, staying)):
+            counts = segment_sum(chosen.long(), offsets_of(chosen.new_tensor(sizes, dtype=torch.int64))).tolist()
+            for turn, rows, count in zip(turns, chosen.split(sizes), counts, strict=True):
+                if count:
+                    log._add_rows(*turn, None if count == len(rows) else rows)
+
+        ended = concat(with_same_columns(self.episodes))
+        is_removed = torch.isin(ended["number"], numbers)
+        removed.episodes = [_with_known_measures(take(ended, is_removed))]
+        self.episodes = [] if is_removed.all() else [_with_known_measures(take(ended, ~is_removed))]
+        return removed
+
+    def _add_rows(self, decisions: Columns, inputs: Columns, tokens: Columns, rows: Tensor | None) -> None:
+        if rows is not None:
+            tokens = take(tokens, rows.repeat_interleave(decisions["tokens"]))
+            decisions, inputs = take(decisions, rows), take(inputs, rows)
+        self.decisions.append(decisions)
+        self.inputs.append(inputs)
+        self.tokens.append(tokens)
+        self.count += len(decisions["number"])
+
+
+def _with_known_measures(episodes: Columns) -> Columns:
+    """Leave out the measures that none of these episodes has."""
+    return {name: column for name, column in episodes.items() if name in _NOT_MEASURES or not column.isnan().all()}
+
+
+def assemble(log: TurnLog) -> Batch:
+    """Reorder the log from turn by turn to episode by episode."""
+    episodes, decisions = concat(with_same_columns(log.episodes)), concat(log.decisions)
+    episodes = take(episodes, episodes["number"].argsort())
+    sampled = {name: Ragged.of(column, decisions["tokens"]) for name, column in concat(log.tokens).items()}
+    order = decisions["number"].argsort(stable=True)
+    order = order[len(order) - log.count :]  # Forgotten decisions sort first.
+    decisions = take(decisions, order)
+    executed, tokens_per_action = decisions["executed"], decisions["tokens"] // decisions["rewards"].shape[1]
+    tokens = {name: column[order].head(tokens_per_action * executed).values for name, column in sampled.items()}
+    rewards = Ragged.from_padded(decisions["rewards"], executed).values
+    actions = Ragged.from_padded(decisions["chunk"], executed).values if "chunk" in decisions else None
+    num_decisions = decisions["number"].unique_consecutive(return_counts=True)[1]
+    batch = Batch(
+        episodes=EpisodeTable(
+            num_decisions=num_decisions,
+            total_reward=episodes["return"],
+            **{name: episodes[name] for name in _EPISODE_COLUMNS},
+            measures={name: column for name, column in episodes.items() if name not in _NOT_MEASURES},
+        ),
+        decisions=DecisionTable(executed, decisions["version"]),
+        actions=ActionTable(tokens_per_action.repeat_interleave(executed), rewards, actions),
+        tokens=TokenTable(tokens["logprob"], tokens.get("value"), tokens.get("version")) if tokens else None,
+        inputs=take(concat(log.inputs), order),
+    )
+    return _with_policy_flaws(batch, list(tokens.values()))
+
+
+def _with_policy_flaws(batch: Batch, token_outputs: list[Tensor]) -> Batch:
+    """Mark the episodes in which the policy gave a log-prob or a value that is not finite.
+
+    The policy saw only finite numbers, so an output that is not finite is its own flaw, whatever followed.
+    """
+    bootstrap = batch.episodes.bootstrap
+    if bad_values.seem_finite([bootstrap, *token_outputs]):
+        return batch
+    offsets = batch.offsets("episode")
+    bad_tokens = bad_values.nonfinite_rows(token_outputs, int(offsets[-1]), bootstrap.device)
+    flawed = (segment_sum(bad_tokens.long(), offsets) > 0) | ~bootstrap.isfinite()
+    episodes = replace(batch.episodes, flaw=batch.episodes.flaw.masked_fill(flawed, Flaw.POLICY))
+    return replace(batch, episodes=episodes)
