@@ -30,8 +30,15 @@ class SyntheticConfig(EnvConfig):
     step_s: float = 0.0
     """A step of task 0 takes this long, of task 1 twice, and of task 2 three times."""
     image_size: int = 0
+    gpu_call_s: float = 0.0
+    gpu_row_s: float = 0.0
+    """With these it stands for a simulator on a GPU, where a worker's collectors take turns."""
 
     builder = "synthetic:SyntheticBuilder"
+
+    @property
+    def uses_gpu(self) -> bool:
+        return bool(self.gpu_call_s or self.gpu_row_s)
 
 
 class SyntheticBuilder(EnvBuilder):
@@ -41,6 +48,7 @@ class SyntheticBuilder(EnvBuilder):
 
 class Synthetic:
     restarts = 0
+    _gpu = asyncio.Lock()
 
     def __init__(self, config: SyntheticConfig, slots: int) -> None:
         self._config, self._steps, self._tasks = config, np.zeros(slots, int), np.zeros(slots, int)
@@ -55,6 +63,9 @@ class Synthetic:
 
     async def step(self, slots: np.ndarray, chunks: np.ndarray) -> Step:
         await asyncio.sleep(self._config.step_s * (1 + self._tasks[slots].max()))
+        if self._config.uses_gpu:
+            async with self._gpu:
+                await asyncio.sleep(self._config.gpu_call_s + self._config.gpu_row_s * len(slots))
         self._steps[slots] += 1
         over = self._steps[slots] == self._config.steps
         end, ones = np.where(over, End.TERMINATED, End.OPEN), np.ones(len(slots), int)
@@ -73,7 +84,9 @@ class Synthetic:
 class SleeperConfig(MLPConfig):
     name: str = "sleeper"
     act_s: float = 0.0
+    act_row_s: float = 0.0
     score_s: float = 0.0
+    score_row_s: float = 0.0
 
     builder = "synthetic:SleeperBuilder"
 
@@ -90,7 +103,11 @@ class SleeperBuilder(MLPBuilder):
                 return {name: column for name, column in obs.items() if name != "instruction"}
 
             def predict(_, inputs: dict) -> Any:
-                time.sleep(self.settings.score_s if torch.is_grad_enabled() else self.settings.act_s)
+                times, rows = self.settings, len(inputs["state"])
+                if torch.is_grad_enabled():
+                    time.sleep(times.score_s + times.score_row_s * rows)
+                else:
+                    time.sleep(times.act_s + times.act_row_s * rows)
                 return super().predict(inputs)
 
         return Sleeper(self.settings, spec, critic=self.config.algorithm.critic)

@@ -61,6 +61,15 @@ def gpu_count() -> int:
     return len(list(takewhile(exists, map(str.strip, visible.split(",")))))  # CUDA stops at the first that does not
 
 
+def gpu_bytes() -> int:
+    """Return the memory of this machine's smallest NVIDIA GPU, or 0 if none reports any."""
+    if not gpu_count():
+        return 0
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    mebibytes = subprocess.run(query, capture_output=True, timeout=60).stdout.split()
+    return min((int(each) for each in mebibytes if each.isdigit()), default=0) * 2**20
+
+
 def without_expandable_segments() -> dict[str, str]:
     """Return the variables that turn on torch's expandable segments, with those turned off."""
     given = {name: os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")}

@@ -11,6 +11,9 @@ from triga_reasoning.config.text import LOGITS, CausalLMConfig, TextConfig
 
 log = logging.getLogger("triga.footprint")
 
+_BYTES_A_TOKEN = 24
+"""Its id, its log-prob, the version that sampled it, and its value."""
+
 
 def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
     """Estimate from a config.json in Llama's layout, dense or with experts. Return None for any other, or for none."""
@@ -51,6 +54,7 @@ def estimate(policy: CausalLMConfig, config: TextConfig) -> Footprint | None:
         tokens=tokens,
         activations_per_token=kept + logits,
         cache_per_decision=2 * keys * layers * tokens + 8 * vocabulary,
+        batch_bytes=config.rollout.groups * config.rollout.group_size * tokens * _BYTES_A_TOKEN,
         largest_tensor=0 if adapters else max(width * vocabulary, 2 * width * inner * experts),
         trains_only_adapters=bool(adapters),
         experts=layers * 3 * width * inner * experts,

@@ -1,6 +1,7 @@
 """Plans, and what `triga plan` prints. Nothing here starts a worker."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -196,7 +197,7 @@ def test_the_estimate_counts_a_full_size_models_parameters(text, architecture, s
     # Asleep, a rank's share of the weights and of Adam's two moments is on the host. Awake, it keeps that memory.
     asleep, awake = (estimate.memory(config, plan, size, "trainer", phase) for phase in ("collect", "train"))
     apart = replace(plan, sleepers=())
-    assert asleep.host == awake.host
+    assert awake.host - asleep.host == 2 * size.batch_bytes / 8
     assert awake.host - estimate.memory(config, apart, size, "trainer", "train").host == pytest.approx(
         12 * parameters / 8, rel=0.005
     )
@@ -280,3 +281,21 @@ def test_cores_follow_the_affinity_mask_and_the_cgroup(monkeypatch):
             machine.Path, "read_bytes", lambda path, q=quota: q.encode() if path.name == "cpu.max" else b""
         )
         assert machine.cpu_count() == count
+
+
+def test_the_plan_counts_each_copy_of_a_batch_where_it_lies():
+    config = recipes.load("maniskill_ppo_mlp", ["env.num_envs=64", "rollout.horizon=null", "rollout.groups=64"])
+    plan, size = place(config, Cluster(2, 4)), replace(builders.policy(config).footprint(), batch_bytes=80e9)
+
+    def added(role, phase, config=config):
+        with_batch, without = (
+            estimate.memory(config, plan, each, role, phase) for each in (size, replace(size, batch_bytes=0))
+        )
+        return (with_batch.host - without.host) / 1e9
+
+    lagging = replace(config, run=replace(config.run, max_lag=4))
+    assert [added("trainer", "train"), added("env", "collect"), added("env", "train", lagging)] == [20, 30, 40]
+    assert estimate.object_store_bytes(config, plan, size) == {0: 80e9, 1: 80e9}
+    assert re.search(
+        r"object store +80.0 +80.0 +80.0", "\n".join(estimate.table(estimate._memories(config, plan, size)))
+    )

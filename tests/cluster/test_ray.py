@@ -158,6 +158,16 @@ def test_roles_that_share_declared_gpus_on_an_existing_cluster(robot, declared, 
     assert "sleep" in {span["name"] for span in trace(tmp_path / "ray")["trainer 0"]}
 
 
+@pytest.mark.cluster
+def test_auto_runs_a_trial_that_leaves_no_mark_and_resumes_without_one(robot, declared, tmp_path):
+    settings = [robot, "optim.eps=1e-4", "placement=auto", "cluster.nodes=1", "cluster.gpus_per_node=2"]
+    said = run(tmp_path / "ray", *settings, env=declared)
+    assert "timing a trial" in said and "The fastest of 2 placements" in said
+    assert metrics(tmp_path / "ray") == close(train(tmp_path / "one", *settings[:2]))
+    said = run(tmp_path / "ray", *settings, "run.steps=5", env=declared)
+    assert "timing a trial" not in said and "The best is" in said and "from step" in said
+
+
 @pytest.mark.parametrize(
     ("address", "hint"), [("127.0.0.1:9", "nothing answers"), ("http://127.0.0.1:9", "ray job submit")]
 )

@@ -100,7 +100,7 @@ def test_ppo_reaches_the_goal_and_balances_the_pole(recipe, tmp_path):
 @pytest.mark.parametrize(("recipe", "success"), [("arithmetic_grpo_smollm", 0.85), ("maniskill_ppo_mlp", 0.9)])
 def test_lag_4_and_partial_rollouts_reach_what_lag_0_does(recipe, success, take_turns, tmp_path):
     """Partial rollouts are of whole episodes, so PushCube collects about as many steps without its horizon."""
-    whole = ["rollout.horizon=null", "rollout.groups=WHOLE"] if take_turns and "maniskill" in recipe else []
+    whole = ["rollout.horizon=null", "rollout.groups=50"] if take_turns and "maniskill" in recipe else []
     settings = ["run.max_lag=4", f"placement.take_turns={take_turns}", *whole]
     before, after = run(
         tmp_path, sys.executable, "-m", "triga", "train", recipe, *settings, advice=r"The \w+ is idle|The gap"

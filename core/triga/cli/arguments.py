@@ -97,8 +97,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_step(evaluate)
     add_overrides(evaluate)
     evaluate.set_defaults(run=lazy("evaluate", "triga.cli.evaluate"))
-    plan = commands.add_parser("plan", help="show where a recipe's workers would run, and the memory they need")
-    plan.add_argument("recipe", metavar="RECIPE")
+    plan = commands.add_parser(
+        "plan", help="show where a recipe's workers would run and the memory they need, or advise on a run's placement"
+    )
+    plan.add_argument("recipe", metavar="RECIPE|RUN")
     add_overrides(plan)
     plan.set_defaults(run=lazy("show_plan"))
     _add_deployment(commands)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from triga import builders
-from triga.cli import branching
+from triga.cli import branching, placing
 from triga.cluster import estimate, multinode
 from triga.config import Config, recipes
 from triga.config.overrides import sweep, typed_keys
@@ -36,8 +36,9 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
     with session(configs[0].cluster.wait_s) as cluster:
         if cluster is None:
             return
-        plans = [cluster.plan(config) for config in configs]
-        for number, (plan, config, variant, folder) in enumerate(zip(plans, configs, variants, folders, strict=True)):
+        for config in configs:
+            cluster.plan(config)
+        for number, (config, variant, folder) in enumerate(zip(configs, variants, folders, strict=True)):
             with folder.claim():
                 if multirun:
                     progress.say(f"Run {number + 1} of {len(configs)}: {' '.join(variant)}")
@@ -50,7 +51,9 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
                 for message in (*config.unused_keys(), *config.env.warnings(config)):
                     log.warning(message)
                 if folder.latest() != config.run.steps or folder.awaits_evaluation():
-                    launch = cluster.launcher(plan, folder)
+                    if config.placement.name == "auto":
+                        placing.choose(config, cluster, folder)
+                    launch = cluster.launcher(cluster.plan(config), folder)
                     from triga.runner import supervisor
 
                     supervisor.train(config, folder, launch)
@@ -70,6 +73,7 @@ def load(recipe: str, overrides: Sequence[str], fallback: Path, subfolder: str =
     def complete(config: Config) -> None:
         folder = RunFolder(Path(config.run.dir or fallback, subfolder))
         config.run.dir = str(folder.path)
+        placing.check(config, typed_keys(overrides))
         branching.look_at_source(config, folder, typed_keys(overrides))
 
     return resume.load(recipe, overrides, complete)
@@ -92,12 +96,19 @@ def _steps_for_epochs(config: Config, limited: bool) -> int:
 
 
 def show_plan(recipe: str, overrides: Sequence[str]) -> None:
+    """Print a recipe's plan, or for a run's folder, the placements that its trace recommends."""
+    if recipe not in recipes.shipped() and (folder := RunFolder(Path(recipe).expanduser())).is_run():
+        print(placing.advise(folder, overrides))
+        return
     config = recipes.build(recipe, overrides)
+    placing.check(config, typed_keys(overrides))
     branching.look_at_source(config, RunFolder(Path(config.run.dir)) if config.run.dir else None, typed_keys(overrides))
     recipes.validate(config)
     with ExitStack() as stack:
         plan = Session(stack).plan(config, hypothetical=True)
     print(estimate.describe(config, plan))
+    if config.placement.name == "auto":
+        print("\nplacement=auto chooses after a trial, when the run starts. This is the plan of placement=collocated.")
 
 
 def list_recipes() -> None:

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from triga import builders
 from triga.builders import Footprint
-from triga.cluster.placement import Plan, WorkerPlacement, spans
+from triga.cluster.placement import Plan, spans
 from triga.config import ROLES, Config
 from triga_envs import Spec
 from triga_envs.errors import counted
@@ -46,7 +46,8 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
     if role == "env":
         slots = math.ceil(config.slots / len(plan.by_role[role]))
         simulators = builders.env(config).host_bytes(slots, _CORES_A_WORKER)
-        return Memory(_CUDA_CONTEXT if on_gpu else 0, _PROCESS + simulators)
+        collected = _collector_bytes(config, plan, size, phase)
+        return Memory(_CUDA_CONTEXT if on_gpu else 0, _PROCESS + simulators + collected)
 
     precision = config.trainer.precision
     bytes_per_element = 2 if precision.endswith("16") or (precision == "auto" and on_gpu) else 4
@@ -66,7 +67,7 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
 
 
 def _engine_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes_per_element: int) -> _Needs:
-    shares_weights = plan.in_process and not config.run.max_lag
+    shares_weights = plan.in_process and not plan.overlaps(config)
     if shares_weights:  # Under mixed precision, it has a 16-bit copy of the weights that train.
         weights: float = bytes_per_element * size.trainable if bytes_per_element < 4 else 0
     else:
@@ -86,9 +87,30 @@ def _engine_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes
 def _trainer_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes_per_element: int) -> _Needs:
     rank = builders.trainer(config).rank_memory(size, len(plan.by_role["trainer"]), bytes_per_element)
     if phase == "train":
-        return _Needs(rank.device, rank.device_update, rank.host + rank.host_update + size.batch_bytes)
+        # A rank holds its share of the batch twice while it joins the collectors' parts.
+        share = 2 * size.batch_bytes / len(plan.by_role["trainer"])
+        return _Needs(rank.device, rank.device_update, rank.host + rank.host_update + share)
     sends_weights = phase == "sync" and not plan.in_process
     return _Needs(rank.device, _bucket_bytes(config, size) if sends_weights else 0, rank.host)
+
+
+def _collector_bytes(config: Config, plan: Plan, size: Footprint, phase: str) -> float:
+    """Return the frames and tokens that an env worker holds outside the object store.
+
+    Its share of a batch is there three times while it is put in order. Under lag, later steps' episodes wait beside it.
+    """
+    copies = 3 * (phase == "collect") + (config.run.max_lag if config.streams or plan.in_process else 0)
+    return copies * size.batch_bytes / len(plan.by_role["env"])
+
+
+def object_store_bytes(config: Config, plan: Plan, size: Footprint) -> dict[int, float]:
+    """Return what Ray's object store holds on each node: its collectors' share of the batches that are in use.
+
+    The last step's may not yet have been freed, and under a horizon `run.max_lag` more are collected ahead.
+    """
+    ahead = config.run.max_lag if plan.overlaps(config) and not config.streams else 0
+    each = 0 if plan.in_process else (2 + ahead) * size.batch_bytes / len(plan.by_role["env"])
+    return {node: each * count for node, count in Counter(placed.node for placed in plan.by_role["env"]).items()}
 
 
 def _bucket_bytes(config: Config, size: Footprint) -> float:
@@ -97,7 +119,12 @@ def _bucket_bytes(config: Config, size: Footprint) -> float:
 
 
 def _decisions_at_once(config: Config, plan: Plan) -> int:
-    return min(config.engine.batch_decisions, max(len(shard.slots) for shard in plan.env_shards))
+    """Return the most decisions in an engine's call. Under lag it merges those of all its collectors."""
+    by_engine: Counter[int] = Counter()
+    for shard in plan.env_shards:
+        so_far, slots = by_engine[shard.engine], len(shard.slots)
+        by_engine[shard.engine] = so_far + slots if config.streams else max(so_far, slots)
+    return min(config.engine.batch_decisions, max(by_engine.values()))
 
 
 def collecting_bytes(config: Config, plan: Plan, spec: Spec) -> float:
@@ -121,12 +148,12 @@ def describe(config: Config, plan: Plan) -> str:
         gpus += " each"
     runtime = "in one process" if plan.in_process else "on Ray"
     title = f"placement={config.placement.name} on {counted(cluster.nodes, 'node')} with {gpus}, {runtime}."
-    sections = [[title], _table(_placement_rows(plan)), list(_timing(config, plan)), _table(_batches(config, plan))]
+    sections = [[title], table(_placement_rows(plan)), list(_timing(config, plan)), table(_batches(config, plan))]
     if size is None:
         sections.append([f"Memory is not estimated: the size of policy={config.policy.name} could not be read."])
     else:
         parameters = f"{size.trainable / 1e6:,.2f} M trainable and {size.frozen / 1e6:,.0f} M frozen parameters"
-        sections.append([f"Estimated GB a worker, for about {parameters}:", *_table(_memories(config, plan, size))])
+        sections.append([f"Estimated GB a worker, for about {parameters}:", *table(_memories(config, plan, size))])
         if config.engine.standalone:
             sections[-1].append("The engine's is the least. It fills engine.memory_fraction of a GPU with its cache.")
         advice = "To need less: more ranks, offloading, trainer.microbatch_tokens, engine.batch_decisions."
@@ -158,8 +185,11 @@ def _placement_rows(plan: Plan) -> Iterator[Sequence[str]]:
 
 
 def _timing(config: Config, plan: Plan) -> Iterator[str]:
-    if config.run.max_lag:
-        yield f"Collection overlaps training, at most {counted(config.run.max_lag, 'version')} behind."
+    behind = f"at most {counted(config.run.max_lag, 'version')} behind"
+    if plan.overlaps(config):
+        yield f"Collection overlaps training, {behind}."
+    elif config.streams:
+        yield f"Collection and training take turns. Open episodes pause for the trainer, and are {behind}."
     elif plan.sleepers and not plan.in_process:
         yield f"Collection and training take turns. Asleep in the other's phase: {', '.join(plan.sleepers)}."
     else:
@@ -168,9 +198,11 @@ def _timing(config: Config, plan: Plan) -> Iterator[str]:
     if plan.in_process:
         rounded = bool(plan.by_role["engine"][0].gpus) and config.trainer.precision != "float32"
         copy = ", and keeps a 16-bit copy of those that train" if rounded and config.policy.compile is not False else ""
-        yield f"The engine {'copies' if config.run.max_lag else 'shares'} the trainer's weights{copy}."
+        yield f"The engine {'copies' if plan.overlaps(config) else 'shares'} the trainer's weights{copy}."
         return
-    for shared, means in ((True, "CUDA IPC, from the trainer rank on their GPU"), (False, "broadcast, from trainer 0")):
+    senders = spans(sorted({route.trainer for route in plan.routes if not route.shared}))
+    ways = {True: "CUDA IPC, from the trainer rank on their GPU", False: f"broadcast, from trainer {senders}"}
+    for shared, means in ways.items():
         if ranks := sorted(rank for route in plan.routes if route.shared == shared for rank in route.engines):
             yield f"Weights reach engine {spans(ranks)} by {means}."
     engines = len(plan.by_role["engine"])
@@ -201,32 +233,53 @@ def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
     yield "a micro-batch", f"{tokens}{model}"
 
 
-def _memories(config: Config, plan: Plan, size: Footprint) -> Iterator[Sequence[str]]:
+def fullest_gpu(config: Config, plan: Plan, size: Footprint) -> float:
+    """Estimate the most bytes that any GPU holds, in any phase."""
+    return max(_fullest_gpus(plan, _needs(config, plan, size)))
+
+
+def _needs(config: Config, plan: Plan, size: Footprint) -> dict[str, list[Memory]]:
+    """Return what a worker of each role needs in each phase."""
     needs = {role: [memory(config, plan, size, role, phase) for phase in PHASES] for role in ROLES}
-    if config.run.max_lag:  # the phases overlap
-        needs = {role: [Memory(*map(max, *row))] * len(PHASES) for role, row in needs.items()}
+    if plan.overlaps(config):
+        return {role: [Memory(*map(max, *row))] * len(PHASES) for role, row in needs.items()}
+    return needs
+
+
+def _fullest_gpus(plan: Plan, needs: Mapping[str, Sequence[Memory]]) -> Iterator[float]:
+    """Yield the fullest GPU's bytes in each phase."""
+    for phase in range(len(PHASES)):
+        totals: dict[tuple[int, int], float] = defaultdict(float)
+        for placed in plan.workers:
+            for device in placed.devices:
+                totals[device] += needs[placed.role][phase].gpu
+        yield max(totals.values(), default=0)
+
+
+def _memories(config: Config, plan: Plan, size: Footprint) -> Iterator[Sequence[str]]:
+    needs, stored = _needs(config, plan, size), object_store_bytes(config, plan, size)
     yield "", *(f"{phase} GPU" for phase in PHASES), *(f"{phase} host" for phase in PHASES)
     for role, row in needs.items():
         yield role, *(_gb(need.gpu) for need in row), *(_gb(need.host) for need in row)
 
-    def fullest(places: Sequence[tuple[object, WorkerPlacement]], kind: str, phase: int) -> str:
-        totals: Counter[object] = Counter()
-        for place, placed in places:
-            totals[place] += getattr(needs[placed.role][phase], kind)
-        return _gb(max(totals.values(), default=0))
+    def fullest_node(phase: int) -> float:
+        totals = defaultdict(float, stored)
+        for placed in plan.workers:
+            totals[placed.node] += needs[placed.role][phase].host
+        return max(totals.values())
 
-    gpus = [(device, placed) for placed in plan.workers for device in placed.devices]
-    nodes = [(placed.node, placed) for placed in plan.workers]
     blank = [""] * len(PHASES)
-    yield "the fullest GPU", *(fullest(gpus, "gpu", phase) for phase in range(len(PHASES))), *blank
-    yield "the fullest node", *blank, *(fullest(nodes, "host", phase) for phase in range(len(PHASES)))
+    if any(stored.values()):
+        yield "a node's object store", *blank, *[_gb(max(stored.values()))] * len(PHASES)
+    yield "the fullest GPU", *map(_gb, _fullest_gpus(plan, needs)), *blank
+    yield "the fullest node", *blank, *(_gb(fullest_node(phase)) for phase in range(len(PHASES)))
 
 
 def _gb(amount: float) -> str:
     return f"{amount / 1e9:.1f}" if amount else "-"
 
 
-def _table(rows: Iterator[Sequence[str]]) -> list[str]:
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
     cells = list(rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]

@@ -125,7 +125,10 @@ def place(config: Config, cluster: Cluster) -> Plan:
         all(len(by_role[role]) == 1 and by_role[role][0].node == 0 for role in ROLES)
         and (trainer.gpus == engine.gpus == (0,) or not (trainer.gpus or engine.gpus))
         and env.gpus in ((), trainer.gpus)
-        and (bool(trainer.gpus) or (config.placement.name in ("single", "collocated") and not any(given.values())))
+        and (
+            bool(trainer.gpus)
+            or (config.placement.name in ("single", "collocated", "auto") and not any(given.values()))
+        )
         and not (config.placement.take_turns or config.trainer.standalone or config.engine.standalone)
     )
     # On a CPU the engine and the simulators want the same cores, so overlapping them would only halve the batches.
@@ -136,14 +139,17 @@ def place(config: Config, cluster: Cluster) -> Plan:
 
 
 def _preset(config: Config, cluster: Cluster, env_on_gpu: bool) -> dict[str, str]:
-    """Return each role's devices under the named placement, written as in `placement.trainer=0-3`."""
+    """Return each role's devices under the named placement, written as in `placement.trainer=0-3`.
+
+    Until `auto` has made its choice, it stands for `collocated`.
+    """
     name, width, total = config.placement.name, config.engine.tensor_parallel, cluster.gpus
     if not total:
         return dict.fromkeys(ROLES, "cpu" if name == "single" else f"cpu:{cluster.nodes}")
     if name == "single":
         return {"trainer": "0", "engine": f"0-{width - 1}", "env": "0"}
     every = f"0-{total - 1}"
-    if name == "collocated" or (name == "hybrid" and not env_on_gpu):
+    if name in ("collocated", "auto") or (name == "hybrid" and not env_on_gpu):
         return dict.fromkeys(ROLES, every)
 
     # Engines come first, so that their tensor-parallel groups line up with the nodes.

@@ -269,6 +269,11 @@ class Config:
     it keep their values."""
 
     @property
+    def streams(self) -> bool:
+        """Whether collectors take their groups from a queue, and not a batch at a time."""
+        return self.run.max_lag > 0 and not self.rollout.horizon
+
+    @property
     def slots(self) -> int:
         return self.env.num_envs or self.rollout.groups * self.rollout.group_size
 

@@ -97,6 +97,11 @@ def validate(config: Config) -> None:
     eval_sets.configs(config)
 
 
+def validate_ranges(config: Config) -> None:
+    """Check each value alone, which needs none of the files that the settings name."""
+    _raise(list(validate_values(config)))
+
+
 def validate_environment(config: Config) -> None:
     """Check only what it takes to run the environment, for a command that builds no policy."""
     _raise(list(validate_values(config)) or [*config.validate_evaluation(), *config.env.validate(config)])

@@ -36,7 +36,8 @@ class RunConfig:
     eval_every: Natural = 10
     """The number of steps between evaluations, besides those at step 0 and at the last step. 0 turns them all off."""
     max_lag: Natural = 0
-    """How many weight versions collection may trail training by. At 0 the two take turns, and from 1 they overlap."""
+    """How many weight versions older than the trainer's a token may be. At 0 a run is reproducible. From 1, no step
+    waits for a slow episode until it is due, and collection overlaps training where the two share no GPU."""
     max_restarts: Natural = 3
     """How many times in a row the run may start again from its last checkpoint, after a worker dies, hangs or runs out
     of memory. The count starts afresh once the run has saved a later step."""
@@ -75,7 +76,7 @@ class PlacementConfig:
     GPU."""
 
 
-PLACEMENTS = ("single", "collocated", "disaggregated", "hybrid")
+PLACEMENTS = ("single", "collocated", "disaggregated", "hybrid", "auto")
 
 
 @dataclass
@@ -84,6 +85,8 @@ class ClusterConfig:
     """The number of nodes to use. Unset, all of the cluster's are used."""
     gpus_per_node: Annotated[int | None, within(0, 2**7)] = None
     """The number of GPUs to use in each node. Unset, all are used."""
+    gpu_gb: Annotated[float | None, within(1)] = None
+    """The memory of one GPU, in which the choice of `placement=auto` has to fit. Unset, this machine's GPUs tell."""
     wait_s: Positive = 600.0
     """The seconds that nodes may take to join the job, or that a cluster may take to scale up."""
 

@@ -95,7 +95,7 @@ class Runner:
         start = resumed or Position(0)
         self._outputs.display.start_clock()
         watchdog.grace_s = run.stop_grace_s
-        kind = StreamingPipeline if run.max_lag and not self._config.rollout.horizon else OrderedPipeline
+        kind = StreamingPipeline if self._config.streams else OrderedPipeline
         pipeline: Pipeline = kind(self._config, self._folder, self._runtime, start.step, start.cursor)
         with closing(pipeline):
             for step in range(start.step + 1, run.steps + 1):

@@ -35,7 +35,7 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
     heartbeats: dict[str, Callable[[], Awaitable[Heartbeat]]] = {
         f"{role} 0": partial(Local(tracer).call, Tracer.heartbeat) for role, tracer in tracers.items()
     }
-    monitor, overlap = Monitor(config.run, heartbeats), plan.overlaps(config)
+    monitor, overlap = Monitor(config.run, heartbeats, plan.cluster), plan.overlaps(config)
     async with AsyncExitStack() as stack, monitor.watching():
         gpu = bool(plan.by_role["env"][0].gpus)
         envs = await roles.start_envs(config, plan.env_shards, cpu_count(), gpu, tracers["env"], stack)

@@ -7,8 +7,10 @@ import os
 import statistics
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import asdict
 from pathlib import Path
 
+from triga.cluster.placement import Cluster
 from triga.config import RunConfig
 from triga.runtime.trace import Heartbeat, Tracer
 from triga_envs.errors import Fault
@@ -23,11 +25,17 @@ _STARTING_PATIENCE = 10
 class Monitor:
     """`workers` are named like "trainer 0". The runner's own phases go to `tracer`."""
 
-    def __init__(self, config: RunConfig, workers: Mapping[str, Callable[[], Awaitable[Heartbeat]]]) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        workers: Mapping[str, Callable[[], Awaitable[Heartbeat]]],
+        cluster: Cluster | None = None,
+    ) -> None:
         self._config, self._workers = config, workers
         self.tracer = Tracer()
         self._ids = {name: number for number, name in enumerate(["runner", *workers], 1)}
-        self._events = [
+        self._events = [{"ph": "M", "name": "cluster", "pid": 1, "args": asdict(cluster)}] if cluster else []
+        self._events += [
             {"ph": "M", "name": "process_name", "pid": n, "args": {"name": w}} for w, n in self._ids.items()
         ]
         self._latest: dict[str, Heartbeat] = {}
@@ -101,7 +109,8 @@ class Monitor:
     def _absorb(self, name: str, heartbeat: Heartbeat) -> None:
         for span in heartbeat.closed:
             times = {"ts": round(span.start * 1e6), "dur": round(span.seconds * 1e6)}
-            self._events.append({"ph": "X", "name": span.name, "pid": self._ids[name], "tid": span.lane, **times})
+            event = {"ph": "X", "name": span.name, "pid": self._ids[name], "tid": span.lane, **times}
+            self._events.append(event | {"args": {"rows": span.rows}} if span.rows else event)
         for warning in heartbeat.warnings:
             if warning not in self._warned:  # the workers of a role all say the same
                 self._warned.add(warning)

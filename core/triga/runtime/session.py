@@ -36,7 +36,11 @@ class Session:
         self._connected = False
 
     def plan(self, config: Config, *, hypothetical: bool = False) -> Plan:
-        """Plan for `config.cluster`, filled in from the real cluster. A `hypothetical` one may be larger than that."""
+        plan = place(config, self.cluster(config, hypothetical=hypothetical))
+        return replace(plan, in_process=False) if self._address else plan
+
+    def cluster(self, config: Config, *, hypothetical: bool = False) -> Cluster:
+        """Return `config.cluster`, filled in from the real cluster. A `hypothetical` one may be larger than that."""
         if not hypothetical:
             config.engine.require()
             config.trainer.require()
@@ -60,8 +64,7 @@ class Session:
                 )
             if gpus > found.gpus_per_node:
                 raise UserError(f"cluster.gpus_per_node={gpus}, but this machine has {found.gpus_per_node}.")
-        plan = place(config, cluster)
-        return replace(plan, in_process=False) if self._address else plan
+        return cluster
 
     def launcher(self, plan: Plan, folder: RunFolder) -> "Launcher":
         if plan.in_process:

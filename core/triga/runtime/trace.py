@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -13,8 +13,14 @@ from triga_envs.errors import RunError, exited
 
 T = TypeVar("T")
 
-_MOST_SPANS = 5000
+MOST_SPANS = 5000
 """The most spans of one name in a worker's trace. Later ones still count as busy time."""
+_ROWS: dict[str, Callable[[Sequence[Any]], int]] = {
+    **dict.fromkeys(("step", "demonstrate"), lambda arguments: len(arguments[0])),
+    **dict.fromkeys(("act", "submit", "encode"), lambda arguments: len(arguments[1])),
+    "train_step": lambda arguments: len(arguments[0].decisions),
+}
+"""How many decisions a call is about, for the methods of an environment, an engine and a trainer that do the work."""
 
 
 class Span(NamedTuple):
@@ -24,6 +30,7 @@ class Span(NamedTuple):
     start: float
     """When it began, in seconds since the epoch."""
     seconds: float
+    rows: int = 0
 
 
 class Heartbeat(NamedTuple):
@@ -48,7 +55,7 @@ class Tracer:
         self._epoch = time.time() - self._clock
 
     @contextmanager
-    def span(self, name: str) -> Iterator[None]:
+    def span(self, name: str, rows: int = 0) -> Iterator[None]:
         with self._lock:
             lane, start = next(n for n in itertools.count() if n not in self._open), self._tick()
             self._open[lane] = (name, start)
@@ -59,8 +66,8 @@ class Tracer:
                 seconds = self._tick() - start
                 del self._open[lane]
                 self._counts[name] += 1
-                if self._counts[name] <= _MOST_SPANS:
-                    self._closed.append(Span(name, lane, self._epoch + start, seconds))
+                if self._counts[name] <= MOST_SPANS:
+                    self._closed.append(Span(name, lane, self._epoch + start, seconds, rows))
 
     def watch(self, target: T) -> T:
         """Return the target, with a span around each call of a method."""
@@ -87,20 +94,24 @@ class _Watched:
         member = getattr(self._target, name)
 
         async def awaited(*args: Any, **kwargs: Any) -> Any:
-            with self._call(name):
+            with self._call(name, args):
                 return await member(*args, **kwargs)
+
+        def called(*args: Any, **kwargs: Any) -> Any:
+            with self._call(name, args):
+                return member(*args, **kwargs)
 
         if inspect.iscoroutinefunction(member):
             return awaited
-        return self._call(name)(member) if inspect.ismethod(member) else member
+        return called if inspect.ismethod(member) else member
 
     @contextmanager
-    def _call(self, name: str) -> Iterator[None]:
+    def _call(self, name: str, arguments: Sequence[Any]) -> Iterator[None]:
         """Put a span around one call, and turn a `sys.exit` inside it into an error.
 
         A user's policy or loss runs inside these calls, and must not end the process.
         """
-        with self._tracer.span(name):
+        with self._tracer.span(name, _ROWS[name](arguments) if name in _ROWS else 0):
             try:
                 yield
             except SystemExit as request:

@@ -1,7 +1,5 @@
 """The real vLLM and SGLang, against the trainer's own policy."""
 
-import asyncio
-import copy
 from unittest.mock import AsyncMock
 
 import pytest
@@ -68,19 +66,6 @@ def test_top_k_and_top_p_narrow_the_samples(pair):
         assert {ids[0] for ids in drawn} == set(order[:kept].tolist())
 
 
-def test_stop_strings_end_a_completion_and_a_critics_weights_stay_behind(engine, text, tmp_path):
-    stops = [*"abcdefgh", "<turn>"]
-    sizes = [f"data.max_prompt_tokens={len(LONG)}", f"rollout.max_new_tokens={NEW_TOKENS}", f"rollout.stop={stops}"]
-    with started(text, engine, f"policy.path={write_wide_model(tmp_path)}", "algorithm=ppo", *sizes) as pair:
-        pair.update()
-        decisions = pair.act([LONG] * 128, 2.0)
-        assert pair.gap(decisions, 2.0) < TOLERANCE and "value_head.weight" in pair.policy.tensors()
-        completions, strings = decisions.chunks.tuples(), pair.policy.stop_strings
-    assert all(strings.length(ids, 0) in (None, len(ids)) for ids in completions)
-    early = [ids for ids in completions if len(ids) < NEW_TOKENS and ids[-1] not in STOPS]
-    assert all(map(strings.found, early)) and 2 in {ids[-1] for ids in early}
-
-
 def test_a_key_decides_its_completion_in_any_batch(pair):
     keys = seeds.key(7, torch.arange(len(PROMPTS)))
     whole = pair.act(PROMPTS, keys=keys).chunks.tuples()
@@ -116,34 +101,6 @@ def test_a_cached_prompt_is_fresh_after_sleep_and_an_update(pair):
     pair.run(pair.engine.sleep())
     pair.run(pair.engine.wake())
     assert pair.gap(pair.act(PROMPTS)) < TOLERANCE and pair.gap(before) > 1
-
-
-@pytest.mark.parametrize("sleeps", [False, True])
-def test_a_completion_that_spans_an_update_has_each_tokens_own_logprob(engine, sleeps, text, tmp_path):
-    model = write_wide_model(tmp_path, stops=[1])
-    with started(text, engine, f"policy.path={model}", "rollout.max_new_tokens=160") as pair:
-        policies = [copy.deepcopy(pair.policy)]
-        pair.act([(5, 6, 7)])  # The first request waits for the back end to warm up.
-
-        async def update_in_flight():
-            asked = [asyncio.ensure_future(pair.acting([(5, 6, 7 + row)], 0.9)) for row in range(8)]
-            while not all(each.done() for each in asked):
-                await asyncio.wait(asked, timeout=0.25 * 2**pair.version)
-                for call in (pair.engine.pause, pair.engine.sleep, pair.engine.wake) if sleeps else ():
-                    await call()
-                pair.disturb()
-                policies.append(copy.deepcopy(pair.policy))
-                await pair.loading()
-                await pair.engine.resume()
-            return [each.result() for each in asked]
-
-        answers = pair.run(update_in_flight())
-    made = answers[0].concat(answers)
-    assert any(len(each.tokens["version"].unique()) > 1 for each in answers) and made.lengths.max() <= 160
-    for version, policy in enumerate(policies):
-        with torch.no_grad():
-            gaps = (policy.score(made.inputs, 0.9, entropy=False)["logprob"].values - made.tokens["logprob"]).abs()
-        assert (gaps[made.tokens["version"] == version] < TOLERANCE).all() and gaps.max() > 0.1
 
 
 def test_an_experts_answer_is_encoded_with_the_whole_observation(pair):

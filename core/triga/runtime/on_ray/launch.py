@@ -38,7 +38,7 @@ async def launch(
         reserve(plan, config, folder.path, check, ranked=ranked) as reservation,
         spawn_workers(plan, config, reservation, folder.logs) as workers,
     ):
-        monitor = Monitor(config.run, {worker.name: worker.heartbeat for worker in workers.values()})
+        monitor = Monitor(config.run, {worker.name: worker.heartbeat for worker in workers.values()}, plan.cluster)
         try:
             async with monitor.watching():
                 yield await _start(plan, config, workers, monitor)

@@ -1,0 +1,85 @@
+"""`placement=auto`, and the same advice from a finished run."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from triga.cluster import choice
+from triga.cluster.costs import Costs
+from triga.cluster.placement import Cluster
+from triga.config import ROLES, Config, recipes
+from triga.run import progress
+from triga.run.folder import RunFolder
+from triga.runtime.measured_costs import Trace
+from triga.runtime.session import Session
+from triga_envs.errors import UserError
+from triga_envs.machine import gpu_bytes
+
+_FREE_SETTINGS = ("cluster.", "run.max_lag")
+"""The settings that may differ from a run's, without changing what its calls cost."""
+
+
+def check(config: Config, typed: Collection[str]) -> None:
+    if config.placement.name == "auto":
+        for key in (*ROLES, "take_turns"):
+            if f"placement.{key}" in typed:
+                raise UserError(
+                    f"placement=auto places every role itself. Leave out placement.{key}, or placement=auto."
+                )
+
+
+def choose(config: Config, session: Session, folder: RunFolder) -> None:
+    """Replace `placement=auto` by the placement that is predicted to be the fastest."""
+    cluster = session.cluster(config)
+    options = choice.candidates(_with_gpu_memory(config), cluster)
+    if len(options) == 1:
+        progress.say(f"placement=auto: there is only {options[0].settings} to choose.")
+        config.placement = options[0].placement
+        return
+    costs = _costs_so_far(folder) or _try(config, options[0], session, folder)
+    ranked = choice.rank(config, options, costs)
+    progress.say(choice.explain(config, costs, ranked))
+    config.placement = ranked[0][0].placement
+
+
+def advise(folder: RunFolder, overrides: Sequence[str]) -> str:
+    """Return the advice that a run's trace gives, for its own cluster or for the one that `overrides` describe."""
+    if others := [override for override in overrides if not override.startswith(_FREE_SETTINGS)]:
+        raise UserError(
+            f"{others[0]} could change what the run's calls cost. With a run's folder, only cluster.* and run.max_lag "
+            f"may be given. To plan other settings, name {folder.config_file}."
+        )
+    trace = Trace(folder.trace_file)
+    costs = trace.costs(recipes.build(str(folder.config_file)))
+    config = recipes.build(str(folder.config_file), overrides)
+    recipes.validate_ranges(config)
+    asked, ran_on = config.cluster, trace.cluster
+    gpus = ran_on.gpus_per_node if asked.gpus_per_node is None else asked.gpus_per_node
+    options = choice.candidates(_with_gpu_memory(config), Cluster(asked.nodes or ran_on.nodes, gpus))
+    return choice.explain(config, costs, choice.rank(config, options, costs))
+
+
+def _with_gpu_memory(config: Config) -> Config:
+    config.cluster.gpu_gb = config.cluster.gpu_gb or gpu_bytes() / 1e9 or None
+    return config
+
+
+def _costs_so_far(folder: RunFolder) -> Costs | None:
+    """Return the costs that a resumed run's own trace shows, if it shows any."""
+    if folder.latest() is None:
+        return None
+    try:
+        return Trace(folder.trace_file).costs(recipes.build(str(folder.config_file)))
+    except UserError:
+        return None
+
+
+def _try(config: Config, candidate: choice.Candidate, session: Session, folder: RunFolder) -> Costs:
+    from triga.runner import trial
+
+    progress.say(f"placement=auto: timing a trial of two and a half steps, with {candidate.settings}.")
+    tried = replace(config, placement=candidate.placement, run=replace(config.run, max_lag=0))
+    with TemporaryDirectory(prefix="triga_trial_") as scratch:
+        trial.write_trace(tried, session.launcher(session.plan(tried), folder), path := Path(scratch, "trace.json"))
+        return Trace(path).costs(tried)
