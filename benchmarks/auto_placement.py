@@ -3,7 +3,7 @@
 usage: .venv/bin/python benchmarks/auto_placement.py [simulator|engine|trainer ...] [--gpus N]
 
 The workers are real ones on Ray, whose GPUs are only declared. Each call sleeps for a fixed time and a time for each
-decision, and the role that the workload is named after has the most work.
+decision, while it holds its GPU. The role that the workload is named after has the most work.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from triga.cluster.placement import Cluster
 from triga.config import recipes
 from triga.run.folder import RunFolder
 
-SIZES = ["rollout.groups=48", "env.steps=4", "run.steps=4", "run.max_lag=1", "trainer.microbatch_tokens=100000"]
+SIZES = ["rollout.groups=48", "env.steps=4", "run.steps=5", "run.max_lag=1", "trainer.microbatch_tokens=100000"]
 TIMES = ("env.gpu_call_s", "env.gpu_row_s", "policy.act_s", "policy.act_row_s", "policy.score_s", "policy.score_row_s")
 WORKLOADS = {
     "simulator": (0.05, 0.03, 0.05, 0.002, 0.2, 0.003),

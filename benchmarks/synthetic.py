@@ -4,8 +4,11 @@
 """
 
 import asyncio
+import fcntl
 import io
 import json
+import os
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +26,16 @@ from triga_envs import End, Packed, Spec, Starts, Step
 TASKS = 3
 
 
+def occupy_gpu(seconds: float) -> None:
+    """Sleep. Workers on one declared GPU do so in turn, as they would compute in turn on a real one."""
+    if not (gpu := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        time.sleep(seconds)
+        return
+    with Path(tempfile.gettempdir(), f"triga_synthetic_gpu_{gpu}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        time.sleep(seconds)
+
+
 @dataclass
 class SyntheticConfig(EnvConfig):
     name: str = "synthetic"
@@ -32,7 +45,7 @@ class SyntheticConfig(EnvConfig):
     image_size: int = 0
     gpu_call_s: float = 0.0
     gpu_row_s: float = 0.0
-    """With these it stands for a simulator on a GPU, where a worker's collectors take turns."""
+    """With these it stands for a simulator on a GPU."""
 
     builder = "synthetic:SyntheticBuilder"
 
@@ -48,7 +61,6 @@ class SyntheticBuilder(EnvBuilder):
 
 class Synthetic:
     restarts = 0
-    _gpu = asyncio.Lock()
 
     def __init__(self, config: SyntheticConfig, slots: int) -> None:
         self._config, self._steps, self._tasks = config, np.zeros(slots, int), np.zeros(slots, int)
@@ -64,8 +76,7 @@ class Synthetic:
     async def step(self, slots: np.ndarray, chunks: np.ndarray) -> Step:
         await asyncio.sleep(self._config.step_s * (1 + self._tasks[slots].max()))
         if self._config.uses_gpu:
-            async with self._gpu:
-                await asyncio.sleep(self._config.gpu_call_s + self._config.gpu_row_s * len(slots))
+            await asyncio.to_thread(occupy_gpu, self._config.gpu_call_s + self._config.gpu_row_s * len(slots))
         self._steps[slots] += 1
         over = self._steps[slots] == self._config.steps
         end, ones = np.where(over, End.TERMINATED, End.OPEN), np.ones(len(slots), int)
@@ -105,9 +116,9 @@ class SleeperBuilder(MLPBuilder):
             def predict(_, inputs: dict) -> Any:
                 times, rows = self.settings, len(inputs["state"])
                 if torch.is_grad_enabled():
-                    time.sleep(times.score_s + times.score_row_s * rows)
+                    occupy_gpu(times.score_s + times.score_row_s * rows)
                 else:
-                    time.sleep(times.act_s + times.act_row_s * rows)
+                    occupy_gpu(times.act_s + times.act_row_s * rows)
                 return super().predict(inputs)
 
         return Sleeper(self.settings, spec, critic=self.config.algorithm.critic)

@@ -147,7 +147,11 @@ class PolicyBuilder(Builder[PolicySettings]):
 
     @staticmethod
     def workload(inputs: Columns) -> Workload:
-        """Estimate what training on each decision costs, in a worker with no policy. By default all cost alike."""
+        """Estimate what training on each decision costs, in a worker with no policy.
+
+        On Ray this divides the decisions among the ranks. By default all cost alike, and none continues another, so
+        override it along with `Policy.cost` or `Policy.continues`.
+        """
         from triga.ragged import size
         from triga.training import split
 

@@ -95,10 +95,10 @@ class Spec:
     """What each dimension of an action is. Empty if the environment does not say."""
     subsets: Sequence[tuple[str, ...]] = ()
     """For each task, the names under which its results are also reported, such as its data file. Empty for none."""
-    lanes: Sequence[range] = ()
-    """Runs of slots that can each be called while a call on another is under way. Empty if calls must take turns."""
     repeats: Mapping[int, int] = field(default_factory=dict)
     """Each held-out task that only repeats an earlier one, with that one. Its episodes are further attempts at it."""
+    lanes: Sequence[range] = ()
+    """Runs of slots that can each be called while a call on another is under way. Empty if calls must take turns."""
 
     def names(self, what: str) -> list[str]:
         """Return a name for each number of the `state` or of an `action`. Those that have none are numbered."""

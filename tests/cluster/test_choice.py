@@ -3,12 +3,14 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common import train
+from test_runtime import spy
 from triga import UserError
 from triga.cli import commands
 from triga.cluster import choice
@@ -16,7 +18,11 @@ from triga.cluster.costs import CallCost, Costs, predict
 from triga.cluster.placement import Cluster, place
 from triga.config import recipes
 from triga.run.folder import RunFolder
+from triga.runner import trial
+from triga.runtime import local
 from triga.runtime.measured_costs import Trace
+from triga.training.torch_trainer import TorchTrainer
+from walk import InlineEnv
 
 FREE = CallCost(0, 0)
 COSTS = Costs(FREE, FREE, FREE, collected=640, trained=640, occupancy=1, sync_s=0, switch_s=0)
@@ -114,6 +120,7 @@ def test_costs_are_read_from_a_trace(tmp_path):
         for rows in (64, 16):
             call(2, "act", slowness * (2 + rows / 8), rows)
             call(1, "step", slowness * (1 + rows / 4), rows)
+        call(0, "collected", 0, 80)
         call(3, "train_step", slowness * 40, 80)
         call(2, "load", slowness * 3)
         events.append({"ph": "X", "name": "step", "pid": 0, "ts": began * 1e6, "dur": (clock - began) * 1e6})
@@ -122,7 +129,35 @@ def test_costs_are_read_from_a_trace(tmp_path):
     costs = Trace(tmp_path / "trace.json").costs(pushing("env.shards=1"))
     assert [*costs.env, *costs.engine, *costs.trainer] == pytest.approx([1, 1 / 4, 2, 1 / 8, 0, 1 / 2])
     assert (costs.collected, costs.trained, costs.occupancy) == (80, 80, 80 / 128)
-    assert (costs.sync_s, costs.turn_s) == pytest.approx((3, 6 * 0.125 / 2))
+    assert (costs.sync_s, costs.turn_s) == pytest.approx((3, 7 * 0.125 / 2))
+
+
+@pytest.mark.parametrize("settings", [["algorithm=ppo", "rollout.horizon=6", "env.num_envs=8"], ["algorithm=dapo"]])
+def test_a_trial_counts_a_whole_step_and_trains_on_it_whatever_the_rewards(settings, robot, tmp_path, monkeypatch):
+    step, updates = InlineEnv.step, []
+
+    async def unrewarded(env, slots, chunks):
+        taken = await step(env, slots, chunks)
+        return taken._replace(rewards=0 * taken.rewards)
+
+    monkeypatch.setattr(InlineEnv, "step", unrewarded)
+    spy(monkeypatch, TorchTrainer, "train_step", lambda trainer, batch, step: updates.append(batch))
+    config = recipes.load(str(robot), settings)
+    trial.write_trace(config, partial(local.launch, place(config, Cluster(1, 0))), tmp_path / "trace.json")
+    costs = Trace(tmp_path / "trace.json").costs(config)
+    assert costs.trained == len(updates[-1].decisions) and updates[-1].actions.reward.std() > 0
+    if config.rollout.horizon:
+        assert (costs.collected, costs.occupancy) == (costs.trained, 1)
+    else:
+        assert costs.collected > costs.trained and len(updates[-1].episodes.group.unique()) == config.rollout.groups
+
+
+def test_a_run_with_lag_shows_its_steps_size_and_its_tail(robot, tmp_path, monkeypatch):
+    sizes = []
+    spy(monkeypatch, TorchTrainer, "train_step", lambda trainer, batch, step: sizes.append(len(batch.decisions)))
+    train(tmp_path, robot, "run.max_lag=2", "run.steps=4")
+    costs = Trace(tmp_path / "trace.json").costs(recipes.build(str(tmp_path / "config.yaml")))
+    assert costs.collected == pytest.approx(sum(sizes[1:]) / 3) and costs.occupancy < 1
 
 
 def test_with_one_device_auto_is_collocated(finished):

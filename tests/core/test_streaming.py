@@ -5,6 +5,7 @@ import json
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from triga.device import Compute
 from triga.rollout.engine import HFEngine
 from triga.run.folder import read_state
 from triga.runner.group_queue import Cursor, GroupQueue
-from triga.runtime import roles
+from triga.runtime import roles, trace
 from triga.runtime.session import Session
 from triga.training.torch_trainer import TorchTrainer
 from triga_embodied.policies.mlp import MLP
@@ -267,3 +268,35 @@ def test_partial_rollouts_and_two_ranks_on_ray(text, tmp_path):
     assert all(line["lag"] <= 3 and line["grad_norm"] > 0 for line in lines)
     assert any(line["mean_lag"] % 1 for line in lines)
     assert all(json.loads(line).get("perf/fetched_mb", 1) > 0 for line in (tmp_path / "run/metrics.jsonl").open())
+
+
+@pytest.mark.slow
+def test_an_engine_with_over_a_thousand_paused_requests_wakes_again(text, tmp_path):
+    sizes = ["rollout.groups=2", "env.num_envs=1200", "rollout.max_new_tokens=2", "engine.batch_decisions=8"]
+    lag = ["placement.take_turns=true", "run.max_lag=200", "run.steps=1000", "run.eval_every=0", "run.timeout_s=60"]
+    with Job(tmp_path, text, *sizes, *lag) as job:
+        job.until_step(3)
+        job.process.kill()
+    assert "Restart" not in job.output
+
+
+def test_a_paused_request_is_neither_work_nor_overdue(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(trace, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: 0.0))
+    tracer, seen = trace.Tracer(), []
+    with tracer.span("submit"):
+        for call, seconds in (("pause", 100), ("resume", 2)):
+            with tracer.span(call):
+                clock.now += 1
+            clock.now += seconds
+            seen.append(tracer.heartbeat()[1:3])
+    assert seen == [(1, []), (4, [("submit", 2)])]
+
+
+def test_a_reward_that_takes_lists_gets_whole_groups(text, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def reward(prompts, completions, **_):\n"
+        "    return [10 * len(completions) + len(set(map(str, prompts)))] * len(prompts)\n"
+    )
+    lines = train(tmp_path / "run", text, f"reward.function={tmp_path}/own.py:reward", "run.max_lag=2", "run.steps=4")
+    assert [line["reward"] for line in lines[1:]] == [41] * 4

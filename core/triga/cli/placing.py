@@ -57,7 +57,10 @@ def advise(folder: RunFolder, overrides: Sequence[str]) -> str:
     asked, ran_on = config.cluster, trace.cluster
     gpus = ran_on.gpus_per_node if asked.gpus_per_node is None else asked.gpus_per_node
     options = choice.candidates(_with_gpu_memory(config), Cluster(asked.nodes or ran_on.nodes, gpus))
-    return choice.explain(config, costs, choice.rank(config, options, costs))
+    advice = choice.explain(config, costs, choice.rank(config, options, costs))
+    if gpus and not ran_on.gpus:
+        advice += "\nThe run had no GPU, so these are a CPU's costs. Expect others on GPUs."
+    return advice
 
 
 def _with_gpu_memory(config: Config) -> Config:
@@ -78,7 +81,7 @@ def _costs_so_far(folder: RunFolder) -> Costs | None:
 def _try(config: Config, candidate: choice.Candidate, session: Session, folder: RunFolder) -> Costs:
     from triga.runner import trial
 
-    progress.say(f"placement=auto: timing a trial of two and a half steps, with {candidate.settings}.")
+    progress.say(f"placement=auto: timing a trial of two small steps and two whole ones, with {candidate.settings}.")
     tried = replace(config, placement=candidate.placement, run=replace(config.run, max_lag=0))
     with TemporaryDirectory(prefix="triga_trial_") as scratch:
         trial.write_trace(tried, session.launcher(session.plan(tried), folder), path := Path(scratch, "trace.json"))

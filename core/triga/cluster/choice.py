@@ -60,15 +60,15 @@ def rank(config: Config, options: Sequence[Candidate], costs: Costs) -> list[tup
 
 def explain(config: Config, costs: Costs, ranked: Sequence[tuple[Candidate, StepTime]]) -> str:
     """Say what was measured, what is predicted for the best placements, and what limits the first of them."""
-    measured = [("a call of", "takes", "and for each decision")]
+    measured = [("role", "time a call", "plus, for each decision")]
     for role, cost in zip(ROLES, (costs.trainer, costs.engine, costs.env), strict=True):
-        measured.append((f"the {role}", _duration(cost.fixed_s), _duration(cost.row_s)))
+        measured.append((role, _duration(cost.fixed_s), _duration(cost.row_s)))
     shown = [*ranked[:_ROWS_SHOWN], *(pair for pair in ranked[_ROWS_SHOWN:] if pair[0].placement.name == "collocated")]
     predicted: list[Sequence[str]] = [("step", "collect", "train", "sync and switch", "GB a GPU", "settings")]
     for each, times in shown:
         predicted.append((*map(_duration, times), f"{each.gpu_gb:.1f}" if each.gpu_gb else "-", each.settings))
     (best, times), limit = ranked[0], config.cluster.gpu_gb
-    memory = f"that fit in {limit:.0f} GB" if limit else "whose memory is not checked, as cluster.gpu_gb is not set"
+    memory = f"that fit in {limit:.0f} GB" if limit else "(set cluster.gpu_gb to leave out those that would not fit)"
     if best.plan.overlaps(config):
         slower = "training" if times.train > times.collect else "collecting"
         why = f"collecting and training overlap, and {slower} sets the pace"

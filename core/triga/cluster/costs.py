@@ -97,7 +97,7 @@ def _collect_seconds(config: Config, plan: Plan, costs: Costs) -> float:
         # Collectors take turns on a GPU. On a CPU each has its share of the cores.
         env_s = costs.env.seconds(rows if env.gpus else rows * beside)
         env_queue_s = env_s * beside if env.gpus else env_s
-        # An engine that merges requests has one batch at work while the other is at the simulators.
+        # If an engine merges requests, its collectors fall into two sets: one is served while the other simulates.
         calls = min(served, 2) if config.streams or config.engine.standalone else served
         engine_queue_s = calls * costs.engine.seconds(rows * served / calls)
         return max(env_s + costs.engine.seconds(rows) + costs.turn_s, env_queue_s, engine_queue_s)

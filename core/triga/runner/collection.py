@@ -72,6 +72,11 @@ class Rollout:
         return int((self.episodes.flaw != Flaw.NONE).sum())
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """The decisions of all episodes, and of the longest."""
+        return int(self.episodes.num_decisions.sum()), int(self.episodes.num_decisions.max())
+
+    @property
     def oldest_version(self) -> int:
         return int(self.counts.oldest_version.min())
 

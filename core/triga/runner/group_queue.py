@@ -33,7 +33,7 @@ class GroupQueue:
     """Every group that is issued is trained on once, or filtered, by weights at most `max_lag` versions newer.
 
     A group that starts under version v is due by step v + max_lag + 1. No more are issued than the steps up to then can
-    take. A step takes those that finished first, but for any that are needed so that later steps meet their dues.
+    take. A step takes those that finished first, but a group goes ahead if no later step has room for it in time.
     """
 
     def __init__(
@@ -52,8 +52,8 @@ class GroupQueue:
 
     @property
     def cursor(self) -> Cursor:
-        """What a checkpoint keeps. A resume runs the open groups again."""
-        return Cursor(self._unissued.issued, tuple(sorted([*self._due, *self._filtered, *self._unissued.open])))
+        """What a checkpoint keeps, as a step takes its groups. A resume runs the open groups again."""
+        return Cursor(self._unissued.issued, tuple(sorted([*self._due, *self._unissued.open])))
 
     @property
     def running(self) -> int:
@@ -75,7 +75,10 @@ class GroupQueue:
         return group
 
     def finish(self, group: int, *, is_flat: bool) -> None:
-        """Note that all of a group's episodes have ended. A flat one is filtered, for as long as the rounds last."""
+        """Note that all of a group's episodes have ended.
+
+        A flat one is filtered, up to `resample_rounds` steps' worth for each step's worth of groups that are kept.
+        """
         batches_begun = 1 + len(self._finished) // self._per_step
         if is_flat and len(self._filtered) < self._resample_rounds * self._per_step * batches_begun:
             del self._due[group]

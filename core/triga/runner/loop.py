@@ -164,6 +164,7 @@ class Runner:
             with self._timed(times, "collect"):
                 self._outputs.display.doing("collecting")
                 collected, cursor = await pipeline.next()
+            self._runtime.monitor.tracer.note_rollout(*collected.sizes)
             self._check_policy(collected.episodes, collected.oldest_version)
             await self._finish_saving(sound_version=collected.oldest_version)  # before the weights change
             with self._timed(times, "train"):

@@ -51,7 +51,7 @@ class StreamingPipeline:
 
     @asynccontextmanager
     async def lending_slots(self) -> AsyncIterator[None]:
-        """The episodes under way run to their ends first, and wait for their step."""
+        """The episodes under way run to their ends first, and are kept for a later training step."""
         self._is_lending = True
         await self._wait_for(lambda: not self._queue.running or None)
         yield
@@ -79,7 +79,7 @@ class StreamingPipeline:
         """Give each group that may start to the collector with the most free slots."""
         group_size = self._config.rollout.group_size
         groups: dict[int, list[int]] = defaultdict(list)
-        record: dict[int, str] = {}
+        record: dict[int, dict[int, str]] = defaultdict(dict)
         while not self._is_lending and (most := max(self._free_slots)) > 0:
             step, place = self._queue.next_place
             if (group := self._queue.issue()) is None:
@@ -87,11 +87,11 @@ class StreamingPipeline:
             index = self._collector_of[group] = self._free_slots.index(most)
             self._free_slots[index] -= group_size
             groups[index].append(group)
-            record |= self._to_record(group, step, place)
+            record[index] |= self._to_record(group, step, place)
         temperature = None if self._config.algorithm.imitates else self._config.rollout.temperature
         for index, own in groups.items():
             episodes = self._schedule(collection.episode_numbers(own, group_size))
-            self._in_background(self._runtime.collectors[index].call(_submit, episodes, temperature, record))
+            self._in_background(self._runtime.collectors[index].call(_submit, episodes, temperature, record[index]))
 
     def _to_record(self, group: int, step: int, place: int) -> dict[int, str]:
         """Return a group's share of a step's sample, which takes one episode of each group before a second of any."""

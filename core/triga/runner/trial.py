@@ -1,8 +1,12 @@
 """A few steps that are only timed, for `placement=auto`. Nothing that they learn is kept."""
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+
+from triga.batch import Batch
 from triga.config import Config
 from triga.runner import collection
 from triga.runner.collection import Rollout
@@ -24,12 +28,14 @@ async def _write_trace(config: Config, launch: Launcher, path: Path) -> None:
     async with launch(config) as runtime:
         await runtime.on_trainers(Trainer.memory_dry_run, runtime.spec, runtime.reserved_bytes, uses_spare=True)
         await runtime.publish(0)
-        # The first two compile whatever their sizes need.
-        for step, name in enumerate(["warm-up", "warm-up", SMALL_STEP, "step"], 1):
-            with runtime.monitor.tracer.span(name):
-                collected = await _collect(config, runtime, is_small=step % 2 == 1)
+        tracer = runtime.monitor.tracer
+        # The first of each size compiles what that size needs.
+        for step, name in enumerate(["warm-up", SMALL_STEP, "warm-up", "step"], 1):
+            with tracer.span(name):
+                collected = await _collect(config, runtime, is_small=step <= 2)
+                tracer.note_rollout(*collected.sizes)
                 if collected.trainable().any():
-                    await runtime.on_batch(Trainer.train_step, collected.batch(), step)
+                    await runtime.on_batch(Trainer.train_step, _worth_learning_from(config, collected), step)
                 await runtime.publish(step)
         await runtime.monitor.busy()
         runtime.monitor.write_trace(path)
@@ -43,3 +49,13 @@ async def _collect(config: Config, runtime: Runtime, *, is_small: bool) -> Rollo
     episodes = collection.schedule_of(config, runtime.spec)(collection.episode_numbers(range(groups), group_size))
     temperature = None if config.algorithm.imitates else config.rollout.temperature
     return await collection.run_episodes(runtime, episodes, temperature)
+
+
+def _worth_learning_from(config: Config, collected: Rollout) -> Batch:
+    """Return the batch with rewards that differ. An untrained policy's groups are flat, and the trainer skips those."""
+    if collected.kept_groups is not None:
+        collected = replace(collected, kept_groups=collected.episodes.group.unique()[: config.rollout.groups])
+    batch = collected.batch()
+    rewards = batch.actions.reward
+    noise = torch.rand(len(rewards), generator=torch.Generator().manual_seed(0)).to(rewards)
+    return replace(batch, actions=replace(batch.actions, reward=noise))

@@ -14,7 +14,7 @@ from triga import builders
 from triga.cluster.costs import CallCost, Costs, device_of, predict, turns
 from triga.cluster.placement import Cluster, Plan, place
 from triga.config import Config
-from triga.runtime.trace import MOST_SPANS
+from triga.runtime.trace import COLLECTED, LONGEST_EPISODE, MOST_SPANS
 from triga_envs.errors import UserError
 
 SMALL_STEP = "small step"
@@ -59,16 +59,19 @@ class Trace:
         """Fit the costs. `config` must be the one that ran."""
         plan, steps = place(config, self.cluster), self._steps()
         fits = {role: self._fit(plan, role, [*steps, *self._named("runner", [SMALL_STEP])]) for role in _CALLS}
-        stepped = [call for placed in plan.by_role["env"] for call in self._work(placed.name, steps)]
-        trained = sum(call.rows for call in self._work("trainer 0", steps))
-        collected = sum(call.rows for call in stepped)
+        collected = self._rows_a_step("runner", COLLECTED, steps)
+        if config.streams:  # Its slots were refilled. Without lag, they would have waited for the longest episode.
+            occupancy = min(1.0, collected / config.slots / self._rows_a_step("runner", LONGEST_EPISODE, steps))
+        else:
+            rows = [call.rows for placed in plan.by_role["env"] for call in self._work(placed.name, steps)]
+            occupancy = statistics.fmean(rows) * len(plan.env_shards) / config.slots
         costs = Costs(
             env=fits["env"],
             engine=fits["engine"],
             trainer=fits["trainer"],
-            collected=collected / len(steps),
-            trained=trained / len(steps),
-            occupancy=1.0 if config.streams else collected / len(stepped) * len(plan.env_shards) / config.slots,
+            collected=collected,
+            trained=self._rows_a_step("trainer 0", "train_step", steps),
+            occupancy=occupancy,
             sync_s=self._seconds_in(["load"], steps),
             switch_s=self._seconds_in(_SWITCHES, steps) or _estimated_switch_s(config, plan),
         )
@@ -91,7 +94,10 @@ class Trace:
         return steps[1:] or steps
 
     def _fit(self, plan: Plan, role: str, steps: Sequence[_Call]) -> CallCost:
-        """Fit a role's calls to the rows that their device had in hand, but for any that new weights held up."""
+        """Fit each call's time to the rows of all the calls that its device had open.
+
+        Calls that had to wait for new weights are left out.
+        """
         workers = plan.by_role[role]
         on_device = Counter(map(device_of, workers))
         rows, seconds = [], []
@@ -99,9 +105,9 @@ class Trace:
             calls = self._work(placed.name, steps)
             share = 1 / len(workers) if role == "trainer" else on_device[device_of(placed)]
             loads = self._named(placed.name, ["load"])
-            sized = list(zip(calls, _rows_in_hand(calls), strict=True))
-            for call, in_hand in [pair for pair in sized if not _overlaps_any(pair[0], loads)] or sized:
-                rows.append(in_hand * share)
+            sized = list(zip(calls, _open_rows(calls), strict=True))
+            for call, open_rows in [pair for pair in sized if not _overlaps_any(pair[0], loads)] or sized:
+                rows.append(open_rows * share)
                 seconds.append(_length(call))
         if not rows:
             raise UserError(f"{self._path} holds no work of the {role}'s, so its cost is not known.")
@@ -112,6 +118,9 @@ class Trace:
 
     def _work(self, worker: str, steps: Sequence[_Call]) -> list[_Call]:
         return [call for call in _within(self._named(worker, _CALLS[worker.split()[0]]), steps) if call.rows]
+
+    def _rows_a_step(self, worker: str, name: str, steps: Sequence[_Call]) -> float:
+        return sum(call.rows for call in _within(self._named(worker, [name]), steps)) / len(steps)
 
     def _seconds_in(self, names: Sequence[str], steps: Sequence[_Call]) -> float:
         """Return the seconds of an average step in which any worker was in one of these calls."""
@@ -136,7 +145,7 @@ def _within(calls: Iterable[_Call], steps: Sequence[_Call]) -> Iterator[_Call]:
     return (call for call in calls if bisect.bisect(bounds, call.end) % 2)
 
 
-def _rows_in_hand(calls: Sequence[_Call]) -> list[int]:
+def _open_rows(calls: Sequence[_Call]) -> list[int]:
     """Return, for each call, the rows of all that were open at its middle."""
     changes = sorted([*((call.start, call.rows) for call in calls), *((call.end, -call.rows) for call in calls)])
     times, totals = [time for time, _ in changes], list(itertools.accumulate(rows for _, rows in changes))

@@ -109,7 +109,7 @@ class Monitor:
     def _absorb(self, name: str, heartbeat: Heartbeat) -> None:
         for span in heartbeat.closed:
             times = {"ts": round(span.start * 1e6), "dur": round(span.seconds * 1e6)}
-            event = {"ph": "X", "name": span.name, "pid": self._ids[name], "tid": span.lane, **times}
+            event = {"ph": "X", "name": span.name, "pid": self._ids[name], "tid": span.track, **times}
             self._events.append(event | {"args": {"rows": span.rows}} if span.rows else event)
         for warning in heartbeat.warnings:
             if warning not in self._warned:  # the workers of a role all say the same

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 MOST_SPANS = 5000
 """The most spans of one name in a worker's trace. Later ones still count as busy time."""
+COLLECTED, LONGEST_EPISODE = "collected", "longest episode"
 _ROWS: dict[str, Callable[[Sequence[Any]], int]] = {
     **dict.fromkeys(("step", "demonstrate"), lambda arguments: len(arguments[0])),
     **dict.fromkeys(("act", "submit", "encode"), lambda arguments: len(arguments[1])),
@@ -25,8 +26,8 @@ _ROWS: dict[str, Callable[[Sequence[Any]], int]] = {
 
 class Span(NamedTuple):
     name: str
-    lane: int
-    """The span's row in the trace. Spans that overlap are in different lanes."""
+    track: int
+    """Where the trace draws it. Spans that overlap are on different tracks."""
     start: float
     """When it began, in seconds since the epoch."""
     seconds: float
@@ -53,21 +54,31 @@ class Tracer:
         self._counts: Counter[str] = Counter()
         self._busy, self._clock = 0.0, time.monotonic()
         self._epoch = time.time() - self._clock
+        self._is_paused, self._resumed_at = False, 0.0
+        """While an engine is paused, the requests that wait in it are neither work nor overdue."""
 
     @contextmanager
     def span(self, name: str, rows: int = 0) -> Iterator[None]:
         with self._lock:
-            lane, start = next(n for n in itertools.count() if n not in self._open), self._tick()
-            self._open[lane] = (name, start)
+            track, start = next(n for n in itertools.count() if n not in self._open), self._tick()
+            self._open[track] = (name, start)
         try:
             yield
         finally:
             with self._lock:
                 seconds = self._tick() - start
-                del self._open[lane]
+                del self._open[track]
+                if name in ("pause", "resume"):
+                    self._is_paused, self._resumed_at = name == "pause", self._clock
                 self._counts[name] += 1
                 if self._counts[name] <= MOST_SPANS:
-                    self._closed.append(Span(name, lane, self._epoch + start, seconds, rows))
+                    self._closed.append(Span(name, track, self._epoch + start, seconds, rows))
+
+    def note_rollout(self, decisions: int, longest: int) -> None:
+        """Note how many decisions a step has collected, and how many its longest episode took."""
+        for name, rows in ((COLLECTED, decisions), (LONGEST_EPISODE, longest)):
+            with self.span(name, rows):
+                pass
 
     def watch(self, target: T) -> T:
         """Return the target, with a span around each call of a method."""
@@ -77,11 +88,15 @@ class Tracer:
         with self._lock:
             now = self._tick()
             closed, self._closed, warnings, self.warnings = self._closed, [], self.warnings, []
-            return Heartbeat(now, self._busy, [(name, now - at) for name, at in self._open.values()], closed, warnings)
+            ages = [(name, now - max(start, self._resumed_at)) for name, start in self._at_work()]
+            return Heartbeat(now, self._busy, ages, closed, warnings)
+
+    def _at_work(self) -> Iterator[tuple[str, float]]:
+        return (span for span in self._open.values() if not (self._is_paused and span[0] in ("submit", "encode")))
 
     def _tick(self) -> float:
         now = time.monotonic()
-        self._busy += now - self._clock if self._open else 0
+        self._busy += now - self._clock if any(self._at_work()) else 0
         self._clock = now
         return now
 

@@ -53,7 +53,7 @@ class MicrobatchLoader:
         self.own = torch.arange(len(self.lengths))
         """The decisions of this rank's replica."""
         if replica.count > 1:
-            self.own = self.own[split.owners(work, self._kinds(balance), replica.count) == replica.index]
+            self.own = self.own[split.owners(work, self._kinds_to_balance(balance), replica.count) == replica.index]
         self._held = self.own if len(self.own) else torch.arange(1)  # A rank with no work still needs a filler.
         self._row_of = torch.full_like(self.lengths, -1).index_put((self._held,), torch.arange(len(self._held)))
         self._is_own = torch.zeros_like(work.continues).index_fill(0, self.own, True)
@@ -75,8 +75,11 @@ class MicrobatchLoader:
         # Otherwise the shuffle would depend on which episodes happen to be neighbours in a collector.
         return Workload(work.cost, work.continues.index_fill(0, batch.offsets("episode", "decision")[:-1], False))
 
-    def _kinds(self, balance: Balance | None) -> Tensor:
-        """Number the sets of decisions that are each to be balanced: a mini-batch's with a gradient, and the rest."""
+    def _kinds_to_balance(self, balance: Balance | None) -> Tensor:
+        """Return each decision's kind, of which every rank is to get an equal share.
+
+        Kind n is the first epoch's mini-batch n. Kind 0 is the decisions with no gradient, which updates skip.
+        """
         kinds = torch.zeros_like(self.lengths)
         if balance is None:
             return kinds

@@ -188,6 +188,6 @@ class Conversations(ABC, Generic[State]):
             files.write_atomically(Path(f"{conversation.record}.json"), f"{text}\n")
 
 
-def one_lane_each(slots: int) -> list[range]:
-    """Return `Spec.lanes` for conversations, of which none depends on another."""
-    return [range(slot, slot + 1) for slot in range(slots)]
+def lanes_of(slots: int, width: int = 1) -> list[range]:
+    """Return `Spec.lanes` for conversations that go on `width` at a time. Slots that fill no lane are left out."""
+    return [range(first, first + width) for first in range(0, slots - width + 1, width)] or [range(slots)]

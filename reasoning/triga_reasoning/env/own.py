@@ -17,7 +17,7 @@ from triga.config import user_functions
 from triga_envs import Packed, RunError, Spec, Step, UserError
 from triga_envs.errors import exited
 from triga_reasoning.config.text import TextConfig, TextEnvConfig
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, one_lane_each
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, lanes_of
 from triga_reasoning.env.protocol import Message, Reply, Response, TextEnv
 
 log = logging.getLogger("triga.text")
@@ -53,7 +53,7 @@ class OwnEnv(Conversations[TextEnv]):
             shapes={"prompt": ()},
             longest={"prompt": self._prompts.max_later_tokens},
             max_decisions=self._turns,
-            lanes=one_lane_each(slots),
+            lanes=lanes_of(slots),
         )
         self._threads = ThreadPoolExecutor(min(slots, _MOST_THREADS), "text_env")
         self._has_warned_of_one_turn = False

@@ -13,7 +13,7 @@ from triga_reasoning import grader
 from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.data.sequences import Joined
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, one_lane_each
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, lanes_of
 from triga_reasoning.env.problem_sets import LoadedSet, MappedSet
 from triga_reasoning.env.protocol import Reply, Response
 from triga_reasoning.env.reward_functions import Completion
@@ -47,6 +47,8 @@ class Problems(Conversations[_Question]):
     def __init__(self, config: TextConfig, slots: int, *, evaluation_only: bool = False) -> None:
         reward = config.reward
         self._rewards, self._place = Rewards(reward, config.max_completion_tokens), reward.answer
+        # A function that takes lists may compare a group's completions, so it gets them together.
+        self._lane_width = config.rollout.group_size if self._rewards.takes_lists else 1
         self._imitates, self._uses_grader = config.algorithm.imitates, GRADER in reward.parts
         self._grader = grader.Grader(reward.grader_timeout_s, reward.grader_memory_mb)
         mapped = None if evaluation_only else config.data.map(graded=self._uses_grader, imitated=self._imitates)
@@ -94,7 +96,7 @@ class Problems(Conversations[_Question]):
             },
             max_decisions=max(len(problem.each_reply()) for problem in checked) if self._imitates else self._turns,
             subsets=Joined(train.subsets, held_out.subsets),
-            lanes=one_lane_each(slots),
+            lanes=lanes_of(slots, self._lane_width),
             repeats={count + task: count + first for task, first in firsts if first != task},
         )
 

@@ -43,6 +43,10 @@ class Rewards:
         spawn, processes = multiprocessing.get_context("spawn"), config.processes
         self._pool = ProcessPoolExecutor(processes, spawn, _prepare_process) if processes else None
 
+    @property
+    def takes_lists(self) -> bool:
+        return any(function.takes_lists for function in self._functions.values())
+
     def check(self, problem: Problem) -> None:
         """Raise if any function needs an argument that it would not get for this problem."""
         for function in self._functions.values():

@@ -99,7 +99,9 @@ class Host:
         return _located((Fault if passing or lost_peer else RunError)(f"{self._name} failed:\n{text}"))
 
 
-_HOST = ray.remote(num_cpus=0, concurrency_groups={"heartbeat": 1})(Host)  # type: ignore[call-overload]
+_MOST_OPEN_CALLS = 2**20
+"""A paused engine holds a call open for each slot. At Ray's own limit of 1,000, the call to resume would not start."""
+_HOST = ray.remote(num_cpus=0, max_concurrency=_MOST_OPEN_CALLS, concurrency_groups={"heartbeat": 1})(Host)  # type: ignore[call-overload]
 
 
 def _located(error: Exception) -> Exception:
