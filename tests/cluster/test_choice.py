@@ -103,8 +103,8 @@ def finished(robot, tmp_path_factory):
 def test_costs_are_read_from_a_trace(tmp_path):
     """Each step has turns of 64 and 16 rows. The first step, an evaluation and an earlier start do not count."""
     workers = ["runner", "env 0", "engine 0", "trainer 0"]
-    start = [{"ph": "M", "name": "cluster", "pid": 1, "args": {"nodes": 1, "gpus_per_node": 0}}]
-    start += [{"ph": "M", "name": "process_name", "pid": n, "args": {"name": name}} for n, name in enumerate(workers)]
+    start = [{"ph": "M", "name": "process_name", "pid": n, "args": {"name": name}} for n, name in enumerate(workers)]
+    start[0]["args"]["cluster"] = {"nodes": 1, "gpus_per_node": 0}
     events, clock = [], 0.0
 
     def call(pid, name, seconds, rows=0):
@@ -181,7 +181,7 @@ def test_what_cannot_be_advised_on_is_refused(finished, robot, tmp_path):
     events = json.loads(copy.trace_file.read_text())
     for text, cause in (
         (json.dumps(events[1:]), "earlier release"),
-        (json.dumps(events[:5]), "no whole step"),
+        (json.dumps(events[:4]), "no whole step"),
         ("[", ""),
     ):
         copy.trace_file.write_text(text)

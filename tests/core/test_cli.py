@@ -150,6 +150,8 @@ def test_any_override_gives_a_config_or_a_message(key, value):
 @pytest.mark.parametrize("name", recipes.shipped())
 def test_every_shipped_recipe_composes_with_no_idle_key(name, capsys):
     required = MATH.split()[1:] if name == "math_grpo" else []
+    if name == "text_grpo":
+        required = ["policy.path=owner/model", f"env.id={ROOT}/examples/reasoning/word_game.py:WordGame"]
     required += ["policy.path=owner/model"] * ("Set policy.path" in recipes.shipped()[name].summary)
     imitates = "Set env.id." in recipes.shipped()[name].summary
     required += ["env.id=owner/data"] * imitates

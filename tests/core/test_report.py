@@ -76,6 +76,7 @@ def test_runs_are_compared_and_a_failing_report_stops_no_run(robot, tmp_path, mo
         ("logprob_gap", [1e-7, 1e-7, 1e-6, 1e-6], {}, None),
         ("perf/engine_busy", [0.1] * 4, {"placement.name": "disaggregated"}, "placement.engine.*run.max_lag=1"),
         ("perf/engine_busy", [0.1] * 4, {"placement.name": "collocated"}, None),
+        ("perf/engine_busy", [0.9, 0.9, 0.1, 0.1], {"placement.name": "disaggregated", "run.max_lag": 2}, None),
     ],
 )
 def test_each_warning_names_the_key_that_helps(key, values, settings, advised):

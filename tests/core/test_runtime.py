@@ -182,7 +182,8 @@ def test_the_trace_has_every_roles_phases_and_survives_a_kill(robot, tmp_path):
     (tmp_path / "trace.json").write_bytes((tmp_path / "trace.json").read_bytes()[:-30])
     train(tmp_path, robot, "env.shards=2", "run.steps=3")
     spans = trace(tmp_path)
-    assert {span["name"] for span in spans["runner"]} == {"step", "collect", "train", "sync", "eval", "save", "report"}
+    phases = {"step", "collect", "train", "sync", "eval", "save", "report"}
+    assert {span["name"] for span in spans["runner"]} == phases | {"collected", "longest episode"}
     assert {"act", "load"} <= {span["name"] for span in spans["engine 0"]} and len(spans["env 0"]) > 20
     line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     update = [span for span in spans["trainer 0"] if span["name"] == "train_step"]

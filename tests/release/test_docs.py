@@ -47,7 +47,7 @@ def test_the_readmes_commands(command, tmp_path):
 )
 def test_the_manuals_commands_compose(command, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert recipes.load(command[2], command[3:]).run.steps > 0
+    assert recipes.load("maniskill_ppo_mlp" if command[2] == "RUN" else command[2], command[3:]).run.steps > 0
 
 
 def run_page(page, tmp_path, smoke=False):
@@ -92,7 +92,8 @@ def test_every_recipe_is_planned_on_the_hardware_that_it_names(name, tmp_path, c
     settings += ["policy.path=owner/model"] * ("policy.path" in recipe.summary)
     settings += ["env.id=owner/data"] * ("Set env.id." in recipe.summary)
     settings += ["data.train=generated:min/train"] * (name == "math_grpo")
-    if recipes.load(name, settings).env.name == "problems":  # its own config.json would be a download
+    settings += [f"env.id={ROOT}/examples/reasoning/word_game.py:WordGame"] * (name == "text_grpo")
+    if recipes.load(name, settings).env.name in ("problems", "text"):  # its own config.json would be a download
         (tmp_path / "config.json").write_text(json.dumps(MIXTURE))
         settings += [f"policy.path={tmp_path}"]
     assert cli.main(["plan", name, *settings]) == 0 and "the fullest node" in capsys.readouterr().out

@@ -43,10 +43,10 @@ class Trace:
             events = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise UserError(f"{path} cannot be read as a trace: {error}") from None
-        starts = [at for at, event in enumerate(events) if event["name"] == "cluster"]
+        starts = [at for at, event in enumerate(events) if "cluster" in event.get("args", ())]
         if not starts:
             raise UserError(f"{path} is from an earlier release, and lacks the sizes of calls. Run a few more steps.")
-        self.cluster = Cluster(**events[starts[-1]]["args"])
+        self.cluster = Cluster(**events[starts[-1]]["args"]["cluster"])
         names = {
             event["pid"]: event["args"]["name"] for event in events[starts[-1] :] if event["name"] == "process_name"
         }

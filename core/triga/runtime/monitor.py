@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from triga.cluster.placement import Cluster
 from triga.config import RunConfig
@@ -34,10 +35,11 @@ class Monitor:
         self._config, self._workers = config, workers
         self.tracer = Tracer()
         self._ids = {name: number for number, name in enumerate(["runner", *workers], 1)}
-        self._events = [{"ph": "M", "name": "cluster", "pid": 1, "args": asdict(cluster)}] if cluster else []
-        self._events += [
+        self._events: list[dict[str, Any]] = [
             {"ph": "M", "name": "process_name", "pid": n, "args": {"name": w}} for w, n in self._ids.items()
         ]
+        if cluster:  # The runner's entry has it, for `triga plan RUN`.
+            self._events[0]["args"]["cluster"] = asdict(cluster)
         self._latest: dict[str, Heartbeat] = {}
         self._measured: dict[str, Heartbeat] = {}
         self._warned: set[str] = set()

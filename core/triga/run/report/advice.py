@@ -183,7 +183,10 @@ def _idle_roles(run: Run) -> str | None:
     settings, said = run.settings, []
     apart = settings.get("placement.name") == "disaggregated" or settings.get("placement.trainer")
     for role in ("trainer", "engine") if apart else ():  # roles that share a device are meant to wait for each other
-        if (shares := run.values(f"perf/{role}_busy")) and (busy := _late(shares)) < 0.3:
+        shares = run.values(f"perf/{role}_busy")
+        # Under lag, a run's last steps only train on what was collected ahead.
+        shares = shares[: -settings["run.max_lag"]] if settings.get("run.max_lag") else shares
+        if shares and (busy := _late(shares)) < 0.3:
             overlap = "" if settings.get("run.max_lag") else ", or overlap the phases with run.max_lag=1"
             said.append(f"The {role} is idle {1 - busy:.0%} of the time. Shrink placement.{role}{overlap}.")
     return " ".join(said) or None

@@ -17,7 +17,7 @@ from triga.stored_inputs import LOGPROBS, Places, StoredInputs, Workload
 from triga.weights import as_bytes
 
 _SMALL_ROW_BYTES = 128
-"""A column with rows up to this size, such as a robot's state, goes to every rank with the rewards."""
+"""A column with rows up to this size, such as a vector of readings, goes to every rank with the rewards."""
 
 
 class _Bytes(NamedTuple):
