@@ -54,8 +54,9 @@ class MappedSet:
     def __init__(self, problems: MappedProblems, prompts: "Prompts") -> None:
         self._problems, self._prompts = problems, prompts
         self.names, self.subsets = problems.names, _subsets(problems.origins)
-        self.longest, self.may_have_images = prompts.max_first_tokens, prompts.sees_images
+        self.may_have_images = prompts.sees_images
         self.checked = self._check_sample()
+        self.longest = max(len(prompt.ids) for _, prompt in self.checked)
         self._bad_rows: set[str] = set()
         self._cached = lru_cache(maxsize=1)(self._usable)  # The members of a group ask one after another.
 
