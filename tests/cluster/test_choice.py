@@ -155,7 +155,7 @@ def test_a_trial_counts_a_whole_step_and_trains_on_it_whatever_the_rewards(setti
 def test_a_run_with_lag_shows_its_steps_size_and_its_tail(robot, tmp_path, monkeypatch):
     sizes = []
     spy(monkeypatch, TorchTrainer, "train_step", lambda trainer, batch, step: sizes.append(len(batch.decisions)))
-    train(tmp_path, robot, "run.max_lag=2", "run.steps=4")
+    train(tmp_path, robot, "run.max_lag=2", "run.steps=4", "env.num_envs=16")
     costs = Trace(tmp_path / "trace.json").costs(recipes.build(str(tmp_path / "config.yaml")))
     assert costs.collected == pytest.approx(sum(sizes[1:]) / 3) and costs.occupancy < 1
 
