@@ -37,7 +37,7 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
         if cluster is None:
             return
         for config in configs:
-            cluster.plan(config)
+            cluster.plan(config)  # A run that cannot be placed is refused before any starts.
         for number, (config, variant, folder) in enumerate(zip(configs, variants, folders, strict=True)):
             with folder.claim():
                 if multirun:

@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 
 from triga.cluster import choice
 from triga.cluster.costs import Costs
-from triga.cluster.placement import Cluster
 from triga.config import ROLES, Config, recipes
 from triga.run import progress
 from triga.run.folder import RunFolder
@@ -32,12 +31,13 @@ def check(config: Config, typed: Collection[str]) -> None:
 def choose(config: Config, session: Session, folder: RunFolder) -> None:
     """Replace `placement=auto` by the placement that is predicted to be the fastest."""
     cluster = session.cluster(config)
-    options = choice.candidates(_with_gpu_memory(config), cluster)
+    _detect_gpu_memory(config)
+    options = choice.candidates(config, cluster)
     if len(options) == 1:
         progress.say(f"placement=auto: there is only {options[0].settings} to choose.")
         config.placement = options[0].placement
         return
-    costs = _costs_so_far(folder) or _try(config, options[0], session, folder)
+    costs = _costs_so_far(folder) or _costs_from_trial(config, options[0], session, folder)
     ranked = choice.rank(config, options, costs)
     progress.say(choice.explain(config, costs, ranked))
     config.placement = ranked[0][0].placement
@@ -54,18 +54,17 @@ def advise(folder: RunFolder, overrides: Sequence[str]) -> str:
     costs = trace.costs(recipes.build(str(folder.config_file)))
     config = recipes.build(str(folder.config_file), overrides)
     recipes.validate_ranges(config)
-    asked, ran_on = config.cluster, trace.cluster
-    gpus = ran_on.gpus_per_node if asked.gpus_per_node is None else asked.gpus_per_node
-    options = choice.candidates(_with_gpu_memory(config), Cluster(asked.nodes or ran_on.nodes, gpus))
+    _detect_gpu_memory(config)
+    cluster = trace.cluster.resized(config)
+    options = choice.candidates(config, cluster)
     advice = choice.explain(config, costs, choice.rank(config, options, costs))
-    if gpus and not ran_on.gpus:
+    if cluster.gpus and not trace.cluster.gpus:
         advice += "\nThe run had no GPU, so these are a CPU's costs. Expect others on GPUs."
     return advice
 
 
-def _with_gpu_memory(config: Config) -> Config:
+def _detect_gpu_memory(config: Config) -> None:
     config.cluster.gpu_gb = config.cluster.gpu_gb or gpu_bytes() / 1e9 or None
-    return config
 
 
 def _costs_so_far(folder: RunFolder) -> Costs | None:
@@ -78,7 +77,7 @@ def _costs_so_far(folder: RunFolder) -> Costs | None:
         return None
 
 
-def _try(config: Config, candidate: choice.Candidate, session: Session, folder: RunFolder) -> Costs:
+def _costs_from_trial(config: Config, candidate: choice.Candidate, session: Session, folder: RunFolder) -> Costs:
     from triga.runner import trial
 
     progress.say(f"placement=auto: timing a trial of two small steps and two whole ones, with {candidate.settings}.")

@@ -23,6 +23,12 @@ class Cluster:
     def gpus(self) -> int:
         return self.nodes * self.gpus_per_node
 
+    def resized(self, config: Config) -> "Cluster":
+        """Return this cluster with whichever of `cluster.nodes` and `cluster.gpus_per_node` are set."""
+        asked = config.cluster
+        gpus = self.gpus_per_node if asked.gpus_per_node is None else asked.gpus_per_node
+        return Cluster(asked.nodes or self.nodes, gpus)
+
 
 @dataclass(frozen=True)
 class WorkerPlacement:

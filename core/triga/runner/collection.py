@@ -203,6 +203,11 @@ def schedule_of(config: Config, spec: Spec) -> Schedule:
     )
 
 
+def temperature_of(config: Config) -> float | None:
+    """Return the temperature for training episodes, or None if the environment's expert acts in them."""
+    return None if config.algorithm.imitates else config.rollout.temperature
+
+
 def episode_numbers(groups: Sequence[int], group_size: int) -> Tensor:
     return (torch.tensor(groups)[:, None] * group_size + torch.arange(group_size)).flatten()
 
@@ -220,7 +225,7 @@ async def gather(
     """Collect a step's training data, in an order that does not depend on timing. Also return the cursor after it."""
     rollout, algorithm = config.rollout, config.algorithm
     schedule = schedule_of(config, runtime.spec)
-    temperature = None if algorithm.imitates else rollout.temperature
+    temperature = temperature_of(config)
     if rollout.horizon:
         turns = math.ceil(rollout.horizon / runtime.spec.chunk)
         await runtime.wake_engines()

@@ -88,7 +88,7 @@ class StreamingPipeline:
             self._free_slots[index] -= group_size
             groups[index].append(group)
             record[index] |= self._to_record(group, step, place)
-        temperature = None if self._config.algorithm.imitates else self._config.rollout.temperature
+        temperature = collection.temperature_of(self._config)
         for index, own in groups.items():
             episodes = self._schedule(collection.episode_numbers(own, group_size))
             self._in_background(self._runtime.collectors[index].call(_submit, episodes, temperature, record[index]))

@@ -35,7 +35,7 @@ async def _write_trace(config: Config, launch: Launcher, path: Path) -> None:
                 collected = await _collect(config, runtime, is_small=step <= 2)
                 tracer.note_rollout(*collected.sizes)
                 if collected.trainable().any():
-                    await runtime.on_batch(Trainer.train_step, _worth_learning_from(config, collected), step)
+                    await runtime.on_batch(Trainer.train_step, _with_random_rewards(config, collected), step)
                 await runtime.publish(step)
         await runtime.monitor.busy()
         runtime.monitor.write_trace(path)
@@ -47,11 +47,10 @@ async def _collect(config: Config, runtime: Runtime, *, is_small: bool) -> Rollo
     group_size = config.rollout.group_size
     groups = max(len(runtime.collectors), config.slots // group_size // _SMALL_SHARE)
     episodes = collection.schedule_of(config, runtime.spec)(collection.episode_numbers(range(groups), group_size))
-    temperature = None if config.algorithm.imitates else config.rollout.temperature
-    return await collection.run_episodes(runtime, episodes, temperature)
+    return await collection.run_episodes(runtime, episodes, collection.temperature_of(config))
 
 
-def _worth_learning_from(config: Config, collected: Rollout) -> Batch:
+def _with_random_rewards(config: Config, collected: Rollout) -> Batch:
     """Return the batch with rewards that differ. An untrained policy's groups are flat, and the trainer skips those."""
     if collected.kept_groups is not None:
         collected = replace(collected, kept_groups=collected.episodes.group.unique()[: config.rollout.groups])

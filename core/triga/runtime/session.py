@@ -54,8 +54,8 @@ class Session:
             found = survey()
         else:
             found = Cluster(self.job.size if self.job else 1, gpu_count())
-        gpus = found.gpus_per_node if asked.gpus_per_node is None else asked.gpus_per_node
-        cluster = Cluster(asked.nodes or found.nodes, gpus)
+        cluster = found.resized(config)
+        gpus = cluster.gpus_per_node
         if not (hypothetical or self._address):  # only a cluster that is already there can grow
             if cluster.nodes > found.nodes:
                 raise UserError(

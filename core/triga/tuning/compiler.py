@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from triga.device import out_of_memory
 from triga_envs.errors import first_line
+from triga_envs.machine import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ def _keep_cache_between_runs() -> None:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):  # torch sets it to its default
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triga", "compiled")
+        folder = cache_folder() / "compiled"
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from triga import UserError
 from triga.run.files import writing
+from triga_envs.machine import cache_folder
 from triga_reasoning.data.columns import ReadOptions, fold
 from triga_reasoning.data.formats import files
 from triga_reasoning.data.sequences import Coded
@@ -99,7 +100,7 @@ def _cached(file: Path, options: ReadOptions) -> Path:
     """Return the file's copy. One process writes it while the others wait, and it replaces those of older contents."""
     status = file.stat()
     parsing = (options.question_key, options.answer_key, options.decimal_comma)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triga", "data")
+    cache = cache_folder() / "data"
     folder = cache / _digest(str(file.resolve()))
     contents = _digest(_LAYOUT, status.st_size, status.st_mtime_ns)
     path = folder / f"{contents}-{_digest(parsing)}.arrow"
