@@ -39,6 +39,14 @@ class EpisodeTable(Table):
     """Whatever else the environment reports for the metrics, such as `cut_off`. It is NaN where an episode lacks it."""
 
     @classmethod
+    def blank(cls, num_decisions: Tensor, number: Tensor) -> Self:
+        """Return rows for episodes that no collector ran. Each is a group of its own, and all else is 0."""
+        zeros = torch.zeros_like(number)
+        integers = dict.fromkeys(("task", "seed", "end", "flaw", "length"), zeros)
+        others = {"bootstrap": zeros.float(), "total_reward": zeros.double(), "success": zeros.bool()}
+        return cls(num_decisions, number, group=number, measures={}, **integers, **others)
+
+    @classmethod
     def concat(cls, tables: Sequence[Self]) -> Self:
         filled = with_same_columns([{"number": table.number, **table.measures} for table in tables])
         measures = ({name: column for name, column in each.items() if name != "number"} for each in filled)
@@ -50,7 +58,7 @@ class DecisionTable(Table):
     """A row for each call of the policy. Every column is [decisions]."""
 
     num_actions: Tensor
-    """How many actions of the decision's chunk the environment ran."""
+    """How many actions of the decision's chunk the environment ran. It is 0 for a final observation."""
     version: Tensor
     """The oldest version of the weights that decided."""
 
@@ -75,6 +83,8 @@ class TokenTable(Table):
     """The critic's value just before the token. It is None without a critic."""
     version: Tensor | None = None
     """The version of the weights that sampled it. It is None where that is always its decision's."""
+    teacher_logprob: Tensor | None = None
+    """The teacher's log-prob of the token. It is None unless a teacher scores."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +139,13 @@ class Batch:
         """Move all but `inputs`, which are large, and follow a micro-batch at a time."""
         tokens = None if self.tokens is None else self.tokens.to(device)
         return Batch(self.episodes.to(device), self.decisions.to(device), self.actions.to(device), tokens, self.inputs)
+
+    @staticmethod
+    def of_decisions(inputs: Columns, tokens: Tensor) -> "Batch":
+        """Make a batch to imitate, in which each of these decisions is an episode. `tokens` counts each one's."""
+        numbers, ones, zeros = torch.arange(len(tokens)), torch.ones_like(tokens), torch.zeros_like(tokens)
+        episodes = EpisodeTable.blank(ones, numbers)
+        return Batch(episodes, DecisionTable(ones, zeros), ActionTable(tokens, zeros.float()), None, inputs)
 
     @staticmethod
     def concat(batches: Sequence["Batch"]) -> "Batch":

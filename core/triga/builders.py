@@ -6,7 +6,7 @@ Each section names its builder. Builders import torch only inside the methods th
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
+    from triga.batch import Batch
     from triga.device import Compute
     from triga.policy import Policy
     from triga.ragged import Columns
@@ -94,6 +95,13 @@ class EnvBuilder(Builder[EnvSettings]):
 
         return asyncio.run(start_and_close())
 
+    def recorded_episodes(self, path: str, spec: Spec) -> Iterator[Batch]:
+        """Yield each episode of `replay.demonstrations`, with its final observation if it did not terminate.
+
+        A batch's inputs are the observations as this environment gives them, and the `chunk` that ran.
+        """
+        raise UserError(f"env={self.settings.name} cannot read replay.demonstrations.")
+
     def host_bytes(self, slots: int, cores: int) -> int:
         """Estimate the memory that an env worker needs beyond its own process."""
         return 0
@@ -125,6 +133,8 @@ class Footprint:
     """The elements of the largest tensor that trains."""
     trains_only_adapters: bool = False
     """Whether LoRA adapters are all that changes its actions, so that a KL reference needs no second model."""
+    engine_only: int = 0
+    """The frozen parameters, apart from `frozen`, that only the engines hold."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +166,10 @@ class PolicyBuilder(Builder[PolicySettings]):
         from triga.training import split
 
         return split.workload(size(inputs), 1, None, None)
+
+    def check_teacher(self, teacher: PolicyConfig) -> None:
+        """Raise a `UserError` if a teacher with these settings would take this policy's tokens to mean other things."""
+        return
 
     def footprint(self) -> Footprint | None:
         """Estimate the policy's size without loading weights or importing torch. Return None if that cannot be done."""
@@ -225,9 +239,9 @@ class TorchTrainerBuilder(TrainerBuilder[TorchTrainerConfig]):
 
     def rank_memory(self, size: Footprint, ranks: int, bytes_per_element: int) -> RankMemory:
         settings, config = self.settings, self.config
-        shards = settings.shards(ranks)
+        shards = settings.shards(ranks) if config.algorithm.shards_policy else 1
         weights = 4 * size.trainable + bytes_per_element * (size.frozen - size.replicated)
-        if config.algorithm.kl_coef and not size.trains_only_adapters:
+        if config.algorithm.keeps_reference and not size.trains_only_adapters:
             weights *= 2  # The KL reference is a second model.
         adam_moments = 8 * size.trainable
         held = (weights + adam_moments) / shards + bytes_per_element * size.replicated

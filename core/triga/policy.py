@@ -1,7 +1,7 @@
 """What the engine and the trainer ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,6 +11,7 @@ from triga.ragged import Column, Columns, concat, move, offsets_of, take
 from triga.truncation import Truncation
 from triga.tuning.blocks import compile_blocks
 from triga.tuning.compiler import Compiler
+from triga_envs import Spec, UserError
 
 
 class Decisions(NamedTuple):
@@ -96,6 +97,27 @@ class ModelFlops(NamedTuple):
     """The operations in the frozen layers, which need to run only once a step."""
 
 
+class CriticEncoder(nn.Module):
+    """Turns a policy's inputs into the [decisions, features] from which Q-networks work."""
+
+    features: int
+
+    def adapt(self, inputs: Columns) -> None:
+        """Update running statistics, as `Policy.adapt` does."""
+
+
+class SquashedActor(NamedTuple):
+    """What SAC trains: a normal distribution, squashed by tanh. A decision's inputs hold what it chose, as `chunk`."""
+
+    spec: Spec
+    action_size: int
+    """How many numbers it chooses in each decision."""
+    normal: Callable[[Columns], tuple[Tensor, Tensor]]
+    """From inputs to the means and the logarithms of the standard deviations, each [decisions, action size]."""
+    critic_encoder: Callable[[], CriticEncoder]
+    """Builds a new encoder for those inputs, which shares no weights with the actor."""
+
+
 class Policy(nn.Module, ABC):
     """A model that decides, and scores its decisions again. Plain synchronous code, always in eval mode.
 
@@ -161,6 +183,10 @@ class Policy(nn.Module, ABC):
 
     def forward(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         return self.score(inputs, temperature, entropy)
+
+    def squashed_actor(self) -> SquashedActor:
+        """Return the part of the policy that SAC trains."""
+        raise UserError(f"SAC cannot train a {type(self).__name__}, which has no `squashed_actor`.")
 
     def cost(self, inputs: Columns) -> Tensor | int:
         """Return the tokens that scoring each decision takes, which count against `trainer.microbatch_tokens`."""

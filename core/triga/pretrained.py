@@ -18,10 +18,10 @@ MODELSCOPE = "modelscope:"
 _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py")
 
 
-def validate_path(key: str, path: str) -> Iterator[str]:
+def validate_path(key: str, path: str, what: str = "model") -> Iterator[str]:
     """Yield what can be told about a model's name without a network: a hub name is `name` or `owner/name`."""
     if Path(path).expanduser().is_file():
-        yield f"{key}={path} is a file. Give the folder that holds the model."
+        yield f"{key}={path} is a file. Give the folder that holds the {what}."
     elif not Path(path).expanduser().is_dir() and (path.startswith(("/", ".", "~")) or path.count("/") > 1):
         yield f"{key}={path}: there is no such folder."
 

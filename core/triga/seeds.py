@@ -14,6 +14,7 @@ class Stream(IntEnum):
     SCORE = 4
     RECORD = 5
     AUGMENT = 6
+    REPLAY = 7
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -39,6 +40,11 @@ def key(*parts: int | Tensor) -> Tensor:
         mixed = state ^ part
         state = _mix(mixed) if isinstance(mixed, Tensor) else _mix_number(int(mixed))
     return state if isinstance(state, Tensor) else torch.tensor(state)
+
+
+def generator(*parts: int) -> torch.Generator:
+    """Return a generator on the host, for many draws that always come in the same order, and all on one worker."""
+    return torch.Generator().manual_seed(int(key(*parts)))
 
 
 def uniform(keys: Tensor, count: int) -> Tensor:

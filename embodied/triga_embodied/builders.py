@@ -11,7 +11,11 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from triga.builders import Address, ExportOptions, Footprint, PolicyBuilder, PolicySettings
-from triga_embodied.config import GaussianConfig, MLPConfig, OwnConfig, SmallVLAConfig
+from triga.config import Config, PolicyConfig
+from triga.run import exports
+from triga_embodied.config import FlowMLPConfig, GaussianConfig, MLPConfig, OwnConfig, SmallVLAConfig
+from triga_embodied.misfits import warn_of_unused_steering
+from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla import footprint
 from triga_embodied.vla.checkpoints import files
 from triga_embodied.vla.config import FAMILIES, VLAConfig
@@ -29,6 +33,8 @@ if TYPE_CHECKING:
     from triga_envs import Spec
 
 GaussianSettings = TypeVar("GaussianSettings", bound=GaussianConfig)
+_STEERING = "steering"
+"""The name of the file in an export that holds DSRL's actor."""
 
 
 class RobotPolicyBuilder(PolicyBuilder[PolicySettings]):
@@ -44,6 +50,11 @@ class RobotPolicyBuilder(PolicyBuilder[PolicySettings]):
 
 
 class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
+    @property
+    def resolved(self) -> GaussianSettings:
+        """The settings, with `policy.squash` as the algorithm needs it if it is unset."""
+        return replace(self.settings, squash=self.settings.is_squashed(self.config))
+
     def build_untrained(self, spec: Spec) -> Policy:
         raise NotImplementedError
 
@@ -61,28 +72,32 @@ class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
         return Footprint(trainable=4 * width**2, activations_per_token=width, cache_per_decision=4 * width)
 
     def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
-        from triga.training import store
-
-        if options != ExportOptions():
-            name = self.settings.name
-            raise UserError(f"policy={name} is exported whole and in float32. Leave out --dtype and --adapter.")
         without_critic = {name: tensor for name, tensor in trained.items() if not name.startswith("value_head.")}
-        store.write(folder / "policy.safetensors", without_critic)
-        return {key: value for key, value in asdict(self.settings).items() if key not in ("compile", "weights")}
+        _write_whole(self.settings, without_critic, folder, options)
+        left_out = ("compile", "weights") if self.resolved.squash else ("compile", "weights", "squash")
+        return {key: value for key, value in asdict(self.resolved).items() if key not in left_out}
+
+
+def _write_whole(settings: PolicyConfig, tensors: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> None:
+    from triga.training import store
+
+    if options != ExportOptions():
+        raise UserError(f"policy={settings.name} is exported whole and in float32. Leave out --dtype and --adapter.")
+    store.write(folder / "policy.safetensors", tensors)
 
 
 class MLPBuilder(GaussianBuilder[MLPConfig]):
     def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.mlp import MLP
 
-        return MLP(self.settings, spec, critic=self.config.algorithm.critic)
+        return MLP(self.resolved, spec, critic=self.config.algorithm.critic)
 
 
 class SmallVLABuilder(GaussianBuilder[SmallVLAConfig]):
     def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.smallvla import SmallVLA
 
-        return SmallVLA(self.settings, spec, critic=self.config.algorithm.critic)
+        return SmallVLA(self.resolved, spec, critic=self.config.algorithm.critic)
 
 
 class OwnBuilder(GaussianBuilder[OwnConfig]):
@@ -102,7 +117,7 @@ class OwnBuilder(GaussianBuilder[OwnConfig]):
             inspect.signature(make).bind(self.settings, spec, **arguments)
         except TypeError as error:
             raise UserError(f"policy.id: {name}(config, spec, critic=..., **policy.kwargs) fails: {error}.") from None
-        if not isinstance(policy := make(self.settings, spec, **arguments), Policy):
+        if not isinstance(policy := make(self.resolved, spec, **arguments), Policy):
             raise UserError(f"policy.id: {name} gave a {type(policy).__name__}, and not a triga.policy.Policy.")
         return policy
 
@@ -119,6 +134,27 @@ class OwnBuilder(GaussianBuilder[OwnConfig]):
             code = self.settings.id
             raise UserError(f"{folder} needs the code {code}. If you trust that, add policy.id={code}")
         return folder
+
+
+class FlowMLPBuilder(RobotPolicyBuilder[FlowMLPConfig]):
+    def build(self, spec: Spec, compute: Compute) -> Policy:
+        from triga_embodied.policies.flow_mlp import FlowMLP
+
+        return FlowMLP(self.settings, spec)
+
+    def footprint(self) -> Footprint:
+        width = self.settings.width
+        return Footprint(trainable=2 * width**2, activations_per_token=width, cache_per_decision=4 * width)
+
+    def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
+        from triga.device import Compute
+
+        built = self.build(spec, Compute.detect("float32", gpu=False))
+        _write_whole(self.settings, {**built.tensors(), **trained}, folder, options)
+        return {key: getattr(self.settings, key) for key in ("name", "width", "denoise_steps")}
+
+    def open_export(self, folder: Path, typed: Collection[str]) -> None:
+        self.settings.weights = str(folder)
 
 
 class VLABuilder(RobotPolicyBuilder[VLAConfig]):
@@ -147,6 +183,8 @@ class VLABuilder(RobotPolicyBuilder[VLAConfig]):
         if options.adapter:
             raise UserError(f"policy={self.settings.name} is exported with its adapters merged. Leave out --adapter.")
         policy = self.build(spec, Compute(torch.device("meta"), torch.float32))
+        if not trained:  # It was frozen whole, under DSRL's actor.
+            policy.requires_grad_(False)
         export.write(policy, trained, folder, getattr(torch, options.dtype))
         settings = replace(policy.settings, path=".", statistics="checkpoint", statistics_key=policy.robot.key)
         keys = ("name", "instruction", *settings.exported_keys, "path", *settings.sampling_keys)
@@ -159,3 +197,58 @@ class VLABuilder(RobotPolicyBuilder[VLAConfig]):
         """
         self.settings.path = str(folder)
         self.settings.conventions = "config"
+
+
+def steerable(settings: SteerableConfig, config: Config) -> PolicyBuilder[Any]:
+    """Return the builder of a flow policy: under DSRL's actor, or by itself."""
+    if settings.steers(config):
+        return SteeredBuilder(settings, config)
+    if folder := _export_with_actor(settings):
+        warn_of_unused_steering(folder)
+    return resolve_name(settings.flow_builder)(settings, config)
+
+
+class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
+    """An export is the flow's own, with the actor in a further file."""
+
+    @property
+    def _flow(self) -> PolicyBuilder[Any]:
+        return resolve_name(self.settings.flow_builder)(self.settings.frozen(), self.config)
+
+    def build(self, spec: Spec, compute: Compute) -> Policy:
+        import torch
+
+        from triga.training import store
+        from triga_embodied.policies.steered import Steered
+
+        flow = self._flow.build(spec, compute)
+        torch.manual_seed(self.config.run.seed)  # The flow draws other numbers on `meta`, and the actor must not.
+        policy = Steered(flow, self.settings, spec, holds_flow=compute.device.type != "meta")
+        if folder := _export_with_actor(self.settings):
+            recorded = (exports.read_card(folder) or {})["policy"]
+            for key in (key for key in STEERING_KEYS if recorded[key] != getattr(self.settings, key)):
+                raise UserError(f"the actor in {folder} was trained with policy.{key}={recorded[key]}. Set that.")
+            store.fill(policy.tensors(), store.load(folder, _STEERING))
+        return policy
+
+    def footprint(self) -> Footprint | None:
+        if (flow := self._flow.footprint()) is None:
+            return None
+        actor = 2 * self.settings.steer_width**2
+        return Footprint(actor, cache_per_decision=flow.cache_per_decision, engine_only=flow.trainable + flow.frozen)
+
+    def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
+        from triga.training import store
+
+        keys = self._flow.export(spec, {}, folder, options)
+        store.write(folder / f"{_STEERING}.safetensors", trained)
+        return keys | {"steer": True} | {key: getattr(self.settings, key) for key in STEERING_KEYS}
+
+    def open_export(self, folder: Path, typed: Collection[str]) -> Path | None:
+        return resolve_name(self.settings.flow_builder)(self.settings, self.config).open_export(folder, typed)
+
+
+def _export_with_actor(settings: SteerableConfig) -> Path | None:
+    """Return the folder that the policy starts from, if that is the export of a DSRL run."""
+    folder = Path(str(getattr(settings, settings.weights_key))).expanduser()
+    return folder if (folder / f"{_STEERING}.safetensors").exists() and exports.read_card(folder) else None

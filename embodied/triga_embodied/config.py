@@ -11,8 +11,10 @@ from omegaconf import MISSING
 
 from triga import pretrained
 from triga.config import Config, PolicyConfig, recipes
-from triga.config.schema import Count, within
+from triga.config.algorithm import Family
+from triga.config.schema import Count, one_of, within
 from triga_embodied.simulators import SIMULATORS
+from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla.config import FAMILIES
 
 
@@ -27,7 +29,11 @@ class GaussianConfig(PolicyConfig):
     weights: str | None = None
     """An export whose weights and statistics the policy starts from, which `run.init_from` sets. Unset, it starts from
     random weights."""
+    squash: bool | None = field(default=None, kw_only=True)
+    """Whether the network also gives each standard deviation, and tanh keeps the actions between -1 and 1. Unset, it
+    does under SAC and RLPD, which need that."""
 
+    trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "distillation", "dagger", "sac")
     identity: ClassVar[tuple[str, ...]] = ("name", "width")
     weights_key: ClassVar[str] = "weights"
     remedies: ClassVar[Mapping[str, str]] = {
@@ -37,7 +43,7 @@ class GaussianConfig(PolicyConfig):
 
     @property
     def inherited_keys(self) -> tuple[str, ...]:
-        return ("width",)
+        return ("width", "squash")
 
     def paths(self) -> dict[str, str | None]:
         return super().paths() | {"policy.weights": self.weights}
@@ -45,13 +51,29 @@ class GaussianConfig(PolicyConfig):
     def validate(self, config: Config) -> Iterator[str]:
         if config.trainer.gradient_checkpointing:
             yield f"policy={self.name} has no repeated layers for trainer.gradient_checkpointing=true to act on."
+        if self.squash is False and config.algorithm.family == "sac":
+            yield f"algorithm={config.algorithm.name} needs a squashed policy. Unset policy.squash."
+
+    def is_squashed(self, config: Config) -> bool:
+        return config.algorithm.family == "sac" if self.squash is None else self.squash
+
+    def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
+        if self.is_squashed(config):
+            yield "policy.learn_std", "policy.squash=true"
 
 
 @dataclass
 class MLPConfig(GaussianConfig):
     name: str = "mlp"
+    activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
+    """The activation of the hidden layers."""
 
     builder = "triga_embodied.builders:MLPBuilder"
+    identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "activation")
+
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        return (*super().inherited_keys, "activation")
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)
@@ -87,6 +109,38 @@ class SmallVLAConfig(GaussianConfig):
 
 
 @dataclass
+class FlowMLPConfig(SteerableConfig):
+    name: str = "flow_mlp"
+    width: Count = 256
+    """The width of the policy's hidden layers."""
+    denoise_steps: Count = 10
+    """The number of denoising steps that turn noise into a chunk of actions."""
+    weights: str | None = None
+    """An export whose weights and statistics the policy starts from, which `run.init_from` sets. Unset, it starts from
+    random weights."""
+
+    flow_builder = "triga_embodied.builders:FlowMLPBuilder"
+    identity: ClassVar[tuple[str, ...]] = ("name", "width")
+    weights_key: ClassVar[str] = "weights"
+    trained_by: ClassVar[tuple[Family, ...]] = ("imitation", "dagger", "dsrl")
+
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        return ("width", *STEERING_KEYS)
+
+    def paths(self) -> dict[str, str | None]:
+        return {"policy.weights": self.weights}
+
+    def validate(self, config: Config) -> Iterator[str]:
+        yield from self.validate_steering(config)
+        if self.steers(config) and not (self.weights or config.run.init_from):
+            yield "algorithm=dsrl steers a policy that has been trained. Set run.init_from to its run or its export."
+
+    def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
+        return self.unused_steering_keys(config)
+
+
+@dataclass
 class OwnConfig(GaussianConfig):
     name: str = "own"
     id: str = MISSING
@@ -110,7 +164,7 @@ class OwnConfig(GaussianConfig):
         return {"policy.id": self.id.rpartition(":")[0], "policy.weights": self.weights}
 
 
-for _policy in (MLPConfig, SmallVLAConfig, OwnConfig, *FAMILIES):
+for _policy in (MLPConfig, SmallVLAConfig, FlowMLPConfig, OwnConfig, *FAMILIES):
     recipes.register("policy", _policy)
 for _simulator in SIMULATORS:
     recipes.register("env", _simulator)

@@ -1,6 +1,7 @@
 """Policies that give a mean for each dimension of each action in a chunk, and explore with normal noise.
 
-A dimension that is a choice is drawn from a softmax instead.
+A dimension that is a choice is drawn from a softmax instead. With `policy.squash`, the network also gives each
+standard deviation, and tanh keeps the actions between -1 and 1.
 """
 
 import math
@@ -10,11 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from triga import UserError, seeds
-from triga.policy import Decisions, Policy
+from triga.policy import CriticEncoder, Decisions, Policy, SquashedActor
 from triga.ragged import Column, Columns, Ragged
 from triga_embodied import normal
 from triga_embodied.config import GaussianConfig
+from triga_embodied.encoder import ObservationEncoder, blank_observation
+from triga_embodied.misfits import check_squashable
 from triga_envs import Spec
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+_NEARLY_ONE = 1 - 1e-6
+"""A squashed action is kept within this, where tanh can still be undone in float32."""
+_LARGEST_LABEL = 0.995
+"""A demonstrated action is moved inside this, since a squashed Gaussian gives the limits themselves no density."""
 
 
 class GaussianPolicy(Policy):
@@ -36,12 +45,17 @@ class GaussianPolicy(Policy):
             raise UserError(f"policy={config.name} needs an environment whose actions are vectors.")
         self.shape = (spec.chunk, *spec.action_shape)
         self.max_tokens = math.prod(self.shape)
-        self.log_std = nn.Parameter(torch.full(spec.action_shape, config.log_std), requires_grad=config.learn_std)
+        self._env_spec, self._is_squashed = spec, bool(config.squash)
+        if self._is_squashed:
+            check_squashable(spec)
+        learns_std = config.learn_std and not self._is_squashed
+        self.log_std = nn.Parameter(torch.full(spec.action_shape, config.log_std), requires_grad=learns_std)
         counts = torch.tensor(spec.choices, dtype=torch.int64)
         self.register_buffer("discrete", counts.nonzero().flatten(), persistent=False)
         self.register_buffer("barred", torch.arange(max(spec.choices, default=0)) >= counts[counts > 0, None], False)
-        self.outputs = self.max_tokens + spec.chunk * self.barred.numel()
-        """A mean for each token, then logits, [chunk, discrete dimensions, most choices]."""
+        self.outputs = self.max_tokens + (self.max_tokens if self._is_squashed else spec.chunk * self.barred.numel())
+        """A mean for each token, then logits, [chunk, discrete dimensions, most choices]. If it is squashed, the means
+        are followed by what each token adds to `log_std`."""
 
     @abstractmethod
     def prepare(self, obs: Columns) -> Columns:
@@ -56,7 +70,9 @@ class GaussianPolicy(Policy):
         outputs, values = self._predicted(inputs)
         chunks = self._means(outputs).clone()
         if temperature:
-            chunks += temperature * self.log_std.exp() * seeds.normal(keys, self.max_tokens).view_as(chunks)
+            chunks += temperature * self._log_stds(outputs).exp() * seeds.normal(keys, self.max_tokens).view_as(chunks)
+        if self._is_squashed:
+            chunks = chunks.tanh().clamp(-_NEARLY_ONE, _NEARLY_ONE)
         if len(self.discrete):
             logits = self._logits(outputs)
             if temperature:  # the Gumbel-max trick
@@ -68,7 +84,8 @@ class GaussianPolicy(Policy):
 
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
         assert isinstance(chunks, Tensor)
-        return Decisions(chunks, self.prepare(obs) | {"chunk": chunks}, self._lengths(chunks), {})
+        labels = chunks.clamp(-_LARGEST_LABEL, _LARGEST_LABEL) if self._is_squashed else chunks
+        return Decisions(chunks, self.prepare(obs) | {"chunk": labels}, self._lengths(chunks), {})
 
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         tokens = self._tokens(*self._predicted(inputs), inputs["chunk"], temperature, entropy)
@@ -76,6 +93,18 @@ class GaussianPolicy(Policy):
 
     def measurements(self, inputs: Columns) -> Tensor | None:
         return inputs.get("state")
+
+    def squashed_actor(self) -> SquashedActor:
+        return SquashedActor(self._env_spec, self.max_tokens, self._means_and_log_stds, self.critic_encoder)
+
+    def _means_and_log_stds(self, inputs: Columns) -> tuple[Tensor, Tensor]:
+        outputs, _ = self._predicted(inputs)
+        return self._means(outputs).flatten(1), self._log_stds(outputs).flatten(1)
+
+    @torch.no_grad()
+    def critic_encoder(self) -> CriticEncoder:
+        """Encode all that `prepare` keeps. Override it to give SAC's critics another encoder."""
+        return ObservationEncoder(self.prepare(blank_observation(self._env_spec.shapes, self.log_std.device)))
 
     def _lengths(self, chunks: Tensor) -> Tensor:
         return torch.full((len(chunks),), self.max_tokens, device=chunks.device)
@@ -98,6 +127,11 @@ class GaussianPolicy(Policy):
     def _means(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.max_tokens].float().unflatten(1, self.shape)
 
+    def _log_stds(self, outputs: Tensor) -> Tensor:
+        if not self._is_squashed:
+            return self.log_std
+        return (self.log_std + outputs[:, self.max_tokens :].float().unflatten(1, self.shape)).clamp(*_LOG_STD_RANGE)
+
     def _logits(self, outputs: Tensor) -> Tensor:
         logits = outputs[:, self.max_tokens :].float().unflatten(1, (self.shape[0], *self.barred.shape))
         return logits.masked_fill(self.barred, -1e9)
@@ -105,9 +139,12 @@ class GaussianPolicy(Policy):
     def _tokens(
         self, outputs: Tensor, values: Tensor | None, chunks: Tensor, temperature: float, entropy: bool
     ) -> Columns:
-        log_std = self.log_std + math.log(temperature)
-        tokens = {"logprob": normal.logprob(chunks - self._means(outputs), log_std)}
-        if entropy:
+        log_std = self._log_stds(outputs) + math.log(temperature)
+        unsquashed = chunks.atanh() if self._is_squashed else chunks
+        tokens = {"logprob": normal.logprob(unsquashed - self._means(outputs), log_std)}
+        if self._is_squashed:
+            tokens["logprob"] = tokens["logprob"] - (-chunks.square()).log1p()
+        if entropy:  # A squashed policy's is that of its Gaussian, before tanh.
             tokens["entropy"] = normal.entropy(log_std).expand_as(chunks)
         if len(self.discrete):
             logprobs = (self._logits(outputs) / temperature).log_softmax(-1)

@@ -16,6 +16,7 @@ from triga.config import Config
 from triga.policy import Policy
 from triga.ragged import Column, Columns, Ragged
 from triga.rollout.engine import Engine
+from triga_embodied.policies.steered import Steered
 from triga_embodied.vla.base import VLA
 from triga_embodied.vla.robot.images import bicubic
 from triga_envs import Spec
@@ -32,7 +33,7 @@ class RobotPolicy:
 
     def __init__(self, config: Config, spec: Spec, policy: Policy, engine: Engine) -> None:
         self._config, self._spec, self._engine = config, spec, engine
-        self._resizes_itself = isinstance(policy, VLA)
+        self._resizes_itself = isinstance(policy.flow if isinstance(policy, Steered) else policy, VLA)
         self._scale = ActionScale(spec.action_ranges, spec.choices) if spec.action_ranges else None
         reads = getattr(policy, "reads", spec.shapes)
         self._keys = {"prompt" if key == "instruction" else f"observation/{key}": key for key in reads}

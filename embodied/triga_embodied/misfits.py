@@ -7,7 +7,7 @@ from pathlib import Path
 
 from triga.config import RunConfig
 from triga.run.folder import RunFolder
-from triga_envs import Spec
+from triga_envs import Spec, UserError
 
 _warn_once = cache(logging.getLogger("triga.policy").warning)
 """One process may build a policy for its trainer and another for its engine."""
@@ -19,6 +19,24 @@ def warn_of_unread_cameras(policy_name: str, spec: Spec, reads: Collection[str])
             f"policy={policy_name} reads only {', '.join(reads)}, and never looks at the {' or '.join(unread)} that "
             f"{spec.tasks[0]} gives."
         )
+
+
+def check_squashable(spec: Spec) -> None:
+    """Refuse actions that are choices, and warn of those that tanh cannot span."""
+    if any(spec.choices):
+        raise UserError(
+            f"SAC and policy.squash need actions that are real numbers, and {spec.tasks[0]} takes choices. Use "
+            "algorithm=ppo."
+        )
+    if wider := next(((low, high) for low, high in spec.saturation_limits if low < -1.001 or high > 1.001), None):
+        _warn_once(
+            f"a squashed policy acts between -1 and 1, and {spec.tasks[0]} takes actions from {wider[0]:g} to "
+            f"{wider[1]:g}. Give its action space finite bounds, to which they are then scaled."
+        )
+
+
+def warn_of_unused_steering(export: Path) -> None:
+    _warn_once(f"{export} holds DSRL's actor, which only algorithm=dsrl uses. Without it, this is the flow as it was.")
 
 
 def warn_of_fresh_layers(run: RunConfig, layers: Collection[str]) -> None:

@@ -156,3 +156,11 @@ class Env(Protocol):
         ...
 
     async def close(self) -> None: ...
+
+
+class SupervisedEnv(Env, Protocol):
+    """An environment whose expert can label what a policy does, for DAgger."""
+
+    async def supervise(self, slots: Array, chunks: Array) -> tuple[Array, Step]:
+        """Run these chunks as `step` does. Also return, for each action, what the expert would have done instead."""
+        ...

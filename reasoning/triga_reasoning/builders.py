@@ -21,6 +21,7 @@ from triga.builders import (
     RankMemory,
     TrainerBuilder,
 )
+from triga.config import PolicyConfig
 from triga_envs import UserError
 from triga_reasoning import footprint
 from triga_reasoning.config.engines import StandaloneConfig
@@ -67,6 +68,14 @@ class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
 
         costs = turns.tokens(inputs)
         return split.workload(len(costs), costs, turns.shared_prompts(inputs), turns.continues(inputs))
+
+    def check_teacher(self, teacher: PolicyConfig) -> None:
+        from triga_reasoning.model.tokens import Vocabulary
+
+        if not isinstance(teacher, CausalLMConfig):
+            raise UserError(f"a language model cannot learn from policy={teacher.name}.")
+        if difference := Vocabulary.load(self.settings).difference_from(Vocabulary.load(teacher)):
+            raise UserError(f"{teacher.path} must share the student's tokenizer, but {difference}.")
 
     def footprint(self) -> Footprint | None:
         return footprint.estimate(self.settings, self.config)
@@ -142,7 +151,7 @@ class MegatronBuilder(TrainerBuilder[MegatronConfig]):
         settings = self.settings
         dense = (size.trainable - size.experts) / settings.tensor_parallel
         parameters = (dense + size.experts / settings.expert_parallel) / settings.pipeline_parallel
-        models = 2 if self.config.algorithm.kl_coef else 1
+        models = 2 if self.config.algorithm.keeps_reference else 1
         master_weights = 4 * size.trainable / ranks if bytes_per_element < 4 else 0
         held = bytes_per_element * parameters * models + master_weights
         adam_moments = 8 * size.trainable / ranks

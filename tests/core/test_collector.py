@@ -9,7 +9,7 @@ from triga.algorithms import objective
 from triga.bad_values import Flaw
 from triga.batch import Batch
 from triga.config import HFEngineConfig
-from triga.config.algorithm import AlgorithmConfig
+from triga.config.algorithm import OnPolicyConfig
 from triga.device import Compute
 from triga.rollout.collector import Collector
 from triga.rollout.engine import HFEngine
@@ -49,7 +49,7 @@ def with_seeds(*starts):
 
 
 def returns(batch, credit):
-    algorithm = AlgorithmConfig("ppo", "gae", credit=credit, gamma=0.5, gae_lambda=1.0)
+    algorithm = OnPolicyConfig("ppo", credit=credit, gamma=0.5, gae_lambda=1.0)
     return objective.loss_inputs(algorithm, batch, None, None).critic.returns[batch.offsets(credit)[:-1]].tolist()
 
 

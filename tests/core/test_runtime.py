@@ -101,7 +101,7 @@ def test_after_a_sync_an_engine_is_like_a_fresh_one(text, sleep, lora_rank, tmp_
     resumed = build(config, spec)
     resumed.restore(tmp_path, resume=True)
     policy = roles.build_policy(config, spec, compute)
-    engine, fresh = HFEngine(config.engine, policy, compute), HFEngine(config.engine, trainer._policy, compute)
+    engine, fresh = HFEngine(config.engine, policy, compute), HFEngine(config.engine, trainer.policy, compute)
     question = {"prompt": batch.inputs["prompt"]}, seeds.key(torch.arange(8)), 1.0
 
     async def run():
@@ -126,7 +126,7 @@ def test_a_sleeping_trainer_holds_nothing_on_its_device(text):
     trainer.train_step(batch, 1)
     trainer.sleep()
     held = [
-        *trainer._policy.parameters(),
+        *trainer.policy.parameters(),
         *trainer._reference.module.parameters(),
         *trainer._optimizer.state().values(),
     ]

@@ -87,16 +87,16 @@ def test_frozen_layers_run_once_a_frame_and_the_gradient_is_the_same(name, vla):
     decisions, frames, results = len(batch.inputs["frames"]), [], {}
     for room in (8, 0, "half"):
         if room == "half":
-            room = sum(column.nbytes for column in trainer._policy.frozen_features(batch.inputs).values()) / 2e9  # noqa: F821
+            room = sum(column.nbytes for column in trainer.policy.frozen_features(batch.inputs).values()) / 2e9  # noqa: F821
         trainer = build_trainer(recipes.load(str(vla(family)), [*settings, f"trainer.frozen_cache_gb={room}"]), spec)
-        before = {name: tensor.detach().clone() for name, tensor in trainer._policy.tensors().items()}
-        tower = next(module for module in trainer._policy.modules() if type(module).__name__.endswith("Tower"))
+        before = {name: tensor.detach().clone() for name, tensor in trainer.policy.tensors().items()}
+        tower = next(module for module in trainer.policy.modules() if type(module).__name__.endswith("Tower"))
         counted = []
         hook = tower.register_forward_hook(lambda _, inputs, __, counted=counted: counted.append(len(inputs[0])))
         trainer.train_step(batch, 1)
         hook.remove()
-        frames.append(sum(counted) // trainer._policy.settings.cameras)
-        results[room] = {name: tensor.detach() - before[name] for name, tensor in trainer._policy.tensors().items()}
+        frames.append(sum(counted) // trainer.policy.settings.cameras)
+        results[room] = {name: tensor.detach() - before[name] for name, tensor in trainer.policy.tensors().items()}
     assert frames[0] == decisions < frames[2] < frames[1] == 4 * decisions
     assert all(relative_error(moved, results[0]) < 2e-3 for moved in results.values())
 

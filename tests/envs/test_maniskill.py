@@ -11,7 +11,7 @@ from triga import UserError, builders, seeds
 from triga.config import recipes
 from triga.ragged import Ragged
 from triga_embodied.config import MLPConfig, SmallVLAConfig
-from triga_embodied.policies.layers import Standardize
+from triga_embodied.layers import Standardize
 from triga_embodied.policies.mlp import MLP
 from triga_embodied.policies.smallvla import SmallVLA
 from triga_envs import End, Starts

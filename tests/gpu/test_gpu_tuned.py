@@ -139,7 +139,7 @@ def test_the_frozen_cache_stays_on_the_gpu(vla):
     spec, batch = collect(config)
     trainer = build(config, spec, gpu=True)
     trainer.memory_dry_run(spec)
-    loader = trainer._loader(batch, passes=2)
+    loader = trainer.loader(batch, passes=2)
     loader.inputs(torch.arange(3), seeds.key(0))
     assert [digest["prefix_cache"].values.is_cuda for digest in loader._cache._kept.values()] == [True] * 3
 
@@ -149,7 +149,7 @@ def test_sleep_is_into_pinned_memory_and_a_checkpoint_can_be_written_from_it(tex
     spec, batch = collect(config)
     trainer = build(config, spec, gpu=True)
     trainer.train_step(batch, 1)
-    expected = {name: tensor.detach().cpu() for name, tensor in trainer._policy.tensors().items()}
+    expected = {name: tensor.detach().cpu() for name, tensor in trainer.policy.tensors().items()}
     (folder := tmp_path / "checkpoints/step_1").mkdir(parents=True)
     trainer.sleep()
     trainer.save(folder)

@@ -248,8 +248,8 @@ def test_the_trainer_computes_the_values_that_an_engine_does_not_give(text):
     gradients = []
     for has_values in (True, False):
         trainer = build(config, spec)
-        torch.nn.init.normal_(trainer._policy.value_head.weight, generator=torch.Generator().manual_seed(0))
-        values = trainer._policy.score(batch.inputs, 1.0, False)["value"].values.detach()
+        torch.nn.init.normal_(trainer.policy.value_head.weight, generator=torch.Generator().manual_seed(0))
+        values = trainer.policy.score(batch.inputs, 1.0, False)["value"].values.detach()
         trainer.train_step(replace(batch, tokens=replace(batch.tokens, value=values if has_values else None)), 1)
         gradients.append(moments(trainer))
     assert relative_error(*gradients) < 1e-5

@@ -47,7 +47,7 @@ def chatting(tmp_path):
 def gradient_and_tokens(config, spec, batch):
     """The gradient of a step's last update, and the tokens that went into the model, with padding."""
     trainer, fed = build(config, spec), []
-    trainer._policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
+    trainer.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
     result = trainer.train_step(batch, 1)
     assert result.metrics["logprob_gap"] < 1e-4 < result.metrics["grad_norm"]
     return moments(trainer), sum(fed), result.model_flops

@@ -48,7 +48,7 @@ def started(config, spec, load=None, gpu=False):
 def moments(trainer):
     """Adam's first moments, whole. With `optim.beta1=0` they are the last gradient."""
     state = trainer._optimizer.state()
-    device = trainer._compute.device
+    device = trainer.compute.device
     return {
         key: sharding.full_tensor(tensor, device).cpu().clone() for key, tensor in state.items() if key.endswith("avg")
     }

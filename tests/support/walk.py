@@ -31,6 +31,9 @@ class InlineEnv:
     async def demonstrate(self, slots):
         return self._slots.demonstrate(slots)
 
+    async def supervise(self, slots, chunks):
+        return self._slots.supervise(slots, chunks)
+
     async def close(self):
         pass
 

@@ -1,4 +1,4 @@
-"""From a batch to a loss, for every algorithm and every trainer.
+"""From a batch to a loss, for the on-policy algorithms.
 
 `loss_inputs` reduces the batch to a table with a row for each token. `normalize_weights` divides by a mini-batch's
 totals. After that the loss is a plain sum over tokens, so any split into micro-batches and ranks gives one gradient.
@@ -14,21 +14,11 @@ from torch import Tensor
 from triga.algorithms import advantages, losses
 from triga.batch import Batch
 from triga.config import user_functions
-from triga.config.algorithm import AlgorithmConfig
+from triga.config.algorithm import OnPolicyConfig
 from triga.ragged import segment_ids, segment_sum
 from triga.table import Table
+from triga.training.loader import Scores
 from triga_envs import UserError
-
-
-@dataclass(frozen=True)
-class Scores(Table):
-    """What the policy that trains gives for some tokens. Every column is [tokens]."""
-
-    logprob: Tensor
-    value: Tensor | None = None
-    """The critic's values. They are None without a critic."""
-    entropy: Tensor | None = None
-    """Each token's entropy. It is None unless the loss has an entropy bonus."""
 
 
 @dataclass(frozen=True)
@@ -71,15 +61,15 @@ class LossInputs(Table):
     """What the value loss needs. It is None without a critic."""
 
 
+def imitation_inputs(config: OnPolicyConfig, batch: Batch, reference_logprobs: Tensor | None) -> LossInputs:
+    weights = _weights(config, batch, "token")
+    return LossInputs(weights, weights, reference_logprobs)
+
+
 def loss_inputs(
-    config: AlgorithmConfig, batch: Batch, old_logprobs: Tensor | None, reference_logprobs: Tensor | None
+    config: OnPolicyConfig, batch: Batch, old_logprobs: Tensor | None, reference_logprobs: Tensor | None
 ) -> LossInputs:
     """Compute the advantages and the weights. Without `old_logprobs`, ratios are formed against the sampler's."""
-    ratio_level = "token" if config.imitates else config.ratio
-    inputs = LossInputs(_weights(config, batch, ratio_level), _weights(config, batch, "token"), reference_logprobs)
-    if config.imitates:
-        return inputs
-
     assert batch.tokens is not None
     sampler_logprobs = batch.tokens.logprob
     old_logprobs = sampler_logprobs if old_logprobs is None else old_logprobs
@@ -90,16 +80,27 @@ def loss_inputs(
         kl_penalties = losses.kl(old_logprobs, reference_logprobs, config.kl_estimator)
         rewards = rewards - config.kl_coef * kl_penalties
 
-    advantage, critic = _advantages(config, batch, rewards)
-    starts_unit = _starts_unit(batch, ratio_level)
+    if config.advantage == "teacher":
+        advantage, critic = _teacher_advantages(config, batch, old_logprobs), None
+    else:
+        advantage, critic = _advantages(config, batch, rewards)
+    starts_unit = _starts_unit(batch, config.ratio)
     if config.importance_cap is not None:
         drift = _unit_log_ratios(config, old_logprobs - sampler_logprobs, starts_unit)
         advantage = advantage * losses.ratio(drift).clamp(max=config.importance_cap)
     policy_gradient = PolicyGradientInputs(advantage, sampler_logprobs, old_logprobs, starts_unit, kl_penalties)
-    return replace(inputs, policy_gradient=policy_gradient, critic=critic)
+    policy_weights, token_weights = _weights(config, batch, config.ratio), _weights(config, batch, "token")
+    return LossInputs(policy_weights, token_weights, reference_logprobs, policy_gradient, critic)
 
 
-def _advantages(config: AlgorithmConfig, batch: Batch, token_rewards: Tensor) -> tuple[Tensor, CriticInputs | None]:
+def _teacher_advantages(config: OnPolicyConfig, batch: Batch, old_logprobs: Tensor) -> Tensor:
+    """Return each token's negated k1 estimate of KL(policy, teacher). The policy gradient then lowers that KL."""
+    assert batch.tokens is not None and batch.tokens.teacher_logprob is not None
+    advantage = batch.tokens.teacher_logprob - old_logprobs
+    return advantages.whiten(advantage) if config.normalize else advantage
+
+
+def _advantages(config: OnPolicyConfig, batch: Batch, token_rewards: Tensor) -> tuple[Tensor, CriticInputs | None]:
     """Estimate an advantage for each unit of credit, and give it to all of that unit's tokens."""
     level = "episode" if config.grouped else config.credit
     unit_offsets = batch.offsets(level)
@@ -129,7 +130,7 @@ def _starts_unit(batch: Batch, level: str) -> Tensor:
     return torch.zeros_like(segment_ids(offsets), dtype=torch.bool).index_fill(0, offsets[:-1], True)
 
 
-def _weights(config: AlgorithmConfig, batch: Batch, level: str) -> Tensor:
+def _weights(config: OnPolicyConfig, batch: Batch, level: str) -> Tensor:
     """Return [tokens] weights that sum to 1 over each unit, or for `episode_mean` over each episode.
 
     An episode has two units, of 2 tokens and of 1. They weigh 1/2, 1/2, 1, or for `episode_mean` 1/4, 1/4, 1/2.
@@ -142,7 +143,7 @@ def _weights(config: AlgorithmConfig, batch: Batch, level: str) -> Tensor:
     return weights[segment_ids(unit_offsets)]
 
 
-def _unit_log_ratios(config: AlgorithmConfig, log_ratios: Tensor, starts_unit: Tensor) -> Tensor:
+def _unit_log_ratios(config: OnPolicyConfig, log_ratios: Tensor, starts_unit: Tensor) -> Tensor:
     """Give each token the log-ratio of its whole unit.
 
     With starts_unit [1, 0, 1], the log-ratios [a, b, c] become [a + b, a + b, c]. `ratio_per_token` takes their means.
@@ -157,7 +158,7 @@ def _unit_log_ratios(config: AlgorithmConfig, log_ratios: Tensor, starts_unit: T
     return sums / zeros.index_add(0, unit_of_token, torch.ones_like(zeros))[unit_of_token]
 
 
-def normalize_weights(config: AlgorithmConfig, inputs: LossInputs, max_tokens: int) -> LossInputs:
+def normalize_weights(config: OnPolicyConfig, inputs: LossInputs, max_tokens: int) -> LossInputs:
     """Make a mini-batch's weights sum to 1. `max_tokens` is the most that its decisions could have had."""
 
     def normalized(weights: Tensor) -> Tensor:
@@ -170,7 +171,7 @@ def normalize_weights(config: AlgorithmConfig, inputs: LossInputs, max_tokens: i
     return replace(inputs, policy_weights=policy_weights, token_weights=token_weights, critic=critic)
 
 
-def has_gradient(config: AlgorithmConfig, inputs: LossInputs) -> Tensor:
+def has_gradient(config: OnPolicyConfig, inputs: LossInputs) -> Tensor:
     """Return [tokens], false where the gradient is exactly zero whatever the policy, as in a flat group."""
     if _trains_every_token(config):
         return torch.ones_like(inputs.policy_weights, dtype=torch.bool)
@@ -178,7 +179,7 @@ def has_gradient(config: AlgorithmConfig, inputs: LossInputs) -> Tensor:
     return inputs.policy_gradient.advantages != 0
 
 
-def in_flat_groups(config: AlgorithmConfig, batch: Batch) -> Tensor | None:
+def in_flat_groups(config: OnPolicyConfig, batch: Batch) -> Tensor | None:
     """Return [decisions], true where the rewards alone show that there is no gradient, if they can show that."""
     if _trains_every_token(config) or not config.grouped or config.normalize or config.kl_coef:
         return None
@@ -186,7 +187,7 @@ def in_flat_groups(config: AlgorithmConfig, batch: Batch) -> Tensor | None:
     return advantages.in_flat_group(returns, batch.episodes.group).repeat_interleave(batch.episodes.num_decisions)
 
 
-def _trains_every_token(config: AlgorithmConfig) -> bool:
+def _trains_every_token(config: OnPolicyConfig) -> bool:
     penalised = config.entropy_coef or (config.kl_coef and config.kl_in == "loss")
     return bool(config.imitates or config.critic or config.loss or penalised)
 
@@ -224,16 +225,15 @@ class Loss:
     """The sum, over the tokens, of the k3 estimate of how far their units have moved. It is None for imitation."""
 
 
-def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_is_one: bool = False) -> Loss:
+def loss(config: OnPolicyConfig, scores: Scores, inputs: LossInputs, *, ratio_is_one: bool = False) -> Loss:
     """Compute a micro-batch's loss from the policy's scores.
 
     With `ratio_is_one`, these very scores are the old log-probs. That suits a step's only update.
     """
     clipped = kl_to_old = None
-    if config.imitates:
+    if inputs.policy_gradient is None:
         per_token = -scores.logprob
     else:
-        assert inputs.policy_gradient is not None
         old_logprobs = scores.logprob.detach() if ratio_is_one else inputs.policy_gradient.old_logprobs
         log_ratios = scores.logprob - old_logprobs
         ratios = losses.ratio(_unit_log_ratios(config, log_ratios, inputs.policy_gradient.starts_unit))
@@ -241,8 +241,8 @@ def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_i
         kl_to_old = (ratios.detach() - 1 - ratios.detach().log()).sum()
     terms = {"loss/policy": (inputs.policy_weights * per_token).sum()}
     total = terms["loss/policy"]
-    if config.critic:
-        assert inputs.critic is not None and scores.value is not None
+    if inputs.critic is not None:
+        assert scores.value is not None
         old_values, returns = inputs.critic.old_values, inputs.critic.returns
         errors = losses.value_loss(scores.value, old_values, returns, config.value_clip, config.huber_delta)
         terms["loss/value"] = (inputs.critic.weights * errors).sum()
@@ -261,7 +261,7 @@ def loss(config: AlgorithmConfig, scores: Scores, inputs: LossInputs, *, ratio_i
 
 
 def _surrogate(
-    config: AlgorithmConfig, inputs: PolicyGradientInputs, log_ratios: Tensor, ratios: Tensor, logprobs: Tensor
+    config: OnPolicyConfig, inputs: PolicyGradientInputs, log_ratios: Tensor, ratios: Tensor, logprobs: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """Return each token's policy-gradient loss, and whether a clip removed its gradient, or in CISPO capped it.
 

@@ -79,14 +79,12 @@ def load_engine(config: Config, spec: Spec, trained: Path | None) -> tuple[Any, 
     """Build the policy on one device, with the weights in `trained`, if any. Return it, and an engine around it."""
     from triga.device import Compute
     from triga.rollout.engine import HFEngine
-    from triga.runtime.roles import build_engine_policy
-    from triga.training import store
+    from triga.runtime.roles import build_engine_policy, load_trained
 
     compute = Compute.detect(config.trainer.precision, gpu=True)
     policy = build_engine_policy(config, spec, compute)
     if trained:
-        stored = store.load(trained, "policy")
-        store.fill({name: p for name, p in policy.named_parameters() if name in stored} | policy.tensors(), stored)
+        load_trained(policy, trained)
     return policy, HFEngine(config.engine, policy, compute)
 
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from triga.cluster import choice
 from triga.cluster.costs import Costs
-from triga.config import ROLES, Config, recipes
+from triga.config import ALL_ROLES, Config, recipes
 from triga.run import progress
 from triga.run.folder import RunFolder
 from triga.runtime.measured_costs import Trace
@@ -21,7 +21,7 @@ _FREE_SETTINGS = ("cluster.", "run.max_lag")
 
 def check(config: Config, typed: Collection[str]) -> None:
     if config.placement.name == "auto":
-        for key in (*ROLES, "take_turns"):
+        for key in (*ALL_ROLES, "take_turns"):
             if f"placement.{key}" in typed:
                 raise UserError(
                     f"placement=auto places every role itself. Leave out placement.{key}, or placement=auto."
@@ -82,6 +82,7 @@ def _costs_from_trial(config: Config, candidate: choice.Candidate, session: Sess
 
     progress.say(f"placement=auto: timing a trial of two small steps and two whole ones, with {candidate.settings}.")
     tried = replace(config, placement=candidate.placement, run=replace(config.run, max_lag=0))
+    tried.replay = replace(config.replay, start_decisions=0)
     with TemporaryDirectory(prefix="triga_trial_") as scratch:
         trial.write_trace(tried, session.launcher(session.plan(tried), folder), path := Path(scratch, "trace.json"))
         return Trace(path).costs(tried)

@@ -4,12 +4,14 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from triga import builders
+from triga import builders, teacher
 from triga.builders import Footprint
 from triga.cluster.placement import Plan, spans
-from triga.config import ROLES, Config
+from triga.config import Config
+from triga.config.algorithm.off_policy import REPLAY_MINIBATCH, OffPolicyConfig
 from triga_envs import Spec
 from triga_envs.errors import counted
 
@@ -54,6 +56,9 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
     if role == "engine":
         needs = _engine_needs(config, plan, size, phase, bytes_per_element)
         asleep = phase == "train" and role in plan.sleepers
+    elif role == "teacher":
+        needs = _teacher_needs(config, plan, size, phase, bytes_per_element)
+        asleep = phase != "collect" and role in plan.sleepers and not plan.in_process
     else:
         needs = _trainer_needs(config, plan, size, phase, bytes_per_element)
         asleep = phase == "collect" and role in plan.sleepers and not plan.in_process
@@ -72,6 +77,7 @@ def _engine_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes
         weights: float = bytes_per_element * size.trainable if bytes_per_element < 4 else 0
     else:
         weights = bytes_per_element * (size.trainable + size.frozen) / config.engine.tensor_parallel
+    weights += bytes_per_element * size.engine_only
     # A standalone engine pages its cache, and needs room for only one decision.
     decisions = 1 / config.engine.tensor_parallel if config.engine.standalone else _decisions_at_once(config, plan)
     cache = bytes_per_element * size.cache_per_decision * decisions
@@ -84,8 +90,23 @@ def _engine_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes
     return _Needs(weights, working)
 
 
+def _teacher_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes_per_element: int) -> _Needs:
+    """`size` is the teacher's own. It keeps no activations, so a pass needs about what a decision's cache does."""
+    weights = bytes_per_element * (size.trainable + size.frozen + size.engine_only)
+    decisions = _decisions_at_once(config, plan)
+    if config.collecting.teacher_scores:
+        decisions = min(decisions, max(1, config.teacher.microbatch_tokens // size.tokens))
+    return _Needs(weights, bytes_per_element * size.cache_per_decision * decisions if phase == "collect" else 0)
+
+
+def _teacher_size(config: Config) -> Footprint | None:
+    return builders.policy(teacher.settings(config).config).footprint()
+
+
 def _trainer_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes_per_element: int) -> _Needs:
     rank = builders.trainer(config).rank_memory(size, len(plan.by_role["trainer"]), bytes_per_element)
+    if config.algorithm.replays:
+        rank = replace(rank, host=rank.host + config.replay.limit_gb * 1e9)
     if phase == "train":
         # A rank holds its share of the batch twice while it joins the collectors' parts.
         share = 2 * size.batch_bytes / len(plan.by_role["trainer"])
@@ -152,8 +173,10 @@ def describe(config: Config, plan: Plan) -> str:
     if size is None:
         sections.append([f"Memory is not estimated: the size of policy={config.policy.name} could not be read."])
     else:
-        parameters = f"{size.trainable / 1e6:,.2f} M trainable and {size.frozen / 1e6:,.0f} M frozen parameters"
+        frozen = size.frozen + size.engine_only
+        parameters = f"{size.trainable / 1e6:,.2f} M trainable and {frozen / 1e6:,.0f} M frozen parameters"
         sections.append([f"Estimated GB a worker, for about {parameters}:", *table(_memories(config, plan, size))])
+        sections[-1] += _notes_on_memory(config)
         if config.engine.standalone:
             sections[-1].append("The engine's is the least. It fills engine.memory_fraction of a GPU with its cache.")
         advice = "To need less: more ranks, offloading, trainer.microbatch_tokens, engine.batch_decisions."
@@ -167,10 +190,19 @@ def describe(config: Config, plan: Plan) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
+def _notes_on_memory(config: Config) -> Iterator[str]:
+    if config.algorithm.replays:
+        yield f"Each trainer rank is counted with a full replay buffer: replay.limit_gb={config.replay.limit_gb:g}."
+    if config.teacher.path and (size := _teacher_size(config)):
+        yield f"The teacher has about {(size.trainable + size.frozen + size.engine_only) / 1e6:,.2f} M parameters."
+    elif config.teacher.path:
+        yield "The teacher is not counted, because its size could not be read."
+
+
 def _placement_rows(plan: Plan) -> Iterator[Sequence[str]]:
     """Yield a row for each role and run of nodes that look alike."""
     yield "role", "ranks", "nodes", "GPUs in each node", "workers a node"
-    for role in ROLES:
+    for role in plan.by_role:
         nodes = [list(workers) for _, workers in itertools.groupby(plan.by_role[role], lambda placed: placed.node)]
         for pattern, alike in itertools.groupby(nodes, lambda workers: [placed.gpus for placed in workers]):
             workers = [placed for node in alike for placed in node]
@@ -225,8 +257,14 @@ def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
         "a collector",
         f"{slots} of the {config.slots} environments; {counted(len(plan.env_shards), 'collector')} in all",
     )
-    update = f"at most {limit} decisions" if limit else "the whole step"
-    yield "an update", f"{update}; {counted(config.optim.epochs, 'epoch')}"
+    if isinstance(config.algorithm, OffPolicyConfig):
+        rate = f"{config.algorithm.updates_per_decision:g} for each new decision"
+        yield "an update", f"{limit or REPLAY_MINIBATCH} decisions from the replay buffer; {rate}"
+    else:
+        update = f"at most {limit} decisions" if limit else "the whole step"
+        yield "an update", f"{update}; {counted(config.optim.epochs, 'epoch')}"
+    if not config.algorithm.shards_policy:
+        return
     model = f"; the model in {config.trainer.layout(ranks)}" if ranks > 1 else ""
     measured = config.trainer.microbatch_tokens is None and plan.by_role["trainer"][0].gpus
     tokens = "as many tokens as fit" if measured else f"at most {config.trainer.planned_tokens} tokens"
@@ -240,7 +278,10 @@ def fullest_gpu(config: Config, plan: Plan, size: Footprint) -> float:
 
 def _needs(config: Config, plan: Plan, size: Footprint) -> dict[str, list[Memory]]:
     """Return what a worker of each role needs in each phase."""
-    needs = {role: [memory(config, plan, size, role, phase) for phase in PHASES] for role in ROLES}
+    sizes = dict.fromkeys(plan.by_role, size)
+    if "teacher" in sizes:
+        sizes["teacher"] = _teacher_size(config) or Footprint(0)
+    needs = {role: [memory(config, plan, own, role, phase) for phase in PHASES] for role, own in sizes.items()}
     if plan.overlaps(config):
         return {role: [Memory(*map(max, *row))] * len(PHASES) for role, row in needs.items()}
     return needs

@@ -51,11 +51,12 @@ class WorkerPlacement:
 
 @dataclass(frozen=True)
 class EnvShard:
-    """One collector: its slots, the env worker that holds it, and the engine that serves it."""
+    """One collector: its slots, the env worker that holds it, and the engine and any teacher that serve it."""
 
     slots: range
     env: int
     engine: int
+    teacher: int = 0
 
 
 @dataclass(frozen=True)
@@ -82,15 +83,17 @@ class Plan:
 
     @property
     def workers(self) -> list[WorkerPlacement]:
-        return [placed for role in ROLES for placed in self.by_role[role]]
+        return [placed for workers in self.by_role.values() for placed in workers]
 
     def overlaps(self, config: Config) -> bool:
         """Return whether collection goes on while the trainer works."""
         return config.run.max_lag > 0 and not self.sleepers
 
     def without_trainer(self) -> "Plan":
-        """Return the plan of an evaluation, in which the engines read their weights from a checkpoint."""
-        return replace(self, by_role=self.by_role | {"trainer": []}, routes=[], sleepers=())
+        """Return the plan of an evaluation, in which the engines read their weights from a checkpoint. It has no
+        teacher."""
+        by_role = {role: [] if role == "trainer" else self.by_role[role] for role in ROLES}
+        return replace(self, by_role=by_role, routes=[], sleepers=())
 
 
 def place(config: Config, cluster: Cluster) -> Plan:
@@ -115,13 +118,21 @@ def place(config: Config, cluster: Cluster) -> Plan:
             by_role[role] = []
             problems.append(f"{source} {error}")
     by_role["env"] = by_role["env"][: _most_collectors(config)]
+    if config.teacher.path:
+        try:
+            by_role["teacher"] = _place_teachers(config.placement.teacher, by_role["engine"], cluster)
+        except ValueError as error:
+            problems.append(f"placement.teacher={config.placement.teacher} {error}")
 
     trained_on = {device for placed in by_role["trainer"] for device in placed.devices}
-    sharing = [role for role in ("engine", "env") if any(placed.devices & trained_on for placed in by_role[role])]
+    others = (role for role in by_role if role != "trainer")
+    sharing = [role for role in others if any(placed.devices & trained_on for placed in by_role[role])]
     if config.placement.take_turns or "engine" in sharing:
         sleepers: tuple[str, ...] = ("trainer", "engine")
     else:
         sleepers = ("trainer",) if sharing else ()
+    if "teacher" in sharing or (config.placement.take_turns and "teacher" in by_role):
+        sleepers += ("teacher",)
     problems += config.trainer.validate_ranks(len(by_role["trainer"])) if by_role["trainer"] else ()
     if problems:
         raise UserError("\n".join(dict.fromkeys(problems)))
@@ -130,6 +141,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
     in_process = (
         all(len(by_role[role]) == 1 and by_role[role][0].node == 0 for role in ROLES)
         and (trainer.gpus == engine.gpus == (0,) or not (trainer.gpus or engine.gpus))
+        and not (config.teacher.path and config.placement.teacher)
         and env.gpus in ((), trainer.gpus)
         and (
             bool(trainer.gpus)
@@ -140,7 +152,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
     # On a CPU the engine and the simulators want the same cores, so overlapping them would only halve the batches.
     overlaps = config.env.steps_in_processes and bool(engine.gpus)
     per_worker = config.env.shards or (2 if overlaps else 1)
-    shards = _shards(config, per_worker, len(by_role["env"]), len(by_role["engine"]))
+    shards = _shards(config, per_worker, len(by_role["env"]), len(by_role["engine"]), len(by_role.get("teacher", ())))
     return Plan(cluster, by_role, shards, _routes(by_role["trainer"], by_role["engine"]), sleepers, in_process)
 
 
@@ -170,6 +182,14 @@ def _preset(config: Config, cluster: Cluster, env_on_gpu: bool) -> dict[str, str
     collecting = collecting if env_on_gpu else engines
     trainer = every if name == "hybrid" else f"{collecting}-{total - 1}"
     return {"trainer": trainer, "engine": f"0-{engines - 1}", "env": f"{engines}-{collecting - 1}"}
+
+
+def _place_teachers(setting: str | None, engines: Sequence[WorkerPlacement], cluster: Cluster) -> list[WorkerPlacement]:
+    """Unless it is given a place, a teacher lies on the first GPU of each engine, and engines on one GPU share it."""
+    if setting is not None:
+        return _place_role("teacher", setting, cluster, 1)
+    places = dict.fromkeys((engine.node, engine.gpus[:1]) for engine in engines)
+    return [WorkerPlacement("teacher", rank, node, gpus) for rank, (node, gpus) in enumerate(places)]
 
 
 def _place_role(role: str, setting: str, cluster: Cluster, width: int) -> list[WorkerPlacement]:
@@ -233,12 +253,12 @@ def _most_collectors(config: Config) -> int:
     return config.slots if config.rollout.horizon else min(config.slots, config.rollout.groups)
 
 
-def _shards(config: Config, per_worker: int, envs: int, engines: int) -> list[EnvShard]:
+def _shards(config: Config, per_worker: int, envs: int, engines: int, teachers: int) -> list[EnvShard]:
     """Divide the slots among collectors: `per_worker` in each env worker, or more if an engine would get none."""
-    count = min(_most_collectors(config), max(envs * per_worker, engines))
+    count = min(_most_collectors(config), max(envs * per_worker, engines, teachers))
     bounds = itertools.pairwise(config.slots * shard // count for shard in range(count + 1))
-    serving = min(engines, count)
-    return [EnvShard(range(*bound), n * envs // count, n * serving // count) for n, bound in enumerate(bounds)]
+    serving = (envs, min(engines, count), min(teachers, count))
+    return [EnvShard(range(*bound), *(n * each // count for each in serving)) for n, bound in enumerate(bounds)]
 
 
 def _routes(trainers: Sequence[WorkerPlacement], engines: Sequence[WorkerPlacement]) -> list[Route]:

@@ -11,9 +11,10 @@ from triga.config.base import (
     TorchTrainerConfig,
     TrainerConfig,
 )
-from triga.config.sections import PLACEMENTS, ROLES, OptimConfig, PlacementConfig, RolloutConfig, RunConfig
+from triga.config.sections import ALL_ROLES, PLACEMENTS, ROLES, OptimConfig, PlacementConfig, RolloutConfig, RunConfig
 
 __all__ = [
+    "ALL_ROLES",
     "DEFAULT_MICROBATCH_TOKENS",
     "PLACEMENTS",
     "ROLES",

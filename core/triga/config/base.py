@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
-from triga.config.algorithm import PRESETS, AlgorithmConfig
+from triga import pretrained
+from triga.config.algorithm import PRESETS, AlgorithmConfig, Collecting, Family, SACConfig
 from triga.config.schema import Count, NonNegative, OptionalCount, Positive, one_of
 from triga.config.sections import (
     ClusterConfig,
@@ -16,8 +17,10 @@ from triga.config.sections import (
     LogConfig,
     OptimConfig,
     PlacementConfig,
+    ReplayConfig,
     RolloutConfig,
     RunConfig,
+    TeacherConfig,
     WarmupConfig,
 )
 from triga.truncation import Truncation
@@ -26,6 +29,7 @@ from triga_envs.errors import counted, suggest
 DEFAULT_MICROBATCH_TOKENS = 4096
 """If `trainer.microbatch_tokens` is unset, this is a CPU's micro-batch, and the size that a GPU's trial aims for
 first."""
+_SMOKE_ALGORITHM = {"resample_rounds": 0, "updates_per_decision": 0.25}
 
 
 @dataclass
@@ -120,6 +124,8 @@ class PolicyConfig(Component):
     """Whether it may have frozen weights that are drawn from `run.seed`, which a resume then cannot change."""
     weights_key: ClassVar[str] = "path"
     """The key that names the weights that it starts from."""
+    trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "dagger")
+    """The families of algorithms that can train it."""
 
     def paths(self) -> dict[str, str | None]:
         return {"policy.path": getattr(self, "path", None)}
@@ -132,6 +138,10 @@ class PolicyConfig(Component):
     def start_from(self, export: str) -> None:
         """Have the policy built with the weights of this export."""
         setattr(self, self.weights_key, export)
+
+    def as_teacher(self, path: str) -> PolicyConfig:
+        """Return the settings of a policy like this one, with the weights at `path`, and nothing added to train."""
+        return replace(self, **{self.weights_key: path})  # type: ignore[arg-type]
 
 
 @dataclass
@@ -236,6 +246,13 @@ class TorchTrainerConfig(TrainerConfig):
     def standalone(self) -> bool:
         return self.cpu_offload
 
+    def validate(self, config: Config) -> Iterator[str]:
+        if not config.algorithm.shards_policy and (self.cpu_offload or (self.shard_size or 1) > 1):
+            yield (
+                f"under algorithm={config.algorithm.name}, each rank holds its small networks whole. Unset "
+                "trainer.shard_size and trainer.cpu_offload."
+            )
+
     def validate_ranks(self, ranks: int) -> Iterator[str]:
         if self.shard_size and ranks % self.shard_size:
             yield f"trainer.shard_size={self.shard_size} does not divide the trainer's {ranks} ranks."
@@ -267,6 +284,12 @@ class Config:
     smoke: bool = False
     """Whether sizes, lengths and placement shrink to two quick steps on one device. Keys that are given together with
     it keep their values."""
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+
+    @property
+    def collecting(self) -> Collecting:
+        return self.algorithm.collecting(has_teacher=bool(self.teacher.path))
 
     @property
     def streams(self) -> bool:
@@ -299,8 +322,8 @@ class Config:
 
     def paths(self) -> dict[str, str | None]:
         """Return the keys that may name a file or a folder, which every node must then see."""
-        own = {"algorithm.loss": self.algorithm.loss.rpartition(":")[0]} if self.algorithm.loss else {}
-        return self.policy.paths() | self.env.paths() | own
+        own = {"replay.demonstrations": self.replay.demonstrations, "teacher.path": self.teacher.path}
+        return self.policy.paths() | self.env.paths() | self.algorithm.paths() | own
 
     def worker_variables(self, role: str) -> dict[str, str]:
         """Return the environment variables that the back ends need in the workers of a role."""
@@ -308,7 +331,7 @@ class Config:
 
     def identity_keys(self) -> set[str]:
         """Return the keys that say which task, model and algorithm a run has."""
-        keys = {"algorithm.name", "run.init_from", *(f"env.{key}" for key in self.env.identity)}
+        keys = {"algorithm.name", "algorithm.id", "run.init_from", *(f"env.{key}" for key in self.env.identity)}
         keys |= {f"policy.{key}" for key in self.policy.identity}
         return keys | {"run.seed"} if self.policy.frozen_from_seed else keys
 
@@ -328,7 +351,8 @@ class Config:
             "warmup.epochs": 2,
             "optim.epochs": 2,
             "optim.critic_only_steps": 1,
-            "algorithm.resample_rounds": 0,
+            **{f"algorithm.{key}": most for key, most in _SMOKE_ALGORITHM.items() if hasattr(self.algorithm, key)},
+            "replay.start_decisions": 0,
             "eval.episodes": 4,
             "eval.samples": 2,
             "eval.record": 1,
@@ -342,12 +366,15 @@ class Config:
         """Yield a message for each combination of settings that cannot go together."""
         algorithm, rollout = self.algorithm, self.rollout
         yield from algorithm.validate()
-        if algorithm.grouped and rollout.group_size < 2:
+        if algorithm.family not in self.policy.trained_by:
+            fitting = ", ".join(name for name, preset in PRESETS.items() if preset.family in self.policy.trained_by)
+            yield f"algorithm={algorithm.name} cannot train policy={self.policy.name}. Those that can are: {fitting}."
+        if self.collecting.compares_groups and rollout.group_size < 2:
             yield (
                 f"algorithm={algorithm.name} compares the episodes of a group, but rollout.group_size=1. "
                 "Set it to 2 or more; 8 is usual."
             )
-        if rollout.horizon and not algorithm.critic:
+        if rollout.horizon and not (algorithm.critic or algorithm.replays):
             yield (
                 f"algorithm={algorithm.name} needs whole episodes, but rollout.horizon={rollout.horizon} cuts them. "
                 "Set rollout.horizon=null."
@@ -358,9 +385,27 @@ class Config:
             yield f"env={self.env.name} gives no reward for algorithm={algorithm.name} to raise. Set algorithm=sft."
         if (self.env.shards or 1) > self.slots:
             yield f"env.shards={self.env.shards} is more than the {self.slots} environments there are to share."
+        yield from self._validate_replay_and_teacher()
         yield from self.validate_evaluation()
         for component in (self.policy, self.env, self.engine, self.trainer):
             yield from component.validate(self)
+
+    def _validate_replay_and_teacher(self) -> Iterator[str]:
+        algorithm, demonstrations, teacher = self.algorithm, self.replay.demonstrations, self.teacher.path
+        if algorithm.name == "rlpd" and not demonstrations:
+            yield "algorithm=rlpd needs replay.demonstrations: a data set such as `triga record` writes."
+        if demonstrations and algorithm.family != "sac":
+            yield f"replay.demonstrations are for algorithm=rlpd or sac, and not for algorithm={algorithm.name}."
+        elif demonstrations:
+            yield from pretrained.validate_path("replay.demonstrations", demonstrations, "data set")
+        if self.collecting.asks_teacher and not teacher:
+            yield f"algorithm={algorithm.name} needs a teacher. Set teacher.path."
+        elif teacher and not self.collecting.asks_teacher:
+            yield f"teacher.path is for algorithm=distill or dagger, and not for algorithm={algorithm.name}."
+        elif teacher:
+            yield from pretrained.validate_path("teacher.path", teacher)
+        if algorithm.family == "dsrl" and self.warmup.episodes:
+            yield "algorithm=dsrl leaves the policy's weights as they are, so it has no warm-up. Set warmup.episodes=0."
 
     def validate_evaluation(self) -> Iterator[str]:
         if self.eval.samples > 1 and not self.eval_temperature:
@@ -374,7 +419,19 @@ class Config:
         algorithm = f"algorithm={self.algorithm.name}"
         idle = [(f"algorithm.{key}", f"{algorithm} as it is set") for key in self.algorithm.unused_keys()]
         if not self.algorithm.critic:
-            idle += [("optim.value_lr", algorithm), ("optim.critic_only_steps", algorithm)]
+            idle += [("optim.critic_only_steps", algorithm)]
+        if not self.algorithm.critic and not isinstance(self.algorithm, SACConfig):
+            idle += [("optim.value_lr", algorithm)]
+        if self.algorithm.replays:
+            idle += [("optim.epochs", algorithm), ("trainer.max_logprob_gap", algorithm)]
+        else:
+            idle += [("replay.limit_gb", algorithm), ("replay.start_decisions", algorithm)]
+        if not self.replay.demonstrations:
+            idle += [("replay.demonstration_share", "replay.demonstrations=null")]
+        if not self.teacher.path:
+            idle += [(key, "teacher.path=null") for key in ("placement.teacher", "teacher.policy")]
+        if not self.collecting.teacher_scores:
+            idle += [("teacher.microbatch_tokens", algorithm)]
         if self.algorithm.imitates:
             idle += [("rollout.temperature", algorithm), ("trainer.max_logprob_gap", algorithm)]
         if self.rollout.horizon and self.env.num_envs and not self.smoke:
@@ -388,9 +445,10 @@ class Config:
         if not self.log.wandb:
             idle += [("log.project", "log.wandb=false")]
         idle += self.policy.unused_keys(self)
-        defaults = Config(type(self.policy)(), algorithm=PRESETS[self.algorithm.name], trainer=type(self.trainer)())
+        preset, trainer = PRESETS[self.algorithm.name], type(self.trainer)()
+        defaults = Config(type(self.policy)(), algorithm=preset, trainer=trainer, placement=PlacementConfig())
         for key, cause in idle:
             section, name = key.split(".")
-            value = getattr(getattr(self, section), name)
-            if value != getattr(getattr(defaults, section), name):
+            value = getattr(getattr(self, section), name, None)
+            if value != getattr(getattr(defaults, section), name, None):
                 yield f"{key}={value} has no effect under {cause}."

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from triga.config.base import Config
-from triga.config.overrides import assign, choice_classes, flatten, instantiate, literal, parse, to_override
+from triga.config.overrides import assign, choice_classes, flatten, instantiate, parse, to_override, typed_section
 from triga.config.schema import validate_values
 from triga_envs.errors import UserError, suggest
 
@@ -53,7 +53,7 @@ def _derive(config: Config, keys: Any) -> Config:
     base = replace(config, eval=replace(config.eval, sets={}))
     if simulator != config.env.name:
         base = replace(base, env=_other_simulator(config, simulator), eval=replace(base.eval, protocol=None))
-    sections = {name: _typed(getattr(base, name)) for name in _SECTIONS if hasattr(base, name)}
+    sections = {name: typed_section(getattr(base, name)) for name in _SECTIONS if hasattr(base, name)}
     tree = OmegaConf.create(sections)
     problems = list(assign(tree, {key: parse(to_override(key, value)) for key, value in given.items()}))
     if not problems:
@@ -72,10 +72,6 @@ def _other_simulator(config: Config, name: str) -> Any:
     kind = known[name]
     shared = (key for key in _SHARED_WITH_POLICY if hasattr(kind, key) and hasattr(config.env, key))
     return kind(**{key: getattr(config.env, key) for key in shared})
-
-
-def _typed(section: Any) -> DictConfig:
-    return OmegaConf.structured(type(section)(**literal(asdict(section))))
 
 
 def _shrink_for_smoke(config: Config, given: Mapping[str, Any]) -> None:

@@ -5,6 +5,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, cast, get_args, get_type_hints
 
 from hydra.core.config_store import ConfigStore
@@ -109,6 +110,11 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_map_strings(inner, change) for inner in value]
     return change(value) if isinstance(value, str) else value
+
+
+def typed_section(section: Any) -> DictConfig:
+    """Return a section's dataclass as a tree that `assign` can change."""
+    return OmegaConf.structured(type(section)(**literal(asdict(section))))
 
 
 def instantiate(tree: DictConfig) -> Any:

@@ -17,8 +17,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from triga.config import (
+    ALL_ROLES,
     PLACEMENTS,
-    ROLES,
     Config,
     EnvConfig,
     HFEngineConfig,
@@ -193,7 +193,7 @@ def restrict_to_one_device(config: Config, pinned: Collection[str]) -> None:
     """Bring the placement down to one device of this machine, but for the `pinned` keys."""
     if not {"placement", "placement.name"} & set(pinned):
         config.placement.name = "single"
-    sized = [*(f"placement.{role}" for role in ROLES), "cluster.nodes", "cluster.gpus_per_node"]
+    sized = [*(f"placement.{role}" for role in ALL_ROLES), "cluster.nodes", "cluster.gpus_per_node"]
     sized += [f"trainer.{key}" for key in config.trainer.parallel_keys]
     if not any(key.startswith(("placement", "cluster")) for key in pinned):
         sized.append("engine.tensor_parallel")
@@ -238,7 +238,7 @@ def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
             raise UserError(f"{recipe}: write {section}.{rest} nested, as `{section}: {{{rest}: ...}}`.")
     if isinstance(tree.get("placement"), DictConfig):  # YAML reads 1:8, eight workers on GPU 1, as the number 68
         typed = yaml.load(path.read_bytes(), yaml.BaseLoader)["placement"]
-        tree.placement.update({role: typed[role] for role in ROLES if type(tree.placement.get(role)) is int})
+        tree.placement.update({role: typed[role] for role in ALL_ROLES if type(tree.placement.get(role)) is int})
     chain = (*included_by, path.resolve())
     known = [*shipped(), *_BASES.values()]
     for index, entry in enumerate(tree.defaults):

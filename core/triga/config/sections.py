@@ -10,6 +10,8 @@ from omegaconf import MISSING
 from triga.config.schema import Count, Fraction, Natural, NonNegative, OptionalCount, Positive, above, one_of, within
 
 ROLES = ("trainer", "engine", "env")
+ALL_ROLES = (*ROLES, "teacher")
+"""Every run has the `ROLES`. Only one with `teacher.path` has a teacher."""
 
 
 @dataclass
@@ -74,6 +76,9 @@ class PlacementConfig:
     take_turns: bool = False
     """Whether the trainer and the engines offload to host memory during each other's phase, even where they share no
     GPU."""
+    teacher: str | None = None
+    """Where the copies of `teacher.path` run: GPUs such as `0-3`, or CPU workers such as `cpu:2`. Unset, there is one
+    beside each engine."""
 
 
 PLACEMENTS = ("single", "collocated", "disaggregated", "hybrid", "auto")
@@ -125,15 +130,45 @@ class WarmupConfig:
 
 
 @dataclass
+class ReplayConfig:
+    """The replay buffer of SAC, RLPD, DSRL and DAgger."""
+
+    limit_gb: Positive = 4.0
+    """The gigabytes of host memory that the replay buffer may fill, in each rank of the trainer. After that, new
+    decisions replace the oldest."""
+    start_decisions: Natural = 0
+    """The number of decisions that are collected before the first update."""
+    demonstrations: str | None = None
+    """A LeRobot data set with rewards, such as `triga record` writes, from which part of each mini-batch comes. It is
+    a folder or a hub name."""
+    demonstration_share: Fraction = 0.5
+    """The share of each mini-batch that comes from `replay.demonstrations`."""
+
+
+@dataclass
+class TeacherConfig:
+    """A second policy, which never trains. It labels observations for DAgger, or scores tokens for distillation."""
+
+    path: str | None = None
+    """The teacher: an export, or a folder or a hub name such as `policy.path` takes."""
+    policy: dict[str, Any] = field(default_factory=dict)
+    """Settings of the teacher's policy, as in `teacher.policy.trust_remote_code=true`. The others are the export's, or
+    else the run's own."""
+    microbatch_tokens: Count = 8192
+    """The most tokens that the teacher scores in one forward pass, unless one decision has more."""
+
+
+@dataclass
 class OptimConfig:
     lr: NonNegative = 1e-6
     """AdamW's learning rate for the policy."""
     value_lr: Annotated[float | None, within(0)] = None
-    """The learning rate for the critic's own parameters. Unset, it is `optim.lr`."""
+    """The learning rate for the critic's own parameters, and for SAC's temperature. Unset, it is `optim.lr`."""
     epochs: Count = 1
     """The number of passes over each step's batch."""
     minibatch_decisions: OptionalCount = None
-    """The most decisions in one optimiser update. Unset, each update takes the whole batch."""
+    """The most decisions in one optimiser update. Unset, each update takes the whole batch, or 256 from a replay
+    buffer."""
     warmup_steps: Natural = 0
     """The number of steps over which the learning rate rises to its full value."""
     warmup_fraction: Fraction = 0.0

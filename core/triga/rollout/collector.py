@@ -1,6 +1,7 @@
 """A collector drives one environment against an engine, and turns what happens into a batch."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from triga.batch import Batch
+from triga.config.algorithm import Collecting
 from triga.ragged import Columns, concat, move, offsets_of, size, take
 from triga.rollout.engine import Engine
 from triga.rollout.lane import Acting, Lane, lost_numbers
 from triga.rollout.stream import Stream
+from triga.rollout.teacher import Teacher
 from triga.rollout.turn_log import TurnLog, assemble
 from triga.truncation import Truncation
 from triga_envs import End, Env, Spec
@@ -40,10 +43,19 @@ class Collector:
     `run` and `advance` step all the slots as one lane, so that nothing depends on timing. A `stream` lets them part.
     """
 
-    def __init__(self, env: Env, engine: Engine, slots: range, total_slots: int) -> None:
-        self._env, self._engine, self._slots, self._total_slots = env, engine, slots, total_slots
+    def __init__(
+        self,
+        env: Env,
+        engine: Engine,
+        slots: range,
+        total_slots: int,
+        collecting: Collecting | None = None,
+        teacher: Teacher | None = None,
+    ) -> None:
+        self._env, self._slots, self._total_slots = env, slots, total_slots
+        self._make_lane = partial(Lane, env, engine, collecting or Collecting(), teacher)
         self._device = torch.device(env.spec.device)
-        self.stream = Stream(env, engine, len(slots))
+        self.stream = Stream(env, self._make_lane, len(slots))
         # For `advance`: each slot's current episode, and the chunks it has run so far (number, turn, chunk).
         self._numbers = torch.arange(slots.start, slots.stop, device=self._device)
         self._history: Columns = {}
@@ -103,7 +115,7 @@ class Collector:
             self._to_record = sample.paths(self._next_to_start())
         lane = self._lane = self._lane or await self._replay(schedule, Acting(temperature))
         log = TurnLog(history=[self._history])
-        while log.count < turns * len(self._slots):
+        while log.count - log.final_observations < turns * len(self._slots):
             if size(lane.live) < len(self._slots) and len(free := lane.free_slots()):
                 await lane.start(free, schedule(self._numbers[free]), self._to_record)
             if ended := await lane.turn(log):
@@ -154,4 +166,4 @@ class Collector:
         return take(history, torch.isin(history["number"], self._numbers)) if history else {}
 
     def _new_lane(self, acting: Acting) -> Lane:
-        return Lane(self._env, self._engine, range(len(self._slots)), acting)
+        return self._make_lane(range(len(self._slots)), acting)

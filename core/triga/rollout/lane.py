@@ -1,19 +1,22 @@
 """A lane: some of an environment's slots, whose episodes take their turns together."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from triga import bad_values, seeds
 from triga.bad_values import Flaw
+from triga.config.algorithm import Collecting
 from triga.policy import Decisions
 from triga.ragged import Column, Columns, Ragged, concat, offsets_of, segment_sum, size, take
 from triga.rollout.engine import Engine
+from triga.rollout.teacher import Teacher
 from triga.rollout.turn_log import TurnLog
 from triga.truncation import Truncation
 from triga_envs import End, Env, Packed, Starts, Step
+from triga_envs.protocol import SupervisedEnv
 
 
 class Acting(NamedTuple):
@@ -31,8 +34,11 @@ class Acting(NamedTuple):
 
 
 class Lane:
-    def __init__(self, env: Env, engine: Engine, slots: range, acting: Acting) -> None:
+    def __init__(
+        self, env: Env, engine: Engine, collecting: Collecting, teacher: Teacher | None, slots: range, acting: Acting
+    ) -> None:
         self._env, self._engine, self._acting = env, engine, acting
+        self._collecting, self._teacher = collecting, teacher
         self._device = torch.device(env.spec.device)
         self._slots = torch.arange(slots.start, slots.stop, device=self._device)
         self.live: Columns = {}
@@ -61,21 +67,17 @@ class Lane:
     async def turn(self, log: TurnLog) -> Columns:
         """Take one decision in every live slot. Return the episodes that ended, with any that were lost."""
         acting = self._acting
-        number, turn, slots = self.live["number"], self.live["turn"], self._to_env(self.live["slot"])
-        keys = seeds.key(self.live["key"], turn)
-        if acting.temperature is None:
-            chunks, step = await self._env.demonstrate(slots)
-            decisions = await self._engine.encode(self.obs, self._from_env(chunks), keys if acting.augment else None)
-        else:
-            decisions = await self._decide(self.obs, keys, acting.temperature)
-            step = await self._env.step(slots, self._to_env(decisions.chunks))
-            if not acting.train:
-                self._mark_broken_decisions(decisions)
+        number, turn = self.live["number"], self.live["turn"]
+        decisions, chunks, step = await self._decide_and_step(seeds.key(self.live["key"], turn))
         self._has_critic = acting.train and "value" in decisions.tokens
         outcomes, ended, final_obs = self._apply_step(step)
         log.add({"number": number, **outcomes}, decisions, train=acting.train)
         if log.history:
-            log.history.append({"number": number, "turn": turn, "chunk": decisions.chunks})
+            log.history.append({"number": number, "turn": turn, "chunk": chunks})
+        if size(final_obs) and self._collecting.final_observations and acting.train and acting.temperature:
+            truncated = take(ended, ended["end"] == End.TRUNCATED)
+            unused = await self._decide(final_obs, seeds.key(truncated["key"], truncated["turn"]), acting.temperature)
+            log.add_final_observations(truncated["number"], unused)
         if not ended:
             return {}
         is_lost = ended["end"] == End.LOST
@@ -87,6 +89,34 @@ class Lane:
                 bootstrap[kept["end"] == End.TRUNCATED] = await self.value(final_obs)
             log.episodes.append(kept | {"bootstrap": bootstrap})
         return ended
+
+    async def _decide_and_step(self, keys: Tensor) -> tuple[Decisions, Column, Step]:
+        """Return the decisions that the batch is to hold, the chunks that ran, and what came of them."""
+        acting, slots = self._acting, self._to_env(self.live["slot"])
+        if acting.temperature is None:
+            chunks, step = await self._env.demonstrate(slots)
+            decisions = await self._engine.encode(self.obs, self._from_env(chunks), keys if acting.augment else None)
+            return decisions, decisions.chunks, step
+        decisions = await self._decide(self.obs, keys, acting.temperature)
+        is_labelled = acting.train and self._collecting.labels
+        if is_labelled or not acting.train:
+            self._mark_broken_decisions(decisions)
+        if is_labelled:
+            labels, step = await self._label_and_step(slots, decisions.chunks, keys)
+            labelled = await self._engine.encode(self.obs, labels, keys)
+            return labelled._replace(version=decisions.version), decisions.chunks, step
+        step = await self._env.step(slots, self._to_env(decisions.chunks))
+        # Only samples from the policy's whole distribution measure its divergence from the teacher's.
+        if self._teacher and self._collecting.teacher_scores and acting.temperature and not acting.truncation:
+            logprobs = await self._teacher.score(self.obs, decisions.chunks, acting.temperature)
+            decisions = decisions._replace(tokens=decisions.tokens | {"teacher_logprob": logprobs})
+        return decisions, decisions.chunks, step
+
+    async def _label_and_step(self, slots: Any, chunks: Column, keys: Tensor) -> tuple[Column, Step]:
+        if self._teacher:
+            return await self._teacher.label(self.obs, keys), await self._env.step(slots, self._to_env(chunks))
+        labels, step = await cast(SupervisedEnv, self._env).supervise(slots, self._to_env(chunks))
+        return self._from_env(labels), step
 
     async def replay(self, chunks: Column) -> None:
         """Run a chunk in every live slot, and note nothing."""
@@ -101,9 +131,9 @@ class Lane:
         )
 
     def _mark_broken_decisions(self, decisions: Decisions) -> None:
-        """In an evaluation, mark the episodes whose policy gave a number that is not finite.
+        """Mark the episodes whose policy gave a number that is not finite, where no tokens are kept to check later.
 
-        An evaluation keeps no tokens to check later. A chunk of ids cannot be a NaN, so its log-probs tell.
+        A chunk of ids cannot be a NaN, so its log-probs tell.
         """
         outputs = bad_values.float_columns({"chunks": decisions.chunks})
         if isinstance(decisions.chunks, Ragged):

@@ -1,7 +1,7 @@
 """Collecting under lag. Episodes are submitted as slots come free, and each lane goes on at its own pace."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from triga.bad_values import Flaw
 from triga.batch import Batch
 from triga.ragged import Columns, concat, move, size, take
-from triga.rollout.engine import Engine
 from triga.rollout.lane import Acting, Lane
 from triga.rollout.turn_log import TurnLog, assemble
 from triga_envs import End, Env
@@ -25,8 +24,8 @@ class Ended(NamedTuple):
 
 
 class Stream:
-    def __init__(self, env: Env, engine: Engine, slots: int) -> None:
-        self._env, self._engine = env, engine
+    def __init__(self, env: Env, make_lane: Callable[[range, Acting], Lane], slots: int) -> None:
+        self._env, self._make_lane = env, make_lane
         self._device = torch.device(env.spec.device)
         self._idle = list(env.spec.lanes or [range(slots)])
         """The slots of the lanes that have no episode."""
@@ -77,7 +76,7 @@ class Stream:
 
     async def _drive(self, slots: range, acting: Acting) -> None:
         """Run one lane for as long as it has work."""
-        lane = Lane(self._env, self._engine, slots, acting)
+        lane = self._make_lane(slots, acting)
         try:
             while size(self._waiting) or size(lane.live):
                 if size(self._waiting) and size(lane.live) < len(slots):

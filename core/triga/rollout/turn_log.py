@@ -29,6 +29,8 @@ class TurnLog:
     """The chunks that have run, from which an episode that is left open can be replayed."""
     count: int = 0
     """The number of decisions so far, without those of episodes that were lost."""
+    final_observations: int = 0
+    """How many of those only hold a truncated episode's last observation."""
 
     def forget(self, numbers: Tensor) -> None:
         """Strike out these episodes' decisions, by giving them a number that no episode has."""
@@ -42,6 +44,9 @@ class TurnLog:
             "version": torch.full_like(outcomes["number"], decisions.version),
             "tokens": decisions.lengths,
         }
+        if "teacher_logprob" in decisions.tokens:
+            divergences = decisions.tokens["logprob"] - decisions.tokens["teacher_logprob"]
+            table["teacher_kl"] = segment_sum(divergences, offsets_of(decisions.lengths))
         if train:
             self.inputs.append(decisions.inputs)
             self.tokens.append(decisions.tokens)
@@ -49,6 +54,13 @@ class TurnLog:
                 table["chunk"] = decisions.chunks
         self.count += len(decisions.lengths)
         self.decisions.append(table)
+
+    def add_final_observations(self, numbers: Tensor, decisions: Decisions) -> None:
+        """Note one more decision for each of these episodes, of which no action runs."""
+        rewards = self.decisions[-1]["rewards"]
+        outcomes = {"rewards": rewards.new_zeros(len(numbers), rewards.shape[1]), "executed": torch.zeros_like(numbers)}
+        self.add({"number": numbers, **outcomes}, decisions, train=True)
+        self.final_observations += len(numbers)
 
     def remove(self, numbers: Tensor) -> "TurnLog":
         """Move these training episodes, which have ended, into a log of their own. Forgotten decisions are dropped."""
@@ -98,19 +110,27 @@ def assemble(log: TurnLog) -> Batch:
     rewards = Ragged.from_padded(decisions["rewards"], executed).values
     actions = Ragged.from_padded(decisions["chunk"], executed).values if "chunk" in decisions else None
     num_decisions = decisions["number"].unique_consecutive(return_counts=True)[1]
+    measures = {name: column for name, column in episodes.items() if name not in _NOT_MEASURES}
+    if "teacher_kl" in decisions:
+        sums, counts = (segment_sum(decisions[name], offsets_of(num_decisions)) for name in ("teacher_kl", "tokens"))
+        measures["teacher_kl"] = sums / counts
     batch = Batch(
         episodes=EpisodeTable(
             num_decisions=num_decisions,
             total_reward=episodes["return"],
             **{name: episodes[name] for name in _EPISODE_COLUMNS},
-            measures={name: column for name, column in episodes.items() if name not in _NOT_MEASURES},
+            measures=measures,
         ),
         decisions=DecisionTable(executed, decisions["version"]),
         actions=ActionTable(tokens_per_action.repeat_interleave(executed), rewards, actions),
-        tokens=TokenTable(tokens["logprob"], tokens.get("value"), tokens.get("version")) if tokens else None,
+        tokens=_token_table(tokens) if tokens else None,
         inputs=take(concat(log.inputs), order),
     )
     return _with_policy_flaws(batch, list(tokens.values()))
+
+
+def _token_table(tokens: Columns) -> TokenTable:
+    return TokenTable(tokens["logprob"], tokens.get("value"), tokens.get("version"), tokens.get("teacher_logprob"))
 
 
 def _with_policy_flaws(batch: Batch, token_outputs: list[Tensor]) -> Batch:

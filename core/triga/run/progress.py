@@ -60,10 +60,14 @@ class Display:
             "eval/success": ".1%",
             "eval/return": ".3g",
             "eval/loss": ".3g",
+            "teacher_kl": ".3g",
+            "eval/teacher_kl": ".3g",
             **{f"eval/{name}/success": ".1%" for name in names if len(names) <= _MOST_IN_A_LINE},
             "bad_episodes": "d",
             "skipped_updates": "d",
-            **({} if "logprob_gap" in metrics else {"loss/policy": ".3g"}),  # imitation's loss is its progress
+            **(
+                {} if metrics.keys() & {"logprob_gap", "temperature"} else {"loss/policy": ".3g"}
+            ),  # imitation's loss is its progress
         }
         parts = [f"{key} {metrics[key]:{form}}" for key, form in formats.items() if metrics.get(key) is not None]
         if self._first < step < self._steps:
@@ -117,6 +121,7 @@ def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
     if evaluated:
         figures = [("Held-out success", "eval/success", ".1%"), ("Held-out return", "eval/return", ".3g")]
         figures.append(("Held-out loss", "eval/loss", ".3g"))
+        figures.append(("Held-out KL to the teacher", "eval/teacher_kl", ".3g"))
         named = scores.named(evaluated[-1])
         if len(named) > _MOST_IN_A_SUMMARY:  # The report has each of the tasks.
             named = scores.sets(evaluated[-1])

@@ -205,7 +205,7 @@ def schedule_of(config: Config, spec: Spec) -> Schedule:
 
 def temperature_of(config: Config) -> float | None:
     """Return the temperature for training episodes, or None if the environment's expert acts in them."""
-    return None if config.algorithm.imitates else config.rollout.temperature
+    return None if config.collecting.expert_acts else config.rollout.temperature
 
 
 def episode_numbers(groups: Sequence[int], group_size: int) -> Tensor:
@@ -214,8 +214,9 @@ def episode_numbers(groups: Sequence[int], group_size: int) -> Tensor:
 
 def warn_of_flat_groups(config: Config, useful: int, drawn: int) -> None:
     log.warning(
-        f"resampling gave up after algorithm.resample_rounds={config.algorithm.resample_rounds}: the returns differed "
-        f"in {useful} of {drawn} groups, and {config.rollout.groups} were wanted. The step goes on with those."
+        f"resampling gave up after algorithm.resample_rounds={config.collecting.resample_rounds}: the returns "
+        f"differed in {useful} of {drawn} groups, and {config.rollout.groups} were wanted. The step goes on with "
+        "those."
     )
 
 
@@ -223,7 +224,7 @@ async def gather(
     config: Config, runtime: Runtime, cursor: Cursor, sample: Sample | None = None
 ) -> tuple[Rollout, Cursor]:
     """Collect a step's training data, in an order that does not depend on timing. Also return the cursor after it."""
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout, resample_rounds = config.rollout, config.collecting.resample_rounds
     schedule = schedule_of(config, runtime.spec)
     temperature = temperature_of(config)
     if rollout.horizon:
@@ -247,13 +248,13 @@ async def gather(
         rounds.append(await run_episodes(runtime, schedule(numbers), temperature, record=record))
         drawn += wanted
         result = Rollout.concat(rounds)
-        if not algorithm.resamples:
+        if not resample_rounds:
             return result, cursor
         sound = result.episodes[result.trainable()]
         group = sound.group
         useful = group[~in_flat_group(sound.total_reward, group)].unique()
         missing = rollout.groups - len(useful)
-        if missing <= 0 or len(rounds) > algorithm.resample_rounds:
+        if missing <= 0 or len(rounds) > resample_rounds:
             break
         # As many as should fill the batch, at the rate seen so far.
         wanted = min(rollout.groups, math.ceil(missing * drawn / max(1, len(useful))))

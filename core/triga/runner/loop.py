@@ -128,7 +128,7 @@ class Runner:
     async def _start_critic(self) -> None:
         """Take the critic of `run.init_from`, which an export has no place for."""
         config, folder = self._config, self._folder.initial / "critic"
-        has_critic = config.run.init_from and config.algorithm.critic and folder.exists()
+        has_critic = config.run.init_from and folder.exists()
         if has_critic and not await self._runtime.on_trainers(Trainer.load_critic, folder.resolve()):
             log.warning(f"the critic of {config.run.init_from} has other sizes than this run's, which starts afresh.")
 
@@ -213,7 +213,7 @@ class Runner:
         if not self._config.env.rewarded:
             metrics = {name: value for name, value in metrics.items() if not name.startswith(("reward", "success"))}
         sound = episodes.flaw == Flaw.NONE
-        if self._config.algorithm.grouped and sound.any():
+        if self._config.collecting.compares_groups and sound.any():
             metrics["flat_groups"] = float(
                 in_flat_group(episodes.total_reward[sound], episodes.group[sound]).double().mean()
             )
@@ -242,7 +242,7 @@ class Runner:
                 self._check_policy(episodes, step)
                 folder.write_evaluation(place, report)
                 metrics |= evaluation.metrics(eval_set.name, report)
-            if config.algorithm.imitates and runtime.spec.eval:
+            if config.collecting.expert_acts and runtime.spec.eval:
                 metrics["eval/loss"] = await evaluation.held_out_loss(config, runtime)
         score = scores.score({"step": step, **metrics})
         if config.run.keep_best and score and (self._best is None or score > self._best[0]):

@@ -27,7 +27,7 @@ T = TypeVar("T")
 class StreamingPipeline:
     def __init__(self, config: Config, folder: RunFolder, runtime: Runtime, done: int, cursor: Cursor) -> None:
         self._config, self._folder, self._runtime, self._done = config, folder, runtime, done
-        rounds = config.algorithm.resample_rounds if config.algorithm.resamples else 0
+        rounds = config.collecting.resample_rounds
         self._queue = GroupQueue(cursor, done, config.run.steps, config.rollout.groups, config.run.max_lag, rounds)
         self._schedule = collection.schedule_of(config, runtime.spec)
         self._free_slots = list(runtime.collector_slots)
@@ -128,7 +128,7 @@ class StreamingPipeline:
             for index, own in by_collector.items()
         ]
         rollout = Rollout.concat(await asyncio.gather(*calls))
-        if not config.algorithm.resamples:
+        if not config.collecting.resample_rounds:
             return rollout
         if len(useful) < len(selection.groups):
             collection.warn_of_flat_groups(config, len(useful), len(selection.groups) + len(selection.filtered))

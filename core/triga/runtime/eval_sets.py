@@ -9,7 +9,7 @@ from triga.builders import EnvResources
 from triga.config import Config, eval_sets
 from triga.rollout.collector import Collector
 from triga.rollout.engine import Engine
-from triga.rollout.turned import Turned
+from triga.rollout.rotated import Rotated
 from triga.runtime import transfer
 from triga.runtime.handle import Worker
 from triga.runtime.workers import EvalSet
@@ -44,7 +44,7 @@ async def start_env(
     resources = EnvResources(slots, cores=cores, gpu=gpu and config.env.uses_gpu, evaluation_only=True)
     env = await builders.env(config).start(resources)
     stack.push_async_callback(env.close)
-    return (env if env.spec.upside_down == trained_on.upside_down else Turned(env)), slots
+    return (env if env.spec.upside_down == trained_on.upside_down else Rotated(env)), slots
 
 
 def _reads(engine: Engine) -> Sequence[str] | None:

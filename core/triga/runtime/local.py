@@ -10,7 +10,7 @@ import torch
 from triga import builders
 from triga.cluster import estimate
 from triga.cluster.placement import Plan
-from triga.config import ROLES, Config
+from triga.config import Config
 from triga.device import Compute
 from triga.rollout.collector import Collector
 from triga.runtime import eval_sets, roles
@@ -18,7 +18,7 @@ from triga.runtime.handle import Local
 from triga.runtime.monitor import Monitor
 from triga.runtime.trace import Heartbeat, Tracer
 from triga.runtime.workers import ObjectRef, Runtime, T
-from triga_envs import Spec
+from triga_envs import Env, Spec
 from triga_envs.machine import cpu_count
 
 _SMALL = 100_000
@@ -31,7 +31,7 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
 
     Where engine and trainer take turns, they share their weights as far as they can. Otherwise each has its own.
     """
-    tracers = {role: Tracer() for role in ROLES}
+    tracers = {role: Tracer() for role in plan.by_role}
     heartbeats: dict[str, Callable[[], Awaitable[Heartbeat]]] = {
         f"{role} 0": partial(Local(tracer).call, Tracer.heartbeat) for role, tracer in tracers.items()
     }
@@ -51,6 +51,10 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
             else:
                 sampler = roles.policy_beside_trainer(policy, compute)
             engine = tracers["engine"].watch(builders.engine(config).build(sampler, compute))
+        teacher = None
+        if "teacher" in plan.by_role:
+            with tracers["teacher"].span("start"):
+                teacher = tracers["teacher"].watch(roles.build_teacher(config, spec, compute))
         if policy is not None:
             trainer = tracers["trainer"].watch(builders.trainer(config).build(policy, compute))
         if "image" not in spec.shapes and sum(parameter.numel() for parameter in sampler.parameters()) < _SMALL:
@@ -60,15 +64,18 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
         async def transfer(version: int) -> None:
             await engine.load(trainer.weights() if trainer and sampler is not policy else (), version)
 
+        def collector(env: Env, slots: range, total_slots: int) -> Local[Collector]:
+            return Local(Collector(env, engine, slots, total_slots, config.collecting, teacher))
+
         async def start_eval_set(name: str, own: Config) -> tuple[Spec, list[Local[Collector]]]:
             env, slots = await eval_sets.start_env(own, spec, 1, cpu_count(), gpu, stack)
-            return env.spec, [Local(Collector(tracers["env"].watch(env), engine, range(slots), slots))]
+            return env.spec, [collector(tracers["env"].watch(env), range(slots), slots)]
 
         on_gpu = compute.device.type == "cuda"
         yield Runtime(
             spec=spec,
             collectors=[
-                Local(Collector(e, engine, s.slots, config.slots)) for e, s in zip(envs, plan.env_shards, strict=True)
+                collector(env, shard.slots, config.slots) for env, shard in zip(envs, plan.env_shards, strict=True)
             ],
             engines=[Local(engine)],
             trainers=[Local(trainer, ThreadPoolExecutor(1, "trainer") if overlap else None)] if trainer else [],
@@ -80,6 +87,7 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
             monitor=monitor,
             reserved_bytes=estimate.collecting_bytes(config, plan, spec) if trainer and on_gpu else 0,
             eval_sets=await eval_sets.start_all(config, spec, Local(engine), start_eval_set),
+            teachers=[Local(teacher)] if teacher else [],
         )
 
 

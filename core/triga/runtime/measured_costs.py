@@ -20,7 +20,11 @@ from triga_envs.errors import UserError
 SMALL_STEP = "small step"
 """A trial's step on part of a batch. Its calls count towards the roles' costs, but it is not a step's size."""
 
-_CALLS = {"env": ("step", "demonstrate"), "engine": ("act", "submit", "encode"), "trainer": ("train_step",)}
+_CALLS = {
+    "env": ("step", "demonstrate", "supervise"),
+    "engine": ("act", "submit", "encode"),
+    "trainer": ("train_step",),
+}
 _SWITCHES = ("sleep", "wake", "release")
 _HOST_BYTES_A_SECOND = 2e10
 """How fast a role leaves its GPU or returns, where no trace shows it. PCIe 4 reaches this with pinned memory."""

@@ -5,17 +5,22 @@ import copy
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import nn
 
-from triga import builders
+from triga import builders, teacher
 from triga.builders import EnvResources
 from triga.cluster.placement import EnvShard
 from triga.config import Config
 from triga.device import Compute, unmap
 from triga.policy import Policy
+from triga.rollout.teacher import TeacherEngine
+from triga.run import exports
+from triga.runtime import transfer
 from triga.runtime.trace import Tracer
+from triga.training import store
 from triga.tuning.compiler import Compiler
 from triga_envs import Env, Spec, UserError
 
@@ -35,12 +40,20 @@ async def start_envs(
 
     with tracer.span("start"):
         envs = await asyncio.gather(*map(start, shards))
-    spec = envs[0].spec
-    if not spec.expert and (config.algorithm.imitates or config.warmup.episodes):
-        asked = f"algorithm={config.algorithm.name}" if config.algorithm.imitates else "warmup.episodes"
-        fix = "" if config.algorithm.imitates else " Set warmup.episodes=0."
-        raise UserError(f"{asked} needs demonstrations, but {spec.tasks[0]} has no expert to give them.{fix}")
+    _check_expert(config, envs[0])
     return envs
+
+
+def _check_expert(config: Config, env: Env) -> None:
+    algorithm, task = f"algorithm={config.algorithm.name}", env.spec.tasks[0]
+    if config.collecting.labels == "expert" and not (env.spec.expert and hasattr(env, "supervise")):
+        raise UserError(f"{algorithm} needs labels, but {task} has no expert to give them. Set teacher.path.")
+    if config.collecting.expert_acts and not env.spec.expert:
+        raise UserError(f"{algorithm} needs demonstrations, but {task} has no expert to give them.")
+    if config.warmup.episodes and not env.spec.expert:
+        raise UserError(
+            f"warmup.episodes needs demonstrations, but {task} has no expert to give them. Set warmup.episodes=0."
+        )
 
 
 def build_policy(config: Config, spec: Spec, compute: Compute, *, meta_init: bool = False) -> Policy:
@@ -56,6 +69,26 @@ def build_engine_policy(config: Config, spec: Spec, compute: Compute) -> Policy:
     for weight in policy.autocast_weights():
         weight.data = weight.detach().to(compute.dtype)
     return _moved(policy, compute.device)
+
+
+def load_trained(policy: Policy, folder: Path) -> None:
+    """Fill a policy from a `policy.safetensors`, which may also hold parameters that do not train."""
+    stored = store.load(folder, "policy")
+    store.fill(
+        {name: weight for name, weight in policy.named_parameters() if name in stored} | policy.tensors(), stored
+    )
+
+
+def build_teacher(config: Config, spec: Spec, compute: Compute) -> TeacherEngine:
+    own, weights = teacher.settings(config)
+    with teacher.blaming_teacher():
+        builders.policy(config).check_teacher(own.policy)
+        policy = build_engine_policy(own, spec, compute)
+        if weights:
+            load_trained(policy, weights)
+    if trained_on := exports.read_spec(Path(str(config.teacher.path)).expanduser()):
+        transfer.warn_of_differences(trained_on, spec)
+    return TeacherEngine(own.engine, policy.requires_grad_(False), compute, config.teacher.microbatch_tokens)
 
 
 def policy_beside_trainer(policy: Policy, compute: Compute) -> Policy:

@@ -17,11 +17,12 @@ MOST_SPANS = 5000
 """The most spans of one name in a worker's trace. Later ones still count as busy time."""
 COLLECTED, LONGEST_EPISODE = "collected", "longest episode"
 _ROWS: dict[str, Callable[[Sequence[Any]], int]] = {
-    **dict.fromkeys(("step", "demonstrate"), lambda arguments: len(arguments[0])),
-    **dict.fromkeys(("act", "submit", "encode"), lambda arguments: len(arguments[1])),
+    **dict.fromkeys(("step", "demonstrate", "supervise"), lambda arguments: len(arguments[0])),
+    **dict.fromkeys(("act", "submit", "encode", "label", "score"), lambda arguments: len(arguments[1])),
     "train_step": lambda arguments: len(arguments[0].decisions),
 }
 """How many decisions a call is about, for the methods of an environment, an engine and a trainer that do the work."""
+_HELD_BY_PAUSE = ("submit", "encode", "label", "score")
 
 
 class Span(NamedTuple):
@@ -92,7 +93,7 @@ class Tracer:
             return Heartbeat(now, self._busy, ages, closed, warnings)
 
     def _at_work(self) -> Iterator[tuple[str, float]]:
-        return (span for span in self._open.values() if not (self._is_paused and span[0] in ("submit", "encode")))
+        return (span for span in self._open.values() if not (self._is_paused and span[0] in _HELD_BY_PAUSE))
 
     def _tick(self) -> float:
         now = time.monotonic()

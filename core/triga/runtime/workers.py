@@ -59,6 +59,8 @@ class Runtime:
     reserved_bytes: float = 0
     """The GPU memory that the trainer must leave free, for collecting in its own process."""
     eval_sets: Sequence[EvalSet] = ()
+    teachers: Sequence[Worker[Engine]] = ()
+    """Only collectors ask them anything. They work, pause and sleep in the same phases as the engines."""
 
     def __post_init__(self) -> None:
         self._queues = [asyncio.Lock() for _ in self.collectors]
@@ -92,10 +94,10 @@ class Runtime:
 
     async def wake_engines(self) -> None:
         """Wake the engines, and offload any role that takes turns with them. Call it before collecting."""
-        await self._wake_only("engine")
+        await self._wake_only("engine", "teacher")
         if self._engines_paused:
             self._engines_paused = False
-            await asyncio.gather(*(engine.call(Engine.resume) for engine in self.engines))
+            await asyncio.gather(*(engine.call(Engine.resume) for engine in (*self.engines, *self.teachers)))
 
     async def on_collector(
         self, index: int, method: Callable[Concatenate[Collector, P], Any], /, *args: P.args, **kwargs: P.kwargs
@@ -120,15 +122,17 @@ class Runtime:
         """Wake these roles. Where roles take turns, the others leave the device before these come back to it."""
         if self.takes_turns and "trainer" in awake and not self._engines_paused:
             self._engines_paused = True
-            await asyncio.gather(*(engine.call(Engine.pause) for engine in self.engines))
+            await asyncio.gather(*(engine.call(Engine.pause) for engine in (*self.engines, *self.teachers)))
         before, self.asleep = self.asleep, set(self.sleepers) - set(awake)
         leaving, returning = self.asleep - before, before - self.asleep
         await asyncio.gather(
             *(engine.call(Engine.sleep) for engine in self.engines if "engine" in leaving),
+            *(teacher.call(Engine.sleep) for teacher in self.teachers if "teacher" in leaving),
             *(trainer.call(Trainer.sleep) for trainer in self.trainers if "trainer" in leaving),
         )
         await asyncio.gather(
             *(engine.call(Engine.wake) for engine in self.engines if "engine" in returning),
+            *(teacher.call(Engine.wake) for teacher in self.teachers if "teacher" in returning),
             *(trainer.call(Trainer.wake) for trainer in self.trainers if "trainer" in returning),
         )
 

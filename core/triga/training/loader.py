@@ -1,19 +1,32 @@
 """A batch as one rank scores it: which decisions are its own, their inputs, and their frozen layers' outputs."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from triga import seeds
-from triga.algorithms.objective import Scores
 from triga.batch import Batch
 from triga.device import Compute, upload
-from triga.policy import Policy, SharedPrefixes
+from triga.policy import ModelFlops, Policy, SharedPrefixes
 from triga.ragged import Columns, offsets_of, segment_elements, segment_ids, take
 from triga.stored_inputs import StoredInputs, Workload
+from triga.table import Table
 from triga.training import ranks, split
 from triga.training.memory.frozen_cache import FrozenCache
+
+
+@dataclass(frozen=True)
+class Scores(Table):
+    """What the policy that trains gives for some tokens. Every column is [tokens]."""
+
+    logprob: Tensor
+    value: Tensor | None = None
+    """The critic's values. They are None without a critic."""
+    entropy: Tensor | None = None
+    """Each token's entropy. It is None unless the loss has an entropy bonus."""
 
 
 class Balance(NamedTuple):
@@ -63,6 +76,7 @@ class MicrobatchLoader:
         self._prefixes = policy.shared_prefixes(self.held_inputs)
         self._bucketed = policy.compiler.enabled
         self._cache = cache if policy.frozen_modules() else None
+        self._was_trained_on = torch.zeros(len(self._held), dtype=torch.bool)
 
     def _workload(self, batch: Batch, *, is_divided: bool) -> Workload:
         policy, inputs, count = self._policy, batch.inputs, len(self.lengths)
@@ -133,6 +147,19 @@ class MicrobatchLoader:
             return split.packed_microbatches(costs, prefixes, budget)
         groups = self._groups[first_turns] if self._policy.shares_groups else None
         return split.microbatches(costs, budget, groups, bucketed=self._bucketed)
+
+    def flops_of_update(self, decisions: Tensor) -> float:
+        """Count this replica's arithmetic in an update on these decisions. Frozen layers count once a decision."""
+        if self._flops is None:
+            return 0.0
+        rows = self._row_of[decisions[self._is_own[decisions]]]
+        new_rows = rows[~self._was_trained_on[rows]]
+        self._was_trained_on[rows] = True
+        return float(self._flops.update[rows].sum() + self._flops.frozen[new_rows].sum())
+
+    @cached_property
+    def _flops(self) -> ModelFlops | None:
+        return self._policy.model_flops(self.held_inputs)
 
     def executed_scores(self, decisions: Tensor, scored: Columns) -> Scores:
         """Flatten what `Policy.score` gave for these decisions, without the tokens of actions that never ran.

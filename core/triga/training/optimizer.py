@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from triga.config import OptimConfig
-from triga.training import sharding
+from triga.training import ranks, sharding
 
 
 def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
@@ -24,8 +24,10 @@ def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor]) -> None:
-        self._config = config
+    """Every rank holds `replicated` parameters whole, and a step first adds up the ranks' gradients for them."""
+
+    def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor], *, replicated: bool = False) -> None:
+        self._config, self._is_replicated = config, replicated
         self.parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
         self._critic = [p for name, p in self.parameters.items() if name.startswith("value_head.")]
         self._actor = [p for name, p in self.parameters.items() if not name.startswith("value_head.")]
@@ -47,9 +49,13 @@ class Optimizer:
             for parameter in self._actor:
                 parameter.grad = None
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        if self._is_replicated:
+            ranks.all_reduce_each(gradients)
         if loss_scale is not None and gradients:
             torch._foreach_mul_([sharding.local(gradient) for gradient in gradients], 1 / loss_scale)
-        norm = nn.utils.clip_grad_norm_(self.parameters.values(), config.max_grad_norm)
+        norm = nn.utils.get_total_norm(gradients)
+        if math.isfinite(config.max_grad_norm):
+            nn.utils.clip_grads_with_norm_(self.parameters.values(), config.max_grad_norm, norm)
         norm = sharding.full_tensor(norm, norm.device)
         value_lr = config.lr if config.value_lr is None else config.value_lr
         for group, lr in zip(self._adam.param_groups, (config.lr, value_lr), strict=True):

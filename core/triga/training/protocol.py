@@ -55,7 +55,7 @@ class Trainer(Protocol):
         ...
 
     def load_critic(self, folder: Path) -> bool:
-        """Take the `critic.safetensors` in this folder if it fits, and return whether it does."""
+        """Take the `critic.safetensors` in this folder if it fits, and return whether it does, or none is needed."""
         ...
 
     def weights(self) -> Iterator[Bucket]:

@@ -1,6 +1,6 @@
 """The trainer's view of torch.distributed. Without a process group there is one rank."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,14 @@ def all_reduce_sum(tensor: Tensor) -> Tensor:
     if count() > 1:
         dist.all_reduce(tensor)
     return tensor
+
+
+def all_reduce_each(tensors: Sequence[Tensor]) -> None:
+    """Sum each of these tensors over the ranks, in place, with one collective for them all."""
+    if count() > 1 and tensors:
+        sums = all_reduce_sum(torch.cat([tensor.flatten() for tensor in tensors]))
+        for tensor, total in zip(tensors, sums.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(total.view_as(tensor))
 
 
 def all_reduce_max(value: float) -> float:

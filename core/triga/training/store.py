@@ -18,7 +18,7 @@ from torch import Tensor
 
 from triga.run import files
 from triga.training import ranks, sharding
-from triga.weights import as_bytes, byte_sizes, check_fit, layout_of
+from triga.weights import Layout, as_bytes, byte_sizes, check_fit, layout_of
 from triga_envs import RunError
 
 _TYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL", "uint8": "U8"}
@@ -30,7 +30,21 @@ def write(path: Path, tensors: Mapping[str, Tensor], make: Callable[[str], Tenso
 
     With `make`, which gives each value when it is due, `tensors` need only have the types and shapes.
     """
-    layout = layout_of(tensors)
+
+    def parts(name: str) -> list[Tensor]:
+        # A copy even on the CPU: once NumPy has seen a tensor's memory, it can no longer be offloaded.
+        return [make(name).to("cpu", tensors[name].dtype) if make else tensors[name].to("cpu", copy=True)]
+
+    _write(path, layout_of(tensors), parts)
+
+
+def write_joined(path: Path, pieces: Mapping[str, list[Tensor]]) -> None:
+    """Write tensors that lie on the host, each as its runs of rows, without copying any."""
+    whole = {name: torch.cat([part.to("meta") for part in parts]) for name, parts in pieces.items()}
+    _write(path, layout_of(whole), pieces.__getitem__)
+
+
+def _write(path: Path, layout: Layout, parts: Callable[[str], list[Tensor]]) -> None:
     bounds = itertools.pairwise(itertools.accumulate(byte_sizes(layout), initial=0))
     index = {
         name: {"dtype": _TYPES[str(dtype).removeprefix("torch.")], "shape": shape, "data_offsets": bound}
@@ -41,9 +55,8 @@ def write(path: Path, tensors: Mapping[str, Tensor], make: Callable[[str], Tenso
     with files.writing(path), path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name in index:
-            # A copy even on the CPU: once NumPy has seen a tensor's memory, it can no longer be offloaded.
-            value = make(name).to("cpu", tensors[name].dtype) if make else tensors[name].to("cpu", copy=True)
-            file.write(as_bytes(value).numpy().data)
+            for part in parts(name):
+                file.write(as_bytes(part).numpy().data)
         file.flush()
         os.fsync(file.fileno())
 
@@ -77,10 +90,14 @@ def load(folder: Path, name: str) -> dict[str, list[Tensor]]:
     pieces = defaultdict(list)
     with reading(folder):
         for path in _files(folder, name, int(part.stem.rpartition("-")[2]) if part else 1):
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    pieces[key].append(file.get_tensor(key))
+            for key, tensor in read(path).items():
+                pieces[key].append(tensor)
     return dict(pieces)
+
+
+def read(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, "pt") as file:
+        return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
 
 class JoinedTensors(Mapping[str, Tensor]):

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from triga.algorithms import objective
 from triga.batch import Batch
 from triga.config import Config, TorchTrainerConfig
-from triga.config.algorithm import PRESETS
 from triga.device import Compute
 from triga.policy import Policy
-from triga.training import ranks, sharding, store
+from triga.training import algorithm, ranks, sharding, store
+from triga.training.algorithm import Scoring, Terms, likelihood_loss
+from triga.training.base_trainer import BaseTrainer, Microbatches, StepInHand, UpdateStats, catch_oom
 from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.loss_scale import LossScale
 from triga.training.memory.frozen_cache import FrozenCache
@@ -25,7 +25,6 @@ from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.training.optimizer import Optimizer, lr_scale
 from triga.training.protocol import StepResult
 from triga.training.reference import Reference
-from triga.training.updates import BaseTrainer, Microbatches, PreparedBatch, UpdateStats, catch_oom
 from triga.tuning.blocks import recompute_first
 from triga.weights import Bucket, assign, buckets
 from triga_envs import RunError
@@ -46,13 +45,16 @@ class TorchTrainer(BaseTrainer):
         super().__init__(config, policy, compute, ranks.Replica(ranks.rank(), ranks.count()))
         assert isinstance(config.trainer, TorchTrainerConfig)
         self._settings = config.trainer
-        self._reference = Reference(policy) if config.algorithm.kl_coef else None
+        self._reference = Reference(policy) if config.algorithm.keeps_reference else None
         self._modules = [policy]
         if self._reference and self._reference.module is not policy:
             self._modules.append(self._reference.module)
-        if sharding.is_needed(config.trainer):
+        self._is_replicated = not config.algorithm.shards_policy
+        if self._is_replicated:
+            policy.to(compute.device)
+        elif sharding.is_needed(config.trainer):
             sharding.shard(config.trainer, compute, *self._modules)
-        self._optimizer = Optimizer(config.optim, policy.tensors())
+        self._optimizer = Optimizer(config.optim, policy.tensors(), replicated=self._is_replicated)
         self._reference_tensors = self._reference.tensors() if self._reference else {}
         self._saves_reference = bool(self._reference_tensors and config.warmup.episodes)
         self._offloader = CpuOffloader(compute)
@@ -60,34 +62,34 @@ class TorchTrainer(BaseTrainer):
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         if config.trainer.gradient_checkpointing:
             self._recompute(len(policy.blocks()))
+        self.algorithm = algorithm.build(config, self)
 
     @catch_oom()
     def warm_up(self, demonstrations: Batch) -> StepResult:
-        config, imitation = self._config.warmup, PRESETS["sft"]
+        config = self._config.warmup
         demonstrations, outliers = self._without_outliers(demonstrations)
         if not len(demonstrations.episodes):
             raise RunError("every demonstration held an outlier, so there is nothing to imitate.")
         far_episodes = self._update_statistics(demonstrations)
-        loader = self._loader(
-            demonstrations, config.epochs, Balance(config.minibatch_decisions, self._shuffle_key(0, 0))
-        )
-        inputs = objective.loss_inputs(imitation, demonstrations.to(torch.device("cpu")), None, None)
-        prepared = PreparedBatch(imitation, loader, inputs)
+        self._step = StepInHand(0, 1.0, Scoring())
+        loader = self.loader(demonstrations, config.epochs, self.balance())
         optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
-        optimizer = Optimizer(optim, self._policy.tensors())
-        minibatches = list(self._minibatches(loader, config.epochs, config.minibatch_decisions, step=0))
-        stats = []
+        optimizer = Optimizer(optim, self.policy.tensors(), replicated=self._is_replicated)
+        minibatches = self.minibatches(loader)
         for update, decisions in enumerate(minibatches, 1):
             while True:
-                terms, _ = self._backward(prepared, decisions, self._key(0, update))
+                terms = self._backward(loader, decisions, likelihood_loss(loader, decisions), self._noise_key(update))
                 norm = optimizer.step(lr_scale(optim, update, len(minibatches)), loss_scale=self._scale())
                 if not self._overflowed(norm):
                     break
-            stats.append(UpdateStats(terms, norm))
+            self._step.updates.append(UpdateStats(terms, norm))
         if self._reference_tensors:
-            assign(self._reference_tensors, self._policy.tensors(), complete=True)
+            assign(self._reference_tensors, self.policy.tensors(), complete=True)
 
-        last_epoch = stats[-len(stats) // config.epochs :]
+        self.algorithm.after_warm_up(demonstrations)
+        self._finish_step()
+
+        last_epoch = self._step.updates[-len(minibatches) // config.epochs :]
         means, skipped = self._means(last_epoch)
         if skipped > len(last_epoch) / 2:
             raise RunError("the warm-up's gradient is not finite. Try a lower warmup.lr.")
@@ -97,20 +99,20 @@ class TorchTrainer(BaseTrainer):
         return StepResult(metrics, outliers, far_episodes)
 
     def weights(self) -> Iterator[Bucket]:
-        autocast_weights = self._policy.autocast_weights()
+        autocast_weights = self.policy.autocast_weights()
         tensors = (
-            (name, tensor.detach().to(self._compute.dtype) if tensor in autocast_weights else tensor)
-            for name, tensor in self._policy.tensors().items()
+            (name, tensor.detach().to(self.compute.dtype) if tensor in autocast_weights else tensor)
+            for name, tensor in self.policy.tensors().items()
         )
         for bucket in buckets(tensors, self._config.trainer.bucket_bytes):
-            yield {name: sharding.full_tensor(tensor, self._compute.device) for name, tensor in bucket.items()}
+            yield {name: sharding.full_tensor(tensor, self.compute.device) for name, tensor in bucket.items()}
 
     def release(self) -> None:
-        self._compute.release()
+        self.compute.release()
 
     def sleep(self) -> None:
         changing, frozen = changing_and_frozen(*self._modules)
-        changing += self._optimizer.state().values()
+        changing += [*self._optimizer.state().values(), *self.algorithm.state().values()]
         self._offloader.offload(map(sharding.local, changing), map(sharding.local, frozen))
 
     def wake(self) -> None:
@@ -125,28 +127,32 @@ class TorchTrainer(BaseTrainer):
 
         Nothing is copied beforehand. The writer reads the trainer's own tensors, which hold still until it ends.
         """
-        shards = self._settings.shards(ranks.count())
+        shards = 1 if self._is_replicated else self._settings.shards(ranks.count())
         files: dict[Path, dict[str, Tensor]] = {}
         for name, tensors in (self._models() | {"optimizer": self._optimizer.state()}).items():
             files |= store.own_file(folder, name, tensors, shards)
         if self._loss_scale:
             files |= store.own_file(folder, "loss_scale", self._loss_scale.state(), 1)
-        self.saving = self._writer.submit(self._write, files)
+        if state := self.algorithm.state():
+            files |= store.own_file(folder, "algorithm", state, 1)
+        self.saving = self._writer.submit(self._write, folder, files)
 
-    def _write(self, files: dict[Path, dict[str, Tensor]]) -> None:
+    def _write(self, folder: Path, files: dict[Path, dict[str, Tensor]]) -> None:
         for path, tensors in files.items():
             store.write(path, tensors, lambda name, tensors=tensors: self._offloader.read(tensors[name]))  # type: ignore[misc]
+        self._save_replay(folder)
 
     def restore(self, folder: Path, *, resume: bool) -> None:
         """Load a checkpoint.
 
         The precision and the KL penalty may have changed since, so the files for those may be absent.
         """
-        store.fill(self._policy.tensors(), store.load(folder, "policy"))
+        store.fill(self.policy.tensors(), store.load(folder, "policy"))
         if not resume:
             return
         pieces = store.load(folder, "optimizer")
         store.fill(self._optimizer.allocate(pieces), pieces)
+        self._restore_algorithm(folder)
         if self._loss_scale and store.exists(folder, "loss_scale"):
             store.fill(self._loss_scale.state(), store.load(folder, "loss_scale"))
         if self._reference_tensors and store.exists(folder, "reference"):
@@ -165,20 +171,23 @@ class TorchTrainer(BaseTrainer):
 
         The parameters are the optimiser's, because a pass that was cut short leaves FSDP's gathered ones in the model.
         """
-        models = {"policy": self._policy.tensors() | self._optimizer.parameters}
+        models = {"policy": self.policy.tensors() | self._optimizer.parameters}
         return models | ({"reference": self._reference_tensors} if self._saves_reference else {})
 
-    def _loader(self, batch: Batch, passes: int, balance: Balance | None = None) -> MicrobatchLoader:
+    def loader(self, batch: Batch, passes: int = 1, balance: Balance | None = None) -> MicrobatchLoader:
         # Every rank must divide the batch alike, so if compiling has failed on one, all leave the tuned path.
-        if ranks.all_reduce_max(not self._policy.compiler.enabled):
-            self._policy.compiler.enabled = False
+        if ranks.all_reduce_max(not self.policy.compiler.enabled):
+            self.policy.compiler.enabled = False
         cache = None
         if passes > 1 and self._settings.frozen_cache_gb:
-            cache = FrozenCache(self._compute.device, self._fit.spare_bytes, self._settings.frozen_cache_gb * 1e9)
-        return MicrobatchLoader(batch, self._policy, self._compute, self._replica, balance, cache)
+            cache = FrozenCache(self.compute.device, self._fit.spare_bytes, self._settings.frozen_cache_gb * 1e9)
+        return MicrobatchLoader(batch, self.policy, self.compute, self._replica, balance, cache)
+
+    def apply_gradients(self, terms: Terms) -> None:
+        self._note_update(terms, self._optimizer.step(self.lr_scale))
 
     def _layers(self) -> Sequence[nn.Module]:
-        return self._policy.blocks()
+        return self.policy.blocks()
 
     def _recompute(self, count: int) -> None:
         recompute_first(self._layers(), count)
@@ -192,10 +201,10 @@ class TorchTrainer(BaseTrainer):
             return
 
     def _run(self, microbatches: Microbatches, *, reference: bool = False) -> None:
-        with self._reference.policy() if reference and self._reference else nullcontext(self._policy) as policy:
+        with self._reference.policy() if reference and self._reference else nullcontext(self.policy) as policy:
             for index in range(microbatches.count):
                 inputs = microbatches.inputs(index)
-                with self._compute.autocast():
+                with self.compute.autocast():
                     scores = policy(inputs, microbatches.temperature, microbatches.entropy)
                 loss = microbatches.loss_fn(index, scores)
                 if torch.is_grad_enabled():

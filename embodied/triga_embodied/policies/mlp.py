@@ -6,8 +6,8 @@ from triga import UserError
 from triga.ragged import Columns
 from triga_embodied.config import MLPConfig
 from triga_embodied.gaussian import GaussianPolicy
+from triga_embodied.layers import Standardize, perceptron
 from triga_embodied.misfits import warn_of_unread_cameras
-from triga_embodied.policies.layers import Standardize, perceptron
 from triga_envs import Spec
 
 
@@ -21,8 +21,9 @@ class MLP(GaussianPolicy):
         warn_of_unread_cameras(config.name, spec, self.reads)
         (features,) = spec.shapes["state"]
         self.standardize = Standardize(features)
-        self.actor = perceptron(features, config.width, self.outputs, nn.Tanh, gain=0.01)
-        self.value_head = perceptron(features, config.width, spec.chunk, nn.Tanh, gain=0) if critic else None
+        activation = nn.ReLU if config.activation == "relu" else nn.Tanh
+        self.actor = perceptron(features, config.width, self.outputs, activation, gain=0.01)
+        self.value_head = perceptron(features, config.width, spec.chunk, activation, gain=0) if critic else None
 
     def prepare(self, obs: Columns) -> Columns:
         return {"state": obs["state"].float()}

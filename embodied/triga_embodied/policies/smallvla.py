@@ -14,8 +14,8 @@ from triga import UserError, pretrained
 from triga.ragged import Columns, Ragged
 from triga_embodied.config import SmallVLAConfig
 from triga_embodied.gaussian import GaussianPolicy
+from triga_embodied.layers import Standardize, perceptron
 from triga_embodied.misfits import warn_of_unread_cameras
-from triga_embodied.policies.layers import Standardize, perceptron
 from triga_envs import Spec
 from triga_envs.adapters.cameras import in_reading_order
 

@@ -24,6 +24,8 @@ def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunC
         raise UserError(f"policy.weights={settings.weights} is not an export of policy={settings.name}.")
     if (width := card["policy"].get("width")) != settings.width:
         raise UserError(f"policy.width={settings.width} does not fit the weights to start from, which have {width}.")
+    if (activation := card["policy"].get("activation", "tanh")) != getattr(settings, "activation", activation):
+        raise UserError(f"the weights to start from were trained with policy.activation={activation}. Set that.")
     stored = store.JoinedTensors(store.load(folder, "policy"))
     targets = dict(policy.named_parameters()) | policy.tensors()
     targets = {name: tensor for name, tensor in targets.items() if not name.startswith("value_head.")}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from omegaconf import MISSING
 
@@ -12,10 +12,13 @@ from triga.builders import EnvBuilder, EnvResources
 from triga.config import Config, EnvConfig, EvalProtocol
 from triga.config.schema import Count, OptionalCount, Positive, one_of, within
 from triga_embodied.simulators.instructions import read_instructions
-from triga_envs import Env, Simulator, UserError, machine
+from triga_envs import Env, Simulator, Spec, UserError, machine
 from triga_envs.host.child import Launch
 from triga_envs.host.process_env import ProcessEnv
 from triga_envs.host.rules import EARLY_ENDS, Rules
+
+if TYPE_CHECKING:
+    from triga.batch import Batch
 
 ImageSize = Annotated[int, within(8, 4096)]
 SettleSteps = Annotated[int | None, within(0)]
@@ -135,6 +138,11 @@ class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
             video=settings.video,
             instructions=read_instructions(settings.instructions) if settings.instructions else None,
         )
+
+    def recorded_episodes(self, path: str, spec: Spec) -> Iterator[Batch]:
+        from triga_embodied.simulators.recorded import episodes
+
+        return episodes(path, spec, self.settings.early_end)
 
     def host_bytes(self, slots: int, cores: int) -> int:
         processes = min(slots, self.settings.processes or cores)

@@ -80,7 +80,7 @@ class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
 
     def sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Return action chunks and states to fit statistics on. See `Recording.sample`."""
-        columns = demonstrations.choices(self.settings.columns)
+        columns = demonstrations.hashable(self.settings.columns)
         return demonstrations.read(self._place(), columns, bounds=self._bounds()).sample(self.settings.chunk)
 
     def _bounds(self) -> tuple[ActionRange, ...]:

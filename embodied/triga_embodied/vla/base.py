@@ -117,10 +117,14 @@ class VLA(Policy, Generic[Inputs]):
 
     def act(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         inputs = self.observe(obs)
-        decide = self._decide_in_one_graph if self.compiler.enabled else self._decide_on_columns
-        actions, chosen, tokens = decide(inputs, keys, temperature)
+        actions, chosen, tokens = self.run_decide(inputs, keys, temperature)
         chunks = self.robot.commands(actions, obs)
         return Decisions(chunks, inputs | chosen, self._lengths(chunks), self._executed(tokens) if temperature else {})
+
+    def run_decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
+        """Call `decide` with these columns, on the tuned path if the policy takes it."""
+        decide = self._decide_in_one_graph if self.compiler.enabled else self._decide_on_columns
+        return decide(inputs, keys, temperature)
 
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
         assert isinstance(chunks, Tensor)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
 from triga.config import Config, PolicyConfig
+from triga.config.algorithm import Family
 from triga.config.schema import Count, Natural, OptionalCount, Positive, above, one_of, within
 from triga.run import exports
+from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla.checkpoints import files
 
 Freeze = Annotated[str, one_of("nothing", "vision", "backbone")]
@@ -111,6 +113,9 @@ class VLAConfig(PolicyConfig):
         """Start from an export whose conventions these settings have inherited, but for any that the user has set."""
         self.path, self.conventions = export, "config"
 
+    def as_teacher(self, path: str) -> VLAConfig:
+        return replace(self, path=path, lora_rank=0)
+
     def validate(self, config: Config) -> Iterator[str]:
         yield from files.validate(self.path)
         if not getattr(config.env, "pixels", True):
@@ -128,7 +133,7 @@ class VLAConfig(PolicyConfig):
     def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
         if not self.lora_rank:
             yield "policy.lora_alpha", "policy.lora_rank=0"
-        if not config.algorithm.imitates and not config.warmup.episodes:
+        if not config.algorithm.fits_labels and not config.warmup.episodes:
             yield "policy.augment", f"algorithm={config.algorithm.name}"
 
     def paths(self) -> dict[str, str | None]:
@@ -182,7 +187,7 @@ class OFTConfig(VLAConfig):
 
 
 @dataclass
-class Pi0Config(VLAConfig):
+class Pi0Config(SteerableConfig, VLAConfig):
     name: str = "pi0"
     freeze: Freeze = "backbone"
     cameras: Cameras = 2
@@ -211,6 +216,8 @@ class Pi0Config(VLAConfig):
     averages over the padding, as a value head that RLinf trained for π0.5 expects."""
 
     network = "triga_embodied.vla.pi0.model:Pi0"
+    flow_builder = VLAConfig.builder
+    trained_by: ClassVar[tuple[Family, ...]] = (*VLAConfig.trained_by, "dsrl")
     sampling_keys = ("denoise_steps", "noise", "noise_level")
     exported_keys: ClassVar[tuple[str, ...]] = (*VLAConfig.exported_keys, "horizon", "value_from")
     eps: ClassVar[float] = 1e-6
@@ -223,13 +230,26 @@ class Pi0Config(VLAConfig):
     def uses_state(self) -> bool:
         return True
 
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        return (*super().inherited_keys, *STEERING_KEYS)
+
+    def frozen(self) -> Pi0Config:
+        return replace(self, lora_rank=0, noise="flow_sde")
+
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)
+        yield from self.validate_steering(config)
         if self.min_std > self.max_std:
             yield f"policy.min_std={self.min_std} is more than policy.max_std={self.max_std}."
 
     def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
         yield from super().unused_keys(config)
+        yield from self.unused_steering_keys(config)
+        if self.steers(config):
+            unused = ("lora_rank", "freeze", "noise", "noise_level", "min_std", "max_std")
+            yield from ((f"policy.{key}", "algorithm=dsrl") for key in unused)
+            return
         learned = ("policy.min_std", "policy.max_std", "algorithm.entropy_coef")
         for key in learned if self.noise == "flow_sde" else ("policy.noise_level",):
             yield key, f"policy.noise={self.noise}"

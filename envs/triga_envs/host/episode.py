@@ -55,6 +55,8 @@ class Episode:
         self._rng = np.random.default_rng(start.seed)
         self._steps, self._return = 0, 0.0
         self.end, self.success, self.success_at_end, self.digest = End.OPEN, False, False, 0
+        self._terminated = False
+        """Whether the simulator called its last step the end, whatever the rules made of that."""
         self._info_sums: dict[str, float] = {}
         self._info_counts: dict[str, int] = {}
         self._observed: Mapping[str, Any] | None = None
@@ -76,10 +78,11 @@ class Episode:
     def __str__(self) -> str:
         return f"{self.task}, with seed {self._start.seed} at step {self._steps},"
 
-    def run(self, chunk: np.ndarray, expert: bool) -> list[float]:
+    def run(self, chunk: np.ndarray, expert: bool, labels: np.ndarray | None = None) -> list[float]:
         """Run a chunk, and return the rewards of the actions that ran.
 
-        With `expert`, its actions are written into `chunk` instead.
+        With `expert`, its actions are written into `chunk` instead. `labels` are filled with what the expert would have
+        done in place of each action.
         """
         rewards = []
         for index, action in enumerate(chunk):
@@ -88,10 +91,12 @@ class Episode:
             self._heartbeat()
             if expert:
                 chunk[index:], action = self._simulator.expert(self._rng)  # the last one fills a chunk that ends early
+            if labels is not None:
+                labels[index:] = self._simulator.expert(self._rng)[0]
             seen = self._copy_observation() if self.trajectory else {}
             rewards.append(self._step(action))
             if self.trajectory:
-                outcome = {"reward": float(rewards[-1]), "success": self.success_at_end}
+                outcome = {"reward": float(rewards[-1]), "success": self.success_at_end, "terminated": self._terminated}
                 self.trajectory.add({**seen, "action": chunk[index].copy(), **outcome})
         return rewards
 
@@ -113,7 +118,7 @@ class Episode:
 
     def _step(self, action: np.ndarray) -> float:
         reward, end, success = self._simulator.step(action)
-        self._observed = None
+        self._observed, self._terminated = None, end == End.TERMINATED
         self._add_info()
         self._steps, self._return = self._steps + 1, self._return + float(reward)
         self.success, self.success_at_end = self.success or bool(success), bool(success)

@@ -62,6 +62,10 @@ class Slots:
         labels = self._blank_chunks(len(slots))
         return labels, self._run(slots, labels, expert=True)
 
+    def supervise(self, slots: np.ndarray, chunks: np.ndarray) -> tuple[np.ndarray, Step]:
+        labels = self._blank_chunks(len(slots))
+        return labels, self._run(slots, chunks, expert=False, labels=labels)
+
     def digests(self, slots: np.ndarray) -> list[int]:
         """Return checksums of each episode's return and last observation."""
         return [self._episodes[slot].digest for slot in slots]
@@ -93,12 +97,12 @@ class Slots:
     def _blank_chunks(self, count: int) -> np.ndarray:
         return np.zeros((count, self.spec.chunk, *self.spec.action_shape), dtype=np.float32)
 
-    def _run(self, slots: np.ndarray, chunks: np.ndarray, *, expert: bool) -> Step:
+    def _run(self, slots: np.ndarray, chunks: np.ndarray, *, expert: bool, labels: np.ndarray | None = None) -> Step:
         episodes = [self._episodes[slot] for slot in slots]
         rewards = np.zeros(chunks.shape[:2], dtype=np.float32)
         executed = np.zeros(len(slots), dtype=np.int64)
         for row, episode in enumerate(episodes):
-            earned = episode.run(chunks[row], expert)
+            earned = episode.run(chunks[row], expert, None if labels is None else labels[row])
             executed[row], rewards[row, : len(earned)] = len(earned), earned
             if episode.end != End.OPEN and episode.video:
                 self.videos.append(episode.video)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
 from triga import pretrained
 from triga.config import Config, EnvConfig, PolicyConfig, RolloutConfig, user_functions
+from triga.config.algorithm import Family
 from triga.config.schema import Count, Natural, OptionalCount, above, within
 from triga.config.sections import EvalConfig
 from triga.truncation import Truncation
@@ -189,6 +190,10 @@ class CausalLMConfig(PolicyConfig):
     builder = "triga_reasoning.builders:CausalLMBuilder"
     identity: ClassVar[tuple[str, ...]] = ("name", "path", "lora_rank", "lora_alpha")
     format_1_values: ClassVar[Mapping[str, Any]] = {"vision_tower": False}
+    trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "distillation")
+
+    def as_teacher(self, path: str) -> CausalLMConfig:
+        return replace(self, path=path, tokenizer=None, lora_rank=0, trust_remote_code=False)
 
     def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
         if not self.lora_rank:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from triga.device import upload
 from triga.ragged import Columns, Ragged
-from triga.training.updates import Microbatches
+from triga.training.base_trainer import Microbatches
 from triga_reasoning.config.text import LOGITS
 from triga_reasoning.megatron.layers import AttentionInputs
 from triga_reasoning.model import turns

@@ -18,10 +18,10 @@ from triga.batch import Batch
 from triga.config import Config
 from triga.device import Compute
 from triga.policy import Policy
-from triga.training import ranks, store
+from triga.training import algorithm, ranks, store
+from triga.training.base_trainer import BaseTrainer, Microbatches
 from triga.training.memory.offload import CpuOffloader
 from triga.training.protocol import StepResult
-from triga.training.updates import BaseTrainer, Microbatches
 from triga.tuning.blocks import recompute_first
 from triga.weights import Bucket, buckets, check_fit
 from triga_reasoning.config.megatron import MegatronConfig, refusal
@@ -84,13 +84,14 @@ class MegatronTrainer(BaseTrainer):
 
         self._model = self._marked(build().to(compute.device))
         self._optimizer = Optimizer(self._model, config.optim, offload=trainer.offload_optimizer)
-        self._reference = build().to(compute.device).requires_grad_(False) if config.algorithm.kl_coef else None
+        self._reference = build().to(compute.device).requires_grad_(False) if config.algorithm.keeps_reference else None
         for model in self._models():
             self._fill(model, published)
         if trainer.gradient_checkpointing:
             self._recompute(len(self._layers()))
         self._scorer = Scorer(outline.model.rotary_emb, outline.config.vocab_size, compute.device)
         self._offloader = CpuOffloader(compute)
+        self.algorithm = algorithm.build(config, self)
 
     def warm_up(self, demonstrations: Batch) -> StepResult:
         raise UserError(refusal("warmup.episodes"))
@@ -100,12 +101,12 @@ class MegatronTrainer(BaseTrainer):
 
     def release(self) -> None:
         self._optimizer.drop_gradients()
-        self._compute.release()
+        self.compute.release()
 
     def sleep(self) -> None:
         self._optimizer.drop_gradients()
         held = [tensor for model in self._models() for tensor in (*model.parameters(), *model.buffers())]
-        self._offloader.offload([*held, *self._optimizer.tensors()])
+        self._offloader.offload([*held, *self._optimizer.tensors(), *self.algorithm.state().values()])
 
     def wake(self) -> None:
         self._offloader.reload()
@@ -118,11 +119,16 @@ class MegatronTrainer(BaseTrainer):
             if isinstance(tensor, nn.Parameter) and ranks.rank() == 0:
                 state[f"{name}/step"] = torch.tensor(float(self._optimizer.steps))
         store.save_part(folder, "optimizer", state)
+        if (own := self.algorithm.state()) and ranks.rank() == 0:
+            store.write(folder / "algorithm.safetensors", own)
+        self._save_replay(folder)
 
     def restore(self, folder: Path, *, resume: bool) -> None:
         pieces = store.load(folder, "policy")
         check_fit(self._outline, store.shapes(pieces), complete=True)
         self._fill(self._model, sources.saved(pieces))
+        if resume:
+            self._restore_algorithm(folder)
         if resume and (pieces := store.load(folder, "optimizer")):
             self._optimizer.steps = max(int(step) for key, (step, *_) in pieces.items() if key.endswith("/step"))
             for field in MOMENTS:
@@ -176,7 +182,7 @@ class MegatronTrainer(BaseTrainer):
 
     def _gathered(self) -> Iterator[tuple[str, Tensor]]:
         """Yield every tensor whole, on every rank, one after another."""
-        device, dtype = self._compute.device, self._compute.dtype
+        device, dtype = self.compute.device, self.compute.dtype
         for tensor_mapping in (each for each in self._tensor_mappings if not each.copy):
             if tensor_mapping.stage == self._pipeline.rank():
                 tensors = tensor_mapping.join([tensor.detach() for tensor in tensor_mapping.held(self._model)])

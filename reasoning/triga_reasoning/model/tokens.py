@@ -48,3 +48,13 @@ class Vocabulary:
         placeholders = tuple(mark for mark in marks if mark is not None and mark < model.vocab_size)
         stop_ids, context = tuple(dict.fromkeys([*ids, *placeholders])), getattr(model, "max_position_embeddings", None)
         return cls(tokenizer, stop_ids, model.vocab_size, context, whole, placeholders)
+
+    def difference_from(self, teacher: "Vocabulary") -> str | None:
+        """Say why another model could not score this one's tokens, if it could not."""
+        if teacher.size < self.size:
+            return f"it has {teacher.size:,} tokens, and the student {self.size:,}"
+        theirs = {number: token for token, number in teacher.tokenizer.get_vocab().items()}
+        for token, number in sorted(self.tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
+            if theirs.get(number, token) != token:
+                return f"its token {number} is {theirs[number]!r}, and the student's is {token!r}"
+        return None

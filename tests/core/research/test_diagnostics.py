@@ -22,7 +22,7 @@ def test_approx_kl_is_the_k3_estimate_and_target_kl_ends_the_updates(robot, tmp_
     spec, batch = collect(config)
     trainer = build(config, spec)
     assert trainer.train_step(batch, 1).metrics["approx_kl"] == pytest.approx(0, abs=1e-6)
-    moved = trainer._score_all(trainer._loader(batch, 1), torch.tensor(0)).logprob - batch.tokens.logprob
+    moved = trainer.score(trainer.loader(batch)).logprob - batch.tokens.logprob
     log_ratios = moved.view(-1, 2).sum(1).double()
     expected = float((log_ratios.exp() - 1 - log_ratios).mean())
     assert expected > 1e-3 and trainer.train_step(batch, 2).metrics["approx_kl"] == pytest.approx(expected, rel=1e-3)

@@ -22,7 +22,7 @@ from triga.run.folder import RunFolder
 from triga.run.report import page
 from triga.runner import evaluation
 from triga.training import store
-from triga.training.updates import BaseTrainer
+from triga.training.base_trainer import BaseTrainer
 from triga_envs.errors import Fault
 
 ENDLESS = ["run.steps=100000", "run.save_every=0", "run.eval_every=0"]

@@ -154,8 +154,8 @@ def test_a_weight_that_changes_without_a_gradient_survives_sleep(robot):
     for _ in range(3):
         trainer.sleep()
         trainer.wake()
-        trainer._policy.log_std.data += 1
-    assert trainer._policy.log_std.tolist() == [2.5, 2.5]
+        trainer.policy.log_std.data += 1
+    assert trainer.policy.log_std.tolist() == [2.5, 2.5]
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])

@@ -168,13 +168,13 @@ def narrow_copies(config, spec, batch):
                 casts.append(StorageWeakRef(result.untyped_storage()))
             return result
 
-    def score(*args, score=trainer._policy.score):
+    def score(*args, score=trainer.policy.score):
         with Casts():
             scores = score(*args)
         alive.extend(cast for cast in casts if not cast.expired())
         return scores
 
-    trainer._policy.score = score
+    trainer.policy.score = score
     trainer.train_step(batch, 1)
     return len(alive)
 

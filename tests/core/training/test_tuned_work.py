@@ -141,7 +141,7 @@ def test_a_text_updates_flops_are_within_15_percent_of_the_least(text, untraced,
     trainer = build(recipes.load(str(text), [*settings, "policy.compile=true"]), spec)
     with FlopCounterMode(display=False) as counter:
         result = trainer.train_step(batch, 1)
-    model, lengths = trainer._policy.model, batch.inputs["completion"].lengths
+    model, lengths = trainer.policy.model, batch.inputs["completion"].lengths
     tokens = sum(map(len, set(batch.inputs["prompt"].tuples()))) + (lengths - 1).sum()
     in_layers = sum(weight.numel() for weight in model.model.layers.parameters() if weight.dim() == 2)
     least = 6 * int(tokens * in_layers + lengths.sum() * model.lm_head.weight.numel())

@@ -67,7 +67,7 @@ def write_varied(folder, name):
 def update(config, spec, batch, folder, step=1, load=None, gpu=False):
     """What the trainer streams before and after one update. The rest is in the checkpoint."""
     trainer, before = started(config, spec, load, gpu)
-    logprobs = trainer._score_all(trainer._loader(batch, 1), torch.tensor(0)).logprob
+    logprobs = trainer.score(trainer.loader(batch)).logprob
     result = trainer.train_step(batch, step).metrics
     trainer.release()
     folder.mkdir(parents=True, exist_ok=True)

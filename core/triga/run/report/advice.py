@@ -29,7 +29,9 @@ def _fails(run: Run) -> bool:
 
 
 def _imitates(run: Run) -> bool:
-    return run.settings.get("algorithm.advantage") == "imitate"
+    """Return whether the policy learns from demonstrations, labels or a teacher, and not from its rewards."""
+    advantage = run.settings.get("algorithm.advantage")
+    return advantage in ("imitate", "teacher") or run.settings.get("algorithm.name") == "dagger"
 
 
 def _remedy(run: Run, group: str, kind: str, otherwise: str) -> str:
@@ -93,7 +95,7 @@ def _large_updates(run: Run) -> str | None:
 
 def _collapsing_entropy(run: Run) -> str | None:
     entropies = run.values("entropy")
-    if len(entropies) < _FEWEST_STEPS or not _fails(run):
+    if len(entropies) < _FEWEST_STEPS or not _fails(run) or _imitates(run):
         return None
     first, late = entropies[0], _late(entropies)
     if not (first - late > 1.5 if _has_densities(run) else late < 0.1 * first):
@@ -162,7 +164,7 @@ def _flat_groups(run: Run) -> str | None:
 def _cut_off(run: Run) -> str | None:
     if (cut := _late(run.values("cut_off"))) <= 0.2 or run.settings.get("reward.answer") == "whole":
         return None
-    if _late(run.values("success")) >= 0.8:  # The answers come early enough.
+    if _late(run.values("success")) >= 0.8 or run.values("teacher_kl"):  # No further token is needed.
         return None
     limit = run.settings.get("rollout.max_new_tokens")
     return f"{cut:.0%} of recent answers are cut off. Raise rollout.max_new_tokens, which is {limit}."

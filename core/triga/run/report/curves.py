@@ -28,6 +28,8 @@ _RESULTS = [
     Metric("eval/success", "Held-out success", share=True),
     Metric("eval/return", "Held-out return"),
     Metric("eval/loss", "Held-out loss"),
+    Metric("eval/teacher_kl", "Held-out KL to the teacher"),
+    Metric("teacher_kl", "KL to the teacher"),
     Metric("success", "Training success", share=True),
     Metric("reward", "Reward"),
     Metric("length", "Length"),
@@ -38,6 +40,8 @@ _RESULTS = [
 _POLICY = [
     Metric("loss/policy", "Policy loss"),
     Metric("entropy", "Entropy"),
+    Metric("actor/entropy", "The actor's entropy"),
+    Metric("temperature", "The weight of the entropy"),
     Metric("approx_kl", "Approximate KL"),
     Metric("clip_fraction", "Clipped tokens, as a share"),
     Metric("grad_norm", "Gradient norm"),
@@ -50,10 +54,12 @@ _POLICY = [
 _CRITIC = [
     Metric("explained_variance", "Explained variance, from -1 up", floor=-1),
     Metric("loss/value", "Value loss"),
+    Metric("loss/critic", "The critics' loss"),
     Metric("value/mean", "Mean value"),
     Metric("return/mean", "Mean return"),
     Metric("return/std", "The returns' standard deviation"),
     Metric("advantage/std", "The advantages' standard deviation"),
+    Metric("replay/gb", "The replay buffer, in GB"),
 ]
 _SPEED = [
     Metric("time/step", "Seconds a step"),

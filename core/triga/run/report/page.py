@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from triga.config import ROLES
+from triga.config import ALL_ROLES
 from triga.run import progress, scores
 from triga.run.files import write_atomically
 from triga.run.folder import TRAINING_SAMPLES
@@ -96,7 +96,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
         experience="tokens" if counts_tokens else "environment steps",
         differences=[key for key in keys if any(settings.get(key) != tried[0].get(key) for settings in tried)],
         phases=("warmup", "collect", "train", "sync", "eval"),
-        roles=ROLES,
+        roles=ALL_ROLES,
         colours={run.name: colour for seeds, colour in zip(experiments, cycle(charts.COLOURS)) for run in seeds},
         warnings=advice.warnings,
         videos=_videos,

@@ -10,7 +10,7 @@ import ray
 import torch
 from torch import Tensor
 
-from triga.batch import Batch, TokenTable
+from triga.batch import Batch
 from triga.ragged import Column, Columns, Ragged, move
 from triga.runtime.on_ray.actor import WorkerContext, call_and_wait
 from triga.stored_inputs import LOGPROBS, Places, StoredInputs, Workload
@@ -75,7 +75,7 @@ def store(workload_of: Callable[[Columns], Workload], batch: Batch) -> Batch:
     tokens = None
     if batch.tokens is not None:
         large[LOGPROBS] = Ragged(batch.tokens.logprob, batch.offsets("decision"))
-        tokens = TokenTable(batch.tokens.logprob.new_empty(len(batch.tokens), 0), batch.tokens.value)
+        tokens = replace(batch.tokens, logprob=batch.tokens.logprob.new_empty(len(batch.tokens), 0), version=None)
     context = ray.get_runtime_context()
     reference = ray.put({name: _Bytes.of(column) for name, column in large.items()})
     part = _StoredPart(reference, context.get_node_id(), context.current_actor)

@@ -61,7 +61,8 @@ async def spawn_workers(
         for placed in plan.workers:
             machine = reservation.machines[placed.node]
             # A worker shares its node's cores with those that compute while it does.
-            rivals = ("trainer", "engine") if plan.overlaps(config) and placed.role != "env" else (placed.role,)
+            is_overlapped = plan.overlaps(config) and placed.role != "env"
+            rivals = ("trainer", "engine", "teacher") if is_overlapped else (placed.role,)
             cores = max(1, machine.cores // sum(counts[placed.node, role] for role in rivals))
             gpus = ",".join(machine.gpus[gpu] for gpu in placed.gpus)
             setup = Setup(
@@ -83,9 +84,11 @@ async def spawn_workers(
 
 async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remote], monitor: Monitor) -> Runtime:
     trainers, engines, envs = ([workers[placed] for placed in plan.by_role[role]] for role in ROLES)
+    teachers = {placed: workers[placed] for placed in plan.by_role.get("teacher", ())}
+    deciders = worker_setup.Deciders(engines, list(teachers.values()))
     await asyncio.gather(*(worker.call(worker_setup.prepare) for worker in workers.values()))
     spec, *_ = await asyncio.gather(
-        *(workers[placed].call(worker_setup.host_env, config, plan, placed, engines) for placed in plan.by_role["env"])
+        *(workers[placed].call(worker_setup.host_env, config, plan, placed, deciders) for placed in plan.by_role["env"])
     )
     rendezvous = worker_setup.Rendezvous(config, plan, await (trainers or engines)[0].call(worker_setup.open_store))
     hosting = asyncio.gather(
@@ -104,6 +107,7 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
 
     await asyncio.gather(
         *(workers[s].call(worker_setup.host_trainer, rendezvous, spec, s, engines) for s in plan.by_role["trainer"]),
+        *(worker.call(worker_setup.host_teacher, rendezvous, spec, placed) for placed, worker in teachers.items()),
         join_routes(),
     )
 
@@ -116,7 +120,7 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
     async def start_eval_set(name: str, own: Config) -> tuple[Spec, list[Remote]]:
         own_spec, *_ = await asyncio.gather(
             *(
-                workers[placed].call(worker_setup.host_eval_set, name, own, spec, plan, placed, engines)
+                workers[placed].call(worker_setup.host_eval_set, name, own, spec, plan, placed, deciders)
                 for placed in plan.by_role["env"]
             )
         )
@@ -136,6 +140,7 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
         sleepers=plan.sleepers,
         asleep=asleep,
         eval_sets=await eval_sets.start_all(config, spec, engines[0].at("engine"), start_eval_set),
+        teachers=[worker.at("teacher") for worker in teachers.values()],
     )
 
 

@@ -19,13 +19,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from triga import builders
-from triga.cluster.placement import Plan, Route, WorkerPlacement
+from triga.cluster.placement import EnvShard, Plan, Route, WorkerPlacement
 from triga.config import Config
 from triga.device import Compute, side_group
 from triga.policy import Decisions
 from triga.ragged import Column, Columns
 from triga.rollout.collector import Collector
 from triga.rollout.engine import Engine
+from triga.rollout.teacher import Teacher
 from triga.runtime import eval_sets, roles
 from triga.runtime.handle import Local
 from triga.runtime.on_ray.actor import Remote, WorkerContext
@@ -34,7 +35,7 @@ from triga.runtime.workers import ObjectRef
 from triga.training import sharding
 from triga.truncation import Truncation
 from triga.weights import as_bytes
-from triga_envs import Spec
+from triga_envs import Env, Spec
 
 log = logging.getLogger(__name__)
 
@@ -91,13 +92,39 @@ class _RemoteEngine:
         return (await self.worker.call(Engine.encode, obs, chunks, keys)).to(self.device)
 
 
+@dataclass(frozen=True)
+class _RemoteTeacher:
+    worker: Remote
+    device: torch.device
+
+    async def label(self, obs: Columns, keys: Tensor) -> Column:
+        return (await self.worker.call(Teacher.label, obs, keys)).to(self.device)
+
+    async def score(self, obs: Columns, chunks: Column, temperature: float) -> Tensor:
+        return (await self.worker.call(Teacher.score, obs, chunks, temperature)).to(self.device)
+
+
+@dataclass(frozen=True)
+class Deciders:
+    """The workers that collectors call: the engines, and any teachers."""
+
+    engines: Sequence[Remote]
+    teachers: Sequence[Remote]
+
+    def collector(self, config: Config, env: Env, shard: EnvShard, slots: range, total_slots: int) -> Local[Collector]:
+        device = torch.device(env.spec.device)
+        engine = cast(Engine, _RemoteEngine(self.engines[shard.engine].at("engine"), device))
+        teacher = _RemoteTeacher(self.teachers[shard.teacher].at("teacher"), device) if self.teachers else None
+        return Local(Collector(env, engine, slots, total_slots, config.collecting, teacher))
+
+
 def prepare(context: WorkerContext) -> None:
     torch.set_num_threads(context.cores)
     send_tensors_as_arrays()
 
 
 async def host_env(
-    context: WorkerContext, config: Config, plan: Plan, placed: WorkerPlacement, engines: Sequence[Remote]
+    context: WorkerContext, config: Config, plan: Plan, placed: WorkerPlacement, deciders: Deciders
 ) -> Spec:
     torch.set_num_threads(1)  # its cores are the simulators'
     mine = {number: shard for number, shard in enumerate(plan.env_shards) if shard.env == placed.rank}
@@ -105,8 +132,7 @@ async def host_env(
         config, list(mine.values()), context.cores, bool(placed.gpus), context.tracer, context.stack
     )
     for (number, shard), env in zip(mine.items(), envs, strict=True):
-        engine = cast(Engine, _RemoteEngine(engines[shard.engine].at("engine"), torch.device(env.spec.device)))
-        context.objects[f"collector {number}"] = Local(Collector(env, engine, shard.slots, config.slots))
+        context.objects[f"collector {number}"] = deciders.collector(config, env, shard, shard.slots, config.slots)
     return envs[0].spec
 
 
@@ -117,15 +143,15 @@ async def host_eval_set(
     trained_on: Spec,
     plan: Plan,
     placed: WorkerPlacement,
-    engines: Sequence[Remote],
+    deciders: Deciders,
 ) -> Spec:
     """Start a set's collector, which uses the engine of this worker's first shard."""
     workers, gpu = len(plan.by_role["env"]), bool(placed.gpus)
     with context.tracer.span("start"):
         env, slots = await eval_sets.start_env(config, trained_on, workers, context.cores, gpu, context.stack)
     shard = next(shard for shard in plan.env_shards if shard.env == placed.rank)
-    engine = cast(Engine, _RemoteEngine(engines[shard.engine].at("engine"), torch.device(env.spec.device)))
-    context.objects[f"eval set {name}"] = Local(Collector(context.tracer.watch(env), engine, range(slots), slots))
+    collector = deciders.collector(config, context.tracer.watch(env), shard, range(slots), slots)
+    context.objects[f"eval set {name}"] = collector
     return env.spec
 
 
@@ -192,6 +218,12 @@ async def host_engine(context: WorkerContext, rendezvous: Rendezvous, spec: Spec
     context.objects.update(engine=Local(engine), receiver=Local(Receiver(engine, compute)))
 
 
+def host_teacher(context: WorkerContext, rendezvous: Rendezvous, spec: Spec, placed: WorkerPlacement) -> None:
+    with context.tracer.span("start"):
+        teacher = roles.build_teacher(rendezvous.config, spec, rendezvous.compute(placed))
+    context.objects["teacher"] = Local(context.tracer.watch(teacher))
+
+
 def join_route(context: WorkerContext, rendezvous: Rendezvous, placed: WorkerPlacement) -> None:
     """Connect an engine's worker to the broadcast of its weights. This waits for the trainer's end."""
     route = next(route for route in rendezvous.plan.routes if placed.rank in route.engines)
@@ -212,7 +244,9 @@ def host_trainer(
         compute.join_ranks(
             rendezvous.store("trainer"), placed.rank, len(rendezvous.plan.by_role["trainer"]), rendezvous.timeout
         )
-        policy = roles.build_policy(config, spec, compute, meta_init=sharding.is_needed(config.trainer))
+        # A trainer that shards the policy fills it afterwards. One that does not needs only the part that trains.
+        meta_init = sharding.is_needed(config.trainer) or not config.algorithm.shards_policy
+        policy = roles.build_policy(config, spec, compute, meta_init=meta_init)
         trainer = builders.trainer(config).build(policy, compute)
         ipc_receivers, broadcast_receivers = (
             [engines[rank].at("receiver") for route in routes if route.shared == shared for rank in route.engines]

@@ -51,7 +51,7 @@ class OFT(OpenVLA):
 
     def add_heads(self, config: Config) -> None:
         settings, self._regresses = self.settings, self.settings.head == "l1"
-        imitates = config.algorithm.imitates or config.warmup.episodes > 0
+        imitates = config.algorithm.fits_labels or config.warmup.episodes > 0
         for module, used, key in (
             ("action_head", self._regresses, "policy.head=l1"),
             ("proprio_projector", settings.proprio, "policy.proprio=true"),

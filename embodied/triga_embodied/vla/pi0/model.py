@@ -45,6 +45,8 @@ class Pi0Inputs(VLAInputs):
     """Rows of [tokens, layers, 2, kv heads, head size]: a frozen prefix's keys and values, if they are cached."""
     prefix_mean: Tensor | None = None
     """[decisions, width]: that prefix's mean hidden state, for a critic that reads it."""
+    steering: Tensor | None = None
+    """[decisions, action dimensions]: the noise from which every action starts, if DSRL's actor has chosen it."""
 
 
 class DenoiseStep(NamedTuple):
@@ -77,6 +79,7 @@ class Pi0(VLA[Pi0Inputs]):
         state_dims = self.robot.state_dims if settings.uses_state else 0
         if max(self.robot.action_dims, state_dims) > FLOW_DIMS:
             raise UserError(f"policy={settings.name} takes {FLOW_DIMS} dimensions at most. See policy.state_dims.")
+        self.steered_dims = self.robot.action_dims
         size = sizes.pi0(files.read_json(checkpoint.folder / "config.json", optional=True))
         self._adaptive, self._width = isinstance(settings, Pi05Config), size.expert.width
         self.prompt = prompts.GemmaPrompts(
@@ -171,7 +174,12 @@ class Pi0(VLA[Pi0Inputs]):
         noise, uniform = self.draw_noise(keys, 1 + step_count if temperature else 1)
         first = torch.zeros_like(keys) if every_step_is_noisy else (uniform * step_count).long()
 
-        chain, steps = [noise[:, 0]], []
+        start = noise[:, 0]
+        if inputs.steering is not None:
+            steered = inputs.steering[:, None].expand(-1, self.horizon, -1)
+            start = torch.cat([steered, start[..., self.steered_dims :]], 2)
+
+        chain, steps = [start], []
         for index in range(step_count):
             indices = torch.full_like(first, index)
             step = self._denoise_step(inputs.state, context, chain[-1], indices, temperature or 1.0)
@@ -193,6 +201,10 @@ class Pi0(VLA[Pi0Inputs]):
         hidden = torch.stack([step.hidden for step in steps], 1)
         tokens = self._tokens(kept_chain, means, stds, entropy=False) | self._value(hidden, prefix_mean)
         return chain[-1], {"chain": kept_chain, "first": first}, tokens
+
+    def denoise(self, obs: Columns, steering: Tensor, keys: Tensor) -> Tensor:
+        actions, _, _ = self.run_decide(self.observe(obs) | {"steering": steering}, keys, 0.0)
+        return self.robot.commands(actions, obs)
 
     def log_probs(self, inputs: Pi0Inputs, temperature: float, entropy: bool) -> Columns:
         if inputs.are_demonstrations:

@@ -10,13 +10,13 @@ from triga_envs.adapters.demonstrations.replay import Replay
 from triga_envs.errors import UserError, not_installed
 from triga_envs.simulator import Simulator
 
-Choices = tuple[tuple[str, str | tuple[str, ...]], ...]
+ColumnNames = tuple[tuple[str, str | tuple[str, ...]], ...]
 """Pairs of an observation's key, or `action`, and the data set's name for it. Several names are laid end to end."""
 Bounds = tuple[ActionRange, ...]
 """The range of each number of an action, in place of any that the data set notes."""
 
 
-def choices(columns: Mapping[str, str | Sequence[str]]) -> Choices:
+def hashable(columns: Mapping[str, str | Sequence[str]]) -> ColumnNames:
     return tuple((key, names if isinstance(names, str) else tuple(names)) for key, names in columns.items())
 
 
@@ -29,12 +29,12 @@ def make(
     held_out: float = 0.0,
     bounds: Bounds = (),
 ) -> Simulator:
-    recording = read(path, choices(columns), pixels, bounds)
+    recording = read(path, hashable(columns), pixels, bounds)
     return Replay(recording, recording.task or Path(path).name, chunk, pixels, held_out)
 
 
 @cache
-def read(path: str, chosen: Choices, pixels: bool = True, bounds: Bounds = ()) -> Recording:
+def read(path: str, chosen: ColumnNames, pixels: bool = True, bounds: Bounds = ()) -> Recording:
     """Open a LeRobot data set, or some HDF5 files. With `pixels`, they must have frames."""
     recording = _open(path, chosen, pixels)
     if bounds and any(recording.lengths):
@@ -44,7 +44,7 @@ def read(path: str, chosen: Choices, pixels: bool = True, bounds: Bounds = ()) -
     return recording
 
 
-def _open(path: str, chosen: Choices, pixels: bool) -> Recording:
+def _open(path: str, chosen: ColumnNames, pixels: bool) -> Recording:
     place = Path(path).expanduser()
     columns = {key: [names] if isinstance(names, str) else list(names) for key, names in chosen}
     try:

@@ -25,6 +25,8 @@ from triga_envs.errors import UserError
 
 SIMULATOR_FILE = "meta/triga.json"
 """Where `triga record` notes what a LeRobot data set has no place for, such as the bounds of the actions."""
+_ENDINGS = ("next.terminated", "next.done", "next.success")
+"""The features that may say where a task is over. The first that a data set has is taken."""
 
 
 class _Episode(NamedTuple):
@@ -74,6 +76,18 @@ class LeRobot(Recording):
             rows = _slice(file, [*wanted[0], *wanted[1]], first, self.lengths[episode]).to_pydict()
             commands, states = (joined([rows[name] for name in names]) for names in wanted)
             return checked(commands, states, f"{file}: episode {number}")
+
+    def outcomes(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+        if "next.reward" not in self._kinds:
+            raise UserError(f"{self._folder} has no next.reward. Record the episodes with `triga record`.")
+        number, file, first = self._episodes[episode]
+        endings = [name for name in _ENDINGS if name in self._kinds][:1]
+        with reading(file):
+            rows = _slice(file, ["next.reward", *endings], first, self.lengths[episode]).to_pydict()
+            rewards = np.asarray(rows["next.reward"], np.float32).ravel()
+        if not np.isfinite(rewards).all():
+            raise UserError(f"{file}: episode {number} has a reward that is not a finite number.")
+        return rewards, np.asarray(rows[endings[0]], bool).ravel() if endings else np.zeros(len(rewards), bool)
 
     def look(self, episode: int, step: int) -> dict[str, Any]:
         number, file, first = self._episodes[episode]

@@ -116,6 +116,7 @@ class LeRobotWriter:
             "action": actions.astype(np.float32),
             "next.reward": columns["reward"].astype(np.float32),
             "next.success": columns["success"],
+            "next.terminated": columns["terminated"],
             "timestamp": (steps / self._fps).astype(np.float32),
             "frame_index": steps,
             "episode_index": np.full_like(steps, len(self)),

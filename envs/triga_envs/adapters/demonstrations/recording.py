@@ -40,6 +40,10 @@ class Recording(ABC):
     def look(self, episode: int, step: int) -> dict[str, Any]:
         """Return the frames of one step of an episode, and any `instruction`."""
 
+    def outcomes(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return each step's reward, and whether the task was over after it."""
+        raise UserError("rewards are read only from LeRobot data sets, such as `triga record` writes.")
+
     def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         """Return `recorded_numbers`, with the actions that a policy must give for the recorded commands."""
         commands, states = self.recorded_numbers(episode)

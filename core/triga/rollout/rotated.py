@@ -1,4 +1,4 @@
-"""An environment whose frames are turned by 180°, for a policy that was built for frames the other way up."""
+"""An environment whose frames are rotated by 180°, for a policy that was built for frames the other way up."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from triga_envs.protocol import Array, Env, Obs, Packed, Starts, Step
 
 
-class Turned:
+class Rotated:
     def __init__(self, env: Env) -> None:
         self._env, self.spec = env, replace(env.spec, upside_down=not env.spec.upside_down)
 
@@ -15,23 +15,23 @@ class Turned:
         return self._env.restarts
 
     async def reset(self, slots: Array, starts: Starts) -> Obs:
-        return _turned(await self._env.reset(slots, starts))
+        return _rotated(await self._env.reset(slots, starts))
 
     async def step(self, slots: Array, chunks: Array | Packed) -> Step:
         step = await self._env.step(slots, chunks)
-        return step._replace(obs=_turned(step.obs))
+        return step._replace(obs=_rotated(step.obs))
 
     async def demonstrate(self, slots: Array) -> tuple[Array | Packed, Step]:
         chunks, step = await self._env.demonstrate(slots)
-        return chunks, step._replace(obs=_turned(step.obs))
+        return chunks, step._replace(obs=_rotated(step.obs))
 
     async def close(self) -> None:
         await self._env.close()
 
 
-def _turned(obs: Obs) -> Obs:
-    def turn(frames: Any) -> Array:
+def _rotated(obs: Obs) -> Obs:
+    def rotate(frames: Any) -> Array:
         rows, columns = (list(reversed(range(side))) for side in frames.shape[1:3])  # A tensor takes no step of -1.
         return frames[:, rows][:, :, columns]
 
-    return {key: turn(column) if key.endswith("image") else column for key, column in obs.items()}
+    return {key: rotate(column) if key.endswith("image") else column for key, column in obs.items()}

@@ -1,10 +1,11 @@
-"""An algorithm is a setting of these options. The named ones are presets, not code."""
+"""The settings of the algorithms that train on each batch once: policy gradients, imitation and distillation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 from triga.config import user_functions
+from triga.config.algorithm.base import AlgorithmConfig, Collecting, Family
 from triga.config.schema import Fraction, Natural, NonNegative, Positive, above, one_of
 
 _FINE_TO_COARSE = ("token", "action", "decision")
@@ -12,12 +13,11 @@ Level = Annotated[str, one_of(*_FINE_TO_COARSE)]
 
 
 @dataclass
-class AlgorithmConfig:
-    name: str
-    advantage: Annotated[str, one_of("gae", "return", "group", "leave_one_out", "imitate")]
+class OnPolicyConfig(AlgorithmConfig):
+    advantage: Annotated[str, one_of("gae", "return", "group", "leave_one_out", "teacher", "imitate")] = "gae"
     """How advantages are estimated. `gae` adds a critic, `return` takes discounted returns, and `group` and
-    `leave_one_out` compare a group's episodes. `imitate` has no advantage, and maximises the likelihood of
-    demonstrations."""
+    `leave_one_out` compare a group's episodes. `teacher` takes each token's log-prob under `teacher.path`, less its
+    own. `imitate` has no advantage, and maximises the likelihood of demonstrations."""
     credit: Level = "action"
     """The unit that gets one advantage and is discounted once, when `algorithm.advantage` is `gae` or `return`."""
     gamma: Fraction = 0.99
@@ -80,6 +80,25 @@ class AlgorithmConfig:
     """The critic's loss grows linearly, and not quadratically, with errors beyond this."""
 
     @property
+    def family(self) -> Family:
+        families: dict[str, Family] = {"imitate": "imitation", "teacher": "distillation"}
+        return families.get(self.advantage, "policy gradient")
+
+    @property
+    def implementation(self) -> str:
+        if self.imitates:
+            return "triga.algorithms.on_policy:Imitation"
+        return "triga.algorithms.on_policy:PolicyGradient"
+
+    def collecting(self, has_teacher: bool) -> Collecting:
+        return Collecting(
+            expert_acts=self.imitates,
+            teacher_scores=self.advantage == "teacher",
+            compares_groups=self.grouped,
+            resample_rounds=self.resample_rounds if self.grouped else 0,
+        )
+
+    @property
     def critic(self) -> bool:
         return self.advantage == "gae"
 
@@ -88,14 +107,16 @@ class AlgorithmConfig:
         return self.advantage in ("group", "leave_one_out")
 
     @property
-    def resamples(self) -> bool:
-        return self.grouped and self.resample_rounds > 0
+    def keeps_reference(self) -> bool:
+        return self.kl_coef > 0
 
-    @property
-    def imitates(self) -> bool:
-        return self.advantage == "imitate"
+    def paths(self) -> dict[str, str | None]:
+        return super().paths() | ({"algorithm.loss": self.loss.rpartition(":")[0]} if self.loss else {})
 
     def validate(self) -> Iterator[str]:
+        yield from super().validate()
+        if self.advantage == "teacher" and self.ratio != "token":
+            yield f"algorithm={self.name} gives each token an advantage of its own. Set algorithm.ratio=token."
         if self.advantage in ("gae", "return") and _FINE_TO_COARSE.index(self.credit) < _FINE_TO_COARSE.index(
             self.ratio
         ):
@@ -107,11 +128,10 @@ class AlgorithmConfig:
             yield f"algorithm.loss needs ratios and advantages, which algorithm={self.name} lacks."
         elif self.loss:
             yield from user_functions.validate("algorithm.loss", self.loss)
-        if self.imitates and self.kl_coef and self.kl_in == "reward":
+        if self.advantage in ("imitate", "teacher") and self.kl_coef and self.kl_in == "reward":
             yield f"algorithm={self.name} uses no reward to put a KL penalty in. Set algorithm.kl_in=loss."
 
     def unused_keys(self) -> Iterator[str]:
-        """Yield the options that have no effect, given the others."""
         if not self.critic:
             yield from ("gae_lambda", "value_coef", "value_clip", "huber_delta")
         if self.advantage not in ("gae", "return"):
@@ -134,22 +154,3 @@ class AlgorithmConfig:
             yield "surrogate"
         if self.imitates or self.ratio == "token":
             yield "ratio_per_token"
-
-
-_GRPO = AlgorithmConfig("grpo", "group", aggregation="episode_mean")
-PRESETS = {
-    preset.name: preset
-    for preset in (
-        AlgorithmConfig("ppo", "gae", normalize=True),
-        _GRPO,
-        replace(_GRPO, name="dr_grpo", group_std=False, aggregation="constant"),
-        replace(_GRPO, name="dapo", clip_high=0.28, dual_clip=10.0, aggregation="mean", resample_rounds=8),
-        replace(_GRPO, name="gspo", ratio="decision", ratio_per_token=True, clip_low=3e-4, clip_high=4e-4),
-        replace(_GRPO, name="cispo", surrogate="cispo", clip_low=1.0, aggregation="mean"),
-        AlgorithmConfig("rloo", "leave_one_out", ratio="decision"),
-        AlgorithmConfig(
-            "reinforce_pp", "return", credit="token", gamma=1.0, normalize=True, kl_in="reward", kl_estimator="k1"
-        ),
-        AlgorithmConfig("sft", "imitate"),
-    )
-}

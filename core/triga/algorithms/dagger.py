@@ -1,0 +1,37 @@
+"""DAgger: the policy acts, an expert labels what it saw, and the policy imitates all the labels so far."""
+
+import torch
+
+from triga import seeds
+from triga.algorithms import replaying
+from triga.batch import Batch
+from triga.config import Config
+from triga.training.algorithm import Algorithm, Learner, likelihood_loss
+from triga.training.replay import ReplayBuffer
+
+_TOKENS = "dagger/tokens"
+
+
+class DAgger(Algorithm):
+    buffer: ReplayBuffer
+
+    def __init__(self, config: Config, learner: Learner) -> None:
+        super().__init__(config, learner)
+        self.buffer = ReplayBuffer(config.replay.limit_gb)
+
+    def train_step(self, batch: Batch, step: int) -> dict[str, float]:
+        self._keep(batch)
+        generator = seeds.generator(self.config.run.seed, seeds.Stream.REPLAY, step)
+        decisions = torch.arange(replaying.minibatch_size(self.config))
+        for _ in range(replaying.update_count(self.config, self.buffer, len(batch.decisions))):
+            inputs = self.buffer.rows(self.buffer.draw(len(decisions), generator))
+            tokens = inputs.pop(_TOKENS)
+            loader = self.learner.loader(Batch.of_decisions(inputs, tokens))
+            self.learner.update(loader, decisions, likelihood_loss(loader, decisions))
+        return self.buffer.metrics()
+
+    def after_warm_up(self, demonstrations: Batch) -> None:
+        self._keep(demonstrations)
+
+    def _keep(self, labelled: Batch) -> None:
+        self.buffer.append({**labelled.fetched().inputs, _TOKENS: labelled.offsets("decision").diff()})

@@ -1,0 +1,84 @@
+"""The settings of the algorithms that learn from a replay buffer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from triga.config.algorithm.base import AlgorithmConfig, Collecting, Family
+from triga.config.schema import Count, Fraction, Natural, Positive, one_of, within
+
+REPLAY_MINIBATCH = 256
+"""The decisions in an update, if `optim.minibatch_decisions` is unset."""
+
+
+@dataclass
+class OffPolicyConfig(AlgorithmConfig):
+    updates_per_decision: Positive = 1.0
+    """The update-to-data ratio: how many updates are made for each new decision. Each takes
+    `optim.minibatch_decisions` from the replay buffer, or 256 if that is unset."""
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+
+@dataclass
+class DAggerConfig(OffPolicyConfig):
+    @property
+    def family(self) -> Family:
+        return "dagger"
+
+    @property
+    def implementation(self) -> str:
+        return "triga.algorithms.dagger:DAgger"
+
+    def collecting(self, has_teacher: bool) -> Collecting:
+        return Collecting(labels="teacher" if has_teacher else "expert")
+
+
+@dataclass
+class SACConfig(OffPolicyConfig):
+    gamma: Fraction = 0.99
+    """The discount for each environment step, also inside a chunk."""
+    tau: Fraction = 0.005
+    """How far the target networks move towards the critics at each update."""
+    critics: Count = 2
+    """The number of Q-networks."""
+    target_critics: Count = 2
+    """A target takes the lowest value of this many target networks, which are drawn anew for each update."""
+    actor_value: Annotated[str, one_of("min", "mean")] = "min"
+    """Whether the actor maximises the lowest of the critics' values, or their mean."""
+    actor_every: Count = 1
+    """The number of updates of the critics for each of the actor and the temperature."""
+    critic_width: Count = 256
+    """The width of each critic's two hidden layers."""
+    critic_layer_norm: bool = False
+    """Whether the critics normalise their hidden layers, which bounds their values for actions that they never saw."""
+    initial_temperature: Positive = 1.0
+    """The weight of the entropy at the start. It is then tuned, so that the entropy meets its target."""
+    target_entropy: Annotated[float, within(-10, 0.69)] = -1.0
+    """The entropy that the temperature is tuned to, for each dimension of a chunk. A uniform policy has 0.69."""
+    entropy_in_targets: bool = True
+    """Whether the critics learn the value of future entropy too. Where success ends an episode, that pays for delay."""
+    shift_pixels: Natural = 4
+    """The most pixels by which each sampled frame is shifted at random, as in DrQ."""
+
+    @property
+    def family(self) -> Family:
+        return "dsrl" if self.name == "dsrl" else "sac"
+
+    @property
+    def implementation(self) -> str:
+        return "triga.algorithms.sac:SAC"
+
+    def collecting(self, has_teacher: bool) -> Collecting:
+        return Collecting(final_observations=True)
+
+    @property
+    def shards_policy(self) -> bool:
+        return False
+
+    def validate(self) -> Iterator[str]:
+        yield from super().validate()
+        if self.target_critics > self.critics:
+            yield f"algorithm.target_critics={self.target_critics} is more than algorithm.critics={self.critics}."

@@ -1,0 +1,165 @@
+"""A replay buffer: the newest rows of a table, in a bounded amount of host memory."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from triga.ragged import Column, Columns, Ragged, move, size
+from triga.run import files
+from triga.training import store
+from triga_envs import UserError
+
+_FOLDER, _INDEX = "replay", "index.json"
+_FORMAT = 1
+_LENGTHS = "/lengths"
+_LONGEST_ROW = 512
+"""Each row of a ragged column is given room for this many entries."""
+
+
+class ReplayBuffer:
+    """Rows are numbered in the order of their arrival, and never change. It holds those from `start` up to `stop`.
+
+    Its memory is reserved at the first `append`, and the system provides it only as it is filled. `spare_bytes` are
+    left out of the limit for each row, for its owner's own notes.
+
+    A checkpoint has a file for each run of rows that arrived between two saves. Those that the checkpoint before it has
+    too are hard links, so a save writes only the new rows, and yet each checkpoint is whole by itself.
+    """
+
+    def __init__(self, limit_gb: float, spare_bytes: int = 0) -> None:
+        if limit_gb > (memory_gb := psutil.virtual_memory().total / 1e9):
+            raise UserError(f"replay.limit_gb={limit_gb:g} is more than the {memory_gb:.1f} GB of the trainer's node.")
+        self._limit_gb, self._spare_bytes = limit_gb, spare_bytes
+        self._columns: dict[str, Tensor] = {}
+        self.start = self.stop = self.capacity = self._row_bytes = 0
+        self._committed = 0
+        self._saved_runs: list[tuple[int, int]] = []
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of its columns, in alphabetical order."""
+        return tuple(sorted(name for name in self._columns if not name.endswith(_LENGTHS)))
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self._row_bytes
+
+    def metrics(self) -> dict[str, float]:
+        return {"replay/decisions": len(self), "replay/gb": self.nbytes / 1e9}
+
+    def append(self, rows: Columns) -> None:
+        """Add rows, in place of the oldest if it is full. It must have room for twice as many."""
+        dense = {key: part for name, column in move(rows, "cpu").items() for key, part in _dense(name, column)}
+        self._allocate(dense)
+        if 2 * size(dense) > self.capacity:
+            raise UserError(
+                f"replay.limit_gb={self._limit_gb:g} holds {self.capacity:,} decisions, and must hold two steps' of "
+                f"{size(dense):,} each. Raise it to at least {2 * size(dense) * self._row_bytes / 1e9:.2g}."
+            )
+        self._write(dense)
+
+    def rows(self, numbers: Tensor, names: tuple[str, ...] = ()) -> Columns:
+        """Return the rows with these numbers: all their columns, or only those that are named."""
+        places, found = numbers % self.capacity, {}
+        for name in names or self.names:
+            values, lengths = self._columns[name].index_select(0, places), self._columns.get(name + _LENGTHS)
+            found[name] = values if lengths is None else Ragged.from_padded(values, lengths[places])
+        return found
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        """Return the numbers of `count` rows, drawn evenly and with replacement."""
+        return torch.randint(self.start, self.stop, (count,), generator=generator)
+
+    def commit(self) -> None:
+        """Count the rows so far as part of a finished step. A later step's are collected again after a resume."""
+        self._committed = self.stop
+
+    def save(self, checkpoint: Path) -> None:
+        folder = checkpoint / _FOLDER
+        with files.writing(folder):
+            folder.mkdir(exist_ok=True)
+        earlier = sorted(checkpoint.parent.glob(f"step_*/{_FOLDER}"))
+        saved_up_to = self._saved_runs[-1][1] if self._saved_runs else 0
+        runs = []
+        for start, stop in (*self._saved_runs, (saved_up_to, self._committed)):
+            if stop <= max(start, self.start):
+                continue
+            if start >= saved_up_to or not _link(_file_name(start, stop), earlier, folder):
+                start = max(start, self.start)
+                self._save_run(folder / _file_name(start, stop), start, stop)
+            runs.append((start, stop))
+        index = {"format": _FORMAT, "start": min(self.start, self._committed), "runs": runs}
+        files.write_atomically(folder / _INDEX, files.to_json(index) + "\n")
+        files.sync(folder)
+        self._saved_runs = runs
+
+    def restore(self, checkpoint: Path) -> None:
+        """Load a checkpoint's rows. If the limit has been lowered since, the newest of them are kept."""
+        folder = checkpoint / _FOLDER
+        index = files.read_versioned(folder / _INDEX, _FORMAT)
+        self._saved_runs = [(start, stop) for start, stop in index["runs"]]
+        self.start = self.stop = index["start"]
+        for start, stop in self._saved_runs:
+            with store.reading(checkpoint):
+                stored = store.read(folder / _file_name(start, stop))
+            self._allocate(stored)
+            first = max(self.stop, stop - self.capacity)
+            self.stop = first
+            self._write({name: column[first - start :] for name, column in stored.items()})
+        self.commit()
+
+    def _allocate(self, rows: dict[str, Tensor]) -> None:
+        if not self._columns:
+            self._row_bytes = self._spare_bytes + sum(column[0].nbytes for column in rows.values())
+            self.capacity = max(1, int(self._limit_gb * 1e9 // self._row_bytes))
+            self._columns = {name: column.new_empty(self.capacity, *column.shape[1:]) for name, column in rows.items()}
+        held, given = (
+            {name: list(column.shape[1:]) for name, column in each.items()} for each in (self._columns, rows)
+        )
+        if held != given:
+            raise UserError(f"the replay buffer holds rows of {held}, and the run now gives {given}.")
+
+    def _write(self, rows: dict[str, Tensor]) -> None:
+        places = torch.arange(self.stop, self.stop + size(rows)) % self.capacity
+        self.start = max(self.start, self.stop + size(rows) - self.capacity)
+        for name, column in rows.items():
+            self._columns[name][places] = column
+        self.stop += size(rows)
+
+    def _save_run(self, path: Path, start: int, stop: int) -> None:
+        """Write some rows straight from where they lie, which is in two parts if they wrap around the end."""
+        first, count = start % self.capacity, stop - start
+        parts = (slice(first, first + count), slice(max(0, first + count - self.capacity)))
+        store.write_joined(path, {name: [column[part] for part in parts] for name, column in self._columns.items()})
+
+
+def _dense(name: str, column: Column) -> Iterator[tuple[str, Tensor]]:
+    """Yield a column as it is stored. A ragged one is padded, and has its lengths beside it."""
+    if isinstance(column, Tensor):
+        yield name, column
+        return
+    if (longest := int(column.lengths.max())) > _LONGEST_ROW:
+        raise UserError(f"a `{name}` has {longest} entries, and the replay buffer takes at most {_LONGEST_ROW}.")
+    yield name, column.padded(_LONGEST_ROW)[0]
+    yield name + _LENGTHS, column.lengths
+
+
+def _file_name(start: int, stop: int) -> str:
+    return f"rows_{start}_{stop}.safetensors"
+
+
+def _link(name: str, sources: list[Path], folder: Path) -> bool:
+    """Link a file from whichever of these folders has it. Return False if none has, or the file system cannot."""
+    for source in sources:
+        with suppress(OSError):
+            os.link(source / name, folder / name)
+            return True
+    return False

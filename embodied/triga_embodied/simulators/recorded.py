@@ -1,0 +1,84 @@
+"""Reading `replay.demonstrations` as the episodes that the run's own simulator would have given."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from triga import UserError, pretrained
+from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable
+from triga.ragged import Column, Columns, Ragged
+from triga_envs import End, Spec
+from triga_envs.adapters import demonstrations
+from triga_envs.adapters.demonstrations.recording import Recording, chunks_from
+
+_KEY = "replay.demonstrations"
+
+
+def episodes(path: str, spec: Spec, early_end: str) -> Iterator[Batch]:
+    folder = pretrained.fetch(_KEY, path, kind="dataset")
+    has_frames = any(name.endswith("image") for name in spec.shapes)
+    try:
+        recording = demonstrations.read(str(folder), (), has_frames, spec.action_ranges or ())
+        batches = filter(
+            None, (_episode(recording, number, spec, early_end) for number in range(len(recording.lengths)))
+        )
+        if (first := next(batches, None)) is None:
+            raise UserError("it has no episode with a whole step.")
+        yield first
+        yield from batches
+    except UserError as error:
+        raise UserError(f"{_KEY}={path}: {str(error).removeprefix(f'env.id={folder} ')}") from None
+
+
+def _episode(recording: Recording, number: int, spec: Spec, early_end: str) -> Batch | None:
+    """Cut an episode into chunks, and end it as `env.early_end` would have.
+
+    A data set has no observation after its last action. So unless the task terminated, that action is left out, and the
+    observation before it is the final one.
+    """
+    actions, states = recording.numbers(number)
+    rewards, is_over = recording.outcomes(number)
+    if actions.shape[1:] != spec.action_shape:
+        raise UserError(f"its actions have {actions.shape[1]} numbers, and {spec.tasks[0]}'s {spec.action_shape[0]}.")
+    ends_early = early_end != "never" and is_over.any()
+    terminates = ends_early and early_end == "terminate"
+    steps = int(is_over.argmax()) + 1 if ends_early else len(actions)
+    steps = steps if terminates else min(steps, len(actions) - 1)
+    if not steps:
+        return None
+    starts = np.arange(0, steps, spec.chunk)
+    starts = starts if terminates else np.append(starts, steps)
+    executed = torch.from_numpy(np.minimum(spec.chunk, steps - starts))
+    inputs = _observations(recording, number, starts, states, spec)
+    inputs["chunk"] = torch.from_numpy(chunks_from(actions, starts, spec.chunk))
+    table = EpisodeTable.blank(torch.tensor([len(starts)]), torch.tensor([number]))
+    end = torch.tensor([End.TERMINATED if terminates else End.TRUNCATED])
+    return Batch(
+        replace(table, end=end, length=torch.tensor([steps])),
+        DecisionTable(executed, torch.zeros_like(executed)),
+        ActionTable(torch.ones(steps, dtype=torch.int64), torch.from_numpy(rewards[:steps])),
+        None,
+        inputs,
+    )
+
+
+def _observations(recording: Recording, number: int, steps: np.ndarray, states: np.ndarray, spec: Spec) -> Columns:
+    looks = [recording.look(number, int(step)) for step in steps] if spec.shapes.keys() - {"state"} else []
+
+    def column(name: str) -> Column:
+        if name != "state" and name not in looks[0]:
+            raise UserError(f"it has no `{name}`, which {spec.tasks[0]} gives. Record it with the run's own env.*.")
+        if name == "instruction":
+            texts = [look[name].encode() for look in looks]
+            return Ragged.of(torch.tensor([*b"".join(texts)], dtype=torch.uint8), torch.tensor([*map(len, texts)]))
+        rows = torch.from_numpy(states[steps] if name == "state" else np.stack([look[name] for look in looks]))
+        if rows.shape[1:] != spec.shapes[name]:
+            raise UserError(
+                f"its `{name}` is {list(rows.shape[1:])}, and {spec.tasks[0]} gives {list(spec.shapes[name])}. Record "
+                "it with the run's own env.*."
+            )
+        return rows.flip(1, 2) if name != "state" and recording.upside_down != spec.upside_down else rows
+
+    return {name: column(name) for name in spec.shapes}
