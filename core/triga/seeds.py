@@ -15,6 +15,7 @@ class Stream(IntEnum):
     RECORD = 5
     AUGMENT = 6
     REPLAY = 7
+    TAKE_OVER = 8
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -161,6 +161,9 @@ class Env(Protocol):
 class SupervisedEnv(Env, Protocol):
     """An environment whose expert can label what a policy does, for DAgger."""
 
-    async def supervise(self, slots: Array, chunks: Array) -> tuple[Array, Step]:
-        """Run these chunks as `step` does. Also return, for each action, what the expert would have done instead."""
+    async def supervise(self, slots: Array, chunks: Array, takes_over: Array) -> tuple[Array, Step]:
+        """Run these chunks as `step` does. Also return, for each action, what the expert would have done instead.
+
+        In the slots where `takes_over` is true, those labels are run, and not the chunk.
+        """
         ...

@@ -31,8 +31,8 @@ class InlineEnv:
     async def demonstrate(self, slots):
         return self._slots.demonstrate(slots)
 
-    async def supervise(self, slots, chunks):
-        return self._slots.supervise(slots, chunks)
+    async def supervise(self, slots, chunks, takes_over):
+        return self._slots.supervise(slots, chunks, takes_over)
 
     async def close(self):
         pass

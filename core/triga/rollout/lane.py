@@ -102,9 +102,9 @@ class Lane:
         if is_labelled or not acting.train:
             self._mark_broken_decisions(decisions)
         if is_labelled:
-            labels, step = await self._label_and_step(slots, decisions.chunks, keys)
+            labels, chunks, step = await self._label_and_step(slots, decisions.chunks, keys)
             labelled = await self._engine.encode(self.obs, labels, keys)
-            return labelled._replace(version=decisions.version), decisions.chunks, step
+            return labelled._replace(version=decisions.version), chunks, step
         step = await self._env.step(slots, self._to_env(decisions.chunks))
         # Only samples from the policy's whole distribution measure its divergence from the teacher's.
         if self._teacher and self._collecting.teacher_scores and acting.temperature and not acting.truncation:
@@ -112,11 +112,18 @@ class Lane:
             decisions = decisions._replace(tokens=decisions.tokens | {"teacher_logprob": logprobs})
         return decisions, decisions.chunks, step
 
-    async def _label_and_step(self, slots: Any, chunks: Column, keys: Tensor) -> tuple[Column, Step]:
+    async def _label_and_step(self, slots: Any, proposed: Column, keys: Tensor) -> tuple[Tensor, Tensor, Step]:
+        """Return the labels, the chunks that ran, and what came of them."""
+        assert isinstance(proposed, Tensor)
+        takes_over = seeds.uniform(seeds.key(keys, seeds.Stream.TAKE_OVER), 1)[:, 0] < self._collecting.labels_run
         if self._teacher:
-            return await self._teacher.label(self.obs, keys), await self._env.step(slots, self._to_env(chunks))
-        labels, step = await cast(SupervisedEnv, self._env).supervise(slots, self._to_env(chunks))
-        return self._from_env(labels), step
+            labels = cast(Tensor, await self._teacher.label(self.obs, keys))
+            chunks = proposed.index_put((takes_over,), labels[takes_over])
+            return labels, chunks, await self._env.step(slots, self._to_env(chunks))
+        env = cast(SupervisedEnv, self._env)
+        given, step = await env.supervise(slots, self._to_env(proposed), self._to_env(takes_over))
+        labels = self._from_env(given)
+        return labels, proposed.index_put((takes_over,), labels[takes_over]), step
 
     async def replay(self, chunks: Column) -> None:
         """Run a chunk in every live slot, and note nothing."""

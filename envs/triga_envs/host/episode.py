@@ -78,21 +78,36 @@ class Episode:
     def __str__(self) -> str:
         return f"{self.task}, with seed {self._start.seed} at step {self._steps},"
 
-    def run(self, chunk: np.ndarray, expert: bool, labels: np.ndarray | None = None) -> list[float]:
-        """Run a chunk, and return the rewards of the actions that ran.
+    def run(self, chunk: np.ndarray) -> list[float]:
+        """Run a chunk, and return the rewards of the actions that ran."""
+        return self._run(chunk, chunk.__getitem__)
 
-        With `expert`, its actions are written into `chunk` instead. `labels` are filled with what the expert would have
-        done in place of each action.
-        """
+    def demonstrate(self, labels: np.ndarray) -> list[float]:
+        """Let the expert act for a chunk, and write the actions to imitate into `labels`."""
+        return self._run(labels, lambda index: self._ask_expert(labels, index))
+
+    def supervise(self, chunk: np.ndarray, labels: np.ndarray) -> list[float]:
+        """Run a chunk, and before each action write the expert's own into `labels`, which may be the chunk itself."""
+
+        def action_at(index: int) -> np.ndarray:
+            self._ask_expert(labels, index)
+            return chunk[index]
+
+        return self._run(chunk, action_at)
+
+    def _ask_expert(self, labels: np.ndarray, index: int) -> np.ndarray:
+        """Write the expert's label, which also fills a chunk that ends early. Return the action that it would run."""
+        labels[index:], action = self._simulator.expert(self._rng)
+        return action
+
+    def _run(self, chunk: np.ndarray, action_at: Callable[[int], np.ndarray]) -> list[float]:
+        """Run the action that `action_at` gives for each place in the chunk. A trajectory keeps the chunk's own."""
         rewards = []
-        for index, action in enumerate(chunk):
+        for index in range(len(chunk)):
             if self.end != End.OPEN:
                 break
             self._heartbeat()
-            if expert:
-                chunk[index:], action = self._simulator.expert(self._rng)  # the last one fills a chunk that ends early
-            if labels is not None:
-                labels[index:] = self._simulator.expert(self._rng)[0]
+            action = action_at(index)
             seen = self._copy_observation() if self.trajectory else {}
             rewards.append(self._step(action))
             if self.trajectory:

@@ -76,7 +76,8 @@ class _ProcessSupervisor:
         elif method == "step":
             self._log_chunks(slots, list(args[0]), reply.value.end, reply.digests)
         elif method == "supervise":
-            self._log_chunks(slots, list(args[0]), reply.value[1].end, reply.digests)
+            (chunks, takes_over), (labels, step) = args, reply.value
+            self._log_chunks(slots, list(np.where(takes_over[:, None, None], labels, chunks)), step.end, reply.digests)
         else:
             self._log_chunks(slots, [None] * len(slots), reply.value[1].end, reply.digests)
         return reply
@@ -183,8 +184,8 @@ class ProcessEnv:
     async def demonstrate(self, slots: Array) -> tuple[Array, Step]:
         return await self._call("demonstrate", slots, lambda at: [])
 
-    async def supervise(self, slots: Array, chunks: Array) -> tuple[Array, Step]:
-        return await self._call("supervise", slots, lambda at: [chunks[at]])
+    async def supervise(self, slots: Array, chunks: Array, takes_over: Array) -> tuple[Array, Step]:
+        return await self._call("supervise", slots, lambda at: [chunks[at], takes_over[at]])
 
     async def close(self) -> None:
         await asyncio.gather(*(supervisor.close() for supervisor in self._supervisors))

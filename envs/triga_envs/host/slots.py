@@ -56,15 +56,19 @@ class Slots:
         return self._observe([self._begin(slot, start) for slot, start in Start.each(slots, starts).items()])
 
     def step(self, slots: np.ndarray, chunks: np.ndarray) -> Step:
-        return self._run(slots, chunks, expert=False)
+        return self._run(slots, lambda row, episode: episode.run(chunks[row]))
 
     def demonstrate(self, slots: np.ndarray) -> tuple[np.ndarray, Step]:
         labels = self._blank_chunks(len(slots))
-        return labels, self._run(slots, labels, expert=True)
+        return labels, self._run(slots, lambda row, episode: episode.demonstrate(labels[row]))
 
-    def supervise(self, slots: np.ndarray, chunks: np.ndarray) -> tuple[np.ndarray, Step]:
+    def supervise(self, slots: np.ndarray, chunks: np.ndarray, takes_over: np.ndarray) -> tuple[np.ndarray, Step]:
         labels = self._blank_chunks(len(slots))
-        return labels, self._run(slots, chunks, expert=False, labels=labels)
+
+        def run(row: int, episode: Episode) -> list[float]:
+            return episode.supervise(labels[row] if takes_over[row] else chunks[row], labels[row])
+
+        return labels, self._run(slots, run)
 
     def digests(self, slots: np.ndarray) -> list[int]:
         """Return checksums of each episode's return and last observation."""
@@ -77,7 +81,10 @@ class Slots:
         """
         episode = self._begin(slot, start)
         for chunk in chunks:
-            episode.run(self._blank_chunks(1)[0] if chunk is None else chunk, expert=chunk is None)
+            if chunk is None:
+                episode.demonstrate(self._blank_chunks(1)[0])
+            else:
+                episode.run(chunk)
         if episode.end == End.OPEN:
             episode.observe(self.spec.shapes)
         if episode.end != End.OPEN or episode.digest != digest:
@@ -97,12 +104,13 @@ class Slots:
     def _blank_chunks(self, count: int) -> np.ndarray:
         return np.zeros((count, self.spec.chunk, *self.spec.action_shape), dtype=np.float32)
 
-    def _run(self, slots: np.ndarray, chunks: np.ndarray, *, expert: bool, labels: np.ndarray | None = None) -> Step:
+    def _run(self, slots: np.ndarray, run: Callable[[int, Episode], list[float]]) -> Step:
+        """`run` takes a row's number and its episode, runs one chunk, and returns the rewards."""
         episodes = [self._episodes[slot] for slot in slots]
-        rewards = np.zeros(chunks.shape[:2], dtype=np.float32)
+        rewards = np.zeros((len(slots), self.spec.chunk), dtype=np.float32)
         executed = np.zeros(len(slots), dtype=np.int64)
         for row, episode in enumerate(episodes):
-            earned = episode.run(chunks[row], expert, None if labels is None else labels[row])
+            earned = run(row, episode)
             executed[row], rewards[row, : len(earned)] = len(earned), earned
             if episode.end != End.OPEN and episode.video:
                 self.videos.append(episode.video)

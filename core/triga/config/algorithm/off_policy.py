@@ -24,6 +24,10 @@ class OffPolicyConfig(AlgorithmConfig):
 
 @dataclass
 class DAggerConfig(OffPolicyConfig):
+    expert_share: Fraction = 0.5
+    """DAgger's β: the share of the training decisions in which the expert or the teacher acts, and not the policy. It
+    keeps episodes on course, so that the later parts of a task get labels too."""
+
     @property
     def family(self) -> Family:
         return "dagger"
@@ -33,7 +37,7 @@ class DAggerConfig(OffPolicyConfig):
         return "triga.algorithms.dagger:DAgger"
 
     def collecting(self, has_teacher: bool) -> Collecting:
-        return Collecting(labels="teacher" if has_teacher else "expert")
+        return Collecting(labels="teacher" if has_teacher else "expert", labels_run=self.expert_share)
 
 
 @dataclass
