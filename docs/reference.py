@@ -86,7 +86,10 @@ def page() -> str:
         elif dataclasses.is_dataclass(section):
             only = "" if hasattr(Config(), name) else ", for language models"
             parts.append(table(f"## {name}{only}", f"{name}.", {"": section}))
-    parts.append(table("## algorithm", "algorithm.", PRESETS))
+    parts.append("\n## algorithm\n")
+    for kind in dict.fromkeys(map(type, PRESETS.values())):
+        presets = {name: preset for name, preset in PRESETS.items() if type(preset) is kind}
+        parts.append(table(f"### {', '.join(f'`{name}`' for name in presets)}", "algorithm.", presets))
     parts.append(table("## placement", "placement.", {"": PlacementConfig()}))
     for group in ("trainer", "engine", "policy", "env"):
         parts.append(f"\n## {group}\n")

@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common import ROOT, metrics, train, triga, write_rows
+from common import ON_POLICY, ROOT, metrics, train, triga, write_rows
 from triga import UserError, cli
 from triga.config import recipes
-from triga.config.algorithm import PRESETS
 
 MATH = "math_grpo policy.path=a/model data.train=generated:min/train"
 
@@ -155,9 +154,15 @@ def test_every_shipped_recipe_composes_with_no_idle_key(name, capsys):
     required += ["policy.path=owner/model"] * ("Set policy.path" in recipes.shipped()[name].summary)
     imitates = "Set env.id." in recipes.shipped()[name].summary
     required += ["env.id=owner/data"] * imitates
+    required += ["replay.demonstrations=owner/data"] * ("Set replay.demonstrations." in recipes.shipped()[name].summary)
+    required += ["run.init_from=flow"] * ("Set run.init_from." in recipes.shipped()[name].summary)
     assert not list(recipes.load(name, required).unused_keys())
     assert not list(recipes.load(name, [*required, "smoke=true"]).unused_keys())
-    for algorithm in PRESETS if recipes.shipped()[name].needs.startswith(("2 CPU", "a GPU")) and not imitates else ():
+    config = recipes.load(name, required)
+    takes_any = config.policy.name != "flow_mlp" and not (
+        imitates or config.teacher.path or config.replay.demonstrations
+    )
+    for algorithm in ON_POLICY if recipes.shipped()[name].needs.startswith(("2 CPU", "a GPU")) and takes_any else ():
         recipes.load(name, [*required, f"algorithm={algorithm}", "rollout.group_size=2", "rollout.horizon=null"])
     assert cli.main(["recipes"]) == 0 and re.search(rf"^{name} +\w.+ Needs \w", capsys.readouterr().out, re.MULTILINE)
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from common import ROOT, same, train, weights
+from common import ON_POLICY, ROOT, same, train, weights
 from triga import RunError
 from triga.config import recipes
-from triga.config.algorithm import PRESETS
 from triga.training.torch_trainer import TorchTrainer
 from triga.weights import buckets
 
@@ -18,7 +17,7 @@ CONTRACT = {"step", "reward", "success", "loss/policy", "grad_norm", "clip_fract
 CONTRACT |= {"env_steps", "tokens", "time/step", "time/collect", "time/train", "time/sync", "eval/success"}
 
 
-@pytest.mark.parametrize("algorithm", PRESETS)
+@pytest.mark.parametrize("algorithm", ON_POLICY)
 def test_every_algorithm_changes_the_policy(recipe, algorithm, tmp_path):
     lines = train(tmp_path, recipe, f"algorithm={algorithm}", "run.eval_every=0")
     assert all(line["grad_norm"] > 0 for line in lines)
@@ -27,7 +26,7 @@ def test_every_algorithm_changes_the_policy(recipe, algorithm, tmp_path):
     assert actor and not any(torch.equal(before[name], after[name]) for name in actor)
 
 
-@pytest.mark.parametrize("algorithm", PRESETS)
+@pytest.mark.parametrize("algorithm", ON_POLICY)
 def test_every_algorithm_learns_to_walk(robot, algorithm, tmp_path):
     settings = ["run.steps=15", "run.save_every=0", "rollout.groups=8", "env.num_envs=32", "optim.lr=1e-2"]
     lines = train(tmp_path, robot, f"algorithm={algorithm}", "eval.episodes=32", *settings)
@@ -35,7 +34,7 @@ def test_every_algorithm_learns_to_walk(robot, algorithm, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", [name for name in PRESETS if name != "sft"])
+@pytest.mark.parametrize("algorithm", [name for name in ON_POLICY if name != "sft"])
 def test_every_algorithm_learns_to_write_fewer_letters(text, algorithm, tmp_path):
     settings = ["run.steps=25", "run.save_every=0", "run.eval_every=0", "rollout.group_size=16", "optim.lr=1e-2"]
     rewards = [line["reward"] for line in train(tmp_path, text, f"algorithm={algorithm}", *settings)]

@@ -14,9 +14,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import walk  # noqa: F401  registers env=walk
 from triga.cli import commands
+from triga.config.algorithm import PRESETS
 
 ROOT = Path(__file__).parents[2]
 VARYING_REWARD = f"reward.function={ROOT / 'examples/reasoning/own_reward.py'}:reward"
+
+ON_POLICY = {name: preset for name, preset in PRESETS.items() if preset.family in ("policy gradient", "imitation")}
+"""The presets that train any policy, with no teacher and no replay buffer."""
 
 SPECIAL = ["<pad>", "<end>", "<turn>"]
 CHARACTERS = [chr(code) for code in range(32, 127)] + ["\n"]

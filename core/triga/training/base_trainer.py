@@ -68,11 +68,11 @@ class UpdateStats:
 
 @dataclass
 class StepInHand:
-    """The step whose updates are being made. Step 0 is the warm-up."""
+    """The step whose updates are being made."""
 
-    number: int
-    lr_scale: float
-    scoring: Scoring
+    number: int = 0
+    lr_scale: float = 1.0
+    is_warm_up: bool = False
     updates: list[UpdateStats] = field(default_factory=list)
     own_flops: float = 0.0
 
@@ -86,7 +86,7 @@ class BaseTrainer(ABC):
     def __init__(self, config: Config, policy: Policy, compute: Compute, replica: ranks.Replica) -> None:
         self._config, self.policy, self.compute, self._replica = config, policy, compute, replica
         self._fit = MemoryFit(config.trainer.planned_tokens, 0)
-        self._step = StepInHand(0, 1.0, Scoring())
+        self._step = StepInHand()
         self.saving: Future[None] = Future()
         self.saving.set_result(None)
         self.unfinished_updates = 0
@@ -156,7 +156,7 @@ class BaseTrainer(ABC):
             return dummy_inputs.longest_inputs(spec, self.policy, self.compute.device, count)
 
     def _trial_pass(self, inputs: Columns) -> Microbatches:
-        scoring = self.algorithm.scoring or Scoring()
+        scoring = self._scoring
 
         def total(index: int, scores: Columns) -> Tensor:
             if scoring.values and "value" not in scores:
@@ -173,7 +173,7 @@ class BaseTrainer(ABC):
             return StepResult(outliers=outliers)
         optim = self._config.optim
         scale = lr_scale(optim, step, self._config.run.steps)
-        self._step = StepInHand(step, scale, self.algorithm.scoring or Scoring())
+        self._step = StepInHand(step, scale)
         own_metrics = self.algorithm.train_step(batch, step)
         far_episodes = self._update_statistics(batch)
 
@@ -196,7 +196,7 @@ class BaseTrainer(ABC):
     @catch_oom()
     def imitation_loss(self, demonstrations: Batch) -> float:
         self.saving.result()
-        self._step = StepInHand(0, 1.0, Scoring())
+        self._step = StepInHand()
         return -float(self.score(self.loader(demonstrations)).logprob.mean())
 
     def load_critic(self, folder: Path) -> bool:
@@ -262,15 +262,19 @@ class BaseTrainer(ABC):
         return MicrobatchLoader(batch, self.policy, self.compute, self._replica, balance)
 
     def minibatches(self, loader: MicrobatchLoader) -> list[Tensor]:
-        schedule = self._config.optim if self._step.number else self._config.warmup
+        schedule = self._config.warmup if self._step.is_warm_up else self._config.optim
         epochs = (
             loader.minibatches(schedule.minibatch_decisions, self._shuffle_key(n)) for n in range(schedule.epochs)
         )
         return [decisions for epoch in epochs for decisions in epoch]
 
     def balance(self, has_no_gradient: Tensor | None = None) -> Balance:
-        schedule = self._config.optim if self._step.number else self._config.warmup
+        schedule = self._config.warmup if self._step.is_warm_up else self._config.optim
         return Balance(schedule.minibatch_decisions, self._shuffle_key(0), has_no_gradient)
+
+    @property
+    def _scoring(self) -> Scoring:
+        return Scoring() if self._step.is_warm_up else self.algorithm.scoring or Scoring()
 
     def _shuffle_key(self, epoch: int) -> Tensor:
         return seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, self._step.number, epoch)
@@ -299,7 +303,7 @@ class BaseTrainer(ABC):
                     result[1, tokens] = scores.value
             return result.new_zeros(())
 
-        self._run(Microbatches(len(planned), inputs, keep_scores, self._step.scoring.temperature), reference=reference)
+        self._run(Microbatches(len(planned), inputs, keep_scores, self._scoring.temperature), reference=reference)
         return Scores(*ranks.all_reduce_sum(result).cpu())
 
     def update(
@@ -346,7 +350,7 @@ class BaseTrainer(ABC):
                 sums[name] = sums[name] + term.detach() if name in sums else term.detach()
             return loss
 
-        scoring = self._step.scoring
+        scoring = self._scoring
         self._run(Microbatches(len(planned), inputs, loss_of, scoring.temperature, scoring.entropy))
         return sums
 

@@ -16,7 +16,7 @@ from triga.config import Config, TorchTrainerConfig
 from triga.device import Compute
 from triga.policy import Policy
 from triga.training import algorithm, ranks, sharding, store
-from triga.training.algorithm import Scoring, Terms, likelihood_loss
+from triga.training.algorithm import Terms, likelihood_loss
 from triga.training.base_trainer import BaseTrainer, Microbatches, StepInHand, UpdateStats, catch_oom
 from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.loss_scale import LossScale
@@ -71,7 +71,7 @@ class TorchTrainer(BaseTrainer):
         if not len(demonstrations.episodes):
             raise RunError("every demonstration held an outlier, so there is nothing to imitate.")
         far_episodes = self._update_statistics(demonstrations)
-        self._step = StepInHand(0, 1.0, Scoring())
+        self._step = StepInHand(is_warm_up=True)
         loader = self.loader(demonstrations, config.epochs, self.balance())
         optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
         optimizer = Optimizer(optim, self.policy.tensors(), replicated=self._is_replicated)

@@ -8,4 +8,4 @@ replay: {start_decisions: 200}
 optim: {lr: 1e-3, minibatch_decisions: 128}
 trainer: {precision: float32}
 eval: {record: 2}
-run: {steps: 80, eval_every: 80, save_every: 20}
+run: {steps: 50, eval_every: 50, save_every: 20}

@@ -9,4 +9,4 @@ eval:
   record: 2
   sets:
     metaworld: {env: {name: metaworld, id: reach-v3, max_steps: 100}}
-run: {steps: 20, eval_every: 20}
+run: {steps: 12, eval_every: 12}

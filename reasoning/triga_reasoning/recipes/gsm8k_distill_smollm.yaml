@@ -6,7 +6,7 @@ data: {train: openai/gsm8k, instruction: ""}
 reward: {processes: 0}
 rollout: {groups: 2, group_size: 8, max_new_tokens: 24}
 algorithm: {normalize: true}
-optim: {lr: 2e-5}
+optim: {lr: 6e-5, warmup_steps: 2, decay: linear}
 trainer: {precision: float32}
 eval: {episodes: 16, samples: 4, temperature: 1}
-run: {steps: 20, eval_every: 20, save_every: 20, keep_checkpoints: 1}
+run: {steps: 24, eval_every: 24, save_every: 24, keep_checkpoints: 1}

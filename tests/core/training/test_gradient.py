@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batches import make_batch, shapes, token_indices, units
+from common import ON_POLICY
 from ranks import moments, on_ranks
 from triga.config import Config, OptimConfig, TorchTrainerConfig
-from triga.config.algorithm import PRESETS
 from triga.device import Compute
 from triga.policy import Policy
 from triga.ragged import Ragged
@@ -147,7 +147,7 @@ def choice(*options):
 
 algorithms = st.builds(
     replace,
-    choice(*PRESETS.values()),
+    choice(*ON_POLICY.values()),
     ratio=choice("token", "action", "decision"),
     credit=choice("token", "action", "decision"),
     surrogate=choice("ppo", "ppo", "cispo", "gmpo", "sapo"),
@@ -181,7 +181,7 @@ RANK_SHAPES = [
     [[[2, 1]]],  # fewer rows than ranks
     [[[2]], [[1]], [[3]], [[1, 2]]],  # a flat group, which leaves some ranks nothing to learn from
 ]
-RANK_ALGORITHMS = [*PRESETS.values(), replace(PRESETS["ppo"], kl_coef=0.3, importance_cap=1.1, entropy_coef=0.2)]
+RANK_ALGORITHMS = [*ON_POLICY.values(), replace(ON_POLICY["ppo"], kl_coef=0.3, importance_cap=1.1, entropy_coef=0.2)]
 
 
 @pytest.mark.slow
