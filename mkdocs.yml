@@ -14,7 +14,8 @@ nav:
       - A comparison of seeds: tutorials/research.md
   - Studying a run: research.md
   - Stopping and resuming: resuming.md
-  - Algorithms: algorithms.md
+  - Choosing an algorithm: choosing.md
+  - Policy gradients: algorithms.md
   - Robots: robots.md
   - Maths: maths.md
   - Speed on a GPU: gpu.md

@@ -1,6 +1,6 @@
 """An encoder of any mix of frames and vectors, for SAC's critics and DSRL's actor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +24,16 @@ class ObservationEncoder(CriticEncoder):
         frames = {name: column for name, column in dense.items() if column.dtype == torch.uint8 and column.dim() == 4}
         self._vectors = [name for name in dense if name not in frames]
         numbers = sum(dense[name][0].numel() for name in self._vectors)
-        self.cameras = nn.ModuleDict({name: _camera(shrunk(column)) for name, column in frames.items()})
+        self._shapes = {name: column.shape[1:] for name, column in frames.items()}
+        self.cameras = nn.ModuleDict(
+            {name: _camera(shrunk(column, column.shape[1:])) for name, column in frames.items()}
+        )
         self.standardize = Standardize(numbers)
         self.features = numbers + _CAMERA_FEATURES * len(frames)
 
     def forward(self, inputs: Columns) -> Tensor:
-        parts = [camera(shrunk(inputs[name]).permute(0, 3, 1, 2) / 255 - 0.5) for name, camera in self.cameras.items()]
+        frames = {name: shrunk(inputs[name], shape).permute(0, 3, 1, 2) for name, shape in self._shapes.items()}
+        parts = [self.cameras[name](each / 255 - 0.5) for name, each in frames.items()]
         if self._vectors:
             parts.append(self.standardize(self._joined(inputs)))
         return torch.cat(parts, 1) if parts[1:] else parts[0]
@@ -42,9 +46,9 @@ class ObservationEncoder(CriticEncoder):
         return torch.cat([inputs[name][..., None].flatten(1).float() for name in self._vectors], 1)
 
 
-def shrunk(frames: Tensor) -> Tensor:
-    """Return [rows, height, width, channels] bytes with no side longer than `SIDE`."""
-    sides = [min(side, SIDE) for side in frames.shape[1:3]]
+def shrunk(frames: Tensor, shape: Sequence[int]) -> Tensor:
+    """Resize [rows, height, width, channels] frames to the sides of `shape`, but to none that is longer than `SIDE`."""
+    sides = [min(side, SIDE) for side in shape[:2]]
     if sides == list(frames.shape[1:3]):
         return frames.to(torch.uint8)
     return interpolate(frames.permute(0, 3, 1, 2).float(), sides, mode="area").round().byte().permute(0, 2, 3, 1)

@@ -95,14 +95,14 @@ class GaussianPolicy(Policy):
         return inputs.get("state")
 
     def squashed_actor(self) -> SquashedActor:
-        return SquashedActor(self._env_spec, self.max_tokens, self._means_and_log_stds, self.critic_encoder)
+        return SquashedActor(self._env_spec, self.max_tokens, self._means_and_log_stds, self.build_q_encoder)
 
     def _means_and_log_stds(self, inputs: Columns) -> tuple[Tensor, Tensor]:
         outputs, _ = self._predicted(inputs)
         return self._means(outputs).flatten(1), self._log_stds(outputs).flatten(1)
 
     @torch.no_grad()
-    def critic_encoder(self) -> CriticEncoder:
+    def build_q_encoder(self) -> CriticEncoder:
         """Encode all that `prepare` keeps. Override it to give SAC's critics another encoder."""
         return ObservationEncoder(self.prepare(blank_observation(self._env_spec.shapes, self.log_std.device)))
 

@@ -25,6 +25,7 @@ VARIED = {
     "metaworld": ["env.id=reach-v3", "env.image_size=64", "env.effects=false", "env.sparse=false"],
 }
 RUNNABLE = [name for name in FULL_SIZE if name.partition("_")[0] in VARIED and "_sft_" not in name]
+WITH_RATIOS = [name for name in RUNNABLE if "_dsrl_" not in name]
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)
@@ -53,7 +54,7 @@ def test_each_takes_steps_in_its_simulator(name, test_data, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.vla] * (name != "libero_ppo_pi0")) for name in RUNNABLE]
+    "name", [pytest.param(name, marks=[pytest.mark.vla] * (name != "libero_ppo_pi0")) for name in WITH_RATIOS]
 )
 def test_at_learning_rate_0_nothing_is_clipped(name, test_data, tmp_path):
     settings = [*tiny(test_data, FULL_SIZE[name]), "smoke=true", *VARIED[name.partition("_")[0]], "optim.lr=0"]

@@ -91,9 +91,13 @@ def test_every_recipe_is_planned_on_the_hardware_that_it_names(name, tmp_path, c
     settings = [f"cluster.nodes={max(1, gpus // 8)}", f"cluster.gpus_per_node={min(8, gpus)}"]
     settings += ["policy.path=owner/model"] * ("policy.path" in recipe.summary)
     settings += ["env.id=owner/data"] * ("Set env.id." in recipe.summary)
+    settings += ["replay.demonstrations=owner/data"] * ("Set replay.demonstrations." in recipe.summary)
+    settings += [f"run.init_from={tmp_path}"] * ("Set run.init_from." in recipe.summary)
     settings += ["data.train=generated:min/train"] * (name == "math_grpo")
     settings += [f"env.id={ROOT}/examples/reasoning/word_game.py:WordGame"] * (name == "text_grpo")
     if recipes.load(name, settings).env.name in ("problems", "text"):  # its own config.json would be a download
         (tmp_path / "config.json").write_text(json.dumps(MIXTURE))
-        settings += [f"policy.path={tmp_path}"]
+        settings += [f"policy.path={tmp_path}", *[f"teacher.path={tmp_path}"] * ("_distill_" in name)]
+    if "Set run.init_from." in recipe.summary:
+        (tmp_path / "triga.json").write_text(json.dumps({"format": 2, "policy": {"name": "flow_mlp"}, "spec": {}}))
     assert cli.main(["plan", name, *settings]) == 0 and "the fullest node" in capsys.readouterr().out

@@ -116,3 +116,14 @@ def test_two_ranks_on_ray_reach_what_one_process_does(recipe, success, lag, tmp_
         tmp_path, sys.executable, "-m", "triga", "train", recipe, *apart, advice=r"The \w+ is idle|The gap"
     )
     assert before < 0.5 and after >= success and metrics(tmp_path)[-1]["lag"] == lag
+
+
+def test_sac_swings_the_pendulum_up(tmp_path):
+    run(tmp_path, sys.executable, "-m", "triga", "train", "gymnasium_sac_mlp")
+    assert metrics(tmp_path)[0]["eval/return"] < -1000 and metrics(tmp_path)[-1]["eval/return"] > -200
+
+
+@pytest.mark.parametrize("recipe", ["metaworld_sac_mlp", "metaworld_dagger_mlp"])
+def test_sac_and_dagger_solve_their_tasks(recipe, tmp_path):
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe)
+    assert before < 0.1 and after >= 0.9

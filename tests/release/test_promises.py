@@ -27,6 +27,7 @@ API, STORED = ROOT / "tests/api.txt", ROOT / "tests/stored"
 PUBLIC = {
     "triga": None,
     "triga.cli": ["main", "train_script"],
+    "triga.algorithms": None,
     "triga.policy": ["Decisions", "Policy"],
     "triga.ragged": ["Ragged"],
     "triga.seeds": ["key", "normal", "uniform"],

@@ -41,7 +41,7 @@ class NoiseActor(GaussianPolicy):
 
     def __init__(self, width: int, spec: Spec) -> None:
         super().__init__(GaussianConfig("noise actor", log_std=0.0, squash=True), spec)
-        self._reads = list(spec.shapes)
+        self._shapes = spec.shapes
         self.encoder = ObservationEncoder(self.prepare(blank_observation(spec.shapes, torch.device("cpu"))))
         self.network = perceptron(self.encoder.features, width, self.outputs, nn.ReLU, gain=0.01)
 
@@ -49,9 +49,9 @@ class NoiseActor(GaussianPolicy):
         def prepared(name: str) -> Tensor:
             if name == "instruction":
                 return _bag_of_words(obs[name])
-            return shrunk(obs[name]) if name.endswith("image") else obs[name].float()
+            return shrunk(obs[name], self._shapes[name]) if name.endswith("image") else obs[name].float()
 
-        return {name: upload(prepared(name), self.log_std.device) for name in self._reads}
+        return {name: upload(prepared(name), self.log_std.device) for name in self._shapes}
 
     def predict(self, inputs: Columns) -> tuple[Tensor, None]:
         return self.network(self.encoder(inputs)), None

@@ -20,6 +20,9 @@ def episodes(path: str, spec: Spec, early_end: str) -> Iterator[Batch]:
     folder = pretrained.fetch(_KEY, path, kind="dataset")
     has_frames = any(name.endswith("image") for name in spec.shapes)
     try:
+        recording = demonstrations.read(str(folder), (), has_frames)
+        if any(recording.lengths) and (shape := recording.numbers(0)[0].shape[1:]) != spec.action_shape:
+            raise UserError(f"its actions have {shape[0]} numbers, and {spec.tasks[0]}'s {spec.action_shape[0]}.")
         recording = demonstrations.read(str(folder), (), has_frames, spec.action_ranges or ())
         batches = filter(
             None, (_episode(recording, number, spec, early_end) for number in range(len(recording.lengths)))
@@ -40,8 +43,6 @@ def _episode(recording: Recording, number: int, spec: Spec, early_end: str) -> B
     """
     actions, states = recording.numbers(number)
     rewards, is_over = recording.outcomes(number)
-    if actions.shape[1:] != spec.action_shape:
-        raise UserError(f"its actions have {actions.shape[1]} numbers, and {spec.tasks[0]}'s {spec.action_shape[0]}.")
     ends_early = early_end != "never" and is_over.any()
     terminates = ends_early and early_end == "terminate"
     steps = int(is_over.argmax()) + 1 if ends_early else len(actions)
