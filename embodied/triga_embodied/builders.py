@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 GaussianSettings = TypeVar("GaussianSettings", bound=GaussianConfig)
 _STEERING = "steering"
-"""The name of the file in an export that holds DSRL's actor."""
+"""The folder, in an export, of DSRL's actor. Beside the flow's own weights, it would be taken for a shard of them."""
 
 
 class RobotPolicyBuilder(PolicyBuilder[PolicySettings]):
@@ -209,7 +209,7 @@ def steerable(settings: SteerableConfig, config: Config) -> PolicyBuilder[Any]:
 
 
 class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
-    """An export is the flow's own, with the actor in a further file."""
+    """An export is the flow's own, with the actor in a folder of its own."""
 
     @property
     def _flow(self) -> PolicyBuilder[Any]:
@@ -228,7 +228,7 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
             recorded = (exports.read_card(folder) or {})["policy"]
             for key in (key for key in STEERING_KEYS if recorded[key] != getattr(self.settings, key)):
                 raise UserError(f"the actor in {folder} was trained with policy.{key}={recorded[key]}. Set that.")
-            store.fill(policy.tensors(), store.load(folder, _STEERING))
+            store.fill(policy.tensors(), store.load(folder / _STEERING, "policy"))
         return policy
 
     def footprint(self) -> Footprint | None:
@@ -241,7 +241,8 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
         from triga.training import store
 
         keys = self._flow.export(spec, {}, folder, options)
-        store.write(folder / f"{_STEERING}.safetensors", trained)
+        (folder / _STEERING).mkdir()
+        store.write(folder / _STEERING / "policy.safetensors", trained)
         return keys | {"steer": True} | {key: getattr(self.settings, key) for key in STEERING_KEYS}
 
     def open_export(self, folder: Path, typed: Collection[str]) -> Path | None:
@@ -251,4 +252,4 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
 def _export_with_actor(settings: SteerableConfig) -> Path | None:
     """Return the folder that the policy starts from, if that is the export of a DSRL run."""
     folder = Path(str(getattr(settings, settings.weights_key))).expanduser()
-    return folder if (folder / f"{_STEERING}.safetensors").exists() and exports.read_card(folder) else None
+    return folder if (folder / _STEERING).is_dir() and exports.read_card(folder) else None

@@ -50,7 +50,7 @@ def test_it_picks_the_better_of_two_demonstrated_ways_and_leaves_the_flow_as_it_
 
     before, after = export(tmp_path, "flow"), export(tmp_path, "dsrl")
     assert same(load_file(before / "policy.safetensors"), load_file(after / "policy.safetensors"))
-    assert same(load_file(after / "steering.safetensors"), weights(tmp_path / "dsrl", 12))
+    assert same(load_file(after / "steering/policy.safetensors"), weights(tmp_path / "dsrl", 12))
     ours, exported = (
         triga.load_policy(path).infer({"state": [0.5, -0.5]})["actions"] for path in (tmp_path / "dsrl", after)
     )

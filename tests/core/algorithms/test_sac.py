@@ -207,12 +207,13 @@ def test_rlpd_draws_half_of_each_update_from_demonstrations(demonstrations, earl
     shown = minibatch.transitions.between(slice(64, None))
     goes_on = shown.discounts > 0
     assert goes_on.all() == (early_end == "truncate") and goes_on.any()
+    # A demonstrated action at a limit is moved inside it by 0.005.
     whole = (shown.discounts - config.algorithm.gamma**2).abs() < 1e-6
     after_one = shown.inputs["state"] + 0.3 * shown.inputs["chunk"][:, 0]
     after_two = after_one + 0.3 * shown.inputs["chunk"][:, 1]
-    torch.testing.assert_close(shown.next_inputs["state"][whole], after_two[whole], atol=1e-5, rtol=0)
+    torch.testing.assert_close(shown.next_inputs["state"][whole], after_two[whole], atol=0.004, rtol=0)
     rewards = -after_one.norm(dim=1) - config.algorithm.gamma * after_two.norm(dim=1)
-    assert whole.any() and torch.allclose(shown.rewards[whole], rewards[whole], atol=1e-5)
+    assert whole.any() and torch.allclose(shown.rewards[whole], rewards[whole], atol=0.007)
 
 
 def test_demonstrations_of_another_task_are_refused(demonstrations, tmp_path):
