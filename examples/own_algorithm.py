@@ -7,8 +7,9 @@ placement, on any number of ranks. Networks and optimisers that it puts in `self
 saved with the run.
 """
 
-from triga.algorithms import Algorithm
-from triga.batch import Batch
+from torch import Tensor
+
+from triga.algorithms import Algorithm, Batch, MicrobatchLoader, Scores
 
 
 class BestOfGroup(Algorithm):
@@ -27,10 +28,10 @@ class BestOfGroup(Algorithm):
                 self.imitate(loader, decisions)
         return {"kept_share": float(is_best.float().mean())}
 
-    def imitate(self, loader, decisions) -> None:
+    def imitate(self, loader: MicrobatchLoader, decisions: Tensor) -> None:
         tokens = int(loader.lengths[decisions].sum())
 
-        def loss_fn(scores, rows):
+        def loss_fn(scores: Scores, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             """It sees one micro-batch. Dividing by the whole update's tokens makes the shares add up to their mean."""
             loss = -scores.logprob.sum() / tokens
             return loss, {"loss/policy": loss}

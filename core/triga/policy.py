@@ -169,6 +169,10 @@ class Policy(nn.Module, ABC):
         For a loss that draws noise, give an input named `key`. The trainer fills it afresh for every update.
         """
 
+    def inputs_as_sampled(self, obs: Columns, chunks: Column) -> Columns:
+        """Return the inputs that score another policy's chunks exactly as they are, for a teacher."""
+        return self.encode(obs, chunks).inputs
+
     def augment_demonstrations(self, obs: Columns, keys: Tensor) -> Columns:
         """Return what `encode` gets of demonstrations that will be trained on. Any random change draws from `keys`."""
         return obs

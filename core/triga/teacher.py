@@ -12,6 +12,7 @@ from triga import builders
 from triga.config import Config, HFEngineConfig, PolicyConfig, TorchTrainerConfig, recipes
 from triga.config.algorithm import PRESETS
 from triga.config.overrides import assign, flatten, instantiate, parse, to_override, typed_section
+from triga.config.schema import validate_values
 from triga.config.sections import TeacherConfig, WarmupConfig
 from triga.run import exports
 from triga.run.folder import RunFolder, is_checkpoint
@@ -26,7 +27,7 @@ class TeacherSettings(NamedTuple):
 
 
 @contextmanager
-def blaming_teacher() -> Iterator[None]:
+def naming_teacher_keys() -> Iterator[None]:
     """Say that a mistake which the body finds in a policy is the teacher's, and name the keys that mend it."""
     try:
         yield
@@ -35,7 +36,7 @@ def blaming_teacher() -> Iterator[None]:
         raise UserError(f"the teacher: {message.replace(' policy.', ' teacher.policy.')}") from None
 
 
-@blaming_teacher()
+@naming_teacher_keys()
 def settings(config: Config) -> TeacherSettings:
     """Return the teacher's settings. No weights are read."""
     folder = RunFolder(Path(str(config.teacher.path)))
@@ -60,7 +61,7 @@ def settings(config: Config) -> TeacherSettings:
         warmup=WarmupConfig(),
         teacher=TeacherConfig(),
     )
-    if faults := list(policy.validate(own) if card is None else ()):
+    if faults := list(validate_values(policy, "teacher.policy.")) or list(policy.validate(own) if card is None else ()):
         raise UserError("\n".join(faults))
     return TeacherSettings(own, builders.policy(own).open_export(folder.path, given) if card else None)
 

@@ -63,8 +63,16 @@ class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
 
         policy = self.build_untrained(spec)
         if self.settings.weights:
-            load_weights(policy, self.settings, spec, self.config.run)
+            load_weights(policy, self.resolved, spec, self.config.run)
         return policy
+
+    def check_teacher(self, teacher: PolicyConfig) -> None:
+        is_squashed = bool(getattr(teacher, "squash", False))
+        if self.config.collecting.teacher_scores and is_squashed != self.resolved.squash:
+            raise UserError(
+                "one of student and teacher is squashed, so their log-probs cannot be compared. Give the student "
+                f"'policy.squash={str(is_squashed).lower()}'."
+            )
 
     def footprint(self) -> Footprint | None:
         """Count two perceptrons. What the environment adds to them is small beside a worker's process."""
@@ -222,11 +230,13 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
         from triga_embodied.policies.steered import Steered
 
         flow = self._flow.build(spec, compute)
-        torch.manual_seed(self.config.run.seed)  # The flow draws other numbers on `meta`, and the actor must not.
+        torch.manual_seed(self.config.run.seed)  # The actor must start alike whether or not the flow was on `meta`.
         policy = Steered(flow, self.settings, spec, holds_flow=compute.device.type != "meta")
         if folder := _export_with_actor(self.settings):
             recorded = (exports.read_card(folder) or {})["policy"]
-            for key in (key for key in STEERING_KEYS if recorded[key] != getattr(self.settings, key)):
+            for key in (
+                key for key in (*STEERING_KEYS, "denoise_steps") if recorded[key] != getattr(self.settings, key)
+            ):
                 raise UserError(f"the actor in {folder} was trained with policy.{key}={recorded[key]}. Set that.")
             store.fill(policy.tensors(), store.load(folder / _STEERING, "policy"))
         return policy

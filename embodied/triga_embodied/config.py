@@ -126,7 +126,7 @@ class FlowMLPConfig(SteerableConfig):
 
     @property
     def inherited_keys(self) -> tuple[str, ...]:
-        return ("width", *STEERING_KEYS)
+        return ("width", "denoise_steps", *STEERING_KEYS)
 
     def paths(self) -> dict[str, str | None]:
         return {"policy.weights": self.weights}

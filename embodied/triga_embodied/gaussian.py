@@ -87,6 +87,9 @@ class GaussianPolicy(Policy):
         labels = chunks.clamp(-_LARGEST_LABEL, _LARGEST_LABEL) if self._is_squashed else chunks
         return Decisions(chunks, self.prepare(obs) | {"chunk": labels}, self._lengths(chunks), {})
 
+    def inputs_as_sampled(self, obs: Columns, chunks: Column) -> Columns:
+        return self.prepare(obs) | {"chunk": chunks}
+
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         tokens = self._tokens(*self._predicted(inputs), inputs["chunk"], temperature, entropy)
         return {name: Ragged.of(column, self._lengths(inputs["chunk"])) for name, column in tokens.items()}

@@ -35,6 +35,14 @@ def check_squashable(spec: Spec) -> None:
         )
 
 
+def warn_of_new_squash(run: RunConfig) -> None:
+    if not run.dir or RunFolder(Path(run.dir)).latest() is None:
+        _warn_once(
+            "the weights to start from were not squashed, so tanh now shrinks their larger actions: 1 becomes 0.76. To "
+            "avoid that, train them with policy.squash=true."
+        )
+
+
 def warn_of_unused_steering(export: Path) -> None:
     _warn_once(f"{export} holds DSRL's actor, which only algorithm=dsrl uses. Without it, this is the flow as it was.")
 

@@ -74,8 +74,15 @@ class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
 
         if not isinstance(teacher, CausalLMConfig):
             raise UserError(f"a language model cannot learn from policy={teacher.name}.")
-        if difference := Vocabulary.load(self.settings).difference_from(Vocabulary.load(teacher)):
+        ours, theirs = Vocabulary.load(self.settings), Vocabulary.load(teacher)
+        if difference := ours.difference_from(theirs):
             raise UserError(f"{teacher.path} must share the student's tokenizer, but {difference}.")
+        needed = min(self.config.max_episode_tokens, ours.context or self.config.max_episode_tokens)
+        if theirs.context and theirs.context < needed:
+            raise UserError(
+                f"{teacher.path} takes {theirs.context:,} tokens, and an episode may have {needed:,}. Lower "
+                "data.max_prompt_tokens or rollout.max_new_tokens."
+            )
 
     def footprint(self) -> Footprint | None:
         return footprint.estimate(self.settings, self.config)

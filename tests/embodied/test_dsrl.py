@@ -45,7 +45,7 @@ def test_it_picks_the_better_of_two_demonstrated_ways_and_leaves_the_flow_as_it_
     imitating += ["policy.width=64", "warmup.lr=1e-2", "warmup.minibatch_decisions=128"]
     (flow,) = train(tmp_path / "flow", "metaworld_dsrl_flow", *common, *imitating)
     steering = [f"run.init_from={tmp_path / 'flow'}", "rollout.horizon=5", "run.steps=12", "algorithm.gamma=0.5"]
-    lines = train(tmp_path / "dsrl", "metaworld_dsrl_flow", *common, *steering, "algorithm.initial_temperature=0.02")
+    lines = train(tmp_path / "dsrl", "metaworld_dsrl_flow", *common, *steering, "algorithm.initial_alpha=0.02")
     assert 0.1 < flow["eval/success"] < lines[-1]["eval/success"] - 0.25
 
     before, after = export(tmp_path, "flow"), export(tmp_path, "dsrl")

@@ -3,7 +3,7 @@
 import torch
 
 from triga import seeds
-from triga.algorithms import replaying
+from triga.algorithms import update_schedule
 from triga.batch import Batch
 from triga.config import Config
 from triga.training.algorithm import Algorithm, Learner, likelihood_loss
@@ -22,8 +22,8 @@ class DAgger(Algorithm):
     def train_step(self, batch: Batch, step: int) -> dict[str, float]:
         self._keep(batch)
         generator = seeds.generator(self.config.run.seed, seeds.Stream.REPLAY, step)
-        decisions = torch.arange(replaying.minibatch_size(self.config))
-        for _ in range(replaying.update_count(self.config, self.buffer, len(batch.decisions))):
+        decisions = torch.arange(update_schedule.minibatch_size(self.config))
+        for _ in range(update_schedule.update_count(self.config, self.buffer, len(batch.decisions))):
             inputs = self.buffer.rows(self.buffer.draw(len(decisions), generator))
             tokens = inputs.pop(_TOKENS)
             loader = self.learner.loader(Batch.of_decisions(inputs, tokens))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from triga import builders, seeds
-from triga.algorithms import critics, replaying
+from triga.algorithms import critics, update_schedule
 from triga.algorithms.critics import Critics
 from triga.algorithms.transitions import TransitionBuffer, Transitions
 from triga.batch import Batch
@@ -42,7 +42,7 @@ class Minibatch(NamedTuple):
 
 
 class SAC(Algorithm):
-    """Its arithmetic is always float32. Every rank draws the same mini-batch, and computes a share of its gradient."""
+    """Its updates are always in float32. Every rank draws the same mini-batch, and computes a share of its gradient."""
 
     scoring = None
     buffer: ReplayBuffer
@@ -58,31 +58,32 @@ class SAC(Algorithm):
         sizes = (self.actor.action_size, settings.critics, settings.critic_width)
         self.critics = Critics(self.actor.critic_encoder(), *sizes, normalized=settings.critic_layer_norm).to(device)
         self.targets = self.critics.target_copy()
-        self._critic_weights, self._target_weights = list(self.critics.parameters()), list(self.targets.parameters())
-        self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.initial_temperature)], device=device))
-        temperature = nn.ParameterDict({"log": self.log_temperature})
-        self.networks.update({"critics": self.critics, "targets": self.targets, "temperature": temperature})
+        self._critic_weights: list[Tensor] = list(self.critics.parameters())
+        self._target_weights: list[Tensor] = list(self.targets.parameters())
+        self.log_alpha = nn.Parameter(torch.tensor([math.log(settings.initial_alpha)], device=device))
+        alpha = nn.ParameterDict({"log": self.log_alpha})
+        self.networks.update({"critics": self.critics, "targets": self.targets, "alpha": alpha})
 
         trained = {name: weight for name, weight in self.networks.named_parameters() if weight.requires_grad}
         lr = config.optim.lr if config.optim.value_lr is None else config.optim.value_lr
         optim = replace(config.optim, lr=lr, weight_decay=0.0, max_grad_norm=math.inf)
-        self.optimizers["critics"] = Optimizer(optim, trained, replicated=True)
+        self.optimizers["critics"] = Optimizer(optim, trained)
         self.transitions = TransitionBuffer(config.replay.limit_gb, settings.gamma)
         self.buffer = self.transitions.rows
         self.demonstrations = self._read_demonstrations() if config.replay.demonstrations else None
 
     def train_step(self, batch: Batch, step: int) -> dict[str, float]:
-        count = replaying.update_count(self.config, self.buffer, self.transitions.add(batch))
+        count = update_schedule.update_count(self.config, self.buffer, self.transitions.add(batch))
         generator = seeds.generator(self.config.run.seed, seeds.Stream.REPLAY, step)
         for number in range(1, count + 1):
             trains_actor = number % self.settings.actor_every == 0 or number == count
             self.update(self.draw(generator), trains_actor=trains_actor)
-        metrics = {"critic_updates": count, "temperature": float(self.log_temperature.detach().exp())}
+        metrics = {"critic_updates": count, "alpha": float(self.log_alpha.detach().exp())}
         return metrics | self.buffer.metrics()
 
     def draw(self, generator: torch.Generator) -> Minibatch:
         settings, device = self.settings, self.learner.compute.device
-        size = replaying.minibatch_size(self.config)
+        size = update_schedule.minibatch_size(self.config)
         if self.demonstrations is None:
             transitions = self.transitions.sample(size, generator)
         else:
@@ -90,7 +91,7 @@ class SAC(Algorithm):
             transitions = self.transitions.sample(size - demonstrated, generator)
             transitions = transitions.followed_by(self.demonstrations.sample(demonstrated, generator))
         own = slice(ranks.rank(), None, ranks.count())
-        transitions = transitions.between(own).to(device)
+        transitions = transitions.sliced(own).to(device)
         for inputs in (transitions.inputs, transitions.next_inputs) if settings.shift_pixels else ():
             for name in critics.frame_names(inputs):
                 shifts = torch.randint(
@@ -104,27 +105,28 @@ class SAC(Algorithm):
         return Minibatch(transitions, noise, next_noise, chosen, size)
 
     def update(self, minibatch: Minibatch, *, trains_actor: bool = True) -> None:
-        """Update the critics and their targets. With `trains_actor`, also the temperature, and then the actor."""
+        """Update the critics and their targets. With `trains_actor`, also alpha, and then the actor."""
         inputs, size = minibatch.transitions.inputs, minibatch.size
-        temperature = self.log_temperature.detach().exp()
+        alpha = self.log_alpha.detach().exp()
         features = self.critics.encoder(inputs)
         values = self.critics(features, inputs["chunk"].flatten(1))
-        critic_loss = (values - self._target_values(minibatch, temperature)).square().sum() / (2 * size)
+        critic_loss = (values - self._target_values(minibatch, alpha)).square().sum() / (2 * size)
         critic_loss.backward()
         if trains_actor:
             actions, logprobs = self._sample(inputs, minibatch.noise)
-            surplus = -logprobs.detach() - self.settings.target_entropy * self.actor.action_size
-            self.log_temperature.grad = surplus.sum(0, keepdim=True) / size
-        self.optimizers["critics"].step(self.learner.lr_scale)
+            excess_entropy = -logprobs.detach() - self.settings.target_entropy * self.actor.action_size
+            self.log_alpha.grad = excess_entropy.sum(0, keepdim=True) / size
+        critics_norm = self.optimizers["critics"].step(self.learner.lr_scale)
         with torch.no_grad():
             torch._foreach_lerp_(self._target_weights, self._critic_weights, self.settings.tau)
         if not trains_actor:
             return
 
-        each_critics = self.critics(features.detach(), actions)
-        action_values = each_critics.amin(0) if self.settings.actor_value == "min" else each_critics.mean(0)
-        actor_loss = (temperature * logprobs - action_values).sum() / size
-        actor_loss.backward(inputs=self._actor_weights)
+        values_by_critic = self.critics(features.detach(), actions)
+        action_values = values_by_critic.amin(0) if self.settings.actor_value == "min" else values_by_critic.mean(0)
+        actor_loss = (alpha * logprobs - action_values).sum() / size
+        # If the critics' update was skipped, a NaN has the actor's skipped too, and that is counted as a bad value.
+        actor_loss.backward(torch.where(critics_norm.isfinite(), 1.0, torch.nan), inputs=self._actor_weights)
         terms: Terms = {
             "loss/policy": actor_loss.detach(),
             "loss/critic": critic_loss.detach(),
@@ -140,13 +142,13 @@ class SAC(Algorithm):
         self.transitions.relink()
 
     @torch.no_grad()
-    def _target_values(self, minibatch: Minibatch, temperature: Tensor) -> Tensor:
+    def _target_values(self, minibatch: Minibatch, alpha: Tensor) -> Tensor:
         transitions = minibatch.transitions
         actions, logprobs = self._sample(transitions.next_inputs, minibatch.next_noise)
         features = self.targets.encoder(transitions.next_inputs)
         next_values = self.targets(features, actions, minibatch.target_critics).amin(0)
         if self.settings.entropy_in_targets:
-            next_values = next_values - temperature * logprobs
+            next_values = next_values - alpha * logprobs
         return transitions.rewards + transitions.discounts * next_values
 
     def _sample(self, inputs: Columns, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -168,8 +170,8 @@ class SAC(Algorithm):
             buffer.add(replace(episode, inputs=policy.encode(obs, chunks).inputs))
             if buffer.rows.start:
                 raise UserError(f"replay.demonstrations need more than replay.limit_gb={config.replay.limit_gb:g}.")
-        spread = torch.arange(0, len(buffer.rows), math.ceil(len(buffer.rows) / _STATISTICS_ROWS))
-        inputs = policy.to_device(buffer.rows.rows(spread, buffer.input_names), device)
+        evenly_spaced = torch.arange(0, len(buffer.rows), math.ceil(len(buffer.rows) / _STATISTICS_ROWS))
+        inputs = policy.to_device(buffer.rows.rows(evenly_spaced, buffer.input_names), device)
         policy.adapt(inputs)
         self.adapt(inputs)
         return buffer

@@ -26,7 +26,7 @@ class Transitions(NamedTuple):
     """What the next value is multiplied by: gamma to the number of actions that ran, or 0 after a termination."""
     next_inputs: Columns
 
-    def between(self, rows: slice) -> "Transitions":
+    def sliced(self, rows: slice) -> "Transitions":
         return Transitions(
             take(self.inputs, rows), self.rewards[rows], self.discounts[rows], take(self.next_inputs, rows)
         )
@@ -60,7 +60,7 @@ class TransitionBuffer:
     """
 
     def __init__(self, limit_gb: float, gamma: float) -> None:
-        self.rows, self._gamma = ReplayBuffer(limit_gb, spare_bytes=8), gamma
+        self.rows, self._gamma = ReplayBuffer(limit_gb, extra_row_bytes=8), gamma
         self._next = torch.empty(0, dtype=torch.int64)
         """Each row's next row, or `_NONE`. It follows from the rows, and so is not saved."""
         self._waiting: dict[tuple[int, int], int] = {}
@@ -71,7 +71,7 @@ class TransitionBuffer:
         return tuple(name for name in self.rows.names if not name.startswith("transition/"))
 
     def add(self, batch: Batch) -> int:
-        """Add a batch with final observations, and return how many transitions that has made whole."""
+        """Add a batch with final observations, and return how many transitions that has completed."""
         inputs, batch = batch.fetched().inputs, batch.to(torch.device("cpu"))
         episodes, executed = batch.episodes, batch.decisions.num_actions
         decision_offsets, action_offsets = batch.offsets("episode", "decision"), offsets_of(executed)
@@ -99,7 +99,7 @@ class TransitionBuffer:
             self._link(torch.arange(self.rows.start, self.rows.stop))
 
     def sample(self, count: int, generator: torch.Generator) -> Transitions:
-        """Draw whole transitions evenly, with replacement. There must be at least one."""
+        """Draw complete transitions evenly, with replacement. There must be at least one."""
         numbers = torch.empty(0, dtype=torch.int64)
         while len(numbers) < count:
             drawn = self.rows.draw(2 * count, generator)
@@ -112,7 +112,7 @@ class TransitionBuffer:
         return Transitions(self.rows.rows(numbers, names), notes[_REWARD], discounts, following)
 
     def _link(self, numbers: Tensor) -> int:
-        """Make these new rows the next of those before them, and return how many transitions that makes whole."""
+        """Make these new rows the next of those before them, and return how many transitions that completes."""
         capacity = self.rows.capacity
         if len(self._next) != capacity:
             self._next = torch.empty(capacity, dtype=torch.int64)

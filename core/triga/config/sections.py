@@ -163,7 +163,7 @@ class OptimConfig:
     lr: NonNegative = 1e-6
     """AdamW's learning rate for the policy."""
     value_lr: Annotated[float | None, within(0)] = None
-    """The learning rate for the critic's own parameters, and for SAC's temperature. Unset, it is `optim.lr`."""
+    """The learning rate for the critic's own parameters, and for SAC's alpha. Unset, it is `optim.lr`."""
     epochs: Count = 1
     """The number of passes over each step's batch."""
     minibatch_decisions: OptionalCount = None

@@ -115,7 +115,7 @@ class Lane:
     async def _label_and_step(self, slots: Any, proposed: Column, keys: Tensor) -> tuple[Tensor, Tensor, Step]:
         """Return the labels, the chunks that ran, and what came of them."""
         assert isinstance(proposed, Tensor)
-        takes_over = seeds.uniform(seeds.key(keys, seeds.Stream.TAKE_OVER), 1)[:, 0] < self._collecting.labels_run
+        takes_over = seeds.uniform(seeds.key(keys, seeds.Stream.TAKE_OVER), 1)[:, 0] < self._collecting.expert_share
         if self._teacher:
             labels = cast(Tensor, await self._teacher.label(self.obs, keys))
             chunks = proposed.index_put((takes_over,), labels[takes_over])

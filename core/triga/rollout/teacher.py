@@ -44,7 +44,7 @@ class TeacherEngine(HFEngine):
         policy, home = self._policy, (chunks if isinstance(chunks, Tensor) else chunks.values).device
         device = torch.device("cpu") if policy.scores_from_host else self._compute.device
         with self._compute.autocast():
-            inputs = policy.encode(policy.to_device(obs, device), chunks.to(device)).inputs
+            inputs = policy.inputs_as_sampled(policy.to_device(obs, device), chunks.to(device))
             longest = int(torch.as_tensor(policy.cost(inputs)).max())
             parts = torch.arange(len(chunks)).split(max(1, self._microbatch_tokens // longest))
             scores = [policy(take(inputs, rows), temperature, False)["logprob"].values for rows in parts]

@@ -66,7 +66,7 @@ class Display:
             "bad_episodes": "d",
             "skipped_updates": "d",
             **(
-                {} if metrics.keys() & {"logprob_gap", "temperature"} else {"loss/policy": ".3g"}
+                {} if metrics.keys() & {"logprob_gap", "alpha"} else {"loss/policy": ".3g"}
             ),  # imitation's loss is its progress
         }
         parts = [f"{key} {metrics[key]:{form}}" for key, form in formats.items() if metrics.get(key) is not None]

@@ -81,7 +81,7 @@ def load_trained(policy: Policy, folder: Path) -> None:
 
 def build_teacher(config: Config, spec: Spec, compute: Compute) -> TeacherEngine:
     own, weights = teacher.settings(config)
-    with teacher.blaming_teacher():
+    with teacher.naming_teacher_keys():
         builders.policy(config).check_teacher(own.policy)
         policy = build_engine_policy(own, spec, compute)
         if weights:

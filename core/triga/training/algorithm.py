@@ -36,7 +36,7 @@ class Scoring(NamedTuple):
 
 
 class Learner(Protocol):
-    """The half of a trainer that knows where the policy lies. All ranks must make the same calls, in one order."""
+    """What the trainer offers to its algorithm. All ranks must make the same calls, in one order."""
 
     @property
     def policy(self) -> Policy: ...
@@ -62,7 +62,10 @@ class Learner(Protocol):
         ...
 
     def score(self, loader: MicrobatchLoader, *, reference: bool = False, values: bool = False) -> Scores:
-        """Return the log-probs of all the batch's tokens, and if asked their values, on every rank's host."""
+        """Return the log-probs of all the batch's tokens, and if asked their values, on every rank's host.
+
+        With `reference`, they are those of the policy from before RL, which is kept only if `algorithm.kl_coef` is set.
+        """
         ...
 
     def update(
@@ -153,7 +156,12 @@ def build(config: Config, learner: Learner) -> Algorithm:
         inspect.signature(kind).bind(config, learner, **settings.kwargs)
     except TypeError as error:
         raise UserError(f"algorithm.id: {kind.__name__}(config, learner, **algorithm.kwargs) fails: {error}.") from None
-    return kind(config, learner, **settings.kwargs)
+    built = kind(config, learner, **settings.kwargs)
+    if not hasattr(built, "optimizers"):
+        raise UserError(f"algorithm.id: {kind.__name__}.__init__ must call super().__init__(config, learner).")
+    for name in (name for name, optimizer in built.optimizers.items() if not isinstance(optimizer, Optimizer)):
+        raise UserError(f"algorithm.id: optimizers[{name!r}] must be a triga.algorithms.Optimizer, to be saved.")
+    return built
 
 
 def likelihood_loss(loader: MicrobatchLoader, decisions: Tensor) -> LossFn:

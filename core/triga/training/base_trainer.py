@@ -67,7 +67,7 @@ class UpdateStats:
 
 
 @dataclass
-class StepInHand:
+class CurrentStep:
     """The step whose updates are being made."""
 
     number: int = 0
@@ -86,7 +86,7 @@ class BaseTrainer(ABC):
     def __init__(self, config: Config, policy: Policy, compute: Compute, replica: ranks.Replica) -> None:
         self._config, self.policy, self.compute, self._replica = config, policy, compute, replica
         self._fit = MemoryFit(config.trainer.planned_tokens, 0)
-        self._step = StepInHand()
+        self._step = CurrentStep()
         self.saving: Future[None] = Future()
         self.saving.set_result(None)
         self.unfinished_updates = 0
@@ -173,7 +173,7 @@ class BaseTrainer(ABC):
             return StepResult(outliers=outliers)
         optim = self._config.optim
         scale = lr_scale(optim, step, self._config.run.steps)
-        self._step = StepInHand(step, scale)
+        self._step = CurrentStep(step, scale)
         own_metrics = self.algorithm.train_step(batch, step)
         far_episodes = self._update_statistics(batch)
 
@@ -181,7 +181,7 @@ class BaseTrainer(ABC):
         metrics, skipped = self._means(updates)
         if skipped:
             metrics["skipped_updates"] = skipped
-        metrics |= {"lr": optim.lr * scale, "updates": len(updates), **(own_metrics or {})}
+        metrics |= {"lr": optim.lr * scale, "updates": len(updates), **_as_numbers(own_metrics or {})}
         if isinstance(batch.inputs, StoredInputs):
             metrics["perf/fetched_mb"] = ranks.all_reduce_max(sum(batch.inputs.fetched_bytes)) / 1e6
         flops = self.sum_over_replicas(torch.tensor(self._step.own_flops, dtype=torch.float64))
@@ -196,7 +196,7 @@ class BaseTrainer(ABC):
     @catch_oom()
     def imitation_loss(self, demonstrations: Batch) -> float:
         self.saving.result()
-        self._step = StepInHand()
+        self._step = CurrentStep()
         return -float(self.score(self.loader(demonstrations)).logprob.mean())
 
     def load_critic(self, folder: Path) -> bool:
@@ -287,6 +287,8 @@ class BaseTrainer(ABC):
 
     @torch.no_grad()
     def score(self, loader: MicrobatchLoader, *, reference: bool = False, values: bool = False) -> Scores:
+        if reference and not self._config.algorithm.keeps_reference:
+            raise UserError("no reference policy is kept to score with. Set algorithm.kl_coef above 0.")
         result = torch.zeros(2 if values else 1, int(loader.offsets[-1]), device=self.compute.device)
         planned = loader.microbatches(torch.arange(len(loader.lengths)), self._fit.microbatch_tokens)
         key = self._noise_key(0)
@@ -347,7 +349,8 @@ class BaseTrainer(ABC):
                 return 0 * _total(scored)
             loss, terms = loss_fn(loader.executed_scores(decisions[rows], scored), rows)
             for name, term in terms.items() if self._replica.is_output_rank else ():
-                sums[name] = sums[name] + term.detach() if name in sums else term.detach()
+                share = torch.as_tensor(term, device=loss.device).detach()
+                sums[name] = sums[name] + share if name in sums else share
             return loss
 
         scoring = self._scoring
@@ -364,6 +367,14 @@ class BaseTrainer(ABC):
         if self.algorithm.buffer is not None:
             self.algorithm.buffer.restore(folder)
         self.algorithm.after_restore()
+
+
+def _as_numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    """Turn an algorithm's metrics, which may be tensors of one element, into plain numbers."""
+    try:
+        return {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise UserError(f"an algorithm's train_step must return a dict of single numbers: {error}.") from None
 
 
 def _episodes_with(batch: Batch, decisions: Tensor) -> Tensor:

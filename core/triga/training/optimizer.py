@@ -1,5 +1,6 @@
 """AdamW with a learning rate for the policy and one for its critic, and their schedule."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
 class Optimizer:
     """Every rank holds `replicated` parameters whole, and a step first adds up the ranks' gradients for them."""
 
-    def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor], *, replicated: bool = False) -> None:
+    def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor], *, replicated: bool = True) -> None:
         self._config, self._is_replicated = config, replicated
         self.parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
         self._critic = [p for name, p in self.parameters.items() if name.startswith("value_head.")]
@@ -48,9 +49,9 @@ class Optimizer:
         if critic_only:
             for parameter in self._actor:
                 parameter.grad = None
+        if self._is_replicated and ranks.count() > 1:
+            self._sum_gradients_over_ranks()
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        if self._is_replicated:
-            ranks.all_reduce_each(gradients)
         if loss_scale is not None and gradients:
             torch._foreach_mul_([sharding.local(gradient) for gradient in gradients], 1 / loss_scale)
         norm = nn.utils.get_total_norm(gradients)
@@ -65,6 +66,17 @@ class Optimizer:
         self._adam.step()
         self._adam.zero_grad()
         return norm
+
+    def _sum_gradients_over_ranks(self) -> None:
+        """A rank that had no work gives zeros, for each parameter that has a gradient on any other."""
+        parameters = list(self.parameters.values())
+        counts = ranks.all_reduce_sum(torch.tensor([int(parameter.grad is not None) for parameter in parameters]))
+        gradients = []
+        for parameter in itertools.compress(parameters, counts.tolist()):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        ranks.all_reduce_each(gradients)
 
     def state(self) -> dict[str, Tensor]:
         """Return Adam's moments and step counts, under names of the form `parameter name/field`."""

@@ -24,21 +24,21 @@ _LONGEST_ROW = 512
 class ReplayBuffer:
     """Rows are numbered in the order of their arrival, and never change. It holds those from `start` up to `stop`.
 
-    Its memory is reserved at the first `append`, and the system provides it only as it is filled. `spare_bytes` are
-    left out of the limit for each row, for its owner's own notes.
+    Its memory is reserved at the first `append`, and the system provides it only as it is filled. `extra_row_bytes` is
+    what its owner keeps elsewhere for each row, which counts against the limit too.
 
-    A checkpoint has a file for each run of rows that arrived between two saves. Those that the checkpoint before it has
-    too are hard links, so a save writes only the new rows, and yet each checkpoint is whole by itself.
+    A checkpoint has a file for each segment: the rows that arrived between two saves. Those that an earlier checkpoint
+    has too are hard links, so a save writes only the new rows, and yet no checkpoint depends on another.
     """
 
-    def __init__(self, limit_gb: float, spare_bytes: int = 0) -> None:
+    def __init__(self, limit_gb: float, extra_row_bytes: int = 0) -> None:
         if limit_gb > (memory_gb := psutil.virtual_memory().total / 1e9):
             raise UserError(f"replay.limit_gb={limit_gb:g} is more than the {memory_gb:.1f} GB of the trainer's node.")
-        self._limit_gb, self._spare_bytes = limit_gb, spare_bytes
+        self._limit_gb, self._extra_row_bytes = limit_gb, extra_row_bytes
         self._columns: dict[str, Tensor] = {}
         self.start = self.stop = self.capacity = self._row_bytes = 0
         self._committed = 0
-        self._saved_runs: list[tuple[int, int]] = []
+        self._segments: list[tuple[int, int]] = []
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -62,7 +62,7 @@ class ReplayBuffer:
         if 2 * size(dense) > self.capacity:
             raise UserError(
                 f"replay.limit_gb={self._limit_gb:g} holds {self.capacity:,} decisions, and must hold two steps' of "
-                f"{size(dense):,} each. Raise it to at least {2 * size(dense) * self._row_bytes / 1e9:.2g}."
+                f"{size(dense):,} each. Raise it to {3 * size(dense) * self._row_bytes / 1e9:.2g} or more."
             )
         self._write(dense)
 
@@ -87,27 +87,27 @@ class ReplayBuffer:
         with files.writing(folder):
             folder.mkdir(exist_ok=True)
         earlier = sorted(checkpoint.parent.glob(f"step_*/{_FOLDER}"))
-        saved_up_to = self._saved_runs[-1][1] if self._saved_runs else 0
-        runs = []
-        for start, stop in (*self._saved_runs, (saved_up_to, self._committed)):
+        saved_up_to = self._segments[-1][1] if self._segments else 0
+        segments = []
+        for start, stop in (*self._segments, (saved_up_to, self._committed)):
             if stop <= max(start, self.start):
                 continue
             if start >= saved_up_to or not _link(_file_name(start, stop), earlier, folder):
                 start = max(start, self.start)
-                self._save_run(folder / _file_name(start, stop), start, stop)
-            runs.append((start, stop))
-        index = {"format": _FORMAT, "start": min(self.start, self._committed), "runs": runs}
+                self._save_segment(folder / _file_name(start, stop), start, stop)
+            segments.append((start, stop))
+        index = {"format": _FORMAT, "start": min(self.start, self._committed), "segments": segments}
         files.write_atomically(folder / _INDEX, files.to_json(index) + "\n")
         files.sync(folder)
-        self._saved_runs = runs
+        self._segments = segments
 
     def restore(self, checkpoint: Path) -> None:
         """Load a checkpoint's rows. If the limit has been lowered since, the newest of them are kept."""
         folder = checkpoint / _FOLDER
         index = files.read_versioned(folder / _INDEX, _FORMAT)
-        self._saved_runs = [(start, stop) for start, stop in index["runs"]]
+        self._segments = [(start, stop) for start, stop in index["segments"]]
         self.start = self.stop = index["start"]
-        for start, stop in self._saved_runs:
+        for start, stop in self._segments:
             with store.reading(checkpoint):
                 stored = store.read(folder / _file_name(start, stop))
             self._allocate(stored)
@@ -118,7 +118,7 @@ class ReplayBuffer:
 
     def _allocate(self, rows: dict[str, Tensor]) -> None:
         if not self._columns:
-            self._row_bytes = self._spare_bytes + sum(column[0].nbytes for column in rows.values())
+            self._row_bytes = self._extra_row_bytes + sum(column[0].nbytes for column in rows.values())
             self.capacity = max(1, int(self._limit_gb * 1e9 // self._row_bytes))
             self._columns = {name: column.new_empty(self.capacity, *column.shape[1:]) for name, column in rows.items()}
         held, given = (
@@ -134,7 +134,7 @@ class ReplayBuffer:
             self._columns[name][places] = column
         self.stop += size(rows)
 
-    def _save_run(self, path: Path, start: int, stop: int) -> None:
+    def _save_segment(self, path: Path, start: int, stop: int) -> None:
         """Write some rows straight from where they lie, which is in two parts if they wrap around the end."""
         first, count = start % self.capacity, stop - start
         parts = (slice(first, first + count), slice(max(0, first + count - self.capacity)))

@@ -17,7 +17,7 @@ from triga.device import Compute
 from triga.policy import Policy
 from triga.training import algorithm, ranks, sharding, store
 from triga.training.algorithm import Terms, likelihood_loss
-from triga.training.base_trainer import BaseTrainer, Microbatches, StepInHand, UpdateStats, catch_oom
+from triga.training.base_trainer import BaseTrainer, CurrentStep, Microbatches, UpdateStats, catch_oom
 from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.loss_scale import LossScale
 from triga.training.memory.frozen_cache import FrozenCache
@@ -71,7 +71,7 @@ class TorchTrainer(BaseTrainer):
         if not len(demonstrations.episodes):
             raise RunError("every demonstration held an outlier, so there is nothing to imitate.")
         far_episodes = self._update_statistics(demonstrations)
-        self._step = StepInHand(is_warm_up=True)
+        self._step = CurrentStep(is_warm_up=True)
         loader = self.loader(demonstrations, config.epochs, self.balance())
         optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
         optimizer = Optimizer(optim, self.policy.tensors(), replicated=self._is_replicated)

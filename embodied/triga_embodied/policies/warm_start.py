@@ -1,6 +1,10 @@
 """Giving a small policy the weights and statistics of an export, as far as they fit its robot."""
 
+from collections.abc import Mapping
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from triga import UserError
 from triga.config import RunConfig
@@ -9,7 +13,7 @@ from triga.run import exports
 from triga.training import store
 from triga.weights import assign
 from triga_embodied.config import GaussianConfig
-from triga_embodied.misfits import warn_of_fresh_layers, warn_of_turned_frames
+from triga_embodied.misfits import warn_of_fresh_layers, warn_of_new_squash, warn_of_turned_frames
 from triga_envs import Spec
 
 
@@ -26,16 +30,33 @@ def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunC
         raise UserError(f"policy.width={settings.width} does not fit the weights to start from, which have {width}.")
     if (activation := card["policy"].get("activation", "tanh")) != getattr(settings, "activation", activation):
         raise UserError(f"the weights to start from were trained with policy.activation={activation}. Set that.")
-    stored = store.JoinedTensors(store.load(folder, "policy"))
+    stored = dict(store.JoinedTensors(store.load(folder, "policy")))
     targets = dict(policy.named_parameters()) | policy.tensors()
     targets = {name: tensor for name, tensor in targets.items() if not name.startswith("value_head.")}
-    if "log_std" not in stored or not settings.learn_std or card["policy"].get("log_std") != settings.log_std:
+    if (
+        "log_std" not in stored
+        or not settings.learn_std
+        or settings.squash
+        or card["policy"].get("log_std") != settings.log_std
+    ):
         targets.pop("log_std", None)
+    if settings.squash and not card["policy"].get("squash"):
+        stored |= _with_log_std_rows(stored, targets, policy.max_tokens)
+        warn_of_new_squash(run)
     unfit = {_layer(name) for name in targets if name not in stored or stored[name].shape != targets[name].shape}
     assign(targets, {name: stored[name] for name in targets if _layer(name) not in unfit}, complete=False)
     warn_of_fresh_layers(run, sorted(unfit))
     if "image" in getattr(policy, "reads", spec.shapes) and card["spec"]["upside_down"] != spec.upside_down:
         warn_of_turned_frames(spec)
+
+
+def _with_log_std_rows(stored: Mapping[str, Tensor], targets: Mapping[str, Tensor], means: int) -> dict[str, Tensor]:
+    """Return the output layer's tensors, which give only means, with zeros for the log standard deviations."""
+    return {
+        name: torch.cat([tensor, torch.zeros_like(tensor)])
+        for name, tensor in stored.items()
+        if name in targets and tensor.shape[:1] == (means,) and targets[name].shape == (2 * means, *tensor.shape[1:])
+    }
 
 
 def _layer(tensor_name: str) -> str:

@@ -7,7 +7,7 @@ policy:
   steer_bound: 1
 env: {chunk: 5, num_envs: 16, train_max_steps: 240}
 rollout: {groups: 16}
-algorithm: {gamma: 0.999, updates_per_decision: 1, critic_width: 128, initial_temperature: 0.01}
+algorithm: {gamma: 0.999, updates_per_decision: 1, critic_width: 128, initial_alpha: 0.01}
 replay: {limit_gb: 8, start_decisions: 500}
 optim: {lr: 1e-4, value_lr: 3e-4}
 eval: {protocol: openpi}

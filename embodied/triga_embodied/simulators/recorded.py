@@ -1,5 +1,6 @@
 """Reading `replay.demonstrations` as the episodes that the run's own simulator would have given."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from triga_envs import End, Spec
 from triga_envs.adapters import demonstrations
 from triga_envs.adapters.demonstrations.recording import Recording, chunks_from
 
+log = logging.getLogger("triga.replay")
+
 _KEY = "replay.demonstrations"
 
 
@@ -24,6 +27,10 @@ def episodes(path: str, spec: Spec, early_end: str) -> Iterator[Batch]:
         if any(recording.lengths) and (shape := recording.numbers(0)[0].shape[1:]) != spec.action_shape:
             raise UserError(f"its actions have {shape[0]} numbers, and {spec.tasks[0]}'s {spec.action_shape[0]}.")
         recording = demonstrations.read(str(folder), (), has_frames, spec.action_ranges or ())
+        if recording.task and recording.task not in spec.tasks:
+            log.warning(
+                f"{_KEY} show {recording.task}, and this run trains on {spec.tasks[0]}. Their rewards may differ."
+            )
         batches = filter(
             None, (_episode(recording, number, spec, early_end) for number in range(len(recording.lengths)))
         )
@@ -41,7 +48,7 @@ def _episode(recording: Recording, number: int, spec: Spec, early_end: str) -> B
     A data set has no observation after its last action. So unless the task terminated, that action is left out, and the
     observation before it is the final one.
     """
-    actions, states = recording.numbers(number)
+    actions, states = recording.executed_actions(number), recording.numbers(number)[1]
     rewards, is_over = recording.outcomes(number)
     ends_early = early_end != "never" and is_over.any()
     terminates = ends_early and early_end == "terminate"

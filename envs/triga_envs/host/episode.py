@@ -101,7 +101,10 @@ class Episode:
         return action
 
     def _run(self, chunk: np.ndarray, action_at: Callable[[int], np.ndarray]) -> list[float]:
-        """Run the action that `action_at` gives for each place in the chunk. A trajectory keeps the chunk's own."""
+        """Run the action that `action_at` gives for each place in the chunk.
+
+        That may be the chunk's own with an expert's noise added, so a trajectory keeps both.
+        """
         rewards = []
         for index in range(len(chunk)):
             if self.end != End.OPEN:
@@ -109,10 +112,11 @@ class Episode:
             self._heartbeat()
             action = action_at(index)
             seen = self._copy_observation() if self.trajectory else {}
+            executed = np.array(action) if self.trajectory else None
             rewards.append(self._step(action))
             if self.trajectory:
                 outcome = {"reward": float(rewards[-1]), "success": self.success_at_end, "terminated": self._terminated}
-                self.trajectory.add({**seen, "action": chunk[index].copy(), **outcome})
+                self.trajectory.add({**seen, "action": chunk[index].copy(), "executed_action": executed, **outcome})
         return rewards
 
     def info_means(self) -> dict[str, float]:

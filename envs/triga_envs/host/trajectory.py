@@ -15,8 +15,8 @@ class Trajectory:
     """What the episode asks for. Without an instruction, it is the task's name."""
     fps: float
     columns: dict[str, Any] = field(default_factory=dict)
-    """A row for each step: the `state` and frames observed before it, its `action`, its `reward`, its `success`, and
-    whether the simulator `terminated`."""
+    """A row for each step: the `state` and frames observed before it, its `action` to imitate, the
+    `executed_action`, its `reward`, its `success`, and whether the simulator `terminated`."""
 
     def add(self, row: Mapping[str, Any]) -> None:
         for key, value in row.items():

@@ -77,7 +77,8 @@ class Problems(Conversations[_Question]):
         self._rewards.check(checked[0])
         self._check_golds([problem for problem in checked if problem.gold])
         self.spec = self._spec(checked, slots)
-        self._slots, self._has_seen_training = slots, self._imitates
+        self._slots = slots
+        self._has_seen_training = config.algorithm.family != "policy gradient"  # Only there do first rewards matter.
         self._first_results: list[tuple[Conversation[_Question], grader.Verdict, Reward]] = []
 
     def _spec(self, checked: Sequence[Problem], slots: int) -> Spec:

@@ -4,9 +4,9 @@ policy: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 teacher: {path: HuggingFaceTB/SmolLM2-360M-Instruct}
 data: {train: openai/gsm8k, instruction: ""}
 reward: {processes: 0}
-rollout: {groups: 3, group_size: 12, max_new_tokens: 10}
+rollout: {groups: 2, group_size: 8, max_new_tokens: 24}
 algorithm: {normalize: true}
-optim: {lr: 4e-5, warmup_steps: 2, decay: linear}
+optim: {lr: 5e-5, warmup_steps: 4, decay: linear}
 trainer: {precision: float32}
-eval: {episodes: 16, samples: 8, temperature: 1}
-run: {steps: 20, eval_every: 20, save_every: 20, keep_checkpoints: 1}
+eval: {episodes: 16, samples: 4, temperature: 1}
+run: {steps: 36, eval_every: 36, save_every: 36, keep_checkpoints: 1}

@@ -1,10 +1,15 @@
 """A user's algorithm, in one file."""
 
 import pytest
+import torch
 
 from common import ROOT, metrics, same, train, weights
 from jobs import close, run
+from ranks import on_ranks
 from triga import cli
+from triga.algorithms import Optimizer
+from triga.config import OptimConfig
+from triga.training import ranks
 
 EXAMPLE = ["algorithm=grpo", f"algorithm.id={ROOT}/examples/own_algorithm.py:BestOfGroup"]
 WITH_STATE = """
@@ -25,7 +30,20 @@ class PredictsReturns(Algorithm):
         loss = (self.networks["guess"](torch.ones_like(returns)) - returns).square().mean()
         loss.backward()
         self.optimizers["guess"].step(self.learner.lr_scale)
-        return {"guess": loss.item()}
+        return {"guess": loss}
+
+class TorchOptimizer(PredictsReturns):
+    def __init__(self, config, learner):
+        super().__init__(config, learner, 1)
+        self.optimizers["guess"] = torch.optim.Adam(self.networks.parameters())
+
+class WantsReference(Algorithm):
+    def train_step(self, batch, step):
+        self.learner.score(self.learner.loader(batch), reference=True)
+
+class LogsMany(Algorithm):
+    def train_step(self, batch, step):
+        return {"returns": batch.episodes.total_reward}
 
 class Unfinished(Algorithm):
     pass
@@ -68,6 +86,9 @@ def test_its_networks_optimisers_and_buffer_resume_bit_for_bit(robot, tmp_path):
     [
         ("Unfinished", "must be a subclass"),
         ("Optimizer", "must be a subclass"),
+        ("TorchOptimizer", "must be a triga.algorithms.Optimizer"),
+        ("WantsReference", "Set algorithm.kl_coef"),
+        ("LogsMany", "a dict of single numbers"),
         ("PredictsReturns", "argument: 'rows'"),
     ],
 )
@@ -75,3 +96,18 @@ def test_a_mistake_gets_one_message(name, message, robot, tmp_path, capsys):
     (tmp_path / "own.py").write_text(WITH_STATE)
     assert cli.main(["train", str(robot), f"algorithm.id={tmp_path}/own.py:{name}", f"run.dir={tmp_path}/run"]) == 2
     assert message in capsys.readouterr().err
+
+
+def step_with_a_gradient_on_one_rank():
+    used, unused = torch.nn.Parameter(torch.zeros(1)), torch.nn.Parameter(torch.zeros(1))
+    optimizer = Optimizer(OptimConfig(lr=0.5), {"used": used, "unused": unused})
+    if ranks.rank() == 1:
+        used.grad = torch.ones(1)
+    optimizer.step(1.0)
+    return used.item(), {key.partition("/")[0] for key in optimizer.state()}
+
+
+@pytest.mark.slow
+def test_its_optimiser_keeps_the_ranks_alike_when_one_has_no_gradient(tmp_path):
+    results = on_ranks(2, {"step": step_with_a_gradient_on_one_rank}, tmp_path)
+    assert [each["step"] for each in results] == [(pytest.approx(-0.5), {"used"})] * 2

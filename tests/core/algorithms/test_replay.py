@@ -68,7 +68,7 @@ def test_every_transition_is_right_and_each_observation_is_held_once(seeds, chun
     assert whole == decisions - int((collected[-1].episodes.end == 0).sum())
     drawn = buffer.sample(40 * whole, torch.Generator().manual_seed(0))
     assert len(drawn.inputs["chunk"].flatten(1).unique(dim=0)) == whole
-    check(drawn.between(slice(100)), chunk)
+    check(drawn.sliced(slice(100)), chunk)
 
 
 def test_a_full_buffer_keeps_its_limit_and_only_right_transitions():

@@ -41,7 +41,7 @@ def paired_weights(ours, theirs):
         for member, network in enumerate(others.q_networks):
             for own, other in zip((critics.first, critics.second, critics.last), network[::2], strict=True):
                 yield from ((own.weight[member].T, other.weight), (own.bias[member, 0], other.bias))
-    yield ours.log_temperature, theirs.log_ent_coef
+    yield ours.log_alpha, theirs.log_ent_coef
 
 
 def test_updates_match_stable_baselines3s_on_the_same_batch_and_weights(monkeypatch):
@@ -79,7 +79,7 @@ def test_updates_match_stable_baselines3s_on_the_same_batch_and_weights(monkeypa
 
 def test_sac_learns_to_walk_in_chunks_and_its_export_acts_as_its_run_does(robot, tmp_path):
     settings = ["algorithm.critic_width=32", "optim.minibatch_decisions=64", "optim.lr=1e-2", "rollout.horizon=20"]
-    settings += ["algorithm.initial_temperature=0.05", "algorithm.gamma=0.8", "algorithm.tau=0.1", "eval.episodes=32"]
+    settings += ["algorithm.initial_alpha=0.05", "algorithm.gamma=0.8", "algorithm.tau=0.1", "eval.episodes=32"]
     lines = train(tmp_path / "run", robot, "algorithm=sac", *settings, "run.steps=12", "run.eval_every=12")
     assert lines[0]["eval/success"] < 0.2 and lines[-1]["eval/success"] > 0.8
     assert cli.main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
@@ -113,7 +113,7 @@ class Looks(GaussianPolicy):
 def test_sac_learns_from_pixels(tmp_path):
     (tmp_path / "looks.py").write_text(PIXELS)
     settings = ["env=signal", "policy=own", f"policy.id={tmp_path}/looks.py:Looks", "env.num_envs=16", "eval.record=0"]
-    settings += ["algorithm.gamma=0", "algorithm.initial_temperature=0.02", "optim.minibatch_decisions=32"]
+    settings += ["algorithm.gamma=0", "algorithm.initial_alpha=0.02", "optim.minibatch_decisions=32"]
     lines = train(tmp_path / "run", "gymnasium_sac_mlp", *settings, "rollout.horizon=2", "run.steps=22")
     assert abs(lines[0]["eval/return"]) < 0.3 and lines[-1]["eval/return"] > 0.8
     assert lines[-1]["replay/gb"] * 1e9 / lines[-1]["replay/decisions"] < 1.2 * 16 * 16 * 3
@@ -204,7 +204,7 @@ def test_rlpd_draws_half_of_each_update_from_demonstrations(demonstrations, earl
     is_experts = (actions[:, 0] - (-2 * states).clamp(-1, 1)).abs().amax(1) < 0.01
     assert is_experts.tolist() == [False] * 64 + [True] * 64 and len(minibatch.target_critics) == 2
 
-    shown = minibatch.transitions.between(slice(64, None))
+    shown = minibatch.transitions.sliced(slice(64, None))
     goes_on = shown.discounts > 0
     assert goes_on.all() == (early_end == "truncate") and goes_on.any()
     # A demonstrated action at a limit is moved inside it by 0.005.
@@ -214,6 +214,47 @@ def test_rlpd_draws_half_of_each_update_from_demonstrations(demonstrations, earl
     torch.testing.assert_close(shown.next_inputs["state"][whole], after_two[whole], atol=0.004, rtol=0)
     rewards = -after_one.norm(dim=1) - config.algorithm.gamma * after_two.norm(dim=1)
     assert whole.any() and torch.allclose(shown.rewards[whole], rewards[whole], atol=0.007)
+
+
+NOISY = """
+from toy import Walk
+
+class Noisy(Walk):
+    def expert(self, rng):
+        return -self.position, -self.position + rng.uniform(-0.3, 0.3, 2)
+"""
+
+
+def test_rlpd_learns_from_the_action_that_ran_and_not_from_the_experts_label(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support"), prepend=":")
+    (tmp_path / "noisy.py").write_text(NOISY)
+    noisy = f"env.id={tmp_path}/noisy.py:Noisy"
+    assert cli.main(["record", WALK[0], noisy, "--expert", "--episodes", "4", "--to", str(tmp_path / "data")]) == 0
+    config = recipes.load(WALK[0], [noisy, f"replay.demonstrations={tmp_path / 'data'}"])
+    spec = Spec(["walk"], range(1), range(1), 1, {"state": (2,)}, (2,))
+    shown = build(config, spec).algorithm.demonstrations.sample(32, torch.Generator().manual_seed(0))
+    goes_on, actions = shown.discounts > 0, shown.inputs["chunk"][:, 0]
+    moved = shown.next_inputs["state"] - shown.inputs["state"]
+    assert goes_on.any() and (actions + shown.inputs["state"]).abs().max() > 0.1
+    torch.testing.assert_close(moved[goes_on], 0.3 * actions[goes_on], atol=0.002, rtol=0)
+
+
+def test_sac_starts_from_the_actions_of_a_policy_that_was_not_squashed(robot, tmp_path):
+    train(tmp_path / "sft", robot, "algorithm=sft", "optim.lr=3e-2", "run.steps=6", "run.eval_every=0")
+    train(tmp_path / "sac", robot, *SMALL, f"run.init_from={tmp_path / 'sft'}", "run.steps=0")
+    before, after = (
+        triga.load_policy(tmp_path / name).infer({"state": [0.4, -0.4]})["actions"] for name in ("sft", "sac")
+    )
+    assert np.abs(before).min() > 0.2 and np.allclose(np.tanh(before), after, atol=1e-5)
+
+
+def test_an_update_whose_critics_have_no_finite_gradient_is_counted_as_skipped(robot):
+    config = recipes.load(str(robot), SMALL)
+    spec, batch = collect(config)
+    trainer = build(config, spec)
+    before = tensors(trainer)["actor.0.weight"]
+    trainer.algorithm.targets.last.bias.fill_(torch.inf)
+    assert trainer.train_step(batch, 1).skipped_share == 1 and torch.equal(tensors(trainer)["actor.0.weight"], before)
 
 
 def test_demonstrations_of_another_task_are_refused(demonstrations, tmp_path):

@@ -65,6 +65,16 @@ def test_a_policy_teaches_a_robot_of_another_size(taught, robot, settings, tmp_p
     assert {span["name"] for span in trace(tmp_path)["teacher 0"]} & {"label", "score"}
 
 
+def test_a_squashed_teacher_scores_actions_near_the_limits_as_they_are(robot, tmp_path):
+    wide = ["policy.squash=true", "policy.log_std=1", "run.eval_every=0"]
+    train(tmp_path / "first", robot, *wide, "run.steps=0")
+    assert cli.main(["export", str(tmp_path / "first"), "--to", str(tmp_path / "export")]) == 0
+    distilling = ["algorithm=distill", f"teacher.path={tmp_path / 'export'}", "run.steps=1"]
+    assert abs(train(tmp_path / "same", robot, *wide, *distilling)[0]["teacher_kl"]) < 1e-4
+    with pytest.raises(UserError, match=r"Give the student 'policy.squash=true'"):
+        train(tmp_path / "other", robot, *distilling)
+
+
 @pytest.mark.parametrize("family", ["pi0", "openvla_oft"])
 def test_a_vla_takes_dagger_steps(vla, family, tmp_path):
     settings = ["algorithm=dagger", "optim.minibatch_decisions=2", "policy.statistics=unit", "replay.limit_gb=0.1"]
@@ -143,6 +153,14 @@ def test_the_teacher_has_a_placement_and_is_planned(text, teacher, capsys):
     assert re.search(r"^teacher +0-1 +0 +2 3 +2$", printed, re.MULTILINE) and re.search(
         r"^teacher +0\.6 ", printed, re.MULTILINE
     )
+
+
+def test_a_teacher_with_too_short_a_context_or_a_bad_setting_is_refused(text, tmp_path):
+    short = write_model(tmp_path / "short", sizes={"max_position_embeddings": 16})
+    with pytest.raises(UserError, match="takes 16 tokens, and an episode may have"):
+        train(tmp_path / "run", text, "algorithm=distill", f"teacher.path={short}")
+    with pytest.raises(UserError, match=r"teacher.policy.lora_rank=-1 must be at least 0"):
+        train(tmp_path / "run", text, "algorithm=distill", f"teacher.path={short}", "teacher.policy.lora_rank=-1")
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(text, tmp_path):

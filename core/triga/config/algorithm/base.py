@@ -18,7 +18,7 @@ class Collecting:
     """Whether the environment's expert acts in training episodes, in place of the policy."""
     labels: Literal["expert", "teacher"] | None = None
     """Who says what the policy should have done. A batch then holds those labels, and not what the policy did."""
-    labels_run: float = 0.0
+    expert_share: float = 0.0
     """The share of the decisions in which the label is run, in place of the policy's own chunk."""
     teacher_scores: bool = False
     """Whether the teacher gives its log-prob for each token that the policy samples."""

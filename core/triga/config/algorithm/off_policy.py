@@ -26,7 +26,7 @@ class OffPolicyConfig(AlgorithmConfig):
 class DAggerConfig(OffPolicyConfig):
     expert_share: Fraction = 0.5
     """DAgger's β: the share of the training decisions in which the expert or the teacher acts, and not the policy. It
-    keeps episodes on course, so that the later parts of a task get labels too."""
+    keeps episodes on course, so that the later parts of a task get labels too. It does not decay."""
 
     @property
     def family(self) -> Family:
@@ -37,7 +37,7 @@ class DAggerConfig(OffPolicyConfig):
         return "triga.algorithms.dagger:DAgger"
 
     def collecting(self, has_teacher: bool) -> Collecting:
-        return Collecting(labels="teacher" if has_teacher else "expert", labels_run=self.expert_share)
+        return Collecting(labels="teacher" if has_teacher else "expert", expert_share=self.expert_share)
 
 
 @dataclass
@@ -53,17 +53,18 @@ class SACConfig(OffPolicyConfig):
     actor_value: Annotated[str, one_of("min", "mean")] = "min"
     """Whether the actor maximises the lowest of the critics' values, or their mean."""
     actor_every: Count = 1
-    """The number of updates of the critics for each of the actor and the temperature."""
+    """The number of updates of the critics between two of the actor."""
     critic_width: Count = 256
     """The width of each critic's two hidden layers."""
     critic_layer_norm: bool = False
     """Whether the critics normalise their hidden layers, which bounds their values for actions that they never saw."""
-    initial_temperature: Positive = 1.0
-    """The weight of the entropy at the start. It is then tuned, so that the entropy meets its target."""
+    initial_alpha: Positive = 1.0
+    """SAC's temperature, the weight of the entropy, at the start. It is then tuned to meet the target entropy."""
     target_entropy: Annotated[float, within(-10, 0.69)] = -1.0
-    """The entropy that the temperature is tuned to, for each dimension of a chunk. A uniform policy has 0.69."""
+    """The entropy that alpha is tuned to, for each dimension of a chunk. A uniform policy has 0.69."""
     entropy_in_targets: bool = True
-    """Whether the critics learn the value of future entropy too. Where success ends an episode, that pays for delay."""
+    """Whether the critics learn the value of future entropy too. Where success ends an episode, that rewards the
+    policy for putting success off."""
     shift_pixels: Natural = 4
     """The most pixels by which each sampled frame is shifted at random, as in DrQ."""
 

@@ -41,7 +41,7 @@ _POLICY = [
     Metric("loss/policy", "Policy loss"),
     Metric("entropy", "Entropy"),
     Metric("actor/entropy", "The actor's entropy"),
-    Metric("temperature", "The weight of the entropy"),
+    Metric("alpha", "Alpha, the weight of the entropy"),
     Metric("approx_kl", "Approximate KL"),
     Metric("clip_fraction", "Clipped tokens, as a share"),
     Metric("grad_norm", "Gradient norm"),

@@ -85,10 +85,10 @@ async def spawn_workers(
 async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remote], monitor: Monitor) -> Runtime:
     trainers, engines, envs = ([workers[placed] for placed in plan.by_role[role]] for role in ROLES)
     teachers = {placed: workers[placed] for placed in plan.by_role.get("teacher", ())}
-    deciders = worker_setup.Deciders(engines, list(teachers.values()))
+    peers = worker_setup.CollectorPeers(engines, list(teachers.values()))
     await asyncio.gather(*(worker.call(worker_setup.prepare) for worker in workers.values()))
     spec, *_ = await asyncio.gather(
-        *(workers[placed].call(worker_setup.host_env, config, plan, placed, deciders) for placed in plan.by_role["env"])
+        *(workers[placed].call(worker_setup.host_env, config, plan, placed, peers) for placed in plan.by_role["env"])
     )
     rendezvous = worker_setup.Rendezvous(config, plan, await (trainers or engines)[0].call(worker_setup.open_store))
     hosting = asyncio.gather(
@@ -120,7 +120,7 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
     async def start_eval_set(name: str, own: Config) -> tuple[Spec, list[Remote]]:
         own_spec, *_ = await asyncio.gather(
             *(
-                workers[placed].call(worker_setup.host_eval_set, name, own, spec, plan, placed, deciders)
+                workers[placed].call(worker_setup.host_eval_set, name, own, spec, plan, placed, peers)
                 for placed in plan.by_role["env"]
             )
         )

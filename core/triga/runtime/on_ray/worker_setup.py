@@ -105,7 +105,7 @@ class _RemoteTeacher:
 
 
 @dataclass(frozen=True)
-class Deciders:
+class CollectorPeers:
     """The workers that collectors call: the engines, and any teachers."""
 
     engines: Sequence[Remote]
@@ -124,7 +124,7 @@ def prepare(context: WorkerContext) -> None:
 
 
 async def host_env(
-    context: WorkerContext, config: Config, plan: Plan, placed: WorkerPlacement, deciders: Deciders
+    context: WorkerContext, config: Config, plan: Plan, placed: WorkerPlacement, peers: CollectorPeers
 ) -> Spec:
     torch.set_num_threads(1)  # its cores are the simulators'
     mine = {number: shard for number, shard in enumerate(plan.env_shards) if shard.env == placed.rank}
@@ -132,7 +132,7 @@ async def host_env(
         config, list(mine.values()), context.cores, bool(placed.gpus), context.tracer, context.stack
     )
     for (number, shard), env in zip(mine.items(), envs, strict=True):
-        context.objects[f"collector {number}"] = deciders.collector(config, env, shard, shard.slots, config.slots)
+        context.objects[f"collector {number}"] = peers.collector(config, env, shard, shard.slots, config.slots)
     return envs[0].spec
 
 
@@ -143,14 +143,14 @@ async def host_eval_set(
     trained_on: Spec,
     plan: Plan,
     placed: WorkerPlacement,
-    deciders: Deciders,
+    peers: CollectorPeers,
 ) -> Spec:
     """Start a set's collector, which uses the engine of this worker's first shard."""
     workers, gpu = len(plan.by_role["env"]), bool(placed.gpus)
     with context.tracer.span("start"):
         env, slots = await eval_sets.start_env(config, trained_on, workers, context.cores, gpu, context.stack)
     shard = next(shard for shard in plan.env_shards if shard.env == placed.rank)
-    collector = deciders.collector(config, context.tracer.watch(env), shard, range(slots), slots)
+    collector = peers.collector(config, context.tracer.watch(env), shard, range(slots), slots)
     context.objects[f"eval set {name}"] = collector
     return env.spec
 

@@ -77,6 +77,14 @@ class LeRobot(Recording):
             commands, states = (joined([rows[name] for name in names]) for names in wanted)
             return checked(commands, states, f"{file}: episode {number}")
 
+    def executed_actions(self, episode: int) -> np.ndarray:
+        if "executed_action" not in self._kinds:
+            return super().executed_actions(episode)
+        number, file, first = self._episodes[episode]
+        with reading(file):
+            commands = _slice(file, ["executed_action"], first, self.lengths[episode])["executed_action"].to_pylist()
+            return self._in_policy_units(checked(commands, None, f"{file}: episode {number}")[0])
+
     def outcomes(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         if "next.reward" not in self._kinds:
             raise UserError(f"{self._folder} has no next.reward. Record the episodes with `triga record`.")

@@ -105,15 +105,11 @@ class LeRobotWriter:
             (self._folder / path).write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
 
     def _table(self, trajectory: Trajectory) -> dict[str, np.ndarray]:
-        columns, spec = trajectory.columns, self._spec
-        actions, steps = columns["action"], np.arange(len(columns["action"]))
-        if spec.action_ranges:
-            actions = ActionScale(spec.action_ranges, spec.choices)(actions)
-        elif spec.saturation_limits:
-            actions = actions.clip(*np.transpose(spec.saturation_limits))
+        columns, steps = trajectory.columns, np.arange(len(trajectory.columns["action"]))
         return {
             **({"observation.state": columns["state"].astype(np.float32)} if "state" in columns else {}),
-            "action": actions.astype(np.float32),
+            "action": self._commands(columns["action"]),
+            "executed_action": self._commands(columns["executed_action"]),
             "next.reward": columns["reward"].astype(np.float32),
             "next.success": columns["success"],
             "next.terminated": columns["terminated"],
@@ -123,6 +119,14 @@ class LeRobotWriter:
             "index": self.frames + steps,
             "task_index": np.full_like(steps, self._tasks.setdefault(trajectory.instruction, len(self._tasks))),
         }
+
+    def _commands(self, actions: np.ndarray) -> np.ndarray:
+        spec = self._spec
+        if spec.action_ranges:
+            actions = ActionScale(spec.action_ranges, spec.choices)(actions)
+        elif spec.saturation_limits:
+            actions = actions.clip(*np.transpose(spec.saturation_limits))
+        return actions.astype(np.float32)
 
     def _info(self) -> dict[str, Any]:
         names = {"observation.state": self._spec.names("state"), "action": self._spec.names("action")}

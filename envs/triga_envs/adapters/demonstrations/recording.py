@@ -47,9 +47,16 @@ class Recording(ABC):
     def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         """Return `recorded_numbers`, with the actions that a policy must give for the recorded commands."""
         commands, states = self.recorded_numbers(episode)
+        return self._in_policy_units(commands), states
+
+    def executed_actions(self, episode: int) -> np.ndarray:
+        """Return the actions that ran, in a policy's units. They differ from its `numbers` by an expert's noise."""
+        return self.numbers(episode)[0]
+
+    def _in_policy_units(self, commands: np.ndarray) -> np.ndarray:
         if self.action_ranges:
-            return ActionScale(self.action_ranges, self.choices).inverse(commands).astype(np.float32), states
-        return commands, states
+            return ActionScale(self.action_ranges, self.choices).inverse(commands).astype(np.float32)
+        return commands
 
     def sample(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:
         """Return chunks and the states that they start from, spread evenly, to measure statistics on.
