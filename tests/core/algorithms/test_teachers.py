@@ -67,7 +67,7 @@ def test_a_policy_teaches_a_robot_of_another_size(taught, robot, settings, tmp_p
 
 def test_a_squashed_teacher_scores_actions_near_the_limits_as_they_are(robot, tmp_path):
     wide = ["policy.squash=true", "policy.log_std=1", "run.eval_every=0"]
-    train(tmp_path / "first", robot, *wide, "run.steps=0")
+    train(tmp_path / "first", robot, *wide, "run.steps=0", "run.eval_every=1")
     assert cli.main(["export", str(tmp_path / "first"), "--to", str(tmp_path / "export")]) == 0
     distilling = ["algorithm=distill", f"teacher.path={tmp_path / 'export'}", "run.steps=1"]
     assert abs(train(tmp_path / "same", robot, *wide, *distilling)[0]["teacher_kl"]) < 1e-4
