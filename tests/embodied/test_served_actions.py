@@ -14,7 +14,8 @@ from test_deploy import export
 from triga import builders
 from triga.cli.evaluate import evaluate as evaluate_command
 from triga.config import recipes
-from triga_embodied.policies import layers, smallvla
+from triga_embodied import layers
+from triga_embodied.policies import smallvla
 
 SHORT = ["smoke=true", "env.processes=1", "env.num_envs=1", "env.max_steps=4", "run.steps=1", "run.eval_every=0"]
 ADAPTERS = {
