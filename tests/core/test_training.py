@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from common import ON_POLICY, ROOT, same, train, weights
 from triga import RunError
+from triga.algorithms import Scoring
 from triga.config import recipes
 from triga.training.torch_trainer import TorchTrainer
 from triga.weights import buckets
@@ -80,7 +81,7 @@ def test_at_learning_rate_zero_nothing_is_clipped(recipe, temperature, tmp_path)
 
 
 def test_a_sampler_that_disagrees_stops_the_run_before_any_update(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(TorchTrainer, "_temperature", lambda *_: 0.3)
+    monkeypatch.setattr(TorchTrainer, "_scoring", Scoring(temperature=0.3))
     with pytest.raises(RunError, match=r"trainer\.max_logprob_gap"):
         train(tmp_path, recipe)
     assert not list((tmp_path / "checkpoints").iterdir())

@@ -139,8 +139,8 @@ class ReplayConfig:
     start_decisions: Natural = 0
     """The number of decisions that are collected before the first update."""
     demonstrations: str | None = None
-    """A LeRobot data set with rewards, such as `triga record` writes, from which part of each mini-batch comes. It is
-    a folder or a hub name."""
+    """A data set with rewards, such as `triga record` writes, from which part of each mini-batch comes. It is a folder
+    or a hub name."""
     demonstration_share: Fraction = 0.5
     """The share of each mini-batch that comes from `replay.demonstrations`."""
 

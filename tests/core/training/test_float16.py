@@ -74,7 +74,7 @@ def test_megatron_refuses_it(text):
 
 def test_a_recipe_for_a_laptop_has_the_same_arithmetic_on_a_gpu():
     small = [name for name, recipe in recipes.shipped().items() if recipe.needs.startswith("2 CPU cores")]
-    configs = [recipes.load(name, ["env.id=owner/data"] * ("_sft_" in name)) for name in small]
+    configs = [recipes.build(name, ["env.id=owner/data"] * ("_sft_" in name)) for name in small]
     assert len(small) >= 5 and {config.trainer.precision for config in configs} == {"float32"}
 
 
