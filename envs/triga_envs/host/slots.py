@@ -56,11 +56,11 @@ class Slots:
         return self._observe([self._begin(slot, start) for slot, start in Start.each(slots, starts).items()])
 
     def step(self, slots: np.ndarray, chunks: np.ndarray) -> Step:
-        return self._run(slots, lambda row, episode: episode.run(chunks[row]))
+        return self._run(slots, chunks.shape[1], lambda row, episode: episode.run(chunks[row]))
 
     def demonstrate(self, slots: np.ndarray) -> tuple[np.ndarray, Step]:
         labels = self._blank_chunks(len(slots))
-        return labels, self._run(slots, lambda row, episode: episode.demonstrate(labels[row]))
+        return labels, self._run(slots, self.spec.chunk, lambda row, episode: episode.demonstrate(labels[row]))
 
     def supervise(self, slots: np.ndarray, chunks: np.ndarray, takes_over: np.ndarray) -> tuple[np.ndarray, Step]:
         labels = self._blank_chunks(len(slots))
@@ -68,7 +68,7 @@ class Slots:
         def run(row: int, episode: Episode) -> list[float]:
             return episode.supervise(labels[row] if takes_over[row] else chunks[row], labels[row])
 
-        return labels, self._run(slots, run)
+        return labels, self._run(slots, self.spec.chunk, run)
 
     def digests(self, slots: np.ndarray) -> list[int]:
         """Return checksums of each episode's return and last observation."""
@@ -104,10 +104,10 @@ class Slots:
     def _blank_chunks(self, count: int) -> np.ndarray:
         return np.zeros((count, self.spec.chunk, *self.spec.action_shape), dtype=np.float32)
 
-    def _run(self, slots: np.ndarray, run: Callable[[int, Episode], list[float]]) -> Step:
-        """`run` takes a row's number and its episode, runs one chunk, and returns the rewards."""
+    def _run(self, slots: np.ndarray, chunk: int, run: Callable[[int, Episode], list[float]]) -> Step:
+        """`run` takes a row's number and its episode, runs up to `chunk` actions, and returns the rewards."""
         episodes = [self._episodes[slot] for slot in slots]
-        rewards = np.zeros((len(slots), self.spec.chunk), dtype=np.float32)
+        rewards = np.zeros((len(slots), chunk), dtype=np.float32)
         executed = np.zeros(len(slots), dtype=np.int64)
         for row, episode in enumerate(episodes):
             earned = run(row, episode)
