@@ -149,7 +149,7 @@ def test_a_state_and_an_action_in_several_columns_are_laid_end_to_end(tmp_path):
     recording = replay.read(str(folder), ())
     np.testing.assert_equal(recording.numbers(1), (episodes[1]["action"], episodes[1]["state"]))
     assert recording.state_names[6:] == ["state.arm_6", "state.grip"]
-    chosen = replay.read(str(folder), replay.choices({"state": ["observation.state.grip", "action.grip"]}))
+    chosen = replay.read(str(folder), replay.hashable({"state": ["observation.state.grip", "action.grip"]}))
     assert np.array_equal(chosen.numbers(0)[1][:, 0], episodes[0]["state"][:, 7])
     assert np.array_equal(chosen.numbers(0)[0], episodes[0]["action"])
 

@@ -270,3 +270,14 @@ def test_an_update_waits_for_the_gpu_twice(recipe):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) == 2, [f"{wait.filename}:{wait.lineno}" for wait in waits]
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "dagger", "dsrl", "distill"])
+def test_the_algorithms_with_a_buffer_or_a_teacher_take_steps_and_resume(algorithm, robot, text, vla, tmp_path):
+    recipe = {"dsrl": vla("pi0"), "distill": text}.get(algorithm, robot)
+    more = [f"teacher.path={write_model(tmp_path / 'teacher', 'qwen2')}"] if algorithm == "distill" else ["smoke=true"]
+    for steps in (1, 2):
+        lines = train(
+            tmp_path / "run", recipe, f"algorithm={algorithm}", "placement=single", *more, f"run.steps={steps}"
+        )
+    assert lines[-1]["step"] == 2 and lines[-1]["grad_norm"] > 0
