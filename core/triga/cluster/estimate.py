@@ -77,7 +77,8 @@ def _engine_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes
         weights: float = bytes_per_element * size.trainable if bytes_per_element < 4 else 0
     else:
         weights = bytes_per_element * (size.trainable + size.frozen) / config.engine.tensor_parallel
-    weights += bytes_per_element * size.engine_only
+    if not plan.in_process:
+        weights += bytes_per_element * size.engine_only
     # A standalone engine pages its cache, and needs room for only one decision.
     decisions = 1 / config.engine.tensor_parallel if config.engine.standalone else _decisions_at_once(config, plan)
     cache = bytes_per_element * size.cache_per_decision * decisions
@@ -105,6 +106,8 @@ def _teacher_size(config: Config) -> Footprint | None:
 
 def _trainer_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes_per_element: int) -> _Needs:
     rank = builders.trainer(config).rank_memory(size, len(plan.by_role["trainer"]), bytes_per_element)
+    if plan.in_process:  # It then holds those too, for the engine.
+        rank = replace(rank, device=rank.device + bytes_per_element * size.engine_only)
     if config.algorithm.replays:
         rank = replace(rank, host=rank.host + config.replay.limit_gb * 1e9)
     if phase == "train":
@@ -186,7 +189,8 @@ def describe(config: Config, plan: Plan) -> str:
                 f"This assumes micro-batches of {trainer.planned_tokens} tokens{recomputed}. "
                 f"The trainer measures its GPU at start-up, and uses the rest to go faster. {advice}"
             )
-        sections.append([advice])
+        if config.algorithm.shards_policy:  # Otherwise little trains, and none of that would help.
+            sections.append([advice])
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
