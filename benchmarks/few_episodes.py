@@ -82,7 +82,8 @@ def pendulum(bench: Bench) -> dict[str, str]:
 
 def reach(bench: Bench) -> dict[str, str]:
     evaluation = ("env.max_steps=100", "eval.episodes=20")
-    figures = beside_sb3(bench, "reach", "eval/success", 0.9, "metaworld_sac_mlp", *evaluation, "run.eval_every=10")
+    settings = ("metaworld_sac_mlp", *evaluation, "run.eval_every=10", "run.steps=110")
+    figures = beside_sb3(bench, "reach", "eval/success", 0.9, *settings)
     ppo = bench.train("reach_ppo", "metaworld_ppo_mlp", *evaluation, "run.eval_every=2", "run.steps=20")
     return figures | {"PPO: steps to 0.9": steps_to(ppo, "eval/success", 0.9)}
 

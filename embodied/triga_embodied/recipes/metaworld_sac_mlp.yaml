@@ -8,4 +8,4 @@ replay: {start_decisions: 400}
 optim: {lr: 1e-3, minibatch_decisions: 128}
 trainer: {precision: float32}
 eval: {record: 2}
-run: {steps: 110, eval_every: 110, save_every: 20}
+run: {steps: 160, eval_every: 160, save_every: 20}
