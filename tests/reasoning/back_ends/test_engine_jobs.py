@@ -97,3 +97,19 @@ def test_vllm_serves_an_export_to_the_openai_client(text, tmp_path):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_a_teacher_scores_what_vllm_samples(text, tmp_path):
+    model = write_wide_model(tmp_path / "model")
+    distilling = ["algorithm=distill", f"policy.path={model}", f"teacher.path={model}", "data.max_prompt_tokens=32"]
+    run(
+        tmp_path / "run",
+        text,
+        *distilling,
+        *settings("vllm"),
+        "optim.lr=1e-3",
+        "algorithm.entropy_coef=1",
+        "run.eval_every=0",
+    )
+    first, second = metrics(tmp_path / "run")
+    assert abs(first["teacher_kl"]) < 1e-4 < abs(second["teacher_kl"]), "the student starts as the teacher, and moves"
