@@ -234,10 +234,9 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
         policy = Steered(flow, self.settings, spec, holds_flow=compute.device.type != "meta")
         if folder := _export_with_actor(self.settings):
             recorded = (exports.read_card(folder) or {})["policy"]
-            for key in (
-                key for key in (*STEERING_KEYS, "denoise_steps") if recorded[key] != getattr(self.settings, key)
-            ):
-                raise UserError(f"the actor in {folder} was trained with policy.{key}={recorded[key]}. Set that.")
+            for key in (*STEERING_KEYS, "denoise_steps"):
+                if recorded[key] != getattr(self.settings, key):
+                    raise UserError(f"the actor in {folder} was trained with policy.{key}={recorded[key]}. Set that.")
             store.fill(policy.tensors(), store.load(folder / _STEERING, "policy"))
         return policy
 

@@ -36,7 +36,7 @@ class ObservationEncoder(CriticEncoder):
         parts = [self.cameras[name](each / 255 - 0.5) for name, each in frames.items()]
         if self._vectors:
             parts.append(self.standardize(self._joined(inputs)))
-        return torch.cat(parts, 1) if parts[1:] else parts[0]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def adapt(self, inputs: Columns) -> None:
         if self._vectors:

@@ -65,10 +65,10 @@ class Display:
             **{f"eval/{name}/success": ".1%" for name in names if len(names) <= _MOST_IN_A_LINE},
             "bad_episodes": "d",
             "skipped_updates": "d",
-            **(
-                {} if metrics.keys() & {"logprob_gap", "alpha"} else {"loss/policy": ".3g"}
-            ),  # imitation's loss is its progress
         }
+        learns_by_imitation = not metrics.keys() & {"logprob_gap", "alpha"}
+        if learns_by_imitation:  # Only then does the loss show progress.
+            formats["loss/policy"] = ".3g"
         parts = [f"{key} {metrics[key]:{form}}" for key, form in formats.items() if metrics.get(key) is not None]
         if self._first < step < self._steps:
             left = (time.monotonic() - self._started) / (step - self._first) * (self._steps - step)

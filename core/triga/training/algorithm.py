@@ -127,7 +127,7 @@ class Algorithm(ABC):
 
     def state(self) -> dict[str, Tensor]:
         """Return the tensors of its networks and optimisers, by the names that a checkpoint has for them."""
-        tensors = self._network_tensors()
+        tensors: dict[str, Tensor] = {**dict(self.networks.named_parameters()), **dict(self.networks.named_buffers())}
         for name, optimizer in self.optimizers.items():
             tensors |= {f"optimizers/{name}/{key}": tensor for key, tensor in optimizer.state().items()}
         return tensors
@@ -137,9 +137,6 @@ class Algorithm(ABC):
             prefix = f"optimizers/{name}/"
             optimizer.allocate(key.removeprefix(prefix) for key in pieces if key.startswith(prefix))
         store.fill(self.state(), pieces)
-
-    def _network_tensors(self) -> dict[str, Tensor]:
-        return {**dict(self.networks.named_parameters()), **dict(self.networks.named_buffers())}
 
 
 def build(config: Config, learner: Learner) -> Algorithm:

@@ -28,7 +28,7 @@ def _fails(run: Run) -> bool:
     return _late(run.values("success")) < 0.5
 
 
-def _imitates(run: Run) -> bool:
+def _ignores_rewards(run: Run) -> bool:
     """Return whether the policy learns from demonstrations, labels or a teacher, and not from its rewards."""
     advantage = run.settings.get("algorithm.advantage")
     return advantage in ("imitate", "teacher") or run.settings.get("algorithm.name") == "dagger"
@@ -42,7 +42,8 @@ def _remedy(run: Run, group: str, kind: str, otherwise: str) -> str:
 
 def _no_answer(run: Run) -> str | None:
     unanswered = _late(run.values("no_answer"))
-    if unanswered < 0.5 or "grader" not in str(run.settings.get("reward.function") or "grader") or _imitates(run):
+    uses_grader = "grader" in str(run.settings.get("reward.function") or "grader")
+    if unanswered < 0.5 or not uses_grader or _ignores_rewards(run):
         return None
     remedy = _remedy(run, "env", "no answer", "Check reward.answer")
     more = " Many are cut off before they get there, so also raise rollout.max_new_tokens."
@@ -54,7 +55,7 @@ def _no_answer(run: Run) -> str | None:
 
 def _no_reward(run: Run) -> str | None:
     rewards = run.values("reward")
-    if len(rewards) < _FEWEST_STEPS or any(rewards[-max(_FEWEST_STEPS, len(rewards) // 2) :]) or _imitates(run):
+    if len(rewards) < _FEWEST_STEPS or any(rewards[-max(_FEWEST_STEPS, len(rewards) // 2) :]) or _ignores_rewards(run):
         return None
     if _late(run.values("success")) > 0.9:  # A reward that is a cost is rightly 0.
         return None
@@ -95,7 +96,7 @@ def _large_updates(run: Run) -> str | None:
 
 def _collapsing_entropy(run: Run) -> str | None:
     entropies = run.values("entropy")
-    if len(entropies) < _FEWEST_STEPS or not _fails(run) or _imitates(run):
+    if len(entropies) < _FEWEST_STEPS or not _fails(run) or _ignores_rewards(run):
         return None
     first, late = entropies[0], _late(entropies)
     if not (first - late > 1.5 if _has_densities(run) else late < 0.1 * first):
