@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# usage: bash tests/run.sh [slow|learn|simulators|vla|tuned|cluster|vllm|sglang|megatron|release|gpu] [pytest options]
+# usage: bash tests/run.sh [slow|learn|simulators|vla|lerobot|tuned|cluster|vllm|sglang|megatron|release|gpu] [pytest options]
 #
 # Installs what is missing, then lints, type-checks and tests.
 #   slow         instead runs the longer tests: faults, resuming, real simulators, Ray, and the manual's commands
 #   learn        instead trains the small recipes in full, and checks what they reach
 #   simulators   instead runs every LIBERO and MetaWorld task, and watches their memory
 #   vla          instead has each published VLA's tiny checkpoint learn, run its recipes and serve openpi's client
+#   lerobot      instead installs LeRobot in a venv of its own, and exchanges checkpoints and data sets with it
 #   tuned        instead holds every policy's tuned path to its plain one, with the real compiler
 #   cluster      instead tries every way to start and to fail on Ray
 #   vllm, sglang instead installs that engine in a venv of its own, and checks its log-probs, its runs and its learning
@@ -17,8 +18,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 suite=default
 if [[ $# -gt 0 && $1 != -* ]]; then suite=$1; shift; fi
-[[ $suite =~ ^(default|slow|learn|simulators|vla|tuned|cluster|vllm|sglang|megatron|release|gpu)$ ]] ||
-  { echo "error: there is no suite $suite. Choose from: default, slow, learn, simulators, vla, tuned, cluster, vllm, sglang, megatron, release, gpu." >&2; exit 2; }
+[[ $suite =~ ^(default|slow|learn|simulators|vla|lerobot|tuned|cluster|vllm|sglang|megatron|release|gpu)$ ]] ||
+  { echo "error: there is no suite $suite. Choose from: default, slow, learn, simulators, vla, lerobot, tuned, cluster, vllm, sglang, megatron, release, gpu." >&2; exit 2; }
 
 if [[ $suite =~ ^(vllm|sglang|megatron)$ ]]; then
   bash tests/install_engine.sh "$suite"
@@ -33,6 +34,14 @@ python tests/fetch_models.py
 python tests/fetch_assets.py
 
 [[ $suite != gpu ]] || { source requirements/venv.sh; make_venv .venv --editable '.[megatron]'; }
+if [[ $suite == lerobot ]]; then
+  source requirements/venv.sh
+  need_uv
+  # PYENV_VERSION lets uv find a Python 3.12 that pyenv holds.
+  PYENV_VERSION=3.12 uv venv --quiet --allow-existing --python 3.12 .venv-lerobot
+  uv pip install --quiet --python .venv-lerobot/bin/python 'lerobot[smolvla,pi,dataset]==0.6.1' sentencepiece protobuf
+fi
+[[ ! $suite =~ ^(vla|lerobot)$ ]] || python tests/fetch_models.py --smolvlm2
 in_parallel=(--numprocesses 2 --dist loadfile)
 if [[ $suite == slow ]]; then
   OMP_WAIT_POLICY=passive exec pytest -m "slow and not (tuned or simulators or vla or cluster)" "${in_parallel[@]}" "$@"

@@ -17,9 +17,10 @@ from triga_embodied.config import FlowMLPConfig, GaussianConfig, MLPConfig, OwnC
 from triga_embodied.misfits import warn_of_unused_steering
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla import footprint
-from triga_embodied.vla.checkpoints import files
-from triga_embodied.vla.config import FAMILIES, VLAConfig
+from triga_embodied.vla.checkpoints import files, lerobot
+from triga_embodied.vla.config import VLAConfig
 from triga_embodied.vla.conventions import with_recorded_conventions
+from triga_embodied.vla.families import FAMILIES
 from triga_envs import plugins
 from triga_envs.errors import UserError, suggest
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from triga.policy import Policy
     from triga.rollout.engine import Engine
     from triga_embodied.vla.base import VLA
+    from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
     from triga_envs import Spec
 
 GaussianSettings = TypeVar("GaussianSettings", bound=GaussianConfig)
@@ -173,14 +175,22 @@ class VLABuilder(RobotPolicyBuilder[VLAConfig]):
     def build(self, spec: Spec, compute: Compute) -> VLA:
         from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
 
-        settings = self.settings
-        checkpoint = Checkpoint(settings.path)
-        if not checkpoint.has(settings.signature_module):
-            fitting = " or ".join(family.name for family in FAMILIES if checkpoint.has(family.signature_module))
-            hint = f"Use a recipe for policy={fitting}." if fitting else f"It has no {settings.signature_module}."
-            raise UserError(f"policy.path={settings.path} is not a checkpoint of policy={settings.name}. {hint}")
-        settings = with_recorded_conventions(settings, checkpoint.folder, "instruction" in spec.shapes)
+        checkpoint = Checkpoint(self.settings.path)
+        self._check_family(checkpoint)
+        settings = with_recorded_conventions(self.settings, checkpoint.folder, spec.shapes)
         return resolve_name(settings.network)(settings, self.config, spec, checkpoint, compute)
+
+    def _check_family(self, checkpoint: Checkpoint) -> None:
+        settings = self.settings
+        if kind := lerobot.policy_type(checkpoint.folder):
+            fitting = [family.name for family in FAMILIES if family.name == kind]
+            reason = f"It is LeRobot's {kind}, which Triga does not have."
+        else:
+            fitting = [family.name for family in FAMILIES if any(map(checkpoint.has, family.signature_modules))]
+            reason = f"It has no {settings.signature_modules[0]}."
+        if settings.name not in fitting:
+            hint = f"Use a recipe for policy={' or '.join(fitting)}." if fitting else reason
+            raise UserError(f"policy.path={settings.path} is not a checkpoint of policy={settings.name}. {hint}")
 
     def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
         import torch
@@ -196,7 +206,8 @@ class VLABuilder(RobotPolicyBuilder[VLAConfig]):
         export.write(policy, trained, folder, getattr(torch, options.dtype))
         settings = replace(policy.settings, path=".", statistics="checkpoint", statistics_key=policy.robot.key)
         keys = ("name", "instruction", *settings.exported_keys, "path", *settings.sampling_keys)
-        return {key: policy.horizon if key == "horizon" else getattr(settings, key) for key in keys}
+        values = asdict(settings) | {"horizon": settings.action_horizon or policy.horizon}
+        return {key: values[key] for key in keys}
 
     def open_export(self, folder: Path, typed: Collection[str]) -> None:
         """Point `policy.path` at an export.

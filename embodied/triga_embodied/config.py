@@ -15,7 +15,7 @@ from triga.config.algorithm import Family
 from triga.config.schema import Count, one_of, within
 from triga_embodied.simulators import SIMULATORS
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
-from triga_embodied.vla.config import FAMILIES
+from triga_embodied.vla.families import FAMILIES
 
 
 @dataclass

@@ -21,6 +21,11 @@ def warn_of_unread_cameras(policy_name: str, spec: Spec, reads: Collection[str])
         )
 
 
+def warn_of_absent_cameras(path: str, names: Collection[str]) -> None:
+    if names:
+        _warn_once(f"{path} also has a place for {' and '.join(names)}. That stays empty, as it would in LeRobot.")
+
+
 def check_squashable(spec: Spec) -> None:
     """Refuse actions that are choices, and warn of those that tanh cannot span."""
     if any(spec.choices):

@@ -4,7 +4,6 @@ import json
 import pickle
 import re
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from common import ROOT, metrics, train
 from triga import cli, seeds
 from triga.rollout.schedule import training_episodes
 from triga_embodied.vla.robot import augmentation
-from triga_envs import Spec, machine
+from triga_envs import Spec
 from triga_envs.adapters import demonstrations
 from vlas import build, observations
 
@@ -164,16 +163,12 @@ pickle.dump((rows, data.meta.stats["action"]["mean"].tolist(), data.meta.names["
 """
 
 
-@pytest.mark.release
+@pytest.mark.lerobot
 @pytest.mark.parametrize("side", [32, 33])
 def test_lerobot_itself_reads_a_recording(side, tmp_path):
-    python = ROOT / ".venv-lerobot/bin/python"
-    subprocess.run(
-        [machine.uv(), "venv", "-q", "--allow-existing", "--python", sys.executable, python.parents[1]], check=True
-    )
-    subprocess.run([machine.uv(), "pip", "install", "-q", "--python", python, "lerobot==0.4.4"], check=True)
     folder = record(tmp_path / "data", *ARENA, *SEEING, f"env.kwargs.side={side}", "--expert", "--episodes", 3)
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    python = ROOT / ".venv-lerobot/bin/python"
     subprocess.run([python, "-c", READ_WITH_LEROBOT, folder, tmp_path / "read"], env=offline, check=True)
     rows, mean, names = pickle.loads((tmp_path / "read").read_bytes())
     steps = list(experts_steps(3, tasks=["near", "far"], cameras=2, upside_down=True, side=side))

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from triga import UserError, builders, cli
 from triga.config import recipes
-from triga_embodied.vla.robot import prompts
+from triga_embodied.vla.openvla import prompts
 from vlas import FAMILIES, L1, build, copy, observations, tiny
 
 UNUSED = r"featurizer\.(blocks\.(23|26)\.|norm|attn_pool)|expert\.lm_head|language_model\.(norm|layers\.17\.)"

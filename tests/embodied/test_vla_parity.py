@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from triga_embodied.vla.flow import noise as flow
 from triga_embodied.vla.openvla.model import from_bins, to_bins
-from triga_embodied.vla.pi0 import flow
 from triga_embodied.vla.robot import images
 from vlas import L1, build, copy, tiny, words
 

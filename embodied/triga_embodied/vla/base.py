@@ -1,7 +1,7 @@
 """What the families share: checking and loading a checkpoint, freezing, LoRA, and a decision's columns."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -23,9 +23,8 @@ from triga_embodied.misfits import warn_of_fresh_layers
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE, Checkpoint
 from triga_embodied.vla.config import VLAConfig
 from triga_embodied.vla.inputs import VLAInputs
-from triga_embodied.vla.nn.decoder import Layer
+from triga_embodied.vla.nn.block import blocks_in
 from triga_embodied.vla.nn.linear import Linear, ValueHead
-from triga_embodied.vla.nn.vision import SiglipBlock, TimmBlock
 from triga_embodied.vla.robot import prompts
 from triga_embodied.vla.robot.adapter import AUGMENTATION_KEYS, Robot
 from triga_envs import Spec
@@ -98,6 +97,13 @@ class VLA(Policy, Generic[Inputs]):
     def write_files(self, folder: Path) -> None:
         """Write all that the authors' loader reads, but for the weights."""
 
+    def weight_files(self, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, dict[str, str]]:
+        """Lay out the `tensors` of an export, which are on `meta`, and write any index of them into `folder`.
+
+        Return each file's name with its contents: the name that a tensor has there, and the name that it has here.
+        """
+        return {"model.safetensors": {name: name for name in tensors}}
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
@@ -110,7 +116,7 @@ class VLA(Policy, Generic[Inputs]):
         """Take the tuned path, on which the frozen blocks are compiled too."""
         self.compiler = compiler
         self._graphs = Graphs(compiler)
-        compile_blocks(_blocks_in(self), compiler)
+        compile_blocks(blocks_in(self), compiler)
 
     def free_graphs(self) -> None:
         self._graphs.clear()
@@ -148,10 +154,10 @@ class VLA(Policy, Generic[Inputs]):
 
     def blocks(self) -> Sequence[nn.Module]:
         frozen = {inner for module in self.frozen_modules() for inner in module.modules()}
-        return [block for block in _blocks_in(self) if block not in frozen]
+        return [block for block in blocks_in(self) if block not in frozen]
 
     def autocast_weights(self) -> set[nn.Parameter]:
-        return matrices_in(_blocks_in(self))
+        return matrices_in(blocks_in(self))
 
     def frozen_features(self, inputs: Columns) -> Columns:
         count = len(inputs["frames"])
@@ -166,7 +172,7 @@ class VLA(Policy, Generic[Inputs]):
         trained = set(self.blocks())
         update, frozen = torch.zeros(2, len(inputs["frames"]), dtype=torch.float64)
         for module, tokens in self.tokens_by_module(inputs):
-            for block in _blocks_in(module):
+            for block in blocks_in(module):
                 total = update if block in trained else frozen
                 total += tokens * flops_per_token(block.parameters(), backward=block in trained)
         return ModelFlops(update, frozen)
@@ -183,13 +189,16 @@ class VLA(Policy, Generic[Inputs]):
         last_bias = f"value_head.mlp.{2 * len(own) - 2}.bias" in like if own else last_bias
         return ValueHead([widths[0], *(own or widths[1:])], activation, last_bias)
 
-    def load(self, compute: Compute) -> None:
-        """Check the checkpoint against the network, choose what trains, and read the weights unless for `meta`."""
+    def load(self, compute: Compute, new_modules: Sequence[str] = ()) -> None:
+        """Check the checkpoint against the network, choose what trains, and read the weights unless for `meta`.
+
+        `new_modules` belong to the published network, but start from their initial weights and train whole.
+        """
         optional = (*RL_HEADS, *SEPARATE)
         built = {name: tensor for name, tensor in self.state_dict().items() if root(name) != "robot"}
         if self._run_settings.init_from:
             self._forget_unfit_heads({name: tensor for name, tensor in built.items() if root(name) in optional})
-        fresh = {module for module in optional if not self.checkpoint.has(module)}
+        fresh = {module for module in optional if not self.checkpoint.has(module)} | set(new_modules)
         used = {root(name) for name in built}
         shapes = {n: t.shape for n, t in self.checkpoint.like.items() if root(n) in used or root(n) not in optional}
         try:
@@ -269,10 +278,6 @@ class VLA(Policy, Generic[Inputs]):
         """Keep the tokens of the actions that run and of the dimensions that the robot has, end to end."""
         chunk, dims = self.robot.chunk, self.robot.action_dims
         return {name: column[:, :chunk, :dims].expand(-1, chunk, dims).flatten() for name, column in tokens.items()}
-
-
-def _blocks_in(module: nn.Module) -> list[nn.Module]:
-    return [inner for inner in module.modules() if isinstance(inner, TimmBlock | SiglipBlock | Layer)]
 
 
 def _first_rows(column: Column, count: int) -> Column:

@@ -1,4 +1,4 @@
-"""The settings of the published VLAs. Nothing here imports torch."""
+"""The settings that every family of published VLAs has. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -10,17 +10,15 @@ from typing import Annotated, Any, ClassVar
 from omegaconf import MISSING
 
 from triga.config import Config, PolicyConfig
-from triga.config.algorithm import Family
-from triga.config.schema import Count, Natural, OptionalCount, Positive, above, one_of, within
+from triga.config.schema import Natural, above, one_of, within
 from triga.run import exports
-from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla.checkpoints import files
+from triga_envs.adapters.cameras import observation_keys
 
 Freeze = Annotated[str, one_of("nothing", "vision", "backbone")]
-Resize = Annotated[str, one_of("jpeg_lanczos", "bicubic", "pillow", "pad")]
+Resize = Annotated[str, one_of("jpeg_lanczos", "bicubic", "pillow", "pad", "lerobot")]
 Normalize = Annotated[str, one_of("quantiles", "extremes", "std")]
 Cameras = Annotated[int, within(1, 3)]
-ValueFrom = Annotated[str, one_of("expert", "prefix", "padded_prefix")]
 
 
 @dataclass
@@ -34,21 +32,24 @@ class VLAConfig(PolicyConfig):
     """LoRA's alpha, which scales the adapters by alpha over the rank. Unset, it equals the rank."""
     freeze: Freeze = "nothing"
     """What does not train. `vision` is the vision towers. `backbone` is everything but OpenVLA's heads, or everything
-    but π0's action expert."""
+    but a flow policy's action expert and its projections."""
     instruction: str | None = None
     """A text that the policy gets in place of the environment's instruction."""
     conventions: Annotated[str, one_of("checkpoint", "config")] = "checkpoint"
-    """Where image and action conventions come from when `policy.path` is a Triga export: `checkpoint` uses those stored
-    in it, and `config` uses these settings."""
+    """Where image and action conventions come from when `policy.path` is a Triga export or a LeRobot checkpoint:
+    `checkpoint` uses those stored in it, and `config` uses these settings."""
 
     cameras: Cameras = 1
     """The number of cameras that the network reads: the main one first, and then the wrists'."""
+    camera_keys: list[str] | None = None
+    """The observations that the network reads as its cameras, in its own order, such as `[wrist_image, image]`. It
+    takes the place of `policy.cameras`."""
     rotate: bool = False
     """Whether the network sees frames turned by 180°. Otherwise it sees them upright, whichever way the simulator
     renders."""
     resize: Resize = "pillow"
     """How frames are resized. `jpeg_lanczos` is as OpenVLA's authors do on LIBERO, `bicubic` as RLinf does, `pillow` as
-    OpenVLA's processor does, and `pad` as openpi does."""
+    OpenVLA's processor does, `pad` as openpi does, and `lerobot` as LeRobot does."""
     crop: Annotated[float, within(0.1, 1)] = 1.0
     """The share of each frame's area that is kept, at its centre."""
     augment: Annotated[str, one_of("none", "openvla", "openpi")] = "none"
@@ -76,10 +77,12 @@ class VLAConfig(PolicyConfig):
     builder = "triga_embodied.builders:VLABuilder"
     network: ClassVar[str]
     """`module:Class` of the family's `VLA`."""
+    outline: ClassVar[str]
+    """`module:function` that gives the family's `footprint.Outline`, from its settings and the run's."""
     sampling_keys: ClassVar[tuple[str, ...]] = ()
     """The settings that an export records for serving, and that a recipe which starts from it chooses afresh."""
     exported_keys: ClassVar[tuple[str, ...]] = (
-        *("cameras", "rotate", "resize", "crop", "statistics", "statistics_key"),
+        *("cameras", "camera_keys", "rotate", "resize", "crop", "statistics", "statistics_key"),
         *("normalize", "delta_dims", "action_dims", "state_dims", "gripper"),
     )
     """The conventions: settings that the weights were trained with, and that an export records."""
@@ -93,13 +96,17 @@ class VLAConfig(PolicyConfig):
     """A number that is added to each range of the statistics, so that none is zero."""
     pads_actions: ClassVar[bool] = False
     """Whether the network pads state and actions to a size of its own."""
-    signature_module: ClassVar[str] = "vision_backbone"
-    """A module that this family's checkpoints have, by which they are recognised."""
+    signature_modules: ClassVar[tuple[str, ...]]
+    """The modules by which this family's checkpoints are recognised. Any one of them is enough."""
 
     @property
     def action_horizon(self) -> int | None:
         """The number of actions that one pass predicts. None stands for `env.chunk`."""
         return getattr(self, "horizon", 1)
+
+    @property
+    def observed_cameras(self) -> list[str]:
+        return list(self.camera_keys or observation_keys(self.cameras))
 
     @property
     def uses_state(self) -> bool:
@@ -126,6 +133,10 @@ class VLAConfig(PolicyConfig):
             yield f"policy.statistics={self.statistics} is not a file, nor one of: checkpoint, fit, unit."
         if {"", ".."} & set((self.statistics_key or "none").split("/")):
             yield f"policy.statistics_key={self.statistics_key} is not a name. A file goes in policy.statistics."
+        if self.camera_keys is not None and not (
+            self.camera_keys and all(k.endswith("image") for k in self.camera_keys)
+        ):
+            yield f"policy.camera_keys={self.camera_keys} must list cameras, such as [wrist_image, image]."
         for key in ("action_dims", "state_dims"):
             if (dims := getattr(self, key)) is not None and (len(set(dims)) < max(1, len(dims)) or min(dims) < 0):
                 yield f"policy.{key}={dims} must list different dimensions, counted from 0."
@@ -142,137 +153,3 @@ class VLAConfig(PolicyConfig):
 
     def _is_export(self) -> bool:
         return self.conventions == "checkpoint" and Path(files.parts(self.path)[0], exports.CARD).expanduser().exists()
-
-
-@dataclass
-class OpenVLAConfig(VLAConfig):
-    name: str = "openvla"
-
-    network = "triga_embodied.vla.openvla.model:OpenVLA"
-
-    def validate(self, config: Config) -> Iterator[str]:
-        yield from super().validate(config)
-        if getattr(config.env, "chunk", 1) > 1:
-            yield "policy=openvla predicts one action at a time. Set env.chunk=1."
-
-
-@dataclass
-class OFTConfig(VLAConfig):
-    name: str = "openvla_oft"
-    horizon: OptionalCount = None
-    """The number of actions that one pass predicts, of which the first `env.chunk` run. Unset, it equals
-    `env.chunk`."""
-    head: Annotated[str, one_of("discrete", "l1")] = "discrete"
-    """OFT's action head: `discrete` picks among action tokens, and `l1` is the regression head."""
-    proprio: bool = False
-    """Whether the network gets a token for the robot's state."""
-    stop_token: bool = True
-    """Whether the sequence ends with a stop token, as OFT's authors have it. RLinf's LIBERO and ManiSkill recipes leave
-    it out."""
-    log_std: Annotated[float, within(-10, 3)] = -2.5
-    """The logarithm of the standard deviation, in normalised units, that RL starts with for its Gaussian around the L1
-    head."""
-
-    network = "triga_embodied.vla.openvla.oft:OFT"
-    exported_keys: ClassVar[tuple[str, ...]] = (*VLAConfig.exported_keys, "horizon", "head", "proprio", "stop_token")
-
-    @property
-    def uses_state(self) -> bool:
-        return self.proprio
-
-    def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
-        yield from super().unused_keys(config)
-        if self.head != "l1" and not self._is_export():
-            yield "policy.log_std", f"policy.head={self.head}"
-
-
-@dataclass
-class Pi0Config(SteerableConfig, VLAConfig):
-    name: str = "pi0"
-    freeze: Freeze = "backbone"
-    cameras: Cameras = 2
-    resize: Resize = "pad"
-    normalize: Normalize = "std"
-    tokenizer: str | None = None
-    """The prompt's tokenizer, as a file, a folder or a hub name. Unset, it is the checkpoint's own, or else
-    PaliGemma's, as openpi finds it."""
-    horizon: Count = 50
-    """The number of actions that one pass predicts, of which the first `env.chunk` run."""
-    denoise_steps: Count = 10
-    """The number of denoising steps that turn noise into a chunk of actions."""
-    noise: Annotated[str, one_of("flow_sde", "flow_noise")] = "flow_sde"
-    """How RL explores: `flow_sde` adds noise of a fixed level in one denoising step, and `flow_noise` adds learned
-    noise in every step. `rollout.temperature` scales either."""
-    noise_level: Positive = 0.5
-    """The level of the noise that `policy.noise=flow_sde` adds."""
-    min_std: Positive = 0.08
-    """The least standard deviation of the noise that `policy.noise=flow_noise` learns, unless the checkpoint has its
-    own bounds."""
-    max_std: Positive = 0.16
-    """The greatest standard deviation of the noise that `policy.noise=flow_noise` learns, unless the checkpoint has its
-    own bounds."""
-    value_from: ValueFrom = "expert"
-    """What the critic reads: the action expert's states, or the mean of the image and text prefix. `padded_prefix` also
-    averages over the padding, as a value head that RLinf trained for π0.5 expects."""
-
-    network = "triga_embodied.vla.pi0.model:Pi0"
-    flow_builder = VLAConfig.builder
-    trained_by: ClassVar[tuple[Family, ...]] = (*VLAConfig.trained_by, "dsrl")
-    sampling_keys = ("denoise_steps", "noise", "noise_level")
-    exported_keys: ClassVar[tuple[str, ...]] = (*VLAConfig.exported_keys, "horizon", "value_from")
-    eps: ClassVar[float] = 1e-6
-    pads_actions: ClassVar[bool] = True
-    signature_module: ClassVar[str] = "state_proj"
-    max_prompt_tokens: ClassVar[int] = 48
-    """The most tokens in a prompt."""
-
-    @property
-    def uses_state(self) -> bool:
-        return True
-
-    @property
-    def inherited_keys(self) -> tuple[str, ...]:
-        return (*super().inherited_keys, *STEERING_KEYS)
-
-    def frozen(self) -> Pi0Config:
-        return replace(self, lora_rank=0, noise="flow_sde")
-
-    def validate(self, config: Config) -> Iterator[str]:
-        yield from super().validate(config)
-        yield from self.validate_steering(config)
-        if self.min_std > self.max_std:
-            yield f"policy.min_std={self.min_std} is more than policy.max_std={self.max_std}."
-
-    def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
-        yield from super().unused_keys(config)
-        yield from self.unused_steering_keys(config)
-        if self.steers(config):
-            unused = ("lora_rank", "freeze", "noise", "noise_level", "min_std", "max_std")
-            yield from ((f"policy.{key}", "algorithm=dsrl") for key in unused)
-            return
-        learned = ("policy.min_std", "policy.max_std", "algorithm.entropy_coef")
-        for key in learned if self.noise == "flow_sde" else ("policy.noise_level",):
-            yield key, f"policy.noise={self.noise}"
-
-    def paths(self) -> dict[str, str | None]:
-        return super().paths() | {"policy.tokenizer": self.tokenizer}
-
-
-@dataclass
-class Pi05Config(Pi0Config):
-    name: str = "pi05"
-    normalize: Normalize = "quantiles"
-    value_from: ValueFrom = "prefix"
-    state_in_prompt: bool = True
-    """Whether the robot's state is written into the prompt. Without that, the network does not see the state."""
-
-    exported_keys: ClassVar[tuple[str, ...]] = (*Pi0Config.exported_keys, "state_in_prompt")
-    signature_module: ClassVar[str] = "time_mlp_in"
-    max_prompt_tokens: ClassVar[int] = 200
-
-    @property
-    def uses_state(self) -> bool:
-        return self.state_in_prompt
-
-
-FAMILIES = (OpenVLAConfig, OFTConfig, Pi0Config, Pi05Config)

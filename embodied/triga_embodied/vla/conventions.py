@@ -1,6 +1,7 @@
-"""The image and action conventions that an export records, which hold over those of a recipe."""
+"""The image and action conventions that an export or a LeRobot checkpoint records, which hold over a recipe's."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,32 +12,83 @@ from omegaconf.errors import OmegaConfBaseException
 from triga.config.overrides import literal
 from triga.config.schema import validate_values
 from triga.run import exports
+from triga_embodied.misfits import warn_of_absent_cameras
+from triga_embodied.vla.checkpoints import lerobot
 from triga_embodied.vla.config import VLAConfig
+from triga_envs.adapters.cameras import in_reading_order, observation_keys
 from triga_envs.errors import UserError, first_line
 
 log = logging.getLogger("triga.vla")
 
+_MOST_NUMBERED_CAMERAS = 3
+"""The most that `policy.cameras` can count."""
 
-def with_recorded_conventions(settings: VLAConfig, folder: Path, env_has_instruction: bool = True) -> VLAConfig:
-    """Return the settings with those of the export in `folder`. Its instruction is taken only if there is no other."""
-    card = exports.read_card(folder) if settings.conventions == "checkpoint" else None
-    if card is None:
+
+def with_recorded_conventions(
+    settings: VLAConfig, folder: Path, observations: Collection[str] | None = None
+) -> VLAConfig:
+    """Return the settings with those that `folder` records. `observations` are the environment's keys, if known."""
+    if settings.conventions != "checkpoint":
         return settings
-    if (name := card["policy"].get("name")) != settings.name:
+    if card := exports.read_card(folder):
+        return _overlaid(settings, _of_export(settings, card["policy"], observations), folder / exports.CARD)
+    if lerobot.policy_type(folder) == settings.name and (files := lerobot.LeRobotFiles.read(folder)):
+        return _overlaid(settings, _of_lerobot(settings, files, observations), folder / "config.json")
+    return settings
+
+
+def _of_export(settings: VLAConfig, stored: dict[str, Any], observations: Collection[str] | None) -> dict[str, Any]:
+    """Return an export's conventions. Its instruction is taken only if there is no other."""
+    if (name := stored.get("name")) != settings.name:
         raise UserError(
             f"policy.path={settings.path} is an export of policy={name}, and not of policy={settings.name}. "
             "To read its weights all the same, set policy.conventions=config."
         )
     keys = list(settings.exported_keys)
-    if settings.instruction is None and not env_has_instruction:
+    if settings.instruction is None and observations is not None and "instruction" not in observations:
         keys.append("instruction")
-    recorded = {key: card["policy"][key] for key in keys if key in card["policy"]}
+    recorded = {key: stored[key] for key in keys if key in stored}
+    _warn_of_overruled(settings, recorded)
+    return recorded
+
+
+def _of_lerobot(
+    settings: VLAConfig, files: lerobot.LeRobotFiles, observations: Collection[str] | None
+) -> dict[str, Any]:
+    """Return a LeRobot checkpoint's conventions. Its cameras and denoising steps give way to any that are set."""
+    recorded = {key: value for key, value in files.conventions().items() if hasattr(settings, key)}
+    defaults = type(settings)
+    _warn_of_overruled(
+        settings, {key: recorded[key] for key in recorded if getattr(settings, key) != getattr(defaults, key)}
+    )
+    if getattr(settings, "denoise_steps", None) == getattr(defaults, "denoise_steps", 0):
+        recorded["denoise_steps"] = files.config.get(files.denoise_steps_key)
+    if settings.camera_keys:
+        return recorded
+
+    offered = observation_keys(_MOST_NUMBERED_CAMERAS) if observations is None else in_reading_order(observations)
+    if settings.cameras != defaults.cameras:
+        offered = offered[: settings.cameras]
+    matched = files.match_cameras(offered)
+    keys = [key for key in matched.values() if key]
+    if observations is not None and keys:
+        warn_of_absent_cameras(settings.path, [name for name, key in matched.items() if key is None])
+    if keys == observation_keys(min(len(keys), _MOST_NUMBERED_CAMERAS)):
+        return recorded | {"cameras": max(1, len(keys))}
+    return recorded | {"camera_keys": keys}
+
+
+def _overlaid(settings: VLAConfig, recorded: dict[str, Any], source: Path) -> VLAConfig:
     try:
         merged: Any = OmegaConf.to_object(OmegaConf.merge(type(settings), literal(asdict(settings) | recorded)))
     except OmegaConfBaseException as error:
-        raise UserError(f"{folder / exports.CARD} is damaged: {first_line(error)}.") from None
+        raise UserError(f"{source} is damaged: {first_line(error)}.") from None
     if fault := next(validate_values(merged, "policy."), None):
-        raise UserError(f"{folder / exports.CARD} is damaged: {fault}")
+        raise UserError(f"{source} is damaged: {fault}")
+    return merged
+
+
+def _warn_of_overruled(settings: VLAConfig, recorded: dict[str, Any]) -> None:
     overruled = [
         f"policy.{key}={value} (not {mine})"
         for key, value in recorded.items()
@@ -44,4 +96,3 @@ def with_recorded_conventions(settings: VLAConfig, folder: Path, env_has_instruc
     ]
     if overruled:
         log.warning(f"{settings.path} brings its own {', '.join(overruled)}. policy.conventions=config ignores them.")
-    return merged

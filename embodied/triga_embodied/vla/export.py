@@ -1,6 +1,6 @@
 """Writing a trained policy in the layout that its authors' loader reads, with adapters merged."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -9,14 +9,10 @@ from torch import Tensor
 
 from triga import UserError
 from triga.training import store
-from triga.weights import buckets, check_fit
+from triga.weights import check_fit
 from triga_embodied.vla.base import RL_HEADS, VLA, root
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE
-from triga_embodied.vla.checkpoints.files import write_json
 from triga_embodied.vla.nn.linear import merge
-from triga_embodied.vla.openvla.model import OpenVLA
-
-_SHARD_BYTES = 5 * 10**9
 
 
 def write(policy: VLA, trained: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
@@ -36,24 +32,22 @@ def write(policy: VLA, trained: Mapping[str, Tensor], folder: Path, dtype: torch
 
     policy.write_files(folder)
     network = {name: stored(name, like) for name, like in policy.layout.items()}
-    if isinstance(policy, OpenVLA):
-        shards = list(buckets(network.items(), _SHARD_BYTES))
-        files = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-        places = {name: file for file, shard in files.items() for name in shard}
-        index = {"metadata": {"total_size": sum(like.nbytes for like in network.values())}, "weight_map": places}
-        write_json(folder / "model.safetensors.index.json", index)
-    else:
-        files = {"model.safetensors": network}
+    for file, contents in policy.weight_files(network, folder).items():
+        _write_renamed(folder / file, contents, network, value)
     held = {name: tensor for name, tensor in policy.state_dict().items() if ".lora_" not in name}
     if heads := {name: tensor for name, tensor in held.items() if root(name) in RL_HEADS}:
-        files["rl_heads.safetensors"] = heads
-    for file, tensors in files.items():
-        store.write(folder / file, tensors, value)
+        store.write(folder / "rl_heads.safetensors", heads, value)
     for module in SEPARATE:
         names = [name for name in held if root(name) == module]
         tensors = {name.partition(".")[2]: value(name).to(stored(name, held[name]).dtype, copy=True) for name in names}
         if tensors:
             torch.save(tensors, folder / f"{module}--latest_checkpoint.pt")
+
+
+def _write_renamed(
+    file: Path, names: Mapping[str, str], tensors: Mapping[str, Tensor], value: Callable[[str], Tensor]
+) -> None:
+    store.write(file, {theirs: tensors[ours] for theirs, ours in names.items()}, lambda theirs: value(names[theirs]))
 
 
 def _value(policy: VLA, trained: Mapping[str, Tensor], name: str) -> Tensor:

@@ -13,7 +13,7 @@ class VLAInputs:
     """Each field has a row for each decision, and is a column of the batch. A family adds fields for its actions."""
 
     frames: Tensor
-    """[decisions, cameras, 224, 224, 3] bytes, already resized."""
+    """[decisions, cameras, height, width, 3] bytes, as `Robot.frames` gives them."""
     prompt: Ragged | Padded
     """The prompt's token ids. They are padded only on their way into a CUDA graph."""
     state: Tensor | None = None

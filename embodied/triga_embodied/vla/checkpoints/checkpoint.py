@@ -3,7 +3,7 @@
 import logging
 import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from triga import UserError
-from triga_embodied.vla.checkpoints import files
+from triga_embodied.vla.checkpoints import files, lerobot
 from triga_embodied.vla.nn.linear import merge
 
 log = logging.getLogger("triga.vla")
@@ -53,6 +53,8 @@ class Checkpoint:
             raise UserError(f"policy.path={path} has a diffusion head, which is not supported.")
         for adapter in adapters:
             self._adapt(files.fetch(adapter))
+        if lerobot.policy_type(self.folder):
+            self.rename(lambda name: name.removeprefix("model."))
         if not adapters and (self.folder / "lora_adapter/adapter_config.json").exists():
             log.warning(
                 f"{path} has a lora_adapter folder, which is not applied: OFT's authors have merged theirs. If this "
@@ -71,7 +73,13 @@ class Checkpoint:
 
     def forget(self, module: str) -> None:
         """Go on as if the checkpoint did not have this module."""
-        self.like = {name: like for name, like in self.like.items() if name.partition(".")[0] != module}
+        self.like = {name: like for name, like in self.like.items() if not f"{name}.".startswith(f"{module}.")}
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        """Go on as if every tensor were stored under another name."""
+        self.like = {new_name(name): like for name, like in self.like.items()}
+        self._places = {new_name(name): place for name, place in self._places.items()}
+        self._adapted = {new_name(name): adapter for name, adapter in self._adapted.items()}
 
     def is_adapted(self, name: str) -> bool:
         return name in self._adapted
@@ -88,11 +96,15 @@ class Checkpoint:
     def _shards(self) -> list[Path]:
         index = files.read_json(self.folder / "model.safetensors.index.json", optional=True)
         listed = {self.folder / Path(name).name for name in index.get("weight_map", {}).values()}
-        shards = sorted(listed | set(self.folder.glob("*.safetensors")) - {self.folder / "adapter_model.safetensors"})
+        found = {file for file in self.folder.glob("*.safetensors") if not lerobot.is_statistics_file(file)}
+        shards = sorted(listed | found - {self.folder / "adapter_model.safetensors"})
         if shards:
             return shards
         if (self.folder / "adapter_config.json").exists():
             raise UserError(f"policy.path={self.path} is only an adapter. Write policy.path=BASE+{self.path}.")
+        for inner in (self.folder / "pretrained_model", self.folder / "checkpoints/last/pretrained_model"):
+            if inner.is_dir():
+                raise UserError(f"policy.path={self.path} is a folder of `lerobot-train`. Set policy.path={inner}.")
         run = (self.folder / "run.json").exists()
         hint = f" It is a run: `triga export {self.path} --to DIR` makes a checkpoint of it." if run else ""
         raise UserError(f"policy.path={self.path} holds no .safetensors file.{hint}")

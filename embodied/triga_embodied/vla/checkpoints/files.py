@@ -75,5 +75,10 @@ def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
     return contents
 
 
+def local_config(path: str) -> dict[str, Any]:
+    """Return the config.json of `policy.path` if that is a folder, and nothing if it would have to be fetched."""
+    return read_json(Path(parts(path)[0]).expanduser() / "config.json", optional=True)
+
+
 def write_json(file: Path, contents: Mapping[str, Any]) -> None:
     file.write_text(json.dumps(contents, indent=2) + "\n", "utf-8")

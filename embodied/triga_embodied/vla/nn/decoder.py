@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, pad, rms_norm, scaled_dot_product_attention, silu
 
+from triga_embodied.vla.nn.block import Block
 from triga_embodied.vla.nn.linear import Linear, container
 from triga_embodied.vla.sizes import DecoderSizes
 
@@ -18,6 +19,11 @@ class KVCache(NamedTuple):
     """[rows, tokens]: false at padding. It is None if there is none."""
     layers: Sequence[Tensor]
     """For each layer, keys and values: [rows, tokens, 2, kv heads, head size]."""
+
+    @property
+    def lengths(self) -> Tensor:
+        """[rows, 1]: the number of valid tokens in each row."""
+        return (_all_valid(self.layers[0]) if self.valid is None else self.valid).sum(1, keepdim=True)
 
     def with_room(self, count: int) -> "KVCache":
         """Return a copy with `count` empty places at its end, for `Decoder.step` to fill."""
@@ -53,7 +59,7 @@ class Norm(nn.Module):
         if kind == "adaptive":
             self.dense = Linear(size.width, 3 * size.width)
         else:
-            self.weight = nn.Parameter(torch.empty(size.width))
+            self.weight = nn.Parameter(torch.zeros(size.width) if kind == "gemma" else torch.ones(size.width))
 
     def forward(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor | None]:
         x = rms_norm(x, x.shape[-1:], eps=self._eps)
@@ -64,7 +70,7 @@ class Norm(nn.Module):
         return x * (1 + scale) + shift, gate
 
 
-class Layer(nn.Module):
+class Layer(Block):
     def __init__(self, size: DecoderSizes, kind: str) -> None:
         super().__init__()
         self._size, self._llama, width = size, kind == "llama", size.width
@@ -90,17 +96,30 @@ class Layer(nn.Module):
         if past is not None:
             seen = torch.cat([past, new], 1) if options.slot is None else past.index_copy_(1, options.slot, new)
             keys, values = seen.unbind(2)
-        rope_cos_sin = options.rope_cos_sin
+        return self.attend_and_mix(x, normed, keys, values, options, gate, condition), cache
+
+    def attend_and_mix(
+        self,
+        x: Tensor,
+        normed: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        options: AttentionOptions,
+        gate: Tensor | None = None,
+        condition: Tensor | None = None,
+    ) -> Tensor:
+        """Run the rest of the layer, given the [rows, tokens, kv heads, head size] keys and values to attend to."""
+        attention, rope_cos_sin = self.self_attn, options.rope_cos_sin
         if options.last_tokens is not None:
             x, normed = x[:, -options.last_tokens :], normed[:, -options.last_tokens :]
             rope_cos_sin = rope_cos_sin[:, :, -options.last_tokens :]
-        queries = _rotate(attention.q_proj(normed).unflatten(-1, (size.heads, -1)), rope_cos_sin)
+        queries = _rotate(attention.q_proj(normed).unflatten(-1, (self._size.heads, -1)), rope_cos_sin)
         attended = _attend(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), options)
         x = _add(x, attention.o_proj(attended.transpose(1, 2).flatten(2)), gate)
         normed, gate = self.post_attention_layernorm(x, condition)
         activated = self.mlp.gate_proj(normed)
         activated = silu(activated) if self._llama else gelu(activated, approximate="tanh")
-        return _add(x, self.mlp.down_proj(activated * self.mlp.up_proj(normed)), gate), cache
+        return _add(x, self.mlp.down_proj(activated * self.mlp.up_proj(normed)), gate)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
@@ -171,7 +190,7 @@ class Decoder(nn.Module):
         seen = _all_valid(x) if valid is None else valid
         if past is not None:
             seen = torch.cat([_all_valid(past.layers[0]) if past.valid is None else past.valid, seen], 1)
-        rope_cos_sin = self._rope_cos_sin(seen.cumsum(1)[:, -count:] - 1)
+        rope_cos_sin = rotary_embedding(self._size, seen.cumsum(1)[:, -count:] - 1)
         if causal:
             attention_mask = torch.ones(count, count, dtype=torch.bool, device=x.device).tril()
 
@@ -204,7 +223,7 @@ class Decoder(nn.Module):
         """Write one more token, [rows, 1, width], into the empty place `slot` of a context, and return its state."""
         assert context.valid is not None
         context.valid[:, slot].fill_(True)
-        rope_cos_sin = self._rope_cos_sin(context.valid.sum(1, keepdim=True) - 1)
+        rope_cos_sin = rotary_embedding(self._size, context.valid.sum(1, keepdim=True) - 1)
         options = AttentionOptions(
             rope_cos_sin, context.valid[:, None, None], slot=torch.full((1,), slot, device=x.device)
         )
@@ -213,7 +232,9 @@ class Decoder(nn.Module):
             x, _ = layer(x, options, past, None)
         return self.norm(x, None)[0]
 
-    def _rope_cos_sin(self, positions: Tensor) -> Tensor:
-        exponents = torch.arange(0, self._size.head_dim, 2, device=positions.device) / self._size.head_dim
-        angles = positions[:, :, None, None] * (1 / self._size.theta**exponents)
-        return torch.stack([angles.cos(), angles.sin()])
+
+def rotary_embedding(size: DecoderSizes, positions: Tensor) -> Tensor:
+    """Turn [rows, tokens] positions into the `rope_cos_sin` of `AttentionOptions`."""
+    exponents = torch.arange(0, size.head_dim, 2, device=positions.device) / size.head_dim
+    angles = positions[:, :, None, None] * (1 / size.theta**exponents)
+    return torch.stack([angles.cos(), angles.sin()])

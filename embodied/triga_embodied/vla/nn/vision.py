@@ -1,4 +1,4 @@
-"""The vision transformer that all four families use, under timm's names for OpenVLA and transformers' for π0."""
+"""The vision transformer that every family uses, under timm's names or under transformers'."""
 
 from typing import Any
 
@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from triga_embodied.vla.nn.block import Block
 from triga_embodied.vla.nn.linear import Linear, Projector, container
-from triga_embodied.vla.sizes import PATCH, PATCHES, VisionSizes
+from triga_embodied.vla.sizes import PATCH, PATCHES, SIDE, VisionSizes
 
 
-def patches(pixels: Tensor) -> Tensor:
-    """Cut [images, height, width, 3] into [images, patches, 3 x 14 x 14], row by row."""
-    return pixels.unfold(1, PATCH, PATCH).unfold(2, PATCH, PATCH).flatten(3).flatten(1, 2)
+def patches(pixels: Tensor, patch: int = PATCH) -> Tensor:
+    """Cut [images, height, width, 3] into [images, patches, 3 x patch x patch], row by row."""
+    return pixels.unfold(1, patch, patch).unfold(2, patch, patch).flatten(3).flatten(1, 2)
 
 
 def _attend(heads: int, *projections: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def _norm(size: VisionSizes) -> nn.LayerNorm:
     return nn.LayerNorm(size.width, eps=1e-6)
 
 
-class TimmBlock(nn.Module):
+class TimmBlock(Block):
     def __init__(self, size: VisionSizes, scaled: bool) -> None:
         super().__init__()
         self._heads, self.norm1, self.norm2 = size.heads, _norm(size), _norm(size)
@@ -67,7 +68,7 @@ class TimmTower(nn.Module):
         return x[:, -PATCHES:]
 
 
-class SiglipBlock(nn.Module):
+class SiglipBlock(Block):
     def __init__(self, size: VisionSizes) -> None:
         super().__init__()
         self._heads, self.layer_norm1, self.layer_norm2 = size.heads, _norm(size), _norm(size)
@@ -83,19 +84,33 @@ class SiglipBlock(nn.Module):
 
 
 class SiglipTower(nn.Module):
-    """The SigLIP vision tower with all its blocks, as π0 runs it."""
+    """The SigLIP vision tower with all its blocks. It was trained on frames of `side` pixels."""
 
-    def __init__(self, size: VisionSizes) -> None:
+    def __init__(self, size: VisionSizes, side: int = SIDE, patch: int = PATCH) -> None:
         super().__init__()
-        positions = container(weight=torch.empty(PATCHES, size.width))
+        self._patch, self._grid = patch, side // patch
+        positions = container(weight=torch.empty(self._grid**2, size.width))
         self.embeddings: Any = container(
-            patch_embedding=Linear((3, PATCH, PATCH), size.width), position_embedding=positions
+            patch_embedding=Linear((3, patch, patch), size.width), position_embedding=positions
         )
         self.encoder: Any = container(layers=nn.ModuleList(SiglipBlock(size) for _ in range(size.depth)))
         self.post_layernorm = _norm(size)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = self.embeddings.patch_embedding(patches(pixels)).float() + self.embeddings.position_embedding.weight
+        x = self.embeddings.patch_embedding(patches(pixels, self._patch)).float()
+        x = x + self._positions(pixels.shape[1] // self._patch)
         for block in self.encoder.layers:
             x = block(x)
         return self.post_layernorm(x)
+
+    def _positions(self, grid: int) -> Tensor:
+        """Return the position embeddings for `grid` patches a side.
+
+        On a grid of another size, a patch takes the embedding of the place where it begins. With 32 places a side and
+        16 patches, those are the rows and columns 0, 2, 4 and so on.
+        """
+        weight = self.embeddings.position_embedding.weight
+        if grid == self._grid:
+            return weight
+        places = torch.arange(grid, device=weight.device) * self._grid // grid
+        return weight[(places[:, None] * self._grid + places).flatten()]

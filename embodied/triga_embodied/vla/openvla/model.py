@@ -1,7 +1,7 @@
 """OpenVLA: two vision towers and a Llama, which spells out an action a token at a time."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from triga import UserError, seeds
 from triga.config import Config
 from triga.device import Compute
 from triga.ragged import Columns, Ragged
-from triga_embodied.vla import sizes
+from triga.weights import buckets
 from triga_embodied.vla.base import VLA
 from triga_embodied.vla.checkpoints import files, statistics
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
@@ -24,8 +24,13 @@ from triga_embodied.vla.inputs import VLAInputs
 from triga_embodied.vla.nn.decoder import Decoder
 from triga_embodied.vla.nn.linear import Float32Linear, Projector, container
 from triga_embodied.vla.nn.vision import TimmTower
+from triga_embodied.vla.openvla import sizes
+from triga_embodied.vla.openvla.prompts import LLAMA_START, LlamaPrompts
 from triga_embodied.vla.robot import prompts
+from triga_embodied.vla.sizes import PATCHES
 from triga_envs import Spec
+
+_SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,10 @@ class OpenVLA(VLA[OpenVLAInputs]):
         self, settings: VLAConfig, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
     ) -> None:
         super().__init__(settings, config, spec, checkpoint)
-        size = sizes.openvla(files.read_json(checkpoint.folder / "config.json"))
+        size = sizes.read(files.read_json(checkpoint.folder / "config.json"))
         self.width, self.action_ids = size.llama.width, size.action_ids
         self.bins, joined = size.action_ids.stop - size.action_ids.start, size.dino.width + size.siglip.width
-        self.prompt = prompts.LlamaPrompts(checkpoint.folder)
+        self.prompt = LlamaPrompts(checkpoint.folder)
         self.register_buffer(
             "pixel_statistics", _pixel_statistics(checkpoint.folder / "preprocessor_config.json"), persistent=False
         )
@@ -90,7 +95,7 @@ class OpenVLA(VLA[OpenVLAInputs]):
         return {"nothing": [], "vision": backbone[:1], "backbone": backbone}[self.settings.freeze]
 
     def cost(self, inputs: Columns) -> Tensor:
-        patches, action_tokens = sizes.PATCHES * self.settings.cameras, self.horizon * self.robot.action_dims
+        patches, action_tokens = PATCHES * len(self.robot.cameras), self.horizon * self.robot.action_dims
         return inputs["prompt"].lengths + patches + action_tokens
 
     def observe(self, obs: Columns) -> Columns:
@@ -101,7 +106,7 @@ class OpenVLA(VLA[OpenVLAInputs]):
         return prompts.pad(prompt, device, left=True, multiple=self.prompt_multiple)
 
     def tokens_by_module(self, inputs: Columns) -> Iterator[tuple[nn.Module, Tensor | int]]:
-        yield self.vision_backbone, sizes.PATCHES * self.settings.cameras
+        yield self.vision_backbone, PATCHES * len(self.robot.cameras)
         yield self.language_model.model, self.cost(inputs).cpu()
 
     def imitation_columns(self, targets: Tensor) -> Columns:
@@ -179,7 +184,7 @@ class OpenVLA(VLA[OpenVLAInputs]):
         together.
         """
         ids, valid = self.pad_prompts(inputs.prompt, inputs.frames.device)
-        before = [self.embed_tokens(torch.full_like(ids[:, :1], prompts.LLAMA_START)), *self.embed_observations(inputs)]
+        before = [self.embed_tokens(torch.full_like(ids[:, :1], LLAMA_START)), *self.embed_observations(inputs)]
         x = torch.cat([part.float() for part in (*before, self.embed_tokens(ids[:, 1:]), *after)], 1)
         if valid is None:
             return x, None
@@ -199,6 +204,15 @@ class OpenVLA(VLA[OpenVLAInputs]):
                 if not file.name.startswith("adapter_"):  # transformers would look for its weights
                     shutil.copyfile(file, folder / file.name)
         statistics.write_openvla(folder, self.robot.key, self.robot.statistics)
+
+    def weight_files(self, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, dict[str, str]]:
+        """Cut the weights into shards with an index, as transformers does."""
+        shards = list(buckets(tensors.items(), _SHARD_BYTES))
+        named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+        places = {name: file for file, shard in named.items() for name in shard}
+        index = {"metadata": {"total_size": sum(like.nbytes for like in tensors.values())}, "weight_map": places}
+        files.write_json(folder / "model.safetensors.index.json", index)
+        return {file: {name: name for name in shard} for file, shard in named.items()}
 
 
 def _pixel_statistics(file: Path) -> Tensor:

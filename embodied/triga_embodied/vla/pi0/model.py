@@ -1,74 +1,41 @@
 """π0 and π0.5: a small Gemma, the expert, attends to the prefix and turns noise into a chunk."""
 
 import shutil
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, silu
-from torch.utils._pytree import tree_map_only
+from torch.nn.functional import silu
 
-from triga import UserError, seeds
 from triga.config import Config
-from triga.device import Compute, upload
+from triga.device import Compute
 from triga.ragged import Columns, Ragged
-from triga_embodied import normal
-from triga_embodied.vla import sizes
-from triga_embodied.vla.base import VLA
 from triga_embodied.vla.checkpoints import files, statistics
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
-from triga_embodied.vla.config import Pi0Config, Pi05Config
-from triga_embodied.vla.inputs import VLAInputs
+from triga_embodied.vla.checkpoints.lerobot import LeRobotFiles
+from triga_embodied.vla.flow import lerobot_export
+from triga_embodied.vla.flow.config import FLOW_DIMS
+from triga_embodied.vla.flow.noise import embed_time
+from triga_embodied.vla.flow.policy import FlowInputs, FlowPolicy, pad_dimensions
 from triga_embodied.vla.nn.decoder import Decoder, KVCache
 from triga_embodied.vla.nn.linear import Float32Linear, container
-from triga_embodied.vla.pi0 import flow
+from triga_embodied.vla.pi0 import sizes
+from triga_embodied.vla.pi0.config import Pi0Config, Pi05Config
 from triga_embodied.vla.pi0.paligemma import PaliGemma
+from triga_embodied.vla.pi0.prompts import TOKENIZER_FILE, GemmaPrompts
 from triga_embodied.vla.robot import prompts
-from triga_embodied.vla.sizes import FLOW_DIMS
+from triga_embodied.vla.sizes import PATCHES
 from triga_envs import Spec
 
-
-@dataclass(frozen=True)
-class Pi0Inputs(VLAInputs):
-    """The inputs of π0 and π0.5. States and actions are padded to 32 dimensions."""
-
-    chain: Tensor | None = None
-    """[decisions, scored steps + 1, horizon, 32]: a sampled decision's noisy actions, around its scored steps."""
-    first: Tensor | None = None
-    """[decisions]: the index of the denoising step at which the `chain` begins."""
-    actions: Tensor | None = None
-    """[decisions, horizon, 32]: a demonstration's normalised actions."""
-    prefix_cache: Ragged | None = None
-    """Rows of [tokens, layers, 2, kv heads, head size]: a frozen prefix's keys and values, if they are cached."""
-    prefix_mean: Tensor | None = None
-    """[decisions, width]: that prefix's mean hidden state, for a critic that reads it."""
-    steering: Tensor | None = None
-    """[decisions, action dimensions]: the noise from which every action starts, if DSRL's actor has chosen it."""
+_OUTPUT_LAYER = "paligemma_with_expert.paligemma.lm_head.weight"
+_EMBEDDINGS = "paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight"
 
 
-class DenoiseStep(NamedTuple):
-    """One step from noisy actions towards clean ones. The first three are [decisions, horizon, 32]."""
+class Pi0(FlowPolicy):
+    """π0 reads the state and the time as tokens. π0.5 has the time in its norms, and any state in its prompt."""
 
-    deterministic: Tensor
-    """Where the step leads without noise."""
-    mean: Tensor
-    std: Tensor
-    """The standard deviation of the Gaussian, around `mean`, that a noisy step draws from."""
-    hidden: Tensor
-    """[decisions, horizon, width]: the expert's last states."""
-
-
-class Pi0(VLA[Pi0Inputs]):
-    """π0 reads the state and the time as tokens. π0.5 has the time in its norms, and any state in its prompt.
-
-    A decision keeps the `chain` of noisy actions around its scored steps, and the index of the `first` of those:
-    one step under Flow-SDE, and all under Flow-Noise. Log-probs, entropies and values follow RLinf's definitions.
-    """
-
-    inputs_type = Pi0Inputs
     low_precision_modules = ("paligemma_with_expert",)
     settings: Pi0Config
 
@@ -76,17 +43,17 @@ class Pi0(VLA[Pi0Inputs]):
         self, settings: Pi0Config, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
     ) -> None:
         super().__init__(settings, config, spec, checkpoint)
-        state_dims = self.robot.state_dims if settings.uses_state else 0
-        if max(self.robot.action_dims, state_dims) > FLOW_DIMS:
-            raise UserError(f"policy={settings.name} takes {FLOW_DIMS} dimensions at most. See policy.state_dims.")
-        self.steered_dims = self.robot.action_dims
-        size = sizes.pi0(files.read_json(checkpoint.folder / "config.json", optional=True))
+        self._lerobot = LeRobotFiles.read(checkpoint.folder)
+        if self._lerobot:
+            size = sizes.from_shapes({name: like.shape for name, like in checkpoint.like.items()})
+            self.imitated_dims = self.robot.action_dims
+        else:
+            size = sizes.read(files.read_json(checkpoint.folder / "config.json", optional=True))
         self._adaptive, self._width = isinstance(settings, Pi05Config), size.expert.width
-        self.prompt = prompts.GemmaPrompts(
-            settings.tokenizer, checkpoint.folder, settings.max_prompt_tokens, size.vocabulary
-        )
+        self.image_tokens = PATCHES * len(self.robot.cameras)
+        self.prompt = GemmaPrompts(settings, checkpoint.folder, size.vocabulary, self._lerobot)
         width, from_prefix = self._width, config.algorithm.critic and settings.value_from != "expert"
-        padded_to = settings.max_prompt_tokens if from_prefix and settings.value_from == "padded_prefix" else None
+        padded_to = self.prompt.longest if from_prefix and settings.value_from == "padded_prefix" else None
         with torch.device("meta"):
             decoder = Decoder(size.expert, "adaptive" if self._adaptive else "gemma")
             expert = container(model=decoder, lm_head=container(weight=torch.empty(size.vocabulary, width)))
@@ -101,8 +68,7 @@ class Pi0(VLA[Pi0Inputs]):
                 self.state_proj = Float32Linear(FLOW_DIMS, width)
                 self.action_time_mlp_in = Float32Linear(2 * width, width)
                 self.action_time_mlp_out = Float32Linear(width, width)
-        learned = settings.noise == "flow_noise"
-        self.noise_head = flow.NoiseHead(width, settings.min_std, settings.max_std) if learned else None
+        self.noise_head = self.build_noise_head(width)
         if config.algorithm.critic:
             widths = [size.prefix.width, 1024, 512, 256, 1] if from_prefix else [width, 512, 256, 128, 1]
             self.value_head = self.build_value_head(widths, nn.ReLU, last_bias=True)
@@ -117,8 +83,7 @@ class Pi0(VLA[Pi0Inputs]):
         return by_setting[self.settings.freeze]
 
     def cost(self, inputs: Columns) -> Tensor:
-        steps = self.settings.denoise_steps if self.noise_head else 1
-        return inputs["prompt"].lengths + sizes.PATCHES * self.settings.cameras + steps * (self.horizon + 1)
+        return inputs["prompt"].lengths + self.image_tokens + self.settings.scored_steps * (self.horizon + 1)
 
     def observe(self, obs: Columns) -> Columns:
         texts = self.robot.instructions(obs)
@@ -126,129 +91,29 @@ class Pi0(VLA[Pi0Inputs]):
         written: Any = state.cpu() if state is not None and self._adaptive else [None] * len(texts)
         ids = prompts.pack(list(map(self.prompt, texts, written)))
         inputs = {"frames": self.robot.frames(obs, self.device), "prompt": ids}
-        return inputs if state is None or self._adaptive else inputs | {"state": _pad_dimensions(state)}
+        return inputs if state is None or self._adaptive else inputs | {"state": pad_dimensions(state)}
 
     def pad_prompts(self, prompt: Ragged | prompts.Padded, device: torch.device) -> prompts.Padded:
         return prompts.pad(prompt, device, multiple=self.prompt_multiple, width=self.prefix.padded_to)
 
+    def prompt_start(self) -> int:
+        return self.prefix.image_slots * PATCHES if self.prefix.padded_to else self.image_tokens
+
     def tokens_by_module(self, inputs: Columns) -> Iterator[tuple[nn.Module, Tensor | int]]:
-        patches = sizes.PATCHES * self.settings.cameras
-        prefix_tokens = patches + inputs["prompt"].lengths.cpu()
-        yield self.prefix.model.vision_tower, patches
+        prefix_tokens = self.image_tokens + inputs["prompt"].lengths.cpu()
+        yield self.prefix.model.vision_tower, self.image_tokens
         yield self.prefix.model.language_model, prefix_tokens
         yield self.paligemma_with_expert.gemma_expert.model, self.cost(inputs).cpu() - prefix_tokens
 
-    def imitation_columns(self, targets: Tensor) -> Columns:
-        return {"actions": _pad_dimensions(targets)}
+    def encode_images(self, frames: Tensor) -> Tensor:
+        return self.prefix.encode_images(frames)
 
-    def run_frozen_modules(self, inputs: Pi0Inputs) -> Columns:
-        if self.settings.freeze == "vision":
-            return {"image_features": self.prefix.encode_images(inputs.frames)}
-        assert isinstance(inputs.prompt, Ragged)
-        context, prefix_mean = self.run_prefix(inputs)
-        layers = torch.stack(list(context.layers), 2)
-        # The valid tokens are worked out again on the host, where finding them does not wait for the device.
-        prompt_lengths = inputs.prompt.lengths.cpu()[:, None]
-        patches = sizes.PATCHES * self.settings.cameras
-        text_start = layers.shape[1] - self.prefix.padded_to if self.prefix.padded_to else patches
-        places = torch.arange(layers.shape[1])
-        valid = (places < patches) | ((places >= text_start) & (places < text_start + prompt_lengths))
-        rows, tokens = upload(valid.nonzero().T, layers.device)
-        cache = Ragged.of(layers[rows, tokens], valid.sum(1))
-        return {"prefix_cache": cache} | ({} if prefix_mean is None else {"prefix_mean": prefix_mean})
-
-    def draw_noise(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Return [decisions, count, horizon, 32] normal draws, and a uniform one for each decision."""
-        noise = seeds.normal(keys, count * self.horizon * FLOW_DIMS).view(len(keys), count, self.horizon, FLOW_DIMS)
-        return noise, seeds.uniform(seeds.key(keys), 1)[:, 0]
-
-    def decide(self, inputs: Pi0Inputs, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        """Denoise a chunk, and keep the part of the chain that is scored.
-
-        Four steps lead through x0 ... x4. Under Flow-SDE, a decision that draws step 2 as its noisy one keeps
-        `first` = 2 and `chain` = [x2, x3]. Under Flow-Noise, every step is noisy: `first` = 0, and the chain is whole.
-        """
-        step_count = self.settings.denoise_steps
-        every_step_is_noisy = self.noise_head is not None
-        context, prefix_mean = self._context(inputs)
-        noise, uniform = self.draw_noise(keys, 1 + step_count if temperature else 1)
-        first = torch.zeros_like(keys) if every_step_is_noisy else (uniform * step_count).long()
-
-        start = noise[:, 0]
-        if inputs.steering is not None:
-            steered = inputs.steering[:, None].expand(-1, self.horizon, -1)
-            start = torch.cat([steered, start[..., self.steered_dims :]], 2)
-
-        chain, steps = [start], []
-        for index in range(step_count):
-            indices = torch.full_like(first, index)
-            step = self._denoise_step(inputs.state, context, chain[-1], indices, temperature or 1.0)
-            actions = step.deterministic
-            if temperature:
-                sampled = step.mean + step.std * noise[:, 1 + index]
-                is_noisy_step = (first == index) | every_step_is_noisy
-                actions = torch.where(is_noisy_step[:, None, None], sampled, actions)
-            chain.append(actions)
-            steps.append(step)
-
-        scored_count = step_count if every_step_is_noisy else 1
-        rows = torch.arange(len(keys), device=keys.device)[:, None]
-        kept_links = first[:, None] + torch.arange(scored_count + 1, device=keys.device)
-        scored_steps = kept_links[:, :-1]
-        kept_chain = torch.stack(chain, 1)[rows, kept_links]
-        means = torch.stack([step.mean for step in steps], 1)[rows, scored_steps]
-        stds = torch.stack([step.std for step in steps], 1)[rows, scored_steps]
-        hidden = torch.stack([step.hidden for step in steps], 1)
-        tokens = self._tokens(kept_chain, means, stds, entropy=False) | self._value(hidden, prefix_mean)
-        return chain[-1], {"chain": kept_chain, "first": first}, tokens
-
-    def denoise(self, obs: Columns, steering: Tensor, keys: Tensor) -> Tensor:
-        actions, _, _ = self.run_decide(self.observe(obs) | {"steering": steering}, keys, 0.0)
-        return self.robot.commands(actions, obs)
-
-    def log_probs(self, inputs: Pi0Inputs, temperature: float, entropy: bool) -> Columns:
-        if inputs.are_demonstrations:
-            return self._score_demonstrations(inputs, entropy)
-        return self._score_chain(inputs, temperature, entropy)
-
-    def _score_demonstrations(self, inputs: Pi0Inputs, entropy: bool) -> Columns:
-        """The flow-matching loss, negated, stands in for a demonstration's log-prob."""
-        assert inputs.key is not None
-        context, prefix_mean = self._context(inputs)
-        noise, uniform = self.draw_noise(inputs.key, 1)
-        errors, hidden = self.flow_matching_errors(inputs, context, noise[:, 0], flow.training_time(uniform))
-        tokens = {"logprob": -errors.mean((1, 2), keepdim=True)}
-        tokens |= {"entropy": torch.zeros_like(errors)} if entropy else {}
-        return tokens | self._value(hidden[:, None], prefix_mean)
-
-    def _score_chain(self, inputs: Pi0Inputs, temperature: float, entropy: bool) -> Columns:
-        """Score a sampled decision's denoising steps.
-
-        The chain is known, so all its steps go through the expert together, each as a row of its own.
-        """
-        assert inputs.chain is not None and inputs.first is not None
-        context, prefix_mean = self._context(inputs)
-        chain, state = inputs.chain, inputs.state
-        count = chain.shape[1] - 1
-        indices = (inputs.first[:, None] + torch.arange(count, device=chain.device)).flatten()
-        if count > 1:
-            context, state = tree_map_only(Tensor, lambda part: part.repeat_interleave(count, 0), (context, state))
-        step = self._denoise_step(state, context, chain[:, :-1].flatten(0, 1), indices, temperature)
-        means, stds, hidden = (part.unflatten(0, (-1, count)) for part in (step.mean, step.std, step.hidden))
-        return self._tokens(chain, means, stds, entropy) | self._value(hidden, prefix_mean)
-
-    def flow_matching_errors(
-        self, inputs: Pi0Inputs, context: KVCache, noise: Tensor, time: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the squared errors of the predicted velocity, and the expert's hidden states."""
-        assert inputs.actions is not None
-        noisy_actions = inputs.actions.lerp(noise, time[:, None, None])
-        hidden = self.expert(inputs.state, context, noisy_actions, time)
-        return (self.action_out_proj(hidden) - (noise - inputs.actions)).square(), hidden
+    def run_prefix(self, inputs: FlowInputs) -> tuple[KVCache, Tensor | None]:
+        prompt = self.pad_prompts(inputs.prompt, inputs.frames.device)
+        return self.prefix(inputs.frames, prompt, inputs.image_features)
 
     def expert(self, state: Tensor | None, context: KVCache, x: Tensor, time: Tensor) -> Tensor:
-        """Run the action expert on the noisy actions `x`, and return their [decisions, horizon, width] states."""
-        tokens, time_embedding = self.action_in_proj(x), flow.embed_time(time, self._width)
+        tokens, time_embedding = self.action_in_proj(x), embed_time(time, self._width)
         decoder = self.paligemma_with_expert.gemma_expert.model
         if self._adaptive:
             return decoder(
@@ -261,64 +126,17 @@ class Pi0(VLA[Pi0Inputs]):
         return decoder(tokens, attention_mask=is_action[:, None] | ~is_action, past=context)[0][:, 1:]
 
     def write_files(self, folder: Path) -> None:
+        """Write LeRobot's files if the checkpoint was LeRobot's, and otherwise openpi's."""
+        shutil.copyfile(self.prompt.file, folder / TOKENIZER_FILE)
+        if self._lerobot:
+            lerobot_export.write(self._lerobot, self.settings, self.robot, folder)
+            return
         config = files.read_json(self.checkpoint.folder / "config.json", optional=True)
         files.write_json(folder / "config.json", config | {"action_horizon": self.horizon})
-        shutil.copyfile(self.prompt.file, folder / prompts.PALIGEMMA)
         statistics.write_openpi(folder, self.robot.key, self.robot.statistics)
 
-    def run_prefix(self, inputs: Pi0Inputs) -> tuple[KVCache, Tensor | None]:
-        """Return the prefix's keys and values, and its mean hidden state if the critic reads that."""
-        prompt = self.pad_prompts(inputs.prompt, inputs.frames.device)
-        return self.prefix(inputs.frames, prompt, inputs.image_features)
-
-    def _context(self, inputs: Pi0Inputs) -> tuple[KVCache, Tensor | None]:
-        """Return what `run_prefix` gives, from the cache if there is one."""
-        if inputs.prefix_cache is None:
-            return self.run_prefix(inputs)
-        cache, valid = prompts.pad(inputs.prefix_cache, inputs.frames.device, multiple=self.prompt_multiple)
-        return KVCache(valid, cache.unbind(2)), inputs.prefix_mean
-
-    def _denoise_step(
-        self, state: Tensor | None, context: KVCache, x: Tensor, index: Tensor, temperature: float
-    ) -> DenoiseStep:
-        delta = 1 / self.settings.denoise_steps
-        time = 1 - index.double() * delta
-        hidden = self.expert(state, context, x, time)
-        velocity = self.action_out_proj(hidden)
-        deterministic = x - delta * velocity
-        if self.noise_head:
-            return DenoiseStep(deterministic, deterministic, temperature * self.noise_head(hidden), hidden)
-        level = temperature * self.settings.noise_level
-        mean, std = flow.sde(x, velocity, time.float()[:, None, None], delta, level)
-        return DenoiseStep(deterministic, mean, std, hidden)
-
-    def _tokens(self, chain: Tensor, means: Tensor, stds: Tensor, entropy: bool) -> Columns:
-        """Return the log-probs of a denoising chain, and its entropies if asked.
-
-        Under Flow-Noise they are means over the steps and the first draw. Flow-SDE's noise is fixed, so its entropy
-        counts as 0.
-        """
-        deviations, log_stds = chain[:, 1:] - means, stds.log()
-        if self.noise_head:
-            deviations, log_stds = torch.cat([chain[:, :1], deviations], 1), pad(log_stds, (0, 0, 0, 0, 1, 0))
-        tokens = {"logprob": normal.logprob(deviations, log_stds).mean(1)}
-        if entropy and self.noise_head:
-            tokens["entropy"] = normal.entropy(log_stds).mean(1)
-        elif entropy:
-            tokens["entropy"] = torch.zeros_like(tokens["logprob"])
-        return tokens
-
-    def _value(self, hidden: Tensor, prefix_mean: Tensor | None) -> Columns:
-        """Return the critic's values.
-
-        `hidden` is [decisions, steps, horizon, width], with every step for a sampler, and the scored ones for a
-        trainer.
-        """
-        if self.value_head is None:
-            return {}
-        read = hidden.mean(2) if prefix_mean is None else prefix_mean[:, None]
-        return {"value": self.value_head(read.detach()).mean(1, True)}  # as in RLinf, its errors leave the flow alone
-
-
-def _pad_dimensions(x: Tensor) -> Tensor:
-    return pad(x.float(), (0, FLOW_DIMS - x.shape[-1]))
+    def weight_files(self, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, dict[str, str]]:
+        if not self._lerobot:
+            return super().weight_files(tensors, folder)
+        names = {name: name for name in tensors} | {_EMBEDDINGS: _OUTPUT_LAYER}  # LeRobot stores the tied pair twice.
+        return {"model.safetensors": {f"model.{theirs}": ours for theirs, ours in names.items()}}

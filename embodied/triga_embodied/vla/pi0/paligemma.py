@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from triga_embodied.vla.nn.decoder import Decoder, KVCache
 from triga_embodied.vla.nn.linear import Linear, container
 from triga_embodied.vla.nn.vision import SiglipTower
-from triga_embodied.vla.robot import prompts
-from triga_embodied.vla.sizes import PATCHES, Pi0Sizes
-
-_SLOTS = 3
+from triga_embodied.vla.pi0.sizes import Pi0Sizes
+from triga_embodied.vla.robot import images, prompts
+from triga_embodied.vla.sizes import PATCHES
 
 
 class PaliGemma(nn.Module):
@@ -20,6 +19,9 @@ class PaliGemma(nn.Module):
     Empty camera slots and padding change no action, and so are left out, unless `padded_to` says how long the text is
     to be. RLinf's value head for π0.5 averages over that padding.
     """
+
+    image_slots = 3
+    """The number of cameras that openpi pads to."""
 
     def __init__(self, size: Pi0Sizes, *, output: bool, padded_to: int | None) -> None:
         super().__init__()
@@ -35,8 +37,10 @@ class PaliGemma(nn.Module):
     def encode_images(self, frames: Tensor) -> Tensor:
         """Run the vision tower, and return [decisions, cameras x patches, features]."""
         if self.padded_to:
-            frames = torch.cat([frames, frames.new_zeros(len(frames), _SLOTS - frames.shape[1], *frames.shape[2:])], 1)
-        features = self.model.vision_tower.vision_model(frames.flatten(0, 1) / 255 * 2 - 1)
+            empty = frames.new_zeros(len(frames), self.image_slots - frames.shape[1], *frames.shape[2:])
+            frames = torch.cat([frames, empty], 1)
+        pixels = images.Letterbox()(frames.flatten(0, 1))
+        features = self.model.vision_tower.vision_model(pixels / 255 * 2 - 1)
         return features.unflatten(0, frames.shape[:2]).flatten(1, 2)
 
     def forward(

@@ -13,18 +13,16 @@ from triga.device import upload
 from triga.ragged import Columns, size
 from triga_embodied.misfits import warn_of_unread_cameras
 from triga_embodied.simulators.demonstrations import DemonstrationsBuilder
-from triga_embodied.vla.checkpoints import statistics
+from triga_embodied.vla.checkpoints import lerobot, statistics
 from triga_embodied.vla.checkpoints.statistics import Statistics
 from triga_embodied.vla.config import VLAConfig
 from triga_embodied.vla.robot import images
 from triga_embodied.vla.robot.augmentation import AUGMENTATIONS
 from triga_embodied.vla.robot.transforms import Delta, Gripper, Scale, Select, Transform
 from triga_envs import Spec
-from triga_envs.adapters.cameras import observation_keys
 
 log = logging.getLogger("triga.vla")
 
-CAMERAS = observation_keys(3)
 AUGMENTATION_KEYS = "augmentation_keys"
 """The column by which an observation asks for its frames to be augmented."""
 _OPENS = {"libero": -1, "bridge": 1}
@@ -36,11 +34,16 @@ class Robot(nn.Module):
     Its `action_dims` and `state_dims` count the network's dimensions.
     """
 
+    letterbox = images.Letterbox()
+    """How the network resizes frames under `policy.resize=lerobot`. A family with another image size sets its own."""
+
     def __init__(self, config: VLAConfig, spec: Spec, folder: Path, run_config: Config) -> None:
         super().__init__()
         self._config, self._task, self._rotates = config, spec.tasks[0], spec.upside_down != config.rotate
-        self.cameras, self.chunk = tuple(CAMERAS[: config.cameras]), spec.chunk
+        self.cameras, self.chunk = tuple(config.observed_cameras), spec.chunk
         self._branches = bool(run_config.run.init_from)
+        self._lerobot = lerobot.LeRobotFiles.read(folder)
+        self._statistics_are_padded = config.pads_actions and not self._lerobot
         self.reads = list(self.cameras)
         if config.uses_state or config.delta_dims > 0:
             self.reads.append("state")
@@ -54,7 +57,7 @@ class Robot(nn.Module):
         self.action_dims = max(config.action_dims) + 1 if config.action_dims else spec.action_shape[0]
         self.key, self.statistics = self._find_statistics(folder, run_config)
         covered = self._covered("action", self.action_dims, bool(config.action_dims))
-        self.action_dims = self.action_dims if config.pads_actions else covered
+        self.action_dims = self.action_dims if self._statistics_are_padded else covered
         self._moves = nn.ModuleList([self._scale("action", self.action_dims), *self._conversions()])
         if config.uses_state:
             self._covered("state", self.state_dims, False)
@@ -66,7 +69,7 @@ class Robot(nn.Module):
         return self.cameras if self._config.resize == "jpeg_lanczos" else ()
 
     def frames(self, obs: Columns, device: torch.device) -> Tensor:
-        """Turn, resize and crop each camera's frames on `device`. Return [decisions, cameras, 224, 224, 3] bytes."""
+        """Turn, resize and crop each camera's frames on `device`. Return [decisions, cameras, height, width, 3]."""
         keys = obs.get(AUGMENTATION_KEYS)
         crop = self._config.crop if keys is None else 1.0  # An augmentation makes a crop of its own.
 
@@ -77,7 +80,10 @@ class Robot(nn.Module):
             frames = images.RESIZES[self._config.resize](upload(frames, device))
             return images.crop(frames, crop) if crop < 1 else frames
 
-        frames = torch.stack([prepare(obs[camera]) for camera in self.cameras], 1)
+        views = [prepare(obs[camera]) for camera in self.cameras]
+        if len({view.shape for view in views}) > 1:  # They share a column, so they cannot be left as they came.
+            views = [self.letterbox(view).round().to(torch.uint8) for view in views]
+        frames = torch.stack(views, 1)
         return frames if keys is None else AUGMENTATIONS[self._config.augment](frames, upload(keys, device))
 
     def instructions(self, obs: Columns) -> list[str]:
@@ -116,10 +122,14 @@ class Robot(nn.Module):
         config = self._config
         if len(spec.action_shape) != 1 or any(spec.choices):
             raise UserError(f"policy={config.name} needs an environment whose actions are vectors of real numbers.")
+        if config.resize == "lerobot" and config.crop < 1:
+            raise UserError(f"policy.crop={config.crop} does not go with policy.resize=lerobot, which crops nothing.")
         if absent := [key for key in self.reads if key not in spec.shapes]:
             fix = " On LIBERO, set env.wrist_camera=true." if absent[0] == "wrist_image" else ""
-            if absent[0] in CAMERAS[1:]:
-                fix += f" If it was trained with fewer, set policy.cameras={CAMERAS.index(absent[0])}."
+            if absent[0] in self.cameras and config.camera_keys:
+                fix += " policy.camera_keys chooses its cameras."
+            elif absent[0] in self.cameras[1:]:
+                fix += f" If it was trained with fewer, set policy.cameras={self.cameras.index(absent[0])}."
             raise UserError(f"policy={config.name} needs `{absent[0]}`, but {self._task} gives {[*spec.shapes]}.{fix}")
         if config.action_dims and len(config.action_dims) != spec.action_shape[0]:
             count = len(config.action_dims)
@@ -146,15 +156,16 @@ class Robot(nn.Module):
         A run's checkpoints keep statistics that were fitted, since the data set may change.
         """
         config = self._config
-        return Scale(self.statistics[what], config.normalize, config.eps, dimensions, config.statistics == "fit")
+        eps = lerobot.EPS if self._lerobot else config.eps
+        return Scale(self.statistics[what], config.normalize, eps, dimensions, config.statistics == "fit")
 
     def _covered(self, what: str, needed: int, may_exceed: bool) -> int:
         covered = Scale.length(self.statistics.get(what), self._config.normalize, what)
-        if covered < needed or (covered > needed and not may_exceed and not self._config.pads_actions):
+        if covered < needed or (covered > needed and not may_exceed and not self._statistics_are_padded):
             fix = f"policy.{what}_dims chooses among the longer's. policy.statistics_key chooses other statistics."
             if covered < needed and what == "action":
                 fix = "In ManiSkill, env.kwargs.control_mode=pd_ee_delta_pose gives a Panda 7."
-            if self._branches:
+            if self._branches or self._lerobot:
                 fix += " For a new robot, set policy.statistics to fit, on demonstrations, or to unit."
             raise UserError(
                 f"the statistics {self.key} are for {covered} numbers of {what}, but {self._task} has {needed}. {fix}"
@@ -163,6 +174,8 @@ class Robot(nn.Module):
 
     def _find_statistics(self, folder: Path, run_config: Config) -> tuple[str, Statistics]:
         source, key = self._config.statistics, self._config.statistics_key
+        if source == "checkpoint" and self._lerobot:
+            return key or "default", self._lerobot.statistics()
         if source == "checkpoint":
             return statistics.in_checkpoint(folder, key)
         if source not in ("fit", "unit"):

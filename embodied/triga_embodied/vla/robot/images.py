@@ -1,4 +1,4 @@
-"""How published pipelines bring a frame to 224 px. Each maps [frames, height, width, 3] bytes to bytes.
+"""How published pipelines resize [frames, height, width, 3] bytes. All but LeRobot's give 224 px bytes.
 
 OpenVLA's were TensorFlow's. A pixel that is one level off moves an action, so these keep its order of float32 steps.
 """
@@ -7,6 +7,7 @@ import io
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -74,6 +75,25 @@ def pad(frames: Tensor) -> Tensor:
     return torch.nn.functional.pad(resized, (0, 0, left, SIDE - width - left, top, SIDE - height - top))
 
 
+class Letterbox(NamedTuple):
+    """LeRobot's resize, which keeps the aspect ratio, does no antialiasing, and gives floats from 0 to 255."""
+
+    side: int = SIDE
+    centred: bool = True
+    """Whether the black bars lie on both sides of the picture. Otherwise they lie above it or to its left."""
+
+    @full_precision()
+    def __call__(self, frames: Tensor) -> Tensor:
+        side = self.side
+        if frames.shape[1:3] == (side, side):
+            return frames.float()
+        height, width = (max(1, int(length / (max(frames.shape[1:3]) / side))) for length in frames.shape[1:3])
+        resized = torch.nn.functional.interpolate(frames.permute(0, 3, 1, 2).float(), (height, width), mode="bilinear")
+        top, left = ((side - length) // 2 if self.centred else side - length for length in (height, width))
+        bars = (left, side - width - left, top, side - height - top)
+        return torch.nn.functional.pad(resized, bars).permute(0, 2, 3, 1)
+
+
 def crop(frames: Tensor, area: float) -> Tensor:
     """Keep this share of a 224 px frame's area, at its centre, and stretch that back to 224 px."""
     start = (1 - (side := np.sqrt(np.float32(area)))) / 2
@@ -91,8 +111,13 @@ RESIZES: dict[str, Callable[[Tensor], Tensor]] = {
     "bicubic": bicubic,
     "pillow": pillow,
     "pad": pad,
+    "lerobot": lambda frames: frames,
 }
-"""The function for each value of `policy.resize`. `jpeg_lanczos` takes frames that have been through `jpeg`."""
+"""The function for each value of `policy.resize`. `jpeg_lanczos` takes frames that have been through `jpeg`.
+
+LeRobot never rounds its pixels to bytes. So under `lerobot` a decision keeps its frames as they came, and the network
+resizes them with a `Letterbox`.
+"""
 
 
 def _bytes(frames: Tensor) -> Tensor:

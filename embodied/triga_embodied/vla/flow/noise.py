@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from triga_embodied.vla.flow.config import FLOW_DIMS
 from triga_embodied.vla.nn.linear import Float32Linear, container
-from triga_embodied.vla.sizes import FLOW_DIMS
 
 
 def embed_time(time: Tensor, width: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""What the VLAs share that denoise a chunk of actions by flow matching."""

@@ -1,0 +1,5 @@
+"""LeRobot's SmolVLA."""
+
+from triga_embodied.vla.smolvla.config import SmolVLAConfig
+
+FAMILIES = (SmolVLAConfig,)
