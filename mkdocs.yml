@@ -17,6 +17,7 @@ nav:
   - Choosing an algorithm: choosing.md
   - Policy gradients: algorithms.md
   - Robots: robots.md
+  - LeRobot's policies: lerobot.md
   - Maths: maths.md
   - Speed on a GPU: gpu.md
   - Clusters: clusters.md

@@ -1,5 +1,5 @@
 import os
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from common import ROOT, VARYING_REWARD, write_model, write_rows
-from vlas import FAMILIES, tiny
+from vlas import tiny
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -72,11 +72,14 @@ def robot(tmp_path_factory):
 def vla(tmp_path_factory, test_data):
     """Gives a recipe file: a family's tiny checkpoint on the toy task that has a camera."""
     folder = tmp_path_factory.mktemp("vla")
-    for family in FAMILIES:
+
+    @cache
+    def recipe(family):
         own = "".join(
             f"{setting.removeprefix('policy.').replace('=', ': ', 1)}, " for setting in tiny(test_data, family)
         )
-        own += "horizon: 4, denoise_steps: 3" if family.startswith("pi") else "gripper: libero"
+        own += "gripper: libero" if "openvla" in family else "denoise_steps: 3"
+        own += ", horizon: 4" if family.startswith("pi") else ""
         (folder / f"{family}.yaml").write_text(f"""
             defaults: [base, policy: {family}, env: signal, algorithm: ppo, _self_]
             policy: {{{own}}}
@@ -85,7 +88,9 @@ def vla(tmp_path_factory, test_data):
             optim: {{lr: 1e-3}}
             run: {{steps: 1, eval_every: 0}}
         """)
-    return lambda family: folder / f"{family}.yaml"
+        return folder / f"{family}.yaml"
+
+    return recipe
 
 
 @pytest.fixture

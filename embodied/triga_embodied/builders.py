@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from triga.builders import Address, ExportOptions, Footprint, PolicyBuilder, PolicySettings
 from triga.config import Config, PolicyConfig
 from triga.run import exports
-from triga_embodied.config import FlowMLPConfig, GaussianConfig, MLPConfig, OwnConfig, SmallVLAConfig
+from triga_embodied.config import CNNConfig, FlowMLPConfig, GaussianConfig, MLPConfig, OwnConfig, SmallVLAConfig
 from triga_embodied.misfits import warn_of_unused_steering
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla import footprint
@@ -101,6 +101,20 @@ class MLPBuilder(GaussianBuilder[MLPConfig]):
         from triga_embodied.policies.mlp import MLP
 
         return MLP(self.resolved, spec, critic=self.config.algorithm.critic)
+
+
+class CNNBuilder(GaussianBuilder[CNNConfig]):
+    def build_untrained(self, spec: Spec) -> Policy:
+        from triga_embodied.policies.cnn import CNN
+
+        return CNN(self.resolved, spec, critic=self.config.algorithm.critic)
+
+    def footprint(self) -> Footprint:
+        """Count one camera of 128 pixels a side, unless `env.image_size` says otherwise."""
+        side, channels = getattr(self.config.env, "image_size", 128), self.settings.channels
+        activations = 3 * side**2 + sum(channels) * (side // 4) ** 2
+        trainable = 256 * channels[-1] * (side // 8) ** 2 + 1024 * self.settings.width
+        return Footprint(trainable=trainable, activations_per_token=activations, cache_per_decision=activations)
 
 
 class SmallVLABuilder(GaussianBuilder[SmallVLAConfig]):

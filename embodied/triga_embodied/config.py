@@ -12,7 +12,7 @@ from omegaconf import MISSING
 from triga import pretrained
 from triga.config import Config, PolicyConfig, recipes
 from triga.config.algorithm import Family
-from triga.config.schema import Count, one_of, within
+from triga.config.schema import Count, OptionalCount, one_of, within
 from triga_embodied.simulators import SIMULATORS
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla.families import FAMILIES
@@ -79,9 +79,34 @@ class MLPConfig(GaussianConfig):
         yield from super().validate(config)
         if getattr(config.env, "pixels", False):
             yield (
-                "policy=mlp looks at no image, and env.pixels=true hides the objects' state. Use policy=smallvla, or "
-                "set env.pixels=false."
+                "policy=mlp looks at no image, and env.pixels=true hides the objects' state. Use policy=smallvla or "
+                "policy=cnn, or set env.pixels=false."
             )
+
+
+@dataclass
+class CNNConfig(GaussianConfig):
+    name: str = "cnn"
+    width: Count = 512
+    channels: list[int] = field(default_factory=lambda: [32, 64, 64])
+    """The output channels of each convolution, which also sets how many there are."""
+    cameras: OptionalCount = None
+    """The number of cameras that the policy reads: the main one first, then the wrists', and then any others. Unset, it
+    reads all."""
+
+    builder = "triga_embodied.builders:CNNBuilder"
+    identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "channels", "cameras")
+
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        return (*super().inherited_keys, "channels", "cameras")
+
+    def validate(self, config: Config) -> Iterator[str]:
+        yield from super().validate(config)
+        if min(self.channels, default=0) < 1:
+            yield f"policy.channels={self.channels} must list one or more numbers of at least 1."
+        if not getattr(config.env, "pixels", True):
+            yield "policy=cnn needs a camera. Set env.pixels=true."
 
 
 @dataclass
@@ -164,7 +189,7 @@ class OwnConfig(GaussianConfig):
         return {"policy.id": self.id.rpartition(":")[0], "policy.weights": self.weights}
 
 
-for _policy in (MLPConfig, SmallVLAConfig, FlowMLPConfig, OwnConfig, *FAMILIES):
+for _policy in (MLPConfig, CNNConfig, SmallVLAConfig, FlowMLPConfig, OwnConfig, *FAMILIES):
     recipes.register("policy", _policy)
 for _simulator in SIMULATORS:
     recipes.register("env", _simulator)

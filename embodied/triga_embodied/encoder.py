@@ -21,7 +21,7 @@ class ObservationEncoder(CriticEncoder):
     def __init__(self, example: Columns) -> None:
         super().__init__()
         dense = {name: column for name, column in sorted(example.items()) if isinstance(column, Tensor)}
-        frames = {name: column for name, column in dense.items() if column.dtype == torch.uint8 and column.dim() == 4}
+        frames = {name: column for name, column in dense.items() if _is_picture(name, column)}
         self._vectors = [name for name in dense if name not in frames]
         numbers = sum(dense[name][0].numel() for name in self._vectors)
         self._shapes = {name: column.shape[1:] for name, column in frames.items()}
@@ -33,7 +33,9 @@ class ObservationEncoder(CriticEncoder):
 
     def forward(self, inputs: Columns) -> Tensor:
         frames = {name: shrunk(inputs[name], shape).permute(0, 3, 1, 2) for name, shape in self._shapes.items()}
-        parts = [self.cameras[name](each / 255 - 0.5) for name, each in frames.items()]
+        parts = [
+            self.cameras[name](each if name.endswith("depth") else each / 255 - 0.5) for name, each in frames.items()
+        ]
         if self._vectors:
             parts.append(self.standardize(self._joined(inputs)))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -46,9 +48,15 @@ class ObservationEncoder(CriticEncoder):
         return torch.cat([inputs[name][..., None].flatten(1).float() for name in self._vectors], 1)
 
 
+def _is_picture(name: str, column: Tensor) -> bool:
+    return column.dim() == 4 and (column.dtype == torch.uint8 or name.endswith("depth"))
+
+
 def shrunk(frames: Tensor, shape: Sequence[int]) -> Tensor:
     """Resize [rows, height, width, channels] frames to the sides of `shape`, but to none that is longer than `SIDE`."""
     sides = [min(side, SIDE) for side in shape[:2]]
+    if frames.shape[3] == 1 and frames.is_floating_point():  # A depth map is not rounded to bytes.
+        return interpolate(frames.permute(0, 3, 1, 2), sides, mode="area").permute(0, 2, 3, 1)
     if sides == list(frames.shape[1:3]):
         return frames.to(torch.uint8)
     return interpolate(frames.permute(0, 3, 1, 2).float(), sides, mode="area").round().byte().permute(0, 2, 3, 1)

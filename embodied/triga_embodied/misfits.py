@@ -14,7 +14,7 @@ _warn_once = cache(logging.getLogger("triga.policy").warning)
 
 
 def warn_of_unread_cameras(policy_name: str, spec: Spec, reads: Collection[str]) -> None:
-    if unread := [key for key in spec.shapes if key.endswith("image") and key not in reads]:
+    if unread := [key for key in spec.shapes if key.endswith(("image", "depth")) and key not in reads]:
         _warn_once(
             f"policy={policy_name} reads only {', '.join(reads)}, and never looks at the {' or '.join(unread)} that "
             f"{spec.tasks[0]} gives."

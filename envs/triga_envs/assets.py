@@ -12,9 +12,10 @@ from pathlib import Path
 
 from triga_envs import machine
 from triga_envs.adapters import maniskill
+from triga_envs.adapters.libero import pro
 from triga_envs.errors import first_line
 
-PLACES = {"libero": ".cache/libero/assets", "maniskill": ".maniskill", "sapien": ".sapien"}
+PLACES = {"libero": ".cache/libero/assets", "libero_pro": pro.PLACE, "maniskill": ".maniskill", "sapien": ".sapien"}
 """Each part of the folder, and where its simulator looks for it under the home folder. SAPIEN's holds PhysX's GPU
 library."""
 _BRIDGE = ("bridge_v2_real2sim", "widowx250s")
@@ -36,6 +37,8 @@ def fetch(simulator: str, folder: Path) -> None:
 
         HfApi().repo_info("lerobot/libero-assets", repo_type="dataset")  # or a partial folder would pass as whole
         snapshot_download("lerobot/libero-assets", repo_type="dataset", local_dir=partial)
+    if simulator == "libero_pro":
+        pro.install(partial)
     for group in _BRIDGE if simulator == "maniskill" else ():
         command = [sys.executable, "-m", "mani_skill.utils.download_asset", "--non-interactive", group]
         subprocess.run(command, env=os.environ | {"MS_ASSET_DIR": str(partial)}, stdin=subprocess.DEVNULL, check=True)
@@ -70,7 +73,7 @@ def main() -> int:
         nargs="?",
         type=Path,
         default=Path(usual),
-        help=f"with libero/, maniskill/ or sapien/. Default: $TRIGA_ASSETS, now {usual}",
+        help=f"with libero/, libero_pro/, maniskill/ or sapien/. Default: $TRIGA_ASSETS, now {usual}",
     )
     parser.add_argument("--fetch", action="append", default=[], choices=list(PLACES), help="download first")
     options, status = parser.parse_args(), 0

@@ -36,6 +36,8 @@ class Simulator(ABC):
     step_info: Mapping[str, Any] = MappingProxyType({})
     """What the last `step` reported beside its reward, as Gymnasium's `info`. Each number is logged as `info/NAME`."""
     tasks: Sequence[str] = ("task",)
+    subsets: Sequence[tuple[str, ...]] = ()
+    """For each task, the names under which an evaluation also reports it. Without them, each task is reported alone."""
     trials: int = 100
     """Episodes of each task in an evaluation. Their seeds count from 0. With none, there is no evaluation."""
     instruction: str = ""
@@ -57,7 +59,10 @@ class Simulator(ABC):
 
     @abstractmethod
     def observe(self) -> Mapping[str, np.ndarray | str]:
-        """Return any of `state` (a vector), `image` and `wrist_image` ([height, width, 3] uint8), and `instruction`."""
+        """Return any of `state` (a vector), `image` and `wrist_image` ([height, width, 3] uint8), and `instruction`.
+
+        A camera may also give [height, width, 1] distances in metres, as `depth` or `wrist_depth`.
+        """
 
     def time_limit(self, task: int) -> int | None:
         """Return the task's own time limit, in steps, if it has one."""

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from triga import UserError, builders, cli
 from triga.config import recipes
 from triga_embodied.vla.openvla import prompts
-from vlas import FAMILIES, L1, build, copy, observations, tiny
+from vlas import L1, WITH_STORED_CHECKPOINTS, build, copy, observations, tiny
 
 UNUSED = r"featurizer\.(blocks\.(23|26)\.|norm|attn_pool)|expert\.lm_head|language_model\.(norm|layers\.17\.)"
 
@@ -47,7 +47,7 @@ def full_size(test_data, tmp_path):
 
 
 @pytest.mark.vla
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITH_STORED_CHECKPOINTS)
 def test_the_full_size_network_has_exactly_the_published_tensors(family, test_data, full_size):
     folder, shapes = full_size(family)
     recipe, settings = f"libero_grpo_{family}", tiny(test_data, family, folder)

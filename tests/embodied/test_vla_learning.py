@@ -19,6 +19,7 @@ LEARNERS = {
     "pi0": ["pi0", *FLOW],
     "pi05": ["pi05", *FLOW],
     "pi0, Flow-Noise": ["pi0", *FLOW, "policy.noise=flow_noise"],
+    "smolvla": ["smolvla", "optim.lr=2e-3"],
 }
 SIGNAL = ["env.steps=1", "env.chunk=1", "policy.statistics=unit", "policy.gripper=none", "eval.episodes=128"]
 

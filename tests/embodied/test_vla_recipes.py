@@ -35,11 +35,15 @@ def test_each_is_planned_within_80_gb_with_no_download(name, capsys):
     assert cli.main(["plan", name, f"cluster.gpus_per_node={gpus}", "cluster.nodes=1", *path]) == 0
     printed = capsys.readouterr().out
     counts = re.search(r"about (\S+) M trainable and (\S+) M frozen", printed).groups()
-    published = 3_240 if "pi0" in name else 7_540
+    published = 3_240 if "pi0" in name else 403 if "smolvla" in name else 7_540
     assert sum(float(count.replace(",", "")) for count in counts) == pytest.approx(published, rel=0.05)
     small = recipes.load(name, [*path, "smoke=true"])
     assert "_sft_" in name or builders.env(small).rules().limit(None, evaluation=False) <= 8 * small.env.chunk
-    assert 5 < max(map(float, re.search(r"the fullest GPU +(.*)", printed)[1].split())) < 80
+    assert (
+        (1 if "smolvla" in name else 5)
+        < max(map(float, re.search(r"the fullest GPU +(.*)", printed)[1].split()))
+        < (24 if "smolvla" in name else 80)
+    )
 
 
 @pytest.mark.vla
@@ -62,6 +66,28 @@ def test_at_learning_rate_0_nothing_is_clipped(name, test_data, tmp_path):
     lines = train(tmp_path / "still", name, *settings, "run.eval_every=0")
     print(name, "logprob_gap", [line["logprob_gap"] for line in lines])
     assert all(line["logprob_gap"] < 1e-3 and line["clip_fraction"] == 0 < line["grad_norm"] for line in lines)
+
+
+@pytest.mark.vla
+def test_a_smolvla_on_the_real_smolvlm2_is_fine_tuned_and_then_takes_ppo_steps_on_libero(tmp_path):
+    """The demonstrations are a tiny random policy's episodes in LIBERO, since it has no scripted expert."""
+    short = [*VARIED["libero"], "smoke=true", "env.num_envs=1", "rollout.groups=1", "run.eval_every=0"]
+    recording = ["--to", str(tmp_path / "data"), "--episodes", "1", *tiny(None, "smolvla"), *short]
+    train(tmp_path / "tiny", "libero_ppo_smolvla", *recording[4:], "run.steps=1")
+    assert cli.main(["record", str(tmp_path / "tiny"), *recording[:4]]) == 0
+
+    imitating = ["policy.path=HuggingFaceTB/SmolVLM2-256M-Video-Instruct", f"env.id={tmp_path / 'data'}"]
+    imitating += ["env.num_envs=1", "rollout.groups=1", "run.steps=2", "run.save_every=1", "run.eval_every=0"]
+    lines = train(tmp_path / "sft", "libero_sft_smolvla", *imitating, "optim.warmup_steps=0")
+    assert all(line["grad_norm"] > 0 for line in lines)
+    assert not same(weights(tmp_path / "sft", 1), weights(tmp_path / "sft", 2))
+
+    from_sft = [f"run.init_from={tmp_path / 'sft'}", *short, "run.save_every=1"]
+    still = train(tmp_path / "still", "libero_ppo_smolvla", *from_sft, "optim.lr=0", "optim.value_lr=0", "run.steps=1")
+    print("at learning rate 0:", {key: still[0][key] for key in ("logprob_gap", "approx_kl", "clip_fraction")})
+    assert still[0]["logprob_gap"] < 1e-3 and still[0]["clip_fraction"] == 0 < still[0]["grad_norm"]
+    train(tmp_path / "ppo", "libero_ppo_smolvla", *from_sft, "run.steps=1")
+    assert not same(weights(tmp_path / "still", 1), weights(tmp_path / "ppo", 1))
 
 
 @pytest.mark.vla

@@ -78,3 +78,12 @@ def test_every_task_renders_and_switching_leaks_no_memory():
     print(f"Resident memory after each round of the 50 tasks: {resident} MB")
     assert same(rounds[0], rounds[-1]) and len({first["instruction"] for first, _ in rounds[0]}) == 50
     assert max(resident) < 1.2 * resident[0]
+
+
+def test_a_further_camera_gives_what_it_would_as_the_main_one():
+    def first_observation(**cameras):
+        with hosted(partial(metaworld.make, "soccer", pixels=True, image_size=32, **cameras), Rules()) as driver:
+            return driver.reset({0: (0, 4)})[0]
+
+    both, alone = first_observation(extra_cameras=["topview"]), first_observation(camera="topview")
+    assert same(both["wrist_image"], alone["image"]) and not same(both["image"], alone["image"])

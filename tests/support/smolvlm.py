@@ -1,6 +1,11 @@
-"""A tiny random SmolVLM2, from which a SmolVLA can start."""
+"""A tiny random SmolVLM2, and a SmolVLA that started from it."""
 
+import atexit
 import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -45,3 +50,20 @@ def write_backbone(folder):
     }.items():
         (folder / f"{name}.json").write_text(json.dumps(contents))
     return folder
+
+
+@cache
+def folders():
+    """The backbone, and a SmolVLA in LeRobot's layout, for two cameras, a state of 8 and actions of 7."""
+    import vlas
+    from triga_embodied.vla import export
+
+    root = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    backbone, checkpoint = write_backbone(root / "backbone"), root / "checkpoint"
+    checkpoint.mkdir()
+    with torch.random.fork_rng():
+        settings = [f"policy.path={backbone}", "policy.statistics=unit", "policy.vlm_layers=4"]
+        policy = vlas.build("libero_grpo_smolvla", *settings, "trainer.precision=float32", "policy.denoise_steps=10")
+    export.write(policy, policy.tensors(), checkpoint, torch.float32)
+    return backbone, checkpoint

@@ -29,6 +29,7 @@ CASES = {
     "openvla_oft": ADAPTED,
     "pi0": ["optim.epochs=2"],
     "pi05": ["policy.freeze=nothing", "policy.noise=flow_noise", "policy.cameras=1"],
+    "smolvla": ["optim.epochs=2"],
     "mlp": [],
 }
 TEXTS = ["open the top drawer", "pick up the black bowl between the plate and the ramekin", "go"]

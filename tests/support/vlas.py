@@ -5,19 +5,23 @@ import shutil
 import numpy as np
 import torch
 
+import smolvlm
 from triga.config import recipes
 from triga.device import Compute
 from triga.ragged import Ragged
 from triga.runtime import roles
 from triga_envs import Spec
 
-FAMILIES = ("openvla", "openvla_oft", "pi0", "pi05")
+WITH_STORED_CHECKPOINTS = ("openvla", "openvla_oft", "pi0", "pi05")
+FAMILIES = (*WITH_STORED_CHECKPOINTS, "smolvla")
 LIBERO = {"image": (256, 256, 3), "wrist_image": (256, 256, 3), "state": (8,), "instruction": ()}
 L1 = ["policy.head=l1", "policy.cameras=2", "policy.proprio=true", "policy.stop_token=true"]
 
 
 def tiny(data, family, path=None):
     """The settings that swap a recipe's checkpoint for the tiny one."""
+    if family == "smolvla":
+        return [f"policy.path={path or smolvlm.folders()[1]}"]
     folder = data / "vla" / family
     tokenizer = [f"policy.tokenizer={folder / 'tokenizer.model'}"] if family.startswith("pi") else []
     return [f"policy.path={path or folder / 'checkpoint'}", *tokenizer]

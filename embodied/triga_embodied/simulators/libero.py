@@ -24,7 +24,8 @@ class LiberoConfig(SimulatorConfig):
     name: str = "libero"
     id: str = "libero_spatial"
     """LIBERO's suites, or their tasks by number or name, joined with +, as in `libero_goal`, `spatial+10/3` or
-    `libero_130`."""
+    `libero_130`. `spatial_pro` is LIBERO-PRO's four perturbations of a suite, `spatial_swap` one of them, and
+    `libero_pro` all sixteen."""
     pixels: bool = True
     image_size: ImageSize = 256
     """The side of each square frame, in pixels."""

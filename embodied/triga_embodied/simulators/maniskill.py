@@ -33,6 +33,8 @@ class ManiSkillConfig(SimulatorConfig):
     cameras: list[str] | None = None
     """The names of all the sensors to observe, in the order in which a policy reads them. Unset, they are `env.camera`
     and any one on the wrist."""
+    depth: bool = False
+    """Whether each camera also gives a depth map, in metres, which `policy=cnn` reads."""
     physics: Annotated[str, one_of("auto", "cpu", "gpu")] = "auto"
     """Where ManiSkill simulates. `auto` is the GPU that it renders on, if there is one and PhysX's GPU library can be
     had."""
@@ -67,6 +69,8 @@ class ManiSkillConfig(SimulatorConfig):
         yield from super().validate(config)
         if self.camera and self.cameras:
             yield "env.camera and env.cameras both choose the main camera. Put it first in env.cameras."
+        if self.depth and not self.pixels:
+            yield "env.depth=true has no camera to measure with, because env.pixels=false."
         if self.physics == "gpu" and (self.device == "cpu" or self.python):
             yield "env.physics=gpu runs in the env worker, and renders there. Set env.device=auto and env.python=null."
 
@@ -102,4 +106,4 @@ class ManiSkillBuilder(SimulatorBuilder[ManiSkillConfig]):
         return await super().start(resources)
 
     def _task_options(self) -> dict[str, Any]:
-        return self._pick("pixels", "camera", "cameras", "plugin", "reward", "shader", "kwargs")
+        return self._pick("pixels", "camera", "cameras", "depth", "plugin", "reward", "shader", "kwargs")

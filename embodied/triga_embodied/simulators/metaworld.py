@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, ClassVar
 
@@ -31,6 +31,9 @@ class MetaWorldConfig(SimulatorConfig):
     """The side of each square frame, in pixels."""
     camera: str = "corner4"
     """The name of the camera that gives `image`."""
+    extra_cameras: list[str] = field(default_factory=list)
+    """The names of further cameras to observe, such as `[gripperPOV, topview]`, in the order in which a policy reads
+    them."""
     effects: bool = False
     """Whether frames have the shadows, reflections and multisampling that stock MetaWorld draws. In software they cost
     ten times the rest."""
@@ -55,5 +58,5 @@ class MetaWorldBuilder(SimulatorBuilder[MetaWorldConfig]):
 
     def factory(self) -> Callable[[], Simulator]:
         options = {name: self.config.env_settings[name] for name in ("settle_steps", "trials")}
-        options |= self._pick("pixels", "one_hot", "sparse", "image_size", "camera", "effects")
+        options |= self._pick("pixels", "one_hot", "sparse", "image_size", "camera", "extra_cameras", "effects")
         return partial(metaworld.make, self.settings.id, **options)

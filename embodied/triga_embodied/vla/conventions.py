@@ -30,11 +30,21 @@ def with_recorded_conventions(
     """Return the settings with those that `folder` records. `observations` are the environment's keys, if known."""
     if settings.conventions != "checkpoint":
         return settings
-    if card := exports.read_card(folder):
-        return _overlaid(settings, _of_export(settings, card["policy"], observations), folder / exports.CARD)
-    if lerobot.policy_type(folder) == settings.name and (files := lerobot.LeRobotFiles.read(folder)):
-        return _overlaid(settings, _of_lerobot(settings, files, observations), folder / "config.json")
-    return settings
+    card = exports.read_card(folder)
+    files = lerobot.LeRobotFiles.read(folder) if lerobot.policy_type(folder) == settings.name else None
+    if card:
+        recorded, source = _of_export(settings, card["policy"], observations), folder / exports.CARD
+    elif files:
+        recorded, source = _of_lerobot(settings, files, observations), folder / "config.json"
+    else:
+        return settings
+    if files and _is_default(settings, "denoise_steps"):
+        recorded["denoise_steps"] = files.config.get(files.denoise_steps_key)
+    return _overlaid(settings, recorded, source)
+
+
+def _is_default(settings: VLAConfig, key: str) -> bool:
+    return hasattr(settings, key) and getattr(settings, key) == getattr(type(settings), key)
 
 
 def _of_export(settings: VLAConfig, stored: dict[str, Any], observations: Collection[str] | None) -> dict[str, Any]:
@@ -55,19 +65,14 @@ def _of_export(settings: VLAConfig, stored: dict[str, Any], observations: Collec
 def _of_lerobot(
     settings: VLAConfig, files: lerobot.LeRobotFiles, observations: Collection[str] | None
 ) -> dict[str, Any]:
-    """Return a LeRobot checkpoint's conventions. Its cameras and denoising steps give way to any that are set."""
+    """Return a LeRobot checkpoint's conventions. Its cameras give way to any that are set."""
     recorded = {key: value for key, value in files.conventions().items() if hasattr(settings, key)}
-    defaults = type(settings)
-    _warn_of_overruled(
-        settings, {key: recorded[key] for key in recorded if getattr(settings, key) != getattr(defaults, key)}
-    )
-    if getattr(settings, "denoise_steps", None) == getattr(defaults, "denoise_steps", 0):
-        recorded["denoise_steps"] = files.config.get(files.denoise_steps_key)
+    _warn_of_overruled(settings, {key: value for key, value in recorded.items() if not _is_default(settings, key)})
     if settings.camera_keys:
         return recorded
 
     offered = observation_keys(_MOST_NUMBERED_CAMERAS) if observations is None else in_reading_order(observations)
-    if settings.cameras != defaults.cameras:
+    if not _is_default(settings, "cameras"):
         offered = offered[: settings.cameras]
     matched = files.match_cameras(offered)
     keys = [key for key in matched.values() if key]

@@ -25,6 +25,11 @@ def in_reading_order(keys: Iterable[str]) -> list[str]:
     return [key for key in _FIRST_KEYS if key in cameras] + sorted(set(cameras) - set(_FIRST_KEYS))
 
 
+def depth_key(camera: str) -> str:
+    """Return the key of a camera's depth map, which is [height, width, 1] metres: `wrist_image` has `wrist_depth`."""
+    return camera.removesuffix("image") + "depth"
+
+
 def main_and_wrist(sensors: Sequence[str], main: str | None = None) -> dict[str, str]:
     """Return the ManiSkill sensors that give `image`, by default the first, and any `wrist_image`."""
     main = main or sensors[0]

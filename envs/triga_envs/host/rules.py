@@ -33,7 +33,14 @@ class Rules:
     def early(self, evaluation: bool) -> End:
         return EARLY_ENDS[self.eval_early_end if evaluation and self.eval_early_end else self.early_end]
 
-    def spec(self, tasks: Sequence[str], limits: Sequence[int | None], trials: int, **offered: Any) -> Spec:
+    def spec(
+        self,
+        tasks: Sequence[str],
+        limits: Sequence[int | None],
+        trials: int,
+        subsets: Sequence[tuple[str, ...]] = (),
+        **offered: Any,
+    ) -> Spec:
         """Return the environment's `Spec`. Every task is both trained and evaluated on, from different seeds."""
         trained = [self.limit(limit, False) or 0 for limit in limits]
         return Spec(
@@ -44,10 +51,11 @@ class Rules:
             chunk=self.chunk,
             max_decisions=math.ceil(max(trained) / self.chunk) if all(trained) else None,
             horizons=[self.limit(limit, True) for limit in limits],
-            subsets=[(task,) for task in tasks] if len(tasks) > 1 else (),
+            subsets=subsets or ([(task,) for task in tasks] if len(tasks) > 1 else ()),
             **offered,
         )
 
     def shown(self, obs: Mapping[str, Any]) -> dict[str, Any]:
         """Return an observation as the policy gets it."""
-        return {key: 0 * value if self.blank_images and key.endswith("image") else value for key, value in obs.items()}
+        blanked = ("image", "depth") if self.blank_images else ()
+        return {key: 0 * value if key.endswith(blanked) else value for key, value in obs.items()}

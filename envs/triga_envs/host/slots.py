@@ -39,6 +39,7 @@ class Slots:
             first.tasks,
             [first.time_limit(task) for task in range(len(first.tasks))],
             first.trials,
+            subsets=list(first.subsets),
             shapes=shapes_of(obs),
             action_shape=tuple(first.action_shape),
             choices=tuple(first.choices),

@@ -7,12 +7,13 @@ import re
 import runpy
 import sys
 import zipfile
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from triga_envs.adapters.libero import pro
 from triga_envs.errors import MissingAssets, UserError, suggest
 
 TIME_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
@@ -29,11 +30,22 @@ class Task(NamedTuple):
         return f"{self.suite}/{self.stem}"
 
     @property
+    def perturbation(self) -> str | None:
+        """The kind of change that LIBERO-PRO has made to the task, if any."""
+        return pro.SUITES[self.suite][1] if self.suite in pro.SUITES else None
+
+    @property
+    def time_limit(self) -> int:
+        return TIME_LIMITS[pro.SUITES[self.suite][0] if self.suite in pro.SUITES else self.suite]
+
+    @property
     def instruction(self) -> str:
         """The task's instruction, from its file's name, as in the benchmark and its demonstrations.
 
-        The one inside the file can differ.
+        The one inside the file can differ. Where LIBERO-PRO changes the wording or the goal, only that one has changed.
         """
+        if self.perturbation in ("language", "task"):
+            return pro.instruction_in(self.definition)
         return re.sub(r"^[A-Z_]+SCENE\d+_", "", self.stem).replace("_", " ")
 
     @property
@@ -42,12 +54,15 @@ class Task(NamedTuple):
 
     def initial_states(self) -> np.ndarray:
         """Read the task's fixed starting states, as [trials, time + positions + velocities]."""
-        with zipfile.ZipFile(root() / "init_files" / self.suite / f"{self.stem}.pruned_init") as archive:
+        file = root() / "init_files" / self.suite / f"{self.stem}.pruned_init"
+        if pro.is_active():
+            with np.load(f"{file}.npz") as arrays:
+                return arrays["states"]
+        with zipfile.ZipFile(file) as archive:
             name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
             return _ArrayReader(archive.open(name)).load()
 
 
-@cache
 def root() -> Path:
     spec = importlib.util.find_spec("libero")
     assert spec and spec.submodule_search_locations
@@ -56,26 +71,45 @@ def root() -> Path:
 
 def select(selection: str) -> list[Task]:
     """Return the tasks that a selection names: suites, or their tasks by number or name, joined with +, as in
-    `libero_goal`, `spatial+10/3` or `libero_130`.
+    `libero_goal`, `spatial+10/3`, `libero_130` or `spatial_pro`.
     """
+    parts = [_parse(part) for part in re.split(r"[+,]", selection)]
+    if any(suite in pro.SUITES for suites, _ in parts for suite in suites):
+        pro.activate()
     stems = runpy.run_path(str(root() / "benchmark/libero_suite_task_map.py"))["libero_task_map"]
     chosen: list[Task] = []
-    for part in re.split(r"[+,]", selection):
-        typed, slash, one = part.strip().partition("/")
-        suite = "libero_" + re.sub(r"^libero[-_]", "", typed.lower()).replace("long", "10")
-        if suite in ("libero_130", "libero_all") and not slash:
-            chosen += [Task(name, stem) for name in TIME_LIMITS for stem in stems[name]]
-        elif suite not in TIME_LIMITS:
-            known = [name.removeprefix("libero_") for name in (*TIME_LIMITS, "libero_130")]
-            raise UserError(f"env.id: LIBERO has no suite {typed}. {suggest(suite.removeprefix('libero_'), known)}")
-        elif not slash:
-            chosen += [Task(suite, stem) for stem in stems[suite]]
-        elif one in stems[suite] or (one.isdecimal() and int(one) < len(stems[suite])):
-            chosen.append(Task(suite, stems[suite][int(one)] if one.isdecimal() else one))
-        else:
-            hint = "" if one.isdecimal() else suggest(one, stems[suite])
-            raise UserError(f"env.id: {suite} has tasks 0 to {len(stems[suite]) - 1}, and no {one}. {hint}".strip())
+    for suites, one in parts:
+        for suite in suites:
+            chosen += [
+                Task(suite, stem) for stem in (stems[suite] if one is None else [_stem(suite, stems[suite], one)])
+            ]
     return list(dict.fromkeys(chosen))
+
+
+def subsets(tasks: Sequence[Task]) -> list[tuple[str, ...]]:
+    """Return the `Simulator.subsets` that report each kind of perturbation apart, if any task is perturbed."""
+    return [(task.perturbation or "unperturbed",) for task in tasks] if any(t.perturbation for t in tasks) else []
+
+
+def _parse(part: str) -> tuple[list[str], str | None]:
+    """Return the suites that one part of a selection names, and the task after its slash, if it has one."""
+    typed, slash, one = part.strip().partition("/")
+    suite = "libero_" + re.sub(r"^libero[-_]", "", typed.lower()).replace("long", "10")
+    if suite in ("libero_130", "libero_all") and not slash:
+        return list(TIME_LIMITS), None
+    if suite not in (*TIME_LIMITS, *pro.SUITES, *pro.GROUPS):
+        known = [name.removeprefix("libero_") for name in (*TIME_LIMITS, "libero_130", *pro.GROUPS, *pro.SUITES)]
+        raise UserError(f"env.id: LIBERO has no suite {typed}. {suggest(suite.removeprefix('libero_'), known)}")
+    return pro.GROUPS.get(suite, [suite]), one if slash else None
+
+
+def _stem(suite: str, stems: Sequence[str], typed: str) -> str:
+    if typed in stems:
+        return typed
+    if typed.isdecimal() and int(typed) < len(stems):
+        return stems[int(typed)]
+    hint = "" if typed.isdecimal() else suggest(typed, stems)
+    raise UserError(f"env.id: {suite} has tasks 0 to {len(stems) - 1}, and no {typed}. {hint}".strip())
 
 
 def require_assets() -> None:
@@ -83,6 +117,8 @@ def require_assets() -> None:
 
     LIBERO would fetch them in every process at once, and go on if that failed.
     """
+    if pro.is_active():  # It brings all of them.
+        return
     own = root() / "assets"
     folder = own if own.exists() else Path.home() / ".cache/libero/assets"
     if not all((folder / name).is_dir() for name in _ASSETS):

@@ -29,7 +29,7 @@ class _SharedState:
         self, tasks: Sequence[str], shapes: Sequence[Mapping[str, tuple]], robots: Sequence[Simulator | Spec]
     ) -> None:
         actions = [f"{robot.action_shape[0]} numbers for {robot.about['controller']}" for robot in robots]
-        frames = [{key: shape for key, shape in each.items() if key.endswith("image")} for each in shapes]
+        frames = [{key: shape for key, shape in each.items() if key.endswith(("image", "depth"))} for each in shapes]
         for task, own_frames, action in zip(tasks, frames, actions, strict=True):
             if action != actions[0]:
                 raise UserError(

@@ -3,10 +3,12 @@
 import re
 import warnings
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from triga_envs.adapters.cameras import observation_keys
 from triga_envs.adapters.metaworld.instructions import INSTRUCTIONS
 from triga_envs.errors import UserError, suggest
 from triga_envs.protocol import End
@@ -95,6 +97,7 @@ class MetaWorld(Simulator):
         pixels: bool = False,
         image_size: int = 128,
         camera: str = "corner4",
+        extra_cameras: Sequence[str] = (),
         effects: bool = False,
         settle_steps: int = 0,
         trials: int = 50,
@@ -102,7 +105,8 @@ class MetaWorld(Simulator):
         sparse: bool = False,
     ) -> None:
         self.tasks, self.trials = select(selection), trials
-        self._pixels, self._side, self._view, self._effects = pixels, image_size, camera, effects
+        self._pixels, self._side, self._effects = pixels, image_size, effects
+        self._views = dict(zip(observation_keys(1 + len(extra_cameras)), (camera, *extra_cameras), strict=True))
         self._settle_steps, self._sparse = settle_steps, sparse
         one_hot = len(self.tasks) > 1 if one_hot is None else one_hot
         self._known = np.array(list(env_dict.MT50_V3) if one_hot else [], dtype=str)
@@ -134,10 +138,11 @@ class MetaWorld(Simulator):
         if not self._pixels:
             return {"state": np.concatenate([self._state, self._which], dtype=np.float32)}
         state = self._state[:4].astype(np.float32)
-        return {"image": self._frame(self._side), "state": state, "instruction": self.instruction}
+        frames = {key: self._frame(view, self._side) for key, view in self._views.items()}
+        return {**frames, "state": state, "instruction": self.instruction}
 
     def render(self) -> np.ndarray:
-        return self._frame(_VIDEO_SIDE)
+        return self._frame(self._views["image"], _VIDEO_SIDE)
 
     def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         assert self._task_env
@@ -152,27 +157,33 @@ class MetaWorld(Simulator):
             -_SPARES:
         ]
         self._task_env = spare or _TaskEnv(task)
-        self._camera: opengl.Camera | None = None
+        self._cameras: dict[str, opengl.Camera] = {}
         model = self._task_env.env.model
-        if self._view not in (cameras := [model.camera(index).name for index in range(model.ncam)]):
-            raise UserError(f"env.camera: MetaWorld has no camera {self._view}. {suggest(self._view, cameras)}")
+        known = [model.camera(index).name for index in range(model.ncam)]
+        for key, view in self._views.items():
+            if view not in known:
+                setting = "env.camera" if key == "image" else "env.extra_cameras"
+                raise UserError(f"{setting}: MetaWorld has no camera {view}. {suggest(view, known)}")
 
-    def _frame(self, side: int) -> np.ndarray:
+    def _frame(self, view: str, side: int) -> np.ndarray:
+        if not self._cameras:
+            self._set_up_cameras()
+        camera = self._cameras[view]
+        camera.aim(self._env.model, self._env.data)
+        frame = self._frame_renderer.paint(camera.scene, side)
+        return frame[:, ::-1] if view.startswith("corner") else frame[::-1]  # the corner ones hang upside down
+
+    def _set_up_cameras(self) -> None:
         assert self._task_env
-        model = self._env.model
-        if self._camera is None:
-            key = (self._task_env.task, max(self._side, _VIDEO_SIDE), self._effects)
-            if not self._effects:
-                model.vis.quality.shadowsize = model.vis.quality.offsamples = 0
-            self._frame_renderer = _frame_renderers[key] = _frame_renderers.get(key) or opengl.FrameRenderer(
-                model, key[1]
-            )
-            self._camera = opengl.Camera(model, self._view)
+        model, largest = self._env.model, max(self._side, _VIDEO_SIDE)
+        if not self._effects:
+            model.vis.quality.shadowsize = model.vis.quality.offsamples = 0
+        key = (self._task_env.task, largest, self._effects)
+        self._frame_renderer = _frame_renderers[key] = _frame_renderers.get(key) or opengl.FrameRenderer(model, largest)
+        self._cameras = {view: opengl.Camera(model, view) for view in self._views.values()}
+        for camera in self._cameras.values():
             for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
-                self._camera.scene.flags[flag] = self._effects
-        self._camera.aim(model, self._env.data)
-        frame = self._frame_renderer.paint(self._camera.scene, side)
-        return frame[:, ::-1] if self._view.startswith("corner") else frame[::-1]  # the corner ones hang upside down
+                camera.scene.flags[flag] = self._effects
 
 
 def select(selection: str) -> list[str]:

@@ -1,0 +1,174 @@
+"""SmolVLA, and what is read from a LeRobot checkpoint. test_lerobot.py holds both to the real LeRobot."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+import smolvlm
+from common import same, train, weights
+from triga import UserError, cli, load_policy
+from triga.config import recipes
+from triga.device import Compute
+from triga.runtime import roles
+from triga_embodied.vla.smolvla.smolvlm import pixel_shuffle
+from vlas import LIBERO, build, libero, observations
+
+RECIPE = "libero_grpo_smolvla"
+TEXTS = ["open the top drawer", "pick up the black bowl and place it on the plate"]
+PREPROCESSOR = "policy_preprocessor.json"
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return shutil.copytree(smolvlm.folders()[1], tmp_path / "checkpoint")
+
+
+def edit(file, change):
+    contents = json.loads(file.read_text())
+    change(contents)
+    file.write_text(json.dumps(contents))
+
+
+def name_cameras(checkpoint, *names):
+    cameras = {f"observation.images.{name}": {"type": "VISUAL", "shape": [3, 64, 64]} for name in names}
+    state = {"observation.state": {"type": "STATE", "shape": [8]}}
+    edit(checkpoint / "config.json", lambda config: config.update(input_features=cameras | state))
+
+
+@torch.no_grad()
+def actions(policy, obs=None):
+    return policy.act(obs or observations(TEXTS), torch.arange(2), 0.0).chunks
+
+
+def test_a_plain_backbone_is_trained_exported_and_served_without_it(vla, tmp_path):
+    backbone = shutil.copytree(smolvlm.folders()[0], tmp_path / "backbone")
+    new = [f"policy.path={backbone}", "policy.statistics=unit", "policy.vlm_layers=2", "optim.epochs=2"]
+    lines = train(tmp_path / "run", vla("smolvla"), *new, "run.steps=2", "run.save_every=1")
+    first, second = (weights(tmp_path / "run", step) for step in (1, 2))
+    assert all(line["logprob_gap"] < 1e-4 for line in lines) and not any(name.startswith("vlm.") for name in first)
+    assert not torch.equal(first["state_proj.weight"], second["state_proj.weight"])
+    assert cli.main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
+
+    request = {key: column[0].numpy() for key, column in observations(TEXTS).items() if key != "instruction"}
+    expected = load_policy(tmp_path / "run").infer(request | {"instruction": TEXTS[0]})["actions"]
+    shutil.rmtree(backbone)
+    assert load_policy(tmp_path / "export").infer(request | {"instruction": TEXTS[0]})["actions"] == pytest.approx(
+        expected
+    )
+
+
+def test_dsrl_steers_it(vla, tmp_path):
+    steps = ["algorithm=dsrl", "rollout.group_size=1", "rollout.groups=2", "optim.minibatch_decisions=4"]
+    train(tmp_path, vla("smolvla"), *steps, "run.steps=2", "run.save_every=1")
+    first, second = (weights(tmp_path, step) for step in (1, 2))
+    assert all(name.startswith("actor.") for name in first) and not same(first, second)
+
+
+def test_a_cached_prefix_gives_the_same_scores_and_gradients(checkpoint):
+    policy = build(RECIPE, f"policy.path={checkpoint}")
+    with torch.no_grad():
+        inputs = policy.act(observations(TEXTS), torch.arange(2), 1.0).inputs
+        cached = inputs | policy.frozen_features(inputs)
+    scores = [policy.score(each, 1.0, False)["logprob"].values for each in (inputs, cached)]
+    gradients = [torch.autograd.grad(score.sum(), policy.state_proj.weight)[0] for score in scores]
+    torch.testing.assert_close(*scores)
+    torch.testing.assert_close(*gradients)
+    assert gradients[0].abs().max() > 0
+
+
+def test_the_pixel_shuffle_joins_squares():
+    tokens = pixel_shuffle(torch.arange(16).view(1, 16, 1), grid=4, factor=2)
+    assert tokens.tolist() == [[[0, 1, 4, 5], [2, 3, 6, 7], [8, 9, 12, 13], [10, 11, 14, 15]]]
+
+
+@pytest.mark.parametrize(
+    ("names", "settings", "read", "empty"),
+    [
+        (["wrist", "top"], [], ("wrist_image", "image"), None),
+        (["front"], [], ("image",), None),
+        (["camera1", "camera2", "camera3"], [], ("image", "wrist_image"), "camera3"),
+        (["gripper", "side"], ["policy.cameras=1"], ("image",), "gripper"),
+        (["up", "side"], ["policy.camera_keys=[wrist_image,image]"], ("wrist_image", "image"), None),
+    ],
+)
+def test_cameras_are_matched_by_their_names(names, settings, read, empty, checkpoint, caplog):
+    name_cameras(checkpoint, *names)
+    assert build(RECIPE, f"policy.path={checkpoint}", *settings).robot.cameras == read
+    assert re.findall(r"has a place for observation.images.(\w+)", caplog.text) == ([empty] if empty else [])
+
+
+def test_cameras_of_two_sizes_are_within_rounding_of_exact(checkpoint):
+    policy, obs = build(RECIPE, f"policy.path={checkpoint}"), observations(TEXTS)
+    smaller = obs | {"wrist_image": obs["wrist_image"][:, ::2, ::2]}  # Its blocks of colour survive halving.
+    torch.testing.assert_close(actions(policy, smaller), actions(policy, obs), atol=0.02, rtol=0)
+
+
+def test_the_checkpoints_denoising_steps_hold_unless_others_are_set(checkpoint):
+    edit(checkpoint / "config.json", lambda config: config.update(num_steps=7))
+    for given, used in {10: 7, 3: 3}.items():
+        assert (
+            build(RECIPE, f"policy.path={checkpoint}", f"policy.denoise_steps={given}").settings.denoise_steps == used
+        )
+
+
+def configured(**values):
+    return lambda folder: edit(folder / "config.json", lambda config: config.update(values))
+
+
+def without_statistics(folder):
+    edit(folder / PREPROCESSOR, lambda pipeline: pipeline["steps"][-1].pop("state_file"))
+
+
+def with_step(**step):
+    return lambda folder: edit(folder / PREPROCESSOR, lambda pipeline: pipeline["steps"].append(step))
+
+
+def without_backbone(folder):
+    shutil.rmtree(folder / "backbone")
+    configured(vlm_model_name="/no/such/folder")(folder)
+
+
+def nested(folder):
+    shutil.move(shutil.move(folder, folder.with_name("moved")), folder / "pretrained_model")
+
+
+RELATIVE = {"enabled": True, "exclude_joints": ["grip"], "action_names": ["x", "grip", "y", "z", "a", "b", "c"]}
+FAULTS = {
+    "LeRobot's act, which Triga does not have": configured(type="act"),
+    "Use a recipe for policy=pi05": configured(type="pi05"),
+    "adapt_to_pi_aloha=True": configured(adapt_to_pi_aloha=True),
+    "fewer layers than its backbone": configured(num_expert_layers=2),
+    "must be a square": configured(resize_imgs_with_padding=[64, 32]),
+    "'action' is missing": configured(output_features={}),
+    "no mean and std for observation.state.*policy.statistics": without_statistics,
+    "the processor step my.Step": with_step(**{"class": "my.Step"}),
+    r"all dimensions but \[1\]": with_step(registry_name="relative_actions_processor", config=RELATIVE),
+    "migrate_policy_normalization": lambda folder: (folder / PREPROCESSOR).unlink(),
+    "are damaged": lambda folder: next(folder.glob("policy_post*.safetensors")).write_bytes(b"cut short"),
+    "Set policy.tokenizer": without_backbone,
+    "Set policy.path=.*pretrained_model": nested,
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_what_cannot_give_lerobots_actions_is_refused_by_name(message, checkpoint):
+    FAULTS[message](checkpoint)
+    with pytest.raises(UserError, match=message):
+        build(RECIPE, f"policy.path={checkpoint}")
+
+
+def test_statistics_of_another_robot_are_refused(checkpoint):
+    config = recipes.load(RECIPE, [f"policy.path={checkpoint}"])
+    for other in ({"action_shape": (4,)}, {"shapes": LIBERO | {"state": (4,)}}):
+        with pytest.raises(UserError, match=r"are for [78] numbers of .* has 4"):
+            roles.build_policy(config, replace(libero(5), **other), Compute.detect("float32", gpu=False))
+
+
+def test_an_export_says_which_settings_lerobot_will_not_apply(vla, tmp_path, capsys):
+    train(tmp_path / "run", vla("smolvla"), "policy.gripper=libero")
+    assert cli.main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
+    assert "LeRobot will not apply policy.gripper=libero." in capsys.readouterr().err
