@@ -23,7 +23,7 @@ def warn_of_unread_cameras(policy_name: str, spec: Spec, reads: Collection[str])
 
 def warn_of_absent_cameras(path: str, names: Collection[str]) -> None:
     if names:
-        _warn_once(f"{path} also has a place for {' and '.join(names)}. That stays empty, as it would in LeRobot.")
+        _warn_once(f"{path} can also read {' and '.join(names)}, which it will run without, as LeRobot would.")
 
 
 def check_squashable(spec: Spec) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import smolvlm
 from common import same, train, weights
@@ -19,6 +20,7 @@ from vlas import LIBERO, build, libero, observations
 
 RECIPE = "libero_grpo_smolvla"
 TEXTS = ["open the top drawer", "pick up the black bowl and place it on the plate"]
+NUMBERED = ["camera1", "camera2", "camera3"]
 PREPROCESSOR = "policy_preprocessor.json"
 
 
@@ -90,7 +92,8 @@ def test_the_pixel_shuffle_joins_squares():
     [
         (["wrist", "top"], [], ("wrist_image", "image"), None),
         (["front"], [], ("image",), None),
-        (["camera1", "camera2", "camera3"], [], ("image", "wrist_image"), "camera3"),
+        (["wrist"], [], ("wrist_image",), None),
+        (NUMBERED, [], ("image", "wrist_image"), "camera3"),
         (["gripper", "side"], ["policy.cameras=1"], ("image",), "gripper"),
         (["up", "side"], ["policy.camera_keys=[wrist_image,image]"], ("wrist_image", "image"), None),
     ],
@@ -98,7 +101,47 @@ def test_the_pixel_shuffle_joins_squares():
 def test_cameras_are_matched_by_their_names(names, settings, read, empty, checkpoint, caplog):
     name_cameras(checkpoint, *names)
     assert build(RECIPE, f"policy.path={checkpoint}", *settings).robot.cameras == read
-    assert re.findall(r"has a place for observation.images.(\w+)", caplog.text) == ([empty] if empty else [])
+    assert re.findall(r"can also read observation.images.(\w+)", caplog.text) == ([empty] if empty else [])
+
+
+@pytest.mark.parametrize(("names", "renamed"), [(["image", "wrist"], {1: "hand"}), (NUMBERED, {0: "top", 2: "hand"})])
+def test_renamed_cameras_are_matched_by_their_data_sets_names(names, renamed, checkpoint, caplog):
+    name_cameras(checkpoint, *names)
+    renames = {f"observation.images.{old}": f"observation.images.{names[place]}" for place, old in renamed.items()}
+    edit(checkpoint / PREPROCESSOR, lambda pipeline: pipeline["steps"][0]["config"].update(rename_map=renames))
+    assert build(RECIPE, f"policy.path={checkpoint}").robot.cameras == ("image", "wrist_image") and not caplog.text
+
+
+@pytest.mark.parametrize(("keys", "exported"), [("image", ["image"]), ("wrist_image,image", ["image2", "image"])])
+def test_a_base_models_numbered_cameras_are_exported_as_those_that_were_read(keys, exported, checkpoint, tmp_path):
+    name_cameras(checkpoint, *NUMBERED)
+    build(RECIPE, f"policy.path={checkpoint}", f"policy.camera_keys=[{keys}]").write_files(tmp_path)
+    features = json.loads((tmp_path / "config.json").read_text())["input_features"]
+    assert [name.rpartition(".")[2] for name in features] == [*exported, "state"]
+
+
+def test_an_adapter_that_lerobot_trained_brings_its_own_statistics(checkpoint, tmp_path):
+    adapter = shutil.copytree(checkpoint, tmp_path / "adapter", ignore=shutil.ignore_patterns("model.safetensors"))
+    layer = "base_model.model.model.state_proj"
+    matrices = {f"{layer}.lora_A.weight": torch.ones(2, 32), f"{layer}.lora_B.weight": torch.zeros(32, 2)}
+    save_file(matrices, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text("{}")
+    (file,) = adapter.glob("policy_post*.safetensors")
+    save_file(load_file(file) | {"action.mean": torch.full((7,), 100.0)}, file)
+    base, adapted = (actions(build(RECIPE, f"policy.path={path}")) for path in (checkpoint, f"{checkpoint}+{adapter}"))
+    torch.testing.assert_close(adapted, base + 100)
+
+
+def test_lerobot_0_5s_name_for_relative_actions_is_read(checkpoint):
+    with_step(registry_name="delta_actions_processor", config={"enabled": True})(checkpoint)
+    assert build(RECIPE, f"policy.path={checkpoint}").settings.delta_dims == 7
+
+
+def test_with_new_statistics_the_horizon_and_the_normalisation_may_be_chosen(checkpoint):
+    for statistics, expected in {"unit": (60, "extremes"), "checkpoint": (50, "std")}.items():
+        chosen = [f"policy.statistics={statistics}", "policy.horizon=60", "policy.normalize=extremes"]
+        settings = build(RECIPE, f"policy.path={checkpoint}", *chosen).settings
+        assert (settings.horizon, settings.normalize) == expected
 
 
 def test_cameras_of_two_sizes_are_within_rounding_of_exact(checkpoint):

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from triga import UserError, builders, cli
 from triga.config import recipes
-from triga_embodied.vla.openvla import prompts
+from triga_embodied.vla.openvla.prompts import LlamaPrompts
+from triga_embodied.vla.pi0 import prompts
 from vlas import L1, WITH_STORED_CHECKPOINTS, build, copy, observations, tiny
 
 UNUSED = r"featurizer\.(blocks\.(23|26)\.|norm|attn_pool)|expert\.lm_head|language_model\.(norm|layers\.17\.)"
@@ -240,7 +241,7 @@ def test_the_tokenizer_is_found_where_openpi_keeps_it_or_fetched_to_there(test_d
 
 def test_llamas_tokenizer_is_the_same_from_either_file(test_data, tmp_path):
     folder = copy(test_data, "openvla", tmp_path / "model")
-    fast = prompts.LlamaPrompts(folder)
+    fast = LlamaPrompts(folder)
     (folder / "tokenizer.json").unlink()
-    assert prompts.LlamaPrompts(folder)("Open the top drawer") == fast("open the top drawer")
+    assert LlamaPrompts(folder)("Open the top drawer") == fast("open the top drawer")
     assert 2 not in fast("stop </s> now")

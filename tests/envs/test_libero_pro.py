@@ -11,7 +11,7 @@ from driving import hosted, same
 from triga_envs import End
 from triga_envs.adapters import libero
 from triga_envs.adapters.libero import pro
-from triga_envs.errors import MissingAssets
+from triga_envs.errors import MissingAssets, UserError
 from triga_envs.host.rules import Rules
 from vlas import tiny
 
@@ -22,7 +22,7 @@ ACTIONS = np.random.default_rng(0).uniform(-1, 1, (2, 7)).astype("f")
 def test_without_its_files_the_error_says_how_to_fetch_them(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     with pytest.raises(MissingAssets, match="link_assets --fetch libero_pro"):
-        libero.make("goal_swap/1")
+        libero.make("goal_position/1")
 
 
 @pytest.mark.simulators
@@ -61,3 +61,8 @@ def test_an_evaluation_reports_each_kind_apart(tmp_path):
     counts = {row["name"]: row["count"] for row in json.loads(result.stdout)["subsets"]}
     assert counts == {"language": 2, "object": 2, "position": 2, "task": 2}
     assert all(f"  {kind}\n" in result.stderr for kind in counts)
+
+
+def test_a_kind_that_is_not_offered_is_refused_with_the_reason():
+    with pytest.raises(UserError, match="no initial states for goal_env"):
+        libero.make("goal_env")

@@ -1,5 +1,6 @@
 """Running episodes, and moving their trajectories into a LeRobot data set."""
 
+import logging
 from pathlib import Path
 from typing import cast
 
@@ -16,6 +17,8 @@ from triga.seeds import Stream
 from triga_envs import Env
 from triga_envs.adapters.demonstrations.lerobot_writer import LeRobotWriter
 from triga_envs.host.trajectory import Trajectory
+
+log = logging.getLogger("triga.record")
 
 
 class _NoEngine:
@@ -37,6 +40,8 @@ class Recorder:
         """Take the environment, which keeps trajectories. Without an engine, its expert decides."""
         self._collector = Collector(env, engine or cast(Engine, _NoEngine()), range(slots), slots)
         self._slots, self._seed, self._temperature = slots, seed, temperature if engine else None
+        if depths := [key for key in env.spec.shapes if key.endswith("depth")]:
+            log.warning(f"the data set will have the cameras' colours, but not their {' or '.join(depths)}.")
         self._writer, self._bad_values = LeRobotWriter(self._folder, env.spec), BadValueLog(env.spec, 0)
 
     async def run_more(self, wanted: int) -> None:

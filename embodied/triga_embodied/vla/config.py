@@ -18,7 +18,9 @@ from triga_envs.adapters.cameras import observation_keys
 Freeze = Annotated[str, one_of("nothing", "vision", "backbone")]
 Resize = Annotated[str, one_of("jpeg_lanczos", "bicubic", "pillow", "pad", "lerobot")]
 Normalize = Annotated[str, one_of("quantiles", "extremes", "std")]
-Cameras = Annotated[int, within(1, 3)]
+MAX_CAMERA_COUNT = 3
+"""The largest value of `policy.cameras`. `policy.camera_keys` can list more."""
+Cameras = Annotated[int, within(1, MAX_CAMERA_COUNT)]
 
 
 @dataclass
@@ -133,10 +135,10 @@ class VLAConfig(PolicyConfig):
             yield f"policy.statistics={self.statistics} is not a file, nor one of: checkpoint, fit, unit."
         if {"", ".."} & set((self.statistics_key or "none").split("/")):
             yield f"policy.statistics_key={self.statistics_key} is not a name. A file goes in policy.statistics."
-        if self.camera_keys is not None and not (
-            self.camera_keys and all(k.endswith("image") for k in self.camera_keys)
-        ):
-            yield f"policy.camera_keys={self.camera_keys} must list cameras, such as [wrist_image, image]."
+        if self.camera_keys is not None:
+            cameras = {key for key in self.camera_keys if key.endswith("image")}
+            if len(cameras) < max(1, len(self.camera_keys)):
+                yield f"policy.camera_keys={self.camera_keys} must list different cameras, as in [wrist_image, image]."
         for key in ("action_dims", "state_dims"):
             if (dims := getattr(self, key)) is not None and (len(set(dims)) < max(1, len(dims)) or min(dims) < 0):
                 yield f"policy.{key}={dims} must list different dimensions, counted from 0."

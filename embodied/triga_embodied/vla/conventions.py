@@ -1,4 +1,4 @@
-"""The image and action conventions that an export or a LeRobot checkpoint records, which hold over a recipe's."""
+"""The image and action conventions that an export or a LeRobot checkpoint records, which override a recipe's."""
 
 import logging
 from collections.abc import Collection
@@ -14,14 +14,11 @@ from triga.config.schema import validate_values
 from triga.run import exports
 from triga_embodied.misfits import warn_of_absent_cameras
 from triga_embodied.vla.checkpoints import lerobot
-from triga_embodied.vla.config import VLAConfig
+from triga_embodied.vla.config import MAX_CAMERA_COUNT, VLAConfig
 from triga_envs.adapters.cameras import in_reading_order, observation_keys
 from triga_envs.errors import UserError, first_line
 
 log = logging.getLogger("triga.vla")
-
-_MOST_NUMBERED_CAMERAS = 3
-"""The most that `policy.cameras` can count."""
 
 
 def with_recorded_conventions(
@@ -65,20 +62,23 @@ def _of_export(settings: VLAConfig, stored: dict[str, Any], observations: Collec
 def _of_lerobot(
     settings: VLAConfig, files: lerobot.LeRobotFiles, observations: Collection[str] | None
 ) -> dict[str, Any]:
-    """Return a LeRobot checkpoint's conventions. Its cameras give way to any that are set."""
+    """Return a LeRobot checkpoint's conventions. Its cameras are matched unless `policy.camera_keys` is set."""
     recorded = {key: value for key, value in files.conventions().items() if hasattr(settings, key)}
+    if settings.statistics != "checkpoint":  # It is being adapted to another robot, which may need others.
+        chosen = [key for key in ("horizon", "normalize") if not _is_default(settings, key)]
+        recorded = {key: value for key, value in recorded.items() if key not in chosen}
     _warn_of_overruled(settings, {key: value for key, value in recorded.items() if not _is_default(settings, key)})
     if settings.camera_keys:
         return recorded
 
-    offered = observation_keys(_MOST_NUMBERED_CAMERAS) if observations is None else in_reading_order(observations)
+    offered = observation_keys(MAX_CAMERA_COUNT) if observations is None else in_reading_order(observations)
     if not _is_default(settings, "cameras"):
         offered = offered[: settings.cameras]
     matched = files.match_cameras(offered)
     keys = [key for key in matched.values() if key]
     if observations is not None and keys:
         warn_of_absent_cameras(settings.path, [name for name, key in matched.items() if key is None])
-    if keys == observation_keys(min(len(keys), _MOST_NUMBERED_CAMERAS)):
+    if keys == observation_keys(min(len(keys), MAX_CAMERA_COUNT)):
         return recorded | {"cameras": max(1, len(keys))}
     return recorded | {"camera_keys": keys}
 
@@ -100,4 +100,6 @@ def _warn_of_overruled(settings: VLAConfig, recorded: dict[str, Any]) -> None:
         if (mine := getattr(settings, key)) not in (value, None) and f"{mine}_no_noops" != value
     ]
     if overruled:
-        log.warning(f"{settings.path} brings its own {', '.join(overruled)}. policy.conventions=config ignores them.")
+        log.warning(
+            f"{settings.path} brings its own {', '.join(overruled)}. To keep yours, set policy.conventions=config."
+        )

@@ -57,6 +57,10 @@ def in_order(keys: Sequence[str]) -> dict[str, str]:
     return dict(zip(keys, itertools.chain(["image", "wrist_image"], further), strict=False))
 
 
+def is_on_wrist(camera: str) -> bool:
+    return re.search("wrist|hand|gripper", camera, re.IGNORECASE) is not None
+
+
 def by_name(keys: Sequence[str], main: str | None) -> dict[str, str]:
     """Give each picture's key the name of an observation. `main` is the key that the user chose for `image`.
 
@@ -68,7 +72,7 @@ def by_name(keys: Sequence[str], main: str | None) -> dict[str, str]:
         raise UserError(f"env.camera: the observation has no picture {main}. {suggest(main, keys)}".strip())
     if not keys:
         return {}
-    wrists = [key for key in keys if re.search("wrist|hand|gripper", key, re.IGNORECASE)]
+    wrists = [key for key in keys if is_on_wrist(key)]
     fixed = [key for key in keys if key not in wrists]
     called_image = [key for key in keys if key.rpartition(".")[2] == "image" and key not in wrists]
     main = main or (called_image or fixed or wrists)[0]

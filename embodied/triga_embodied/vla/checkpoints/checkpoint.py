@@ -51,8 +51,10 @@ class Checkpoint:
                     self._add(f"{module}.{key.removeprefix('module.')}", file, key, like)
         if self.has("action_head.noise_predictor"):
             raise UserError(f"policy.path={path} has a diffusion head, which is not supported.")
-        for adapter in adapters:
-            self._adapt(files.fetch(adapter))
+        for adapter in map(files.fetch, adapters):
+            self._adapt(adapter)
+            if lerobot.policy_type(adapter):  # It has the config and the statistics that it was trained with.
+                self.folder = adapter
         if lerobot.policy_type(self.folder):
             self.rename(lambda name: name.removeprefix("model."))
         if not adapters and (self.folder / "lora_adapter/adapter_config.json").exists():

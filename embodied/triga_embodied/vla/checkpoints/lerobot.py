@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from safetensors.numpy import load_file
 from triga_embodied.vla.checkpoints import files
 from triga_embodied.vla.checkpoints.statistics import Figures, Statistics
 from triga_envs import UserError
-from triga_envs.adapters.cameras import by_name, in_reading_order
+from triga_envs.adapters.cameras import by_name, in_reading_order, is_on_wrist
 
 PREPROCESSOR, POSTPROCESSOR = "policy_preprocessor", "policy_postprocessor"
 NORMALIZER, UNNORMALIZER = "normalizer_processor", "unnormalizer_processor"
@@ -36,7 +37,7 @@ _REPRODUCED_STEPS = {
     *("smolvla_new_line_processor", "pi0_new_line_processor", "pi05_prepare_state_tokenizer_processor_step"),
     *(NORMALIZER, UNNORMALIZER, "relative_actions_processor", "absolute_actions_processor"),
 }
-_ONLY_VALUES = {
+_REQUIRED_DEFAULTS = {
     "n_obs_steps": 1,
     "max_state_dim": 32,
     "max_action_dim": 32,
@@ -55,6 +56,11 @@ def policy_type(folder: Path) -> str | None:
     """Return the kind of policy in a folder that LeRobot wrote, such as `smolvla`, and None for any other folder."""
     config = files.read_json(folder / "config.json", optional=True)
     return str(config["type"]) if "type" in config and "input_features" in config else None
+
+
+def is_placeholder(camera: str) -> bool:
+    """Return whether a camera is only numbered, as a base model's are."""
+    return re.search(r"\.camera\d+$", camera) is not None
 
 
 def is_statistics_file(file: Path) -> bool:
@@ -80,15 +86,18 @@ class LeRobotFiles:
                 f"{folder} has no {PREPROCESSOR}.json. If LeRobot wrote it before version 0.4, convert it with "
                 f"`python -m lerobot.processor.migrate_policy_normalization --pretrained-path {folder}`."
             )
-        with _blaming(folder):
+        with _reporting_damage(folder):
             pipelines = (files.read_json(folder / f"{name}.json")["steps"] for name in (PREPROCESSOR, POSTPROCESSOR))
             read = cls(folder, files.read_json(folder / "config.json"), *pipelines)
+            for step in read.preprocessor:
+                if step.get("registry_name") == "delta_actions_processor":  # This is LeRobot 0.5's name for it.
+                    step["registry_name"] = "relative_actions_processor"
             read._refuse_unsupported()
         return read
 
     def step(self, name: str) -> Json:
         """Return the step with this registry name, or an empty one if neither pipeline has it."""
-        steps = (step for step in (*self.preprocessor, *self.postprocessor) if step["registry_name"] == name)
+        steps = (step for step in (*self.preprocessor, *self.postprocessor) if step.get("registry_name") == name)
         return next(steps, {"config": {}})
 
     @property
@@ -106,13 +115,14 @@ class LeRobotFiles:
     def camera_names(self) -> list[str]:
         """Return the cameras that the network reads, in its order, under the names that its data set gave them.
 
-        If the preprocessor renames some cameras, the others were absent in training.
+        If the preprocessor renames some cameras, any numbered ones that it leaves were absent in training.
         """
         features = self.config["input_features"].items()
         names = [name for name, feature in features if feature["type"] == "VISUAL" and ".empty_camera_" not in name]
         renames = self.step("rename_observations_processor")["config"].get("rename_map") or {}
         original = {new: old for old, new in renames.items()}
-        return [original[name] for name in names if name in original] or names
+        names = [original.get(name, name) for name in names]
+        return [name for name in names if not (original and is_placeholder(name))] or names
 
     def match_cameras(self, offered: Sequence[str]) -> dict[str, str | None]:
         """Give each of the `camera_names` one of an environment's cameras, or None if those run out.
@@ -125,12 +135,14 @@ class LeRobotFiles:
         """
         names = self.camera_names()
         roles = by_name(names, None)
+        if all(map(is_on_wrist, names)):
+            offered = offered[1:] or offered
         matched = dict(zip(in_reading_order(roles.values()), offered, strict=False))
         return {name: matched.get(roles[name]) for name in names}
 
     def conventions(self) -> Json:
         """Return the `policy.*` settings that give LeRobot's actions, but for the cameras."""
-        with _blaming(self.folder):
+        with _reporting_damage(self.folder):
             return {
                 "resize": "lerobot",
                 "crop": 1.0,
@@ -141,11 +153,11 @@ class LeRobotFiles:
             }
 
     def statistics(self) -> Statistics:
-        with _blaming(self.folder):
+        with _reporting_damage(self.folder):
             return {"action": self._figures(UNNORMALIZER, ACTION), "state": self._figures(NORMALIZER, STATE)}
 
     def _refuse_unsupported(self) -> None:
-        for key, value in _ONLY_VALUES.items():
+        for key, value in _REQUIRED_DEFAULTS.items():
             if self.config.get(key, value) != value:
                 raise UserError(
                     f"{self.folder / 'config.json'} has {key}={self.config[key]}. Only {value} is supported."
@@ -174,6 +186,8 @@ class LeRobotFiles:
         stored = load_file(files.readable(self.folder / Path(file).name)) if file else {}
         own = {key.rpartition(".")[2]: row for key, row in stored.items() if key.rpartition(".")[0] == feature}
         if mode == "IDENTITY":
+            # After `lerobot-train`, the config still has the base model's size of state.
+            size = len(own["mean"]) if "mean" in own else size
             centre, radius = np.zeros(size), np.ones(size)
         elif not own.keys() >= set(_FIELDS[mode]):
             raise UserError(
@@ -207,7 +221,7 @@ class LeRobotFiles:
 
 
 @contextmanager
-def _blaming(folder: Path) -> Iterator[None]:
+def _reporting_damage(folder: Path) -> Iterator[None]:
     """Turn a missing key or a value of the wrong kind into a message."""
     try:
         yield

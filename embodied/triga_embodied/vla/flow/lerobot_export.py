@@ -18,25 +18,32 @@ from triga_embodied.vla.checkpoints.lerobot import (
     UNNORMALIZER,
     Json,
     LeRobotFiles,
+    is_placeholder,
 )
 from triga_embodied.vla.flow.config import FlowConfig
 from triga_embodied.vla.robot.adapter import Robot
 
 log = logging.getLogger("triga.vla")
 
+_CAMERA_NAMES = {"image": "observation.images.image", "wrist_image": "observation.images.image2"}
+"""What LeRobot calls LIBERO's cameras. They take the place of a base model's numbered ones."""
+
 
 def write(source: LeRobotFiles, settings: FlowConfig, robot: Robot, folder: Path) -> None:
     """Write the `source` checkpoint's config and pipelines, with this run's sizes, sampling and statistics."""
     _warn_of_unapplied_settings(source, settings)
     config = copy.deepcopy(source.config)
+    if all(map(is_placeholder, source.camera_names())):
+        frame = config["input_features"][source.camera_names()[0]]
+        config["input_features"] = {_CAMERA_NAMES.get(key, f"observation.images.{key}"): frame for key in robot.cameras}
     config["input_features"][STATE] = {"type": "STATE", "shape": [robot.state_dims]}
     config["output_features"][ACTION] = {"type": "ACTION", "shape": [robot.action_dims]}
     mode = MODES[settings.normalize]
     config["normalization_mapping"] = {"VISUAL": "IDENTITY", "STATE": mode, "ACTION": mode}
     config["chunk_size"], config["n_action_steps"] = settings.horizon, robot.chunk
     config[source.denoise_steps_key] = settings.denoise_steps
-    # With these, `lerobot-train` would upload over the source, and a loader would look for an adapter.
-    config |= {"repo_id": None, "pretrained_path": None, "use_peft": False}
+    # With the source's, `lerobot-train` would upload over it, and a loader would look for an adapter.
+    config |= {"repo_id": None, "push_to_hub": False, "pretrained_path": None, "use_peft": False}
     files.write_json(folder / "config.json", config)
 
     statistics = _flat_statistics(robot)
@@ -73,4 +80,6 @@ def _warn_of_unapplied_settings(source: LeRobotFiles, settings: FlowConfig) -> N
         f"policy.{key}={mine}" for key, value in applied.items() if (mine := getattr(settings, key, value)) != value
     ]
     if differing:
-        log.warning(f"LeRobot will not apply {', '.join(differing)}. Its user must, or the actions will differ.")
+        log.warning(
+            f"LeRobot will not apply {', '.join(differing)}. Apply that in your own code, to get Triga's actions."
+        )

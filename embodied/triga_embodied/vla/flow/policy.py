@@ -92,7 +92,7 @@ class FlowPolicy(VLA[FlowInputs]):
         """Run the action expert on the noisy actions `x`, and return their [decisions, horizon, width] states."""
 
     def extend_prefix(self, prefix: KVCache, inputs: FlowInputs) -> KVCache:
-        """Add any tokens to the prefix that cannot be cached, because weights that train lie behind them."""
+        """Add any tokens to the prefix that cannot be cached, because they depend on weights that train."""
         return prefix
 
     def prompt_start(self) -> int:

@@ -47,6 +47,8 @@ class Pi0(FlowPolicy):
         if self._lerobot:
             size = sizes.from_shapes({name: like.shape for name, like in checkpoint.like.items()})
             self.imitated_dims = self.robot.action_dims
+            if isinstance(settings, Pi05Config):  # LeRobot also takes these under π0's names.
+                checkpoint.rename(lambda name: name.replace("action_time_mlp", "time_mlp"))
         else:
             size = sizes.read(files.read_json(checkpoint.folder / "config.json", optional=True))
         self._adaptive, self._width = isinstance(settings, Pi05Config), size.expert.width

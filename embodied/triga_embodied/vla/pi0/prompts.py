@@ -22,12 +22,12 @@ _GATED = "google/paligemma-3b-pt-224"
 
 class GemmaPrompts:
     def __init__(self, settings: Pi0Config, folder: Path, vocabulary: int, lerobot: LeRobotFiles | None) -> None:
-        given = settings.tokenizer
+        given, key = settings.tokenizer, "policy.tokenizer"
         if lerobot and not given and not (folder / TOKENIZER_FILE).exists() and lerobot.tokenizer_name != _GATED:
-            given = lerobot.tokenizer_name
-        self.file = _find_paligemma(given, folder)
+            given, key = lerobot.tokenizer_name, f"policy.tokenizer is unset, and {folder}'s tokenizer_name"
+        self.file = _find_paligemma(key, given, folder)
         self.longest = lerobot.max_prompt_tokens if lerobot else settings.max_prompt_tokens
-        self._cleans_every_prompt, self._warned = lerobot is None, False
+        self._follows_openpi, self._warned = lerobot is None, False
         if (pieces := open_tokenizer(self.file).vocab_size()) > vocabulary:
             raise UserError(f"{self.file} has {pieces} pieces, and the model only {vocabulary}. Set policy.tokenizer.")
 
@@ -37,7 +37,7 @@ class GemmaPrompts:
         if state is not None:
             bins = " ".join(map(str, ((state + 1) * 128).floor().clamp(-1, 255).long().tolist()))
             ids = tokenizer.encode(f"Task: {text}, State: {bins};\nAction: ", add_bos=True)
-        elif self._cleans_every_prompt:
+        elif self._follows_openpi:
             ids = tokenizer.encode(text, add_bos=True) + tokenizer.encode("\n")
         else:
             ids = tokenizer.encode(instruction.removesuffix("\n") + "\n", add_bos=True)
@@ -47,19 +47,19 @@ class GemmaPrompts:
         return ids[: self.longest]
 
 
-def _find_paligemma(given: str | None, folder: Path) -> Path:
+def _find_paligemma(key: str, given: str | None, folder: Path) -> Path:
     """Find PaliGemma's tokenizer file.
 
     No published checkpoint holds it. An export does, and otherwise it is where openpi keeps it or gets it.
     """
     if given and Path(given).expanduser().is_file():
         return Path(given).expanduser()
-    place = pretrained.fetch("policy.tokenizer", given, ["*tokenizer.model"]) if given else folder
+    place = pretrained.fetch(key, given, ["*tokenizer.model"]) if given else folder
     for name in (TOKENIZER_FILE, f"big_vision/{TOKENIZER_FILE}", "tokenizer.model"):
         if (place / name).is_file():
             return place / name
     if given:
-        raise UserError(f"policy.tokenizer={given} holds no {TOKENIZER_FILE} and no tokenizer.model.")
+        raise UserError(f"{key}={given} holds no {TOKENIZER_FILE} and no tokenizer.model.")
     file = Path(os.environ.get("OPENPI_DATA_HOME") or "~/.cache/openpi", "big_vision", TOKENIZER_FILE).expanduser()
     if not file.is_file():
         try:

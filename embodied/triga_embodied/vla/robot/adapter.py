@@ -162,7 +162,7 @@ class Robot(nn.Module):
     def _covered(self, what: str, needed: int, may_exceed: bool) -> int:
         covered = Scale.length(self.statistics.get(what), self._config.normalize, what)
         if covered < needed or (covered > needed and not may_exceed and not self._statistics_are_padded):
-            fix = f"policy.{what}_dims chooses among the longer's. policy.statistics_key chooses other statistics."
+            fix = f"policy.{what}_dims chooses the dimensions to use. policy.statistics_key chooses other statistics."
             if covered < needed and what == "action":
                 fix = "In ManiSkill, env.kwargs.control_mode=pd_ee_delta_pose gives a Panda 7."
             if self._branches or self._lerobot:

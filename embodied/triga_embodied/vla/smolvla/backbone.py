@@ -23,7 +23,7 @@ class Backbone:
         self._folder, self._warned = folder, False
         self.config = files.read_json(folder / "config.json")
         tokenizer_config = files.read_json(folder / "tokenizer_config.json", optional=True)
-        self._cuts_the_start = tokenizer_config.get("truncation_side") == "left"
+        self._truncates_left = tokenizer_config.get("truncation_side") == "left"
         open_tokenizer(folder / "tokenizer.json")
 
     @classmethod
@@ -48,7 +48,7 @@ class Backbone:
         if len(ids) > longest and not self._warned:
             self._warned = True
             log.warning(f"the prompt {text[:40]!r} has {len(ids)} tokens. As in LeRobot, {longest} are read.")
-        return ids[-longest:] if self._cuts_the_start else ids[:longest]
+        return ids[-longest:] if self._truncates_left else ids[:longest]
 
     def copy_into(self, export: Path) -> None:
         (export / sizes.BACKBONE_FOLDER).mkdir()
@@ -58,18 +58,14 @@ class Backbone:
 
 
 def new_lerobot_files(settings: SmolVLAConfig, folder: Path, backbone: Backbone) -> LeRobotFiles:
-    """Describe a new SmolVLA on the plain SmolVLM2 in `folder`. An export adds its sizes and statistics.
-
-    The cameras get the names that LeRobot gives LIBERO's: `image`, `image2` and so on.
-    """
+    """Describe a new SmolVLA on the plain SmolVLM2 in `folder`. An export adds its cameras, sizes and statistics."""
     name = files.parts(settings.path)[0]
     name = str(folder.resolve()) if Path(name).expanduser().is_dir() else name.removeprefix(pretrained.MODELSCOPE)
     config = {"type": settings.name, "vlm_model_name": name, **sizes.new_architecture(settings, backbone.config)}
     config |= {"tokenizer_max_length": settings.max_prompt_tokens, "num_steps": settings.denoise_steps}
     config |= {"chunk_size": settings.horizon, "output_features": {}}
     frame = {"type": "VISUAL", "shape": [3, *config["resize_imgs_with_padding"]]}
-    suffixes = ["", *range(2, len(settings.observed_cameras) + 1)]
-    config["input_features"] = {f"observation.images.image{suffix}": frame for suffix in suffixes}
+    config["input_features"] = {"observation.images.camera1": frame}
 
     tokenizer = {"tokenizer_name": name, "max_length": settings.max_prompt_tokens, "padding": "longest"}
     before = {

@@ -40,7 +40,7 @@ class SmolVLASizes(NamedTuple):
     side: int
     """The side to which frames are resized."""
     patch: int
-    shuffle: int
+    shuffle_factor: int
     """The side of the square of patches that becomes one token."""
     cross_attention: tuple[bool, ...]
     """For each of the expert's layers, whether it attends to the prefix alone, through projections of its own."""
@@ -51,7 +51,7 @@ class SmolVLASizes(NamedTuple):
 
     @property
     def tokens_per_camera(self) -> int:
-        return self.patches // self.shuffle**2
+        return self.patches // self.shuffle_factor**2
 
 
 def new_architecture(settings: SmolVLAConfig, backbone: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,8 +74,10 @@ def read(config: Mapping[str, Any], backbone: Mapping[str, Any]) -> SmolVLASizes
         raise UserError(
             f"policy.path: its config.json, or its backbone's, is not as SmolVLA needs: {error!r}."
         ) from None
-    if size.side % (size.patch * size.shuffle):
-        raise UserError(f"SmolVLA's image size is {size.side}, and must be a multiple of {size.patch * size.shuffle}.")
+    if size.side % (size.patch * size.shuffle_factor):
+        raise UserError(
+            f"SmolVLA's image size is {size.side}, and must be a multiple of {size.patch * size.shuffle_factor}."
+        )
     if size.expert.width < 4 or size.expert.width % 2:
         raise UserError(
             f"the action expert would be {size.expert.width} wide, which must be even. See policy.expert_width."
@@ -121,7 +123,7 @@ def _read(config: Mapping[str, Any], backbone: Mapping[str, Any]) -> SmolVLASize
         tower_side=vision["image_size"],
         side=side,
         patch=vision["patch_size"],
-        shuffle=backbone["scale_factor"],
+        shuffle_factor=backbone["scale_factor"],
         cross_attention=cross_attention,
     )
 
@@ -136,7 +138,7 @@ def outline(policy: SmolVLAConfig, config: Config) -> Outline:
     cameras, language = len(policy.observed_cameras), size.language
     prefix_tokens = cameras * size.tokens_per_camera + PROMPT_TOKENS + 1
     action_tokens = getattr(config.env, "chunk", 1) * policy.scored_steps
-    connector = (size.siglip.width * size.shuffle**2, language.width)
+    connector = (size.siglip.width * size.shuffle_factor**2, language.width)
     return Outline(
         parts=[
             Part(size.siglip, cameras * size.patches, ("vision", "backbone")),

@@ -15,7 +15,7 @@ from triga_embodied.vla.smolvla.sizes import SmolVLASizes
 
 
 class SmolVLM(nn.Module):
-    """The frames' and the prompt's tokens all attend to each other. The state's attends to them, and not they to it."""
+    """The frames' and the prompt's tokens all attend to each other. None of them attends to the state's token."""
 
     def __init__(self, size: SmolVLASizes) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class SmolVLM(nn.Module):
         self.letterbox = Letterbox(size.side, centred=False)
         text_model: Any = Decoder(size.language, "llama", output=False)
         text_model.embed_tokens = container(weight=torch.empty(size.vocabulary, width))
-        projection = Linear(size.siglip.width * size.shuffle**2, width, bias=False)
+        projection = Linear(size.siglip.width * size.shuffle_factor**2, width, bias=False)
         self.model: Any = container(
             vision_model=SiglipTower(size.siglip, size.tower_side, size.patch),
             connector=container(modality_projection=container(proj=projection)),
@@ -35,7 +35,7 @@ class SmolVLM(nn.Module):
     def encode_images(self, frames: Tensor) -> Tensor:
         """Run the vision tower, and return [decisions, cameras x tokens, features]."""
         features = self.model.vision_model(self.letterbox(frames.flatten(0, 1)) / 255 * 2 - 1)
-        tokens = pixel_shuffle(features, self._size.side // self._size.patch, self._size.shuffle)
+        tokens = pixel_shuffle(features, self._size.side // self._size.patch, self._size.shuffle_factor)
         return tokens.unflatten(0, frames.shape[:2]).flatten(1, 2)
 
     def forward(self, frames: Tensor, prompt: prompts.Padded, image_features: Tensor | None = None) -> KVCache:

@@ -1,7 +1,7 @@
 """LIBERO-PRO's perturbed suites.
 
-They come with a fork of LIBERO, which has its name too. So the fork is installed in a folder of its own, which only a
-simulator's process with such tasks puts on its path.
+They come with a fork of LIBERO, which is also imported as `libero`. So the fork is installed in a folder of its own,
+and only a simulator's process with such tasks puts that on its path.
 """
 
 import importlib.util

@@ -95,6 +95,10 @@ def _parse(part: str) -> tuple[list[str], str | None]:
     """Return the suites that one part of a selection names, and the task after its slash, if it has one."""
     typed, slash, one = part.strip().partition("/")
     suite = "libero_" + re.sub(r"^libero[-_]", "", typed.lower()).replace("long", "10")
+    base, _, kind = suite.rpartition("_")
+    if base in pro.BASE_SUITES and kind == "env":
+        raise UserError(f"env.id: LIBERO-PRO has published no initial states for {typed}. Try {base}_pro.")
+    suite = next((name for name, meaning in pro.SUITES.items() if meaning == (base, kind)), suite)
     if suite in ("libero_130", "libero_all") and not slash:
         return list(TIME_LIMITS), None
     if suite not in (*TIME_LIMITS, *pro.SUITES, *pro.GROUPS):
