@@ -86,7 +86,7 @@ def live(config, spec, batch, obs, folder, gpu=False):
     asyncio.run(engine.sleep())
     asyncio.run(engine.wake())
     decisions.append(asyncio.run(act()))
-    compilers = [holder._policy.compiler for holder in (engine, trainer, resumed)]
+    compilers = [policy.compiler for policy in (engine._policy, trainer.policy, resumed.policy)]
     return {
         "chunks": [made.chunks.tuples() if isinstance(made.chunks, Ragged) else made.chunks for made in decisions],
         "tokens": [made.tokens for made in decisions],
@@ -95,7 +95,7 @@ def live(config, spec, batch, obs, folder, gpu=False):
         "tuned": all(compiler.enabled for compiler in compilers),
         "captures": engine._policy.compiler.captures,
         "compilations": perf.read_usage().compilations - before,
-        "sharded": any(map(sharding.is_sharded, resumed._policy.parameters())),
+        "sharded": any(map(sharding.is_sharded, resumed.policy.parameters())),
     }
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Annotated, ClassVar
 
 from triga.config import EvalProtocol
-from triga.config.schema import one_of
+from triga.config.schema import NonNegative, one_of
 from triga_embodied.simulators.base import ImageSize, SettleSteps, SimulatorBuilder, SimulatorConfig
 from triga_envs import Simulator
 from triga_envs.adapters import metaworld
@@ -25,6 +25,9 @@ class MetaWorldConfig(SimulatorConfig):
     that goes on."""
     sparse: bool = False
     """Whether each step of success pays 1, in place of MetaWorld's shaped reward."""
+    expert_noise: NonNegative = 0.0
+    """The standard deviation of the noise that is added to the expert's actions as they run. Its labels stay clean, so
+    its demonstrations show how to recover from mistakes."""
     one_hot: bool | None = None
     """Whether `state` ends with a one-hot vector over the 50 tasks. Unset, it does if `env.id` has several."""
     image_size: ImageSize = 128
@@ -58,5 +61,7 @@ class MetaWorldBuilder(SimulatorBuilder[MetaWorldConfig]):
 
     def factory(self) -> Callable[[], Simulator]:
         options = {name: self.config.env_settings[name] for name in ("settle_steps", "trials")}
-        options |= self._pick("pixels", "one_hot", "sparse", "image_size", "camera", "extra_cameras", "effects")
+        options |= self._pick(
+            "pixels", "one_hot", "sparse", "expert_noise", "image_size", "camera", "extra_cameras", "effects"
+        )
         return partial(metaworld.make, self.settings.id, **options)

@@ -103,11 +103,12 @@ class MetaWorld(Simulator):
         trials: int = 50,
         one_hot: bool | None = None,
         sparse: bool = False,
+        expert_noise: float = 0.0,
     ) -> None:
         self.tasks, self.trials = select(selection), trials
         self._pixels, self._side, self._effects = pixels, image_size, effects
         self._views = dict(zip(observation_keys(1 + len(extra_cameras)), (camera, *extra_cameras), strict=True))
-        self._settle_steps, self._sparse = settle_steps, sparse
+        self._settle_steps, self._sparse, self._expert_noise = settle_steps, sparse, expert_noise
         one_hot = len(self.tasks) > 1 if one_hot is None else one_hot
         self._known = np.array(list(env_dict.MT50_V3) if one_hot else [], dtype=str)
         self.state_names = _GRIPPER if pixels else [*_STATE, *(f"task_is_{task}" for task in self._known)]
@@ -149,7 +150,10 @@ class MetaWorld(Simulator):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that its actions will be clipped
             action = ENV_POLICY_MAP[self._task_env.task]().get_action(self._state.copy())
-        return action.clip(-1, 1), action
+        label = action.clip(-1, 1)
+        if not self._expert_noise:
+            return label, action
+        return label, (label + rng.normal(0, self._expert_noise, label.shape)).astype(label.dtype)
 
     def _switch(self, task: str) -> None:
         spare = next((task_env for task_env in _spares if task_env.task == task), None)
