@@ -72,9 +72,8 @@ def test_at_learning_rate_0_nothing_is_clipped(name, test_data, tmp_path):
 def test_a_smolvla_on_the_real_smolvlm2_is_fine_tuned_and_then_takes_ppo_steps_on_libero(tmp_path):
     """The demonstrations are a tiny random policy's episodes in LIBERO, since it has no scripted expert."""
     short = [*VARIED["libero"], "smoke=true", "env.num_envs=1", "rollout.groups=1", "run.eval_every=0"]
-    recording = ["--to", str(tmp_path / "data"), "--episodes", "1", *tiny(None, "smolvla"), *short]
-    train(tmp_path / "tiny", "libero_ppo_smolvla", *recording[4:], "run.steps=1")
-    assert cli.main(["record", str(tmp_path / "tiny"), *recording[:4]]) == 0
+    train(tmp_path / "tiny", "libero_ppo_smolvla", *tiny(None, "smolvla"), *short, "run.steps=1")
+    assert cli.main(["record", str(tmp_path / "tiny"), "--to", str(tmp_path / "data"), "--episodes", "1"]) == 0
 
     imitating = ["policy.path=HuggingFaceTB/SmolVLM2-256M-Video-Instruct", f"env.id={tmp_path / 'data'}"]
     imitating += ["env.num_envs=1", "rollout.groups=1", "run.steps=2", "run.save_every=1", "run.eval_every=0"]

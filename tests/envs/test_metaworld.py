@@ -87,3 +87,14 @@ def test_a_further_camera_gives_what_it_would_as_the_main_one():
 
     both, alone = first_observation(extra_cameras=["topview"]), first_observation(camera="topview")
     assert same(both["wrist_image"], alone["image"]) and not same(both["image"], alone["image"])
+
+
+def test_a_noisy_expert_keeps_its_labels_clean():
+    def first_labels_and_state(**options):
+        with hosted(partial(metaworld.make, "drawer-open", **options), Rules(2)) as driver:
+            driver.reset({0: (0, 0)})
+            labels, step = driver.run(driver.env.demonstrate(np.arange(1)))
+        return np.array(labels[0, 0]), np.array(step.obs["state"])
+
+    (clean_label, clean_state), (label, state) = first_labels_and_state(), first_labels_and_state(expert_noise=0.4)
+    assert same(label, clean_label) and not same(state, clean_state)

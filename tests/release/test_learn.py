@@ -47,6 +47,19 @@ def test_the_small_vla_needs_its_image_and_its_instruction(vla, control):
     assert evaluate(vla[0], control) <= 1 / 3
 
 
+def test_one_small_vla_opens_and_closes_a_drawer_and_a_window_and_ppo_makes_it_quicker(tmp_path):
+    _, after = run(tmp_path, sys.executable, "-m", "triga", "train", "metaworld_ppo_smallvla")
+    first, *_, last = metrics(tmp_path)
+    assert after >= 0.85 and last["eval/return"] > first["eval/return"] + 2
+    assert evaluate(tmp_path, "env.blank_images=true") < 0.5
+    assert evaluate(tmp_path, f"env.instructions={ROOT}/examples/embodied/metaworld_swapped_instructions.json") < 0.5
+
+
+def test_the_cnn_opens_a_drawer_that_only_its_camera_shows(tmp_path):
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", "metaworld_dagger_cnn")
+    assert before < 0.1 and after >= 0.8 and evaluate(tmp_path, "env.blank_images=true") < 0.5
+
+
 def test_without_rewards_there_is_no_gain(tmp_path):
     before, after = run(
         tmp_path,
