@@ -32,16 +32,27 @@ def test_each_perturbation_changes_what_it_should():
         stock = driver.reset({0: (0, 0)})[0]
     with hosted(partial(libero.make, "goal/5+goal_pro/5", **SMALL), Rules()) as driver:
         spec = driver.env.spec
-        seen = {kind: driver.reset({0: (task, 0)})[0] for task, (kind,) in enumerate(spec.subsets)}
+        trials = {
+            kind: [driver.reset({0: (task, trial)})[0] for trial in range(12)]
+            for task, (kind,) in enumerate(spec.subsets)
+        }
+    seen = {kind: first for kind, (first, *_) in trials.items()}
     assert spec.horizons == [300] * 5 and same(seen["unperturbed"], stock)
     assert {kind: obs["instruction"] for kind, obs in seen.items()} == {
         **dict.fromkeys(("unperturbed", "object", "position"), "push the plate to the front of the stove"),
         "language": "move the plate to the stove\u2019s front",
         "task": "push the cream cheese to the front of the stove",
     }
-    change = {kind: np.abs(obs["image"].astype(int) - stock["image"]).mean() for kind, obs in seen.items()}
-    print(change)
-    assert min(change["object"], change["position"]) > change["language"]
+    # Each suite has initial states of its own, so only the mean frames of two that show the same scene are alike.
+    frames = {kind: np.mean([obs["image"] for obs in each], 0) for kind, each in trials.items()}
+    changed = {kind: int((np.abs(frame - frames["unperturbed"]).max(2) > 60).sum()) for kind, frame in frames.items()}
+    print("pixels that differ from the unperturbed task's:", changed)
+    assert changed["position"] > 3 * max(changed["language"], changed["task"])
+    yellow = {
+        kind: int((obs["image"][..., 1].astype(int) - obs["image"][..., 2] > 50).sum()) for kind, obs in seen.items()
+    }
+    print("yellow pixels, which the rim of the new plate has:", yellow)
+    assert yellow.pop("object") > max(yellow.values()) + 5
 
 
 @pytest.mark.simulators
