@@ -34,7 +34,8 @@ def test_rl_teaches_what_only_the_image_says(name, algorithm, vla, tmp_path):
         if algorithm == "ppo"
         else ["rollout.groups=8", "rollout.group_size=8"]
     )
-    steps = ["run.steps=15", "run.eval_every=15", "optim.epochs=2", "optim.minibatch_decisions=32"]
+    count = 40 if family == "smolvla" else 15  # The tiny SmolVLA is still improving at step 15.
+    steps = [f"run.steps={count}", f"run.eval_every={count}", "optim.epochs=2", "optim.minibatch_decisions=32"]
     lines = train(tmp_path, vla(family), *settings, *SIGNAL, f"algorithm={algorithm}", *groups, *steps)
     before, after = (line["eval/return"] for line in (lines[0], lines[-1]))
     print(f"{name}, {algorithm}: held-out return {before:.2f} -> {after:.2f}")
