@@ -158,9 +158,8 @@ class FlowPolicy(VLA[FlowInputs]):
             chain.append(actions)
             steps.append(step)
 
-        scored_count = step_count if every_step_is_noisy else 1
         rows = torch.arange(len(keys), device=keys.device)[:, None]
-        kept_links = first[:, None] + torch.arange(scored_count + 1, device=keys.device)
+        kept_links = first[:, None] + torch.arange(self.settings.scored_steps + 1, device=keys.device)
         scored_steps = kept_links[:, :-1]
         kept_chain = torch.stack(chain, 1)[rows, kept_links]
         means = torch.stack([step.mean for step in steps], 1)[rows, scored_steps]

@@ -223,7 +223,7 @@ class Decoder(nn.Module):
         """Write one more token, [rows, 1, width], into the empty place `slot` of a context, and return its state."""
         assert context.valid is not None
         context.valid[:, slot].fill_(True)
-        rope_cos_sin = rotary_embedding(self._size, context.valid.sum(1, keepdim=True) - 1)
+        rope_cos_sin = rotary_embedding(self._size, context.lengths - 1)
         options = AttentionOptions(
             rope_cos_sin, context.valid[:, None, None], slot=torch.full((1,), slot, device=x.device)
         )

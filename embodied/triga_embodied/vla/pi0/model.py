@@ -14,7 +14,6 @@ from triga.device import Compute
 from triga.ragged import Columns, Ragged
 from triga_embodied.vla.checkpoints import files, statistics
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
-from triga_embodied.vla.checkpoints.lerobot import LeRobotFiles
 from triga_embodied.vla.flow import lerobot_export
 from triga_embodied.vla.flow.config import FLOW_DIMS
 from triga_embodied.vla.flow.noise import embed_time
@@ -43,7 +42,7 @@ class Pi0(FlowPolicy):
         self, settings: Pi0Config, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
     ) -> None:
         super().__init__(settings, config, spec, checkpoint)
-        self._lerobot = LeRobotFiles.read(checkpoint.folder)
+        self._lerobot = self.robot.lerobot_files
         if self._lerobot:
             size = sizes.from_shapes({name: like.shape for name, like in checkpoint.like.items()})
             self.imitated_dims = self.robot.action_dims

@@ -42,8 +42,8 @@ class Robot(nn.Module):
         self._config, self._task, self._rotates = config, spec.tasks[0], spec.upside_down != config.rotate
         self.cameras, self.chunk = tuple(config.observed_cameras), spec.chunk
         self._branches = bool(run_config.run.init_from)
-        self._lerobot = lerobot.LeRobotFiles.read(folder)
-        self._statistics_are_padded = config.pads_actions and not self._lerobot
+        self.lerobot_files = lerobot.LeRobotFiles.read(folder)
+        self._statistics_are_padded = config.pads_actions and not self.lerobot_files
         self.reads = list(self.cameras)
         if config.uses_state or config.delta_dims > 0:
             self.reads.append("state")
@@ -156,7 +156,7 @@ class Robot(nn.Module):
         A run's checkpoints keep statistics that were fitted, since the data set may change.
         """
         config = self._config
-        eps = lerobot.EPS if self._lerobot else config.eps
+        eps = lerobot.EPS if self.lerobot_files else config.eps
         return Scale(self.statistics[what], config.normalize, eps, dimensions, config.statistics == "fit")
 
     def _covered(self, what: str, needed: int, may_exceed: bool) -> int:
@@ -165,7 +165,7 @@ class Robot(nn.Module):
             fix = f"policy.{what}_dims chooses the dimensions to use. policy.statistics_key chooses other statistics."
             if covered < needed and what == "action":
                 fix = "In ManiSkill, env.kwargs.control_mode=pd_ee_delta_pose gives a Panda 7."
-            if self._branches or self._lerobot:
+            if self._branches or self.lerobot_files:
                 fix += " For a new robot, set policy.statistics to fit, on demonstrations, or to unit."
             raise UserError(
                 f"the statistics {self.key} are for {covered} numbers of {what}, but {self._task} has {needed}. {fix}"
@@ -174,8 +174,8 @@ class Robot(nn.Module):
 
     def _find_statistics(self, folder: Path, run_config: Config) -> tuple[str, Statistics]:
         source, key = self._config.statistics, self._config.statistics_key
-        if source == "checkpoint" and self._lerobot:
-            return key or "default", self._lerobot.statistics()
+        if source == "checkpoint" and self.lerobot_files:
+            return key or "default", self.lerobot_files.statistics()
         if source == "checkpoint":
             return statistics.in_checkpoint(folder, key)
         if source not in ("fit", "unit"):

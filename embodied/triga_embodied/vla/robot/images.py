@@ -69,7 +69,7 @@ def pillow(frames: Tensor) -> Tensor:
 
 def pad(frames: Tensor) -> Tensor:
     """Resize without changing the aspect ratio, and fill the rest with black bars."""
-    height, width = (max(1, int(side / (max(frames.shape[1:3]) / SIDE))) for side in frames.shape[1:3])
+    height, width = _size_within(frames, SIDE)
     resized = resample.resize(frames, height, width, Image.Resampling.BILINEAR)
     top, left = (SIDE - height) // 2, (SIDE - width) // 2
     return torch.nn.functional.pad(resized, (0, 0, left, SIDE - width - left, top, SIDE - height - top))
@@ -87,7 +87,7 @@ class Letterbox(NamedTuple):
         side = self.side
         if frames.shape[1:3] == (side, side):
             return frames.float()
-        height, width = (max(1, int(length / (max(frames.shape[1:3]) / side))) for length in frames.shape[1:3])
+        height, width = _size_within(frames, side)
         resized = torch.nn.functional.interpolate(frames.permute(0, 3, 1, 2).float(), (height, width), mode="bilinear")
         top, left = ((side - length) // 2 if self.centred else side - length for length in (height, width))
         bars = (left, side - width - left, top, side - height - top)
@@ -118,6 +118,13 @@ RESIZES: dict[str, Callable[[Tensor], Tensor]] = {
 LeRobot never rounds its pixels to bytes. So under `lerobot` a decision keeps its frames as they came, and the network
 resizes them with a `Letterbox`.
 """
+
+
+def _size_within(frames: Tensor, side: int) -> tuple[int, int]:
+    """Return the height and the width at which the frames' longer side is `side`."""
+    height, width = frames.shape[1:3]
+    ratio = max(height, width) / side
+    return max(1, int(height / ratio)), max(1, int(width / ratio))
 
 
 def _bytes(frames: Tensor) -> Tensor:

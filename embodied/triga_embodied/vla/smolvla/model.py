@@ -14,7 +14,6 @@ from triga.device import Compute
 from triga.ragged import Columns
 from triga_embodied.vla.base import root
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
-from triga_embodied.vla.checkpoints.lerobot import LeRobotFiles
 from triga_embodied.vla.flow import lerobot_export
 from triga_embodied.vla.flow.config import FLOW_DIMS
 from triga_embodied.vla.flow.noise import embed_time
@@ -48,7 +47,7 @@ class SmolVLA(FlowPolicy):
     ) -> None:
         super().__init__(settings, config, spec, checkpoint)
         self.horizon, self.imitated_dims = spec.chunk, self.robot.action_dims
-        stored = LeRobotFiles.read(checkpoint.folder)
+        stored = self.robot.lerobot_files
         self._backbone = Backbone.named_by(stored, settings.tokenizer) if stored else Backbone(checkpoint.folder)
         self._lerobot = stored or new_lerobot_files(settings, checkpoint.folder, self._backbone)
         size = self._size = sizes.read(self._lerobot.config, self._backbone.config)

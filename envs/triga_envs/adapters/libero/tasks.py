@@ -80,9 +80,8 @@ def select(selection: str) -> list[Task]:
     chosen: list[Task] = []
     for suites, one in parts:
         for suite in suites:
-            chosen += [
-                Task(suite, stem) for stem in (stems[suite] if one is None else [_stem(suite, stems[suite], one)])
-            ]
+            named = stems[suite] if one is None else [_stem(suite, stems[suite], one)]
+            chosen += [Task(suite, stem) for stem in named]
     return list(dict.fromkeys(chosen))
 
 
