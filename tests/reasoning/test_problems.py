@@ -2,6 +2,8 @@
 
 import json
 import os
+import threading
+import time
 
 import psutil
 import pytest
@@ -9,7 +11,9 @@ import pytest
 from common import VARYING_REWARD, same, train, weights, write_rows
 from triga import RunError, UserError
 from triga_reasoning import grader
+from triga_reasoning.config.reward import RewardConfig
 from triga_reasoning.data import DataConfig
+from triga_reasoning.env.rewards import Rewards
 
 MESSAGES = [{"role": "user", "content": "2+2?"}]
 
@@ -95,6 +99,17 @@ def test_several_rewards_are_weighed_and_slow_ones_run_in_processes(text, tmp_pa
     assert pid != os.getpid() and not psutil.wait_procs([p for p in psutil.process_iter() if p.pid == pid], 10)[1]
     with pytest.raises(RunError, match=r"a process that runs .*crash died"):
         train(tmp_path / "crashed", text, f"reward.function={tmp_path}/mine.py:crash", "reward.processes=1")
+
+
+def test_no_thread_of_the_reward_processes_is_left_to_race_with_pythons_exit(tmp_path):
+    (tmp_path / "mine.py").write_text("def score(solution_str): return 0")
+    rewards = Rewards(RewardConfig(function=f"{tmp_path}/mine.py:score", processes=1), most_tokens=1)
+    earlier = set(threading.enumerate())
+    hung = rewards._pool.submit(time.sleep, 600)
+    started = set(threading.enumerate()) - earlier
+    rewards.close()
+    assert started and not any(thread.is_alive() for thread in started)
+    assert hung.done()
 
 
 def test_avg_and_pass_at_k(text, tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from triga_reasoning.config.reward import GRADER, RewardConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.env.reward_functions import Completion, RewardFunction, Score
 
+_CLOSE_TIMEOUT_S = 5.0
+
 
 class Reward(NamedTuple):
     total: float
@@ -64,11 +66,14 @@ class Rewards:
 
     def close(self) -> None:
         """Kill the reward processes. A shutdown alone would wait for a function that has hung."""
-        if self._pool:
-            processes = list(self._pool._processes.values())
-            self._pool.shutdown(wait=False, cancel_futures=True)
-            for process in processes:
-                process.kill()
+        if not self._pool or not self._pool._processes:
+            return
+        processes, manager = list(self._pool._processes.values()), self._pool._executor_manager_thread
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for process in processes:
+            process.kill()
+        # Python 3.11 prints a traceback if it exits while this thread is closing the pool's pipes.
+        manager.join(_CLOSE_TIMEOUT_S)
 
     def _combine(self, scores: Sequence[Score], completion: Completion, correct: bool) -> Reward:
         config = self._config
