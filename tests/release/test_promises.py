@@ -8,6 +8,7 @@ import dataclasses
 import importlib
 import inspect
 import io
+import itertools
 import json
 import re
 import shutil
@@ -88,8 +89,7 @@ def test_no_public_name_has_gone_and_none_is_unlisted():
     assert not present - pinned, "run: PYTHONPATH=tests/support python tests/release/test_promises.py"
 
 
-@pytest.mark.parametrize("name", ["robot", "text"])
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize(("version", "name"), [*itertools.product(range(1, FORMAT + 1), ["robot", "text"]), (2, "sac")])
 def test_a_run_stored_in_any_format_opens_exports_and_resumes(version, name, tmp_path, monkeypatch, capsys):
     """Each was stopped after step 2. `continued.jsonl` has the steps that followed when it was stored."""
     monkeypatch.chdir(shutil.copytree(STORED / f"format_{version}" / name, tmp_path / name))
@@ -97,7 +97,7 @@ def test_a_run_stored_in_any_format_opens_exports_and_resumes(version, name, tmp
     assert cli.main(["report", "run"]) == cli.main(["export", "run", "--to", "again"]) == 0
     (file,) = Path("export").glob("*.safetensors")
     assert same(load_file(file), load_file(Path("again") / file.name))
-    assert deploy._open("export", ["engine=hf"])[0].policy.name == ("mlp" if name == "robot" else "causal_lm")
+    assert deploy._open("export", ["engine=hf"])[0].policy.name == ("causal_lm" if name == "text" else "mlp")
     capsys.readouterr()
     assert cli.main(["eval", "run"]) == 0 and json.loads(capsys.readouterr().out)["means"] == pytest.approx(
         saved["means"]
