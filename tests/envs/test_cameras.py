@@ -43,7 +43,7 @@ def test_a_wrist_camera_is_known_by_its_name_and_the_user_can_choose(caplog):
         sides(camera="views.tpo")
 
 
-@pytest.mark.parametrize("keys", itertools.permutations(["hand_right", "hand_left", "overhead"]))
+@pytest.mark.parametrize("keys", list(itertools.permutations(["hand_right", "hand_left", "overhead"])))
 def test_the_order_of_the_keys_does_not_matter(keys):
     expected = {"overhead": "image", "hand_left": "wrist_image", "hand_right": "right_wrist_image"}
     assert cameras.by_name(keys, None) == expected

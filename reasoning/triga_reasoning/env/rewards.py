@@ -73,7 +73,7 @@ class Rewards:
         for process in processes:
             process.kill()
         # Python 3.11 prints a traceback if it exits while this thread is closing the pool's pipes.
-        manager.join(_CLOSE_TIMEOUT_S)
+        manager.join(_CLOSE_TIMEOUT_S)  # type: ignore[attr-defined]
 
     def _combine(self, scores: Sequence[Score], completion: Completion, correct: bool) -> Reward:
         config = self._config
