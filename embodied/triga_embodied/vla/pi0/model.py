@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from triga import UserError
 from triga.config import Config
 from triga.device import Compute
 from triga.ragged import Columns, Ragged
@@ -55,6 +56,11 @@ class Pi0(FlowPolicy):
         self.prompt = GemmaPrompts(settings, checkpoint.folder, size.vocabulary, self._lerobot)
         width, from_prefix = self._width, config.algorithm.critic and settings.value_from != "expert"
         padded_to = self.prompt.longest if from_prefix and settings.value_from == "padded_prefix" else None
+        if padded_to and len(self.robot.cameras) > PaliGemma.image_slots:
+            raise UserError(
+                f"policy.value_from=padded_prefix has room for {PaliGemma.image_slots} cameras, and "
+                f"{len(self.robot.cameras)} are read. Set policy.value_from=prefix."
+            )
         with torch.device("meta"):
             decoder = Decoder(size.expert, "adaptive" if self._adaptive else "gemma")
             expert = container(model=decoder, lm_head=container(weight=torch.empty(size.vocabulary, width)))

@@ -126,7 +126,9 @@ class Robot(nn.Module):
             raise UserError(f"policy.crop={config.crop} does not go with policy.resize=lerobot, which crops nothing.")
         if absent := [key for key in self.reads if key not in spec.shapes]:
             fix = " On LIBERO, set env.wrist_camera=true." if absent[0] == "wrist_image" else ""
-            if absent[0] in self.cameras and config.camera_keys:
+            if absent[0] in self.cameras and config.follows_export():
+                fix += f" {config.path} was trained with the cameras {', '.join(self.cameras)}."
+            elif absent[0] in self.cameras and config.camera_keys:
                 fix += " policy.camera_keys chooses its cameras."
             elif absent[0] in self.cameras[1:]:
                 fix += f" If it was trained with fewer, set policy.cameras={self.cameras.index(absent[0])}."
