@@ -14,7 +14,7 @@ from triga.builders import Address, ExportOptions, Footprint, PolicyBuilder, Pol
 from triga.config import Config, PolicyConfig
 from triga.run import exports
 from triga_embodied.config import CNNConfig, FlowMLPConfig, GaussianConfig, MLPConfig, OwnConfig, SmallVLAConfig
-from triga_embodied.misfits import warn_of_unused_steering, warn_that_only_triga_steers
+from triga_embodied.misfits import warn_of_unused_steering
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla import footprint
 from triga_embodied.vla.checkpoints import files, lerobot
@@ -275,8 +275,6 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
         from triga.training import store
 
         keys = self._flow.export(spec, {}, folder, options)
-        if isinstance(self.settings, VLAConfig):
-            warn_that_only_triga_steers()
         (folder / _STEERING).mkdir()
         store.write(folder / _STEERING / "policy.safetensors", trained)
         return keys | {"steer": True} | {key: getattr(self.settings, key) for key in STEERING_KEYS}

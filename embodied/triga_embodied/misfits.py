@@ -9,9 +9,7 @@ from triga.config import RunConfig
 from triga.run.folder import RunFolder
 from triga_envs import Spec, UserError
 
-log = logging.getLogger("triga.policy")
-
-_warn_once = cache(log.warning)
+_warn_once = cache(logging.getLogger("triga.policy").warning)
 """One process may build a policy for its trainer and another for its engine."""
 
 
@@ -52,13 +50,6 @@ def warn_of_new_squash(run: RunConfig) -> None:
 
 def warn_of_unused_steering(export: Path) -> None:
     _warn_once(f"{export} holds DSRL's actor, which only algorithm=dsrl uses. Without it, this is the flow as it was.")
-
-
-def warn_that_only_triga_steers() -> None:
-    log.warning(
-        "only Triga runs DSRL's actor. LeRobot or openpi would load this export as the flow was before DSRL, so use "
-        "`triga serve` or `triga.load_policy`."
-    )
 
 
 def warn_of_fresh_layers(run: RunConfig, layers: Collection[str]) -> None:

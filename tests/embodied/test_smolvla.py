@@ -69,17 +69,15 @@ def test_an_export_that_lacks_a_camera_advises_no_setting_that_it_would_override
     config = recipes.load(RECIPE, [f"policy.path={tmp_path / 'export'}"])
     one_camera = {key: shape for key, shape in LIBERO.items() if key != "wrist_image"}
     spec = replace(libero(config.env.chunk), shapes=one_camera)
-    with pytest.raises(UserError, match=r"needs `wrist_image`.* was trained with the cameras image, wrist_image\.$"):
+    with pytest.raises(UserError, match=r"needs `wrist_image`.* reads image, wrist_image, unless \S+=config\.$"):
         roles.build_policy(config, spec, Compute.detect("float32", gpu=False))
 
 
-def test_dsrl_steers_it_and_its_export_warns_that_lerobot_would_not(vla, tmp_path, capsys):
+def test_dsrl_steers_it(vla, tmp_path):
     steps = ["algorithm=dsrl", "rollout.group_size=1", "rollout.groups=2", "optim.minibatch_decisions=4"]
     train(tmp_path, vla("smolvla"), *steps, "run.steps=2", "run.save_every=1")
     first, second = (weights(tmp_path, step) for step in (1, 2))
     assert all(name.startswith("actor.") for name in first) and not same(first, second)
-    assert cli.main(["export", str(tmp_path), "--to", str(tmp_path / "export")]) == 0
-    assert "only Triga runs DSRL's actor" in capsys.readouterr().err
 
 
 def test_a_cached_prefix_gives_the_same_scores_and_gradients(checkpoint):

@@ -129,7 +129,7 @@ class VLAConfig(PolicyConfig):
         yield from files.validate(self.path)
         if not getattr(config.env, "pixels", True):
             yield f"policy={self.name} needs a camera. Set env.pixels=true."
-        if self.statistics == "fit" and config.env.name != "demonstrations" and not self.follows_export():
+        if self.statistics == "fit" and config.env.name != "demonstrations" and not self._is_export():
             yield "policy.statistics=fit needs env=demonstrations. For a scripted expert, set policy.statistics=unit."
         if self.statistics not in ("checkpoint", "fit", "unit") and not Path(self.statistics).expanduser().is_file():
             yield f"policy.statistics={self.statistics} is not a file, nor one of: checkpoint, fit, unit."
@@ -153,6 +153,5 @@ class VLAConfig(PolicyConfig):
         parts = zip(("policy.path", "policy.path's adapter"), files.parts(self.path), strict=False)
         return dict([*parts, ("policy.statistics", self.statistics)])
 
-    def follows_export(self) -> bool:
-        """Return whether `policy.path` is an export whose conventions override these settings."""
+    def _is_export(self) -> bool:
         return self.conventions == "checkpoint" and Path(files.parts(self.path)[0], exports.CARD).expanduser().exists()

@@ -66,14 +66,14 @@ class Rewards:
 
     def close(self) -> None:
         """Kill the reward processes. A shutdown alone would wait for a function that has hung."""
-        if not self._pool or not self._pool._processes:
+        if not self._pool:
             return
         processes, manager = list(self._pool._processes.values()), self._pool._executor_manager_thread
         self._pool.shutdown(wait=False, cancel_futures=True)
         for process in processes:
             process.kill()
-        # Python 3.11 prints a traceback if it exits while this thread is closing the pool's pipes.
-        manager.join(_CLOSE_TIMEOUT_S)  # type: ignore[attr-defined]
+        if manager:  # Python 3.11 prints a traceback if it exits while this thread is closing the pool's pipes.
+            manager.join(_CLOSE_TIMEOUT_S)  # type: ignore[attr-defined]
 
     def _combine(self, scores: Sequence[Score], completion: Completion, correct: bool) -> Reward:
         config = self._config

@@ -51,5 +51,5 @@ class OFTConfig(VLAConfig):
 
     def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
         yield from super().unused_keys(config)
-        if self.head != "l1" and not self.follows_export():
+        if self.head != "l1" and not self._is_export():
             yield "policy.log_std", f"policy.head={self.head}"

@@ -11,6 +11,7 @@ from triga import UserError, builders
 from triga.config import Config
 from triga.device import upload
 from triga.ragged import Columns, size
+from triga.run import exports
 from triga_embodied.misfits import warn_of_unread_cameras
 from triga_embodied.simulators.demonstrations import DemonstrationsBuilder
 from triga_embodied.vla.checkpoints import lerobot, statistics
@@ -47,7 +48,7 @@ class Robot(nn.Module):
         self.reads = list(self.cameras)
         if config.uses_state or config.delta_dims > 0:
             self.reads.append("state")
-        self.state_dims = self._check(spec)
+        self.state_dims = self._check(spec, folder)
         if config.instruction is None and "instruction" in spec.shapes:
             self.reads.append("instruction")
         elif config.instruction is None:
@@ -117,7 +118,7 @@ class Robot(nn.Module):
         state = obs["state"].double() if "state" in self.reads else torch.zeros(())
         return state[:, list(self._config.state_dims)] if self._config.state_dims and state.dim() else state
 
-    def _check(self, spec: Spec) -> int:
+    def _check(self, spec: Spec, folder: Path) -> int:
         """Check that the environment gives what the network reads, and return the size of the state that is read."""
         config = self._config
         if len(spec.action_shape) != 1 or any(spec.choices):
@@ -126,8 +127,8 @@ class Robot(nn.Module):
             raise UserError(f"policy.crop={config.crop} does not go with policy.resize=lerobot, which crops nothing.")
         if absent := [key for key in self.reads if key not in spec.shapes]:
             fix = " On LIBERO, set env.wrist_camera=true." if absent[0] == "wrist_image" else ""
-            if absent[0] in self.cameras and config.follows_export():
-                fix += f" {config.path} was trained with the cameras {', '.join(self.cameras)}."
+            if absent[0] in self.cameras and config.conventions == "checkpoint" and exports.read_card(folder):
+                fix += f" This export reads {', '.join(self.cameras)}, unless policy.conventions=config."
             elif absent[0] in self.cameras and config.camera_keys:
                 fix += " policy.camera_keys chooses its cameras."
             elif absent[0] in self.cameras[1:]:
