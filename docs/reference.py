@@ -78,11 +78,11 @@ def table(title: str, prefix: str, variants: Mapping[str, object]) -> str:
 def page() -> str:
     recipes.shipped()
     store, text = ConfigStore.instance(), TextConfig()
-    parts = [HEAD, table("## General", "", {"": text})]
+    parts = [HEAD, table("## General", "", {"": Config()}), table("### General, for language models", "", {"": text})]
     for name, section in vars(text).items():
-        if name == "rollout":
-            parts.append(table("## rollout", "rollout.", {"": Config().rollout}))
-            parts.append(table("### rollout, for language models", "rollout.", {"": section}))
+        if name in ("rollout", "eval"):
+            parts.append(table(f"## {name}", f"{name}.", {"": getattr(Config(), name)}))
+            parts.append(table(f"### {name}, for language models", f"{name}.", {"": section}))
         elif dataclasses.is_dataclass(section):
             only = "" if hasattr(Config(), name) else ", for language models"
             parts.append(table(f"## {name}{only}", f"{name}.", {"": section}))

@@ -19,7 +19,7 @@ from triga_envs.host.rules import EARLY_ENDS
 class MetaWorldConfig(SimulatorConfig):
     name: str = "metaworld"
     id: str = "reach-v3"
-    """MetaWorld's tasks, or the sets `MT10` and `MT50`, joined with +."""
+    """MetaWorld's tasks, or the sets `MT10`, `MT25` and `MT50`, joined with +."""
     early_end: Annotated[str, one_of(*EARLY_ENDS)] = "never"
     """What happens at success. MetaWorld pays for every step, so an episode that ended there would earn less than one
     that goes on."""
@@ -29,7 +29,8 @@ class MetaWorldConfig(SimulatorConfig):
     """The standard deviation of the noise that is added to the expert's actions as they run. Its labels stay clean, so
     its demonstrations show how to recover from mistakes."""
     one_hot: bool | None = None
-    """Whether `state` ends with a one-hot vector over the 50 tasks. Unset, it does if `env.id` has several."""
+    """Whether `state` ends with a one-hot vector over the 50 tasks. Unset, it does if `env.id` has several. With
+    `env.pixels` it never does, since the instruction names the task."""
     image_size: ImageSize = 128
     """The side of each square frame, in pixels."""
     camera: str = "corner4"
