@@ -201,7 +201,9 @@ def test_two_hosts_with_addresses_of_their_own(robot, tmp_path):
 
 def test_frames_do_not_pass_through_the_runner(robot, tmp_path):
     def peak(pid):
-        return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+        """Less the libraries' code, of which a first step maps about 13 MB, with or without frames."""
+        kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()))
+        return (int(kilobytes["VmHWM"]) - int(kilobytes["RssFile"])) * 1024
 
     settings = ["env.wide=true", "env.num_envs=64", "rollout.groups=64", "trainer.microbatch_tokens=64", "optim.lr=0"]
     with Job(tmp_path, robot, *settings, "placement=disaggregated", "run.steps=6", "run.eval_every=0") as job:
