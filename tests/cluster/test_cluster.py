@@ -201,7 +201,7 @@ def test_two_hosts_with_addresses_of_their_own(robot, tmp_path):
 
 def test_frames_do_not_pass_through_the_runner(robot, tmp_path):
     def peak(pid):
-        """Less the libraries' code, of which a first step maps about 13 MB, with or without frames."""
+        """Return the peak memory without the libraries' code, of which any first step maps about 13 MB."""
         kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()))
         return (int(kilobytes["VmHWM"]) - int(kilobytes["RssFile"])) * 1024
 

@@ -66,11 +66,9 @@ def test_a_plain_backbone_is_trained_exported_and_served_without_it(vla, tmp_pat
 def test_an_export_that_lacks_a_camera_advises_no_setting_that_it_would_override(vla, tmp_path):
     train(tmp_path / "run", vla("smolvla"), "run.steps=1")
     assert cli.main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
-    config = recipes.load(RECIPE, [f"policy.path={tmp_path / 'export'}"])
     one_camera = {key: shape for key, shape in LIBERO.items() if key != "wrist_image"}
-    spec = replace(libero(config.env.chunk), shapes=one_camera)
     with pytest.raises(UserError, match=r"needs `wrist_image`.* reads image, wrist_image, unless \S+=config\.$"):
-        roles.build_policy(config, spec, Compute.detect("float32", gpu=False))
+        build(RECIPE, f"policy.path={tmp_path / 'export'}", shapes=one_camera)
 
 
 def test_dsrl_steers_it(vla, tmp_path):

@@ -7,7 +7,6 @@ import math
 import re
 import shutil
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
@@ -15,11 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from triga import UserError, builders, cli
 from triga.config import recipes
-from triga.device import Compute
-from triga.runtime import roles
 from triga_embodied.vla.openvla.prompts import LlamaPrompts
 from triga_embodied.vla.pi0 import prompts
-from vlas import L1, LIBERO, WITH_STORED_CHECKPOINTS, build, copy, libero, observations, tiny
+from vlas import L1, LIBERO, WITH_STORED_CHECKPOINTS, build, copy, observations, tiny
 
 UNUSED = r"featurizer\.(blocks\.(23|26)\.|norm|attn_pool)|expert\.lm_head|language_model\.(norm|layers\.17\.)"
 
@@ -191,10 +188,9 @@ def test_settings_that_do_not_fit_are_refused(family, settings, message, test_da
 def test_a_padded_prefix_refuses_more_cameras_than_it_has_slots_for(test_data):
     cameras = ["image", "wrist_image", "right_wrist_image", "side_image"]
     settings = ["policy.value_from=padded_prefix", f"policy.camera_keys=[{','.join(cameras)}]"]
-    config = recipes.load("libero_ppo_pi05", [*tiny(test_data, "pi05"), *settings])
-    spec = replace(libero(config.env.chunk), shapes=LIBERO | dict.fromkeys(cameras, LIBERO["image"]))
+    shapes = LIBERO | dict.fromkeys(cameras, LIBERO["image"])
     with pytest.raises(UserError, match="room for 3 cameras, and 4 are read"):
-        roles.build_policy(config, spec, Compute.detect("float32", gpu=False))
+        build("libero_ppo_pi05", *tiny(test_data, "pi05"), *settings, shapes=shapes)
 
 
 def test_an_orbax_checkpoint_is_refused_with_the_command_that_converts_it(tmp_path, capsys):

@@ -37,15 +37,16 @@ def copy(data, family, folder, *extras):
     return folder
 
 
-def libero(chunk, upside_down=True):
-    return Spec(["task"], range(1), range(1), 1, LIBERO, (7,), chunk, upside_down=upside_down)
+def libero(chunk, upside_down=True, shapes=LIBERO):
+    return Spec(["task"], range(1), range(1), 1, shapes, (7,), chunk, upside_down=upside_down)
 
 
-def build(recipe, *settings, upside_down=True, device="cpu"):
+def build(recipe, *settings, upside_down=True, device="cpu", shapes=LIBERO):
     """A recipe's policy for LIBERO's observations, without LIBERO."""
     config = recipes.load(str(recipe), settings)
     compute = Compute(torch.device(device), Compute.detect(config.trainer.precision, gpu=False).dtype)
-    return roles.build_policy(config, libero(config.env.chunk, upside_down), compute, meta_init=device == "meta")
+    spec = libero(config.env.chunk, upside_down, shapes)
+    return roles.build_policy(config, spec, compute, meta_init=device == "meta")
 
 
 def words(texts):
