@@ -135,6 +135,8 @@ class Policy(nn.Module, ABC):
     """Whether `score` takes its inputs on the host, to lay them out there before it moves them."""
     host_columns: tuple[str, ...] = ()
     """The observations and inputs that `act` and `score` take on the host, where reading them does not wait."""
+    has_trained_statistics = False
+    """Whether it was built with weights that were trained on its running statistics. `adapt` is then never called."""
     compiler = Compiler(enabled=False)
     """The policy's `torch.compile` wrapper, which is enabled while it is on the tuned path."""
 
@@ -270,7 +272,10 @@ class Policy(nn.Module, ABC):
         return None
 
     def adapt(self, inputs: Columns) -> None:
-        """Update running statistics. Called between updates, so that sampler and trainer always agree."""
+        """Update running statistics, for a policy that learns from scratch. One that is trained must keep them.
+
+        It is called before a warm-up. Without one, it is called between steps, so that sampler and trainer agree.
+        """
 
     def tensors(self) -> dict[str, Tensor]:
         """Return all the tensors that training changes, by the names that checkpoints and engines use."""

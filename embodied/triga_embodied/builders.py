@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from triga.builders import Address, ExportOptions, Footprint, PolicyBuilder, PolicySettings
 from triga.config import Config, PolicyConfig
 from triga.run import exports
-from triga_embodied.config import CNNConfig, FlowMLPConfig, GaussianConfig, MLPConfig, OwnConfig, SmallVLAConfig
+from triga_embodied.config import CNNConfig, GaussianConfig, MLPConfig, OwnConfig, SmallConfig, SmallVLAConfig
 from triga_embodied.misfits import warn_of_unused_steering
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla import footprint
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from triga_envs import Spec
 
 GaussianSettings = TypeVar("GaussianSettings", bound=GaussianConfig)
+SmallSettings = TypeVar("SmallSettings", bound=SmallConfig)
 _STEERING = "steering"
 """The folder, in an export, of DSRL's actor. Beside the flow's own weights, it would be taken for a shard of them."""
 
@@ -96,14 +97,35 @@ def _write_whole(settings: PolicyConfig, tensors: Mapping[str, Tensor], folder: 
     store.write(folder / "policy.safetensors", tensors)
 
 
-class MLPBuilder(GaussianBuilder[MLPConfig]):
+class SmallBuilder(GaussianBuilder[SmallSettings]):
+    def check_teacher(self, teacher: PolicyConfig) -> None:
+        super().check_teacher(teacher)
+        if self.config.collecting.teacher_scores and (head := getattr(teacher, "head", "gaussian")) != "gaussian":
+            raise UserError(f"the teacher has policy.head={head}, which cannot score actions. Use algorithm=dagger.")
+
+    def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
+        from triga.device import Compute
+
+        if not trained:  # It was frozen whole, under DSRL's actor.
+            trained = self.build(spec, Compute.detect("float32", gpu=False)).tensors()
+        left_out = {"steer", *STEERING_KEYS, *self.settings.other_heads_keys}
+        return {key: value for key, value in super().export(spec, trained, folder, options).items() if key not in left_out}
+
+    def open_export(self, folder: Path, typed: Collection[str]) -> Path | None:
+        if not self.settings.steer:
+            return folder
+        self.settings.weights = str(folder)
+        return None
+
+
+class MLPBuilder(SmallBuilder[MLPConfig]):
     def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.mlp import MLP
 
         return MLP(self.resolved, spec, critic=self.config.algorithm.critic)
 
 
-class CNNBuilder(GaussianBuilder[CNNConfig]):
+class CNNBuilder(SmallBuilder[CNNConfig]):
     def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.cnn import CNN
 
@@ -117,7 +139,7 @@ class CNNBuilder(GaussianBuilder[CNNConfig]):
         return Footprint(trainable=trainable, activations_per_token=activations, cache_per_decision=activations)
 
 
-class SmallVLABuilder(GaussianBuilder[SmallVLAConfig]):
+class SmallVLABuilder(SmallBuilder[SmallVLAConfig]):
     def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.smallvla import SmallVLA
 
@@ -158,27 +180,6 @@ class OwnBuilder(GaussianBuilder[OwnConfig]):
             code = self.settings.id
             raise UserError(f"{folder} needs the code {code}. If you trust that, add policy.id={code}")
         return folder
-
-
-class FlowMLPBuilder(RobotPolicyBuilder[FlowMLPConfig]):
-    def build(self, spec: Spec, compute: Compute) -> Policy:
-        from triga_embodied.policies.flow_mlp import FlowMLP
-
-        return FlowMLP(self.settings, spec)
-
-    def footprint(self) -> Footprint:
-        width = self.settings.width
-        return Footprint(trainable=2 * width**2, activations_per_token=width, cache_per_decision=4 * width)
-
-    def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
-        from triga.device import Compute
-
-        built = self.build(spec, Compute.detect("float32", gpu=False))
-        _write_whole(self.settings, {**built.tensors(), **trained}, folder, options)
-        return {key: getattr(self.settings, key) for key in ("name", "width", "denoise_steps")}
-
-    def open_export(self, folder: Path, typed: Collection[str]) -> None:
-        self.settings.weights = str(folder)
 
 
 class VLABuilder(RobotPolicyBuilder[VLAConfig]):
@@ -238,7 +239,7 @@ def steerable(settings: SteerableConfig, config: Config) -> PolicyBuilder[Any]:
         return SteeredBuilder(settings, config)
     if folder := _export_with_actor(settings):
         warn_of_unused_steering(folder)
-    return resolve_name(settings.flow_builder)(settings, config)
+    return resolve_name(settings.own_builder)(settings, config)
 
 
 class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
@@ -246,7 +247,7 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
 
     @property
     def _flow(self) -> PolicyBuilder[Any]:
-        return resolve_name(self.settings.flow_builder)(self.settings.frozen(), self.config)
+        return resolve_name(self.settings.own_builder)(self.settings.frozen(), self.config)
 
     def build(self, spec: Spec, compute: Compute) -> Policy:
         import torch
@@ -280,7 +281,7 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
         return keys | {"steer": True} | {key: getattr(self.settings, key) for key in STEERING_KEYS}
 
     def open_export(self, folder: Path, typed: Collection[str]) -> Path | None:
-        return resolve_name(self.settings.flow_builder)(self.settings, self.config).open_export(folder, typed)
+        return resolve_name(self.settings.own_builder)(self.settings, self.config).open_export(folder, typed)
 
 
 def _export_with_actor(settings: SteerableConfig) -> Path | None:

@@ -12,14 +12,26 @@ from omegaconf import MISSING
 from triga import pretrained
 from triga.config import Config, PolicyConfig, recipes
 from triga.config.algorithm import Family
-from triga.config.schema import Count, OptionalCount, one_of, within
+from triga.config.schema import Count, OptionalCount, Positive, one_of, within
 from triga_embodied.simulators import SIMULATORS
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla.families import FAMILIES
 
+_TRAINED_BY: dict[str, tuple[Family, ...]] = {
+    "gaussian": ("policy gradient", "imitation", "distillation", "dagger", "sac"),
+    "flow": ("policy gradient", "imitation", "dagger", "dsrl"),
+    "tokens": ("policy gradient", "imitation", "dagger"),
+}
+_KEYS_OF_HEAD = {
+    "gaussian": ("log_std", "learn_std", "squash"),
+    "flow": ("denoise_steps", "flow_target", "noise_level", "noisy_step", *STEERING_KEYS),
+}
+
 
 @dataclass
 class GaussianConfig(PolicyConfig):
+    """The settings of a policy that starts from random weights, and can explore with normal noise."""
+
     width: Count = 128
     """The width of the policy's hidden layers."""
     log_std: Annotated[float, within(-10, 3)] = -0.5
@@ -63,13 +75,65 @@ class GaussianConfig(PolicyConfig):
 
 
 @dataclass
-class MLPConfig(GaussianConfig):
+class SmallConfig(SteerableConfig, GaussianConfig):
+    """The settings of Triga's own small policies, which have a choice of heads."""
+
+    head: Annotated[str, one_of(*_TRAINED_BY)] = "gaussian"
+    """How actions are drawn: from a `gaussian`, by a `flow` that denoises a chunk as π0 does, or as `tokens`, with 256
+    bins for each dimension as in OpenVLA-OFT."""
+    denoise_steps: Count = 4
+    """The number of steps in which a flow head turns noise into a chunk of actions."""
+    flow_target: Annotated[str, one_of("actions", "velocity")] = "actions"
+    """What a flow head's network gives: the clean `actions`, from which the velocity follows, or the `velocity` itself.
+    A small network is more precise with the first, since it need not carry the noise through its layers."""
+    noise_level: Positive = 0.5
+    """The level of the noise that Flow-SDE adds, in one denoising step of each decision. `rollout.temperature` scales
+    it."""
+    noisy_step: Annotated[int | None, within(0)] = None
+    """The denoising step, from 0, in which Flow-SDE adds its noise. Unset, each decision draws one."""
+
+    trained_by: ClassVar[tuple[Family, ...]] = (*GaussianConfig.trained_by, "dsrl")
+    identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "head", "flow_target")
+
+    @property
+    def inherited_keys(self) -> tuple[str, ...]:
+        return (*super().inherited_keys, "head", "flow_target", "denoise_steps", *STEERING_KEYS)
+
+    @property
+    def other_heads_keys(self) -> list[str]:
+        return [key for head, keys in _KEYS_OF_HEAD.items() if head != self.head for key in keys]
+
+    def validate(self, config: Config) -> Iterator[str]:
+        yield from super().validate(config)
+        yield from self.validate_steering(config)
+        family, inherits_head = config.algorithm.family, config.run.init_from and not self.weights
+        if family not in _TRAINED_BY[self.head] and not inherits_head:
+            fitting = " or ".join(head for head, families in _TRAINED_BY.items() if family in families)
+            yield f"algorithm={config.algorithm.name} cannot train policy.head={self.head}. Set policy.head={fitting}."
+        if self.head == "flow" and (self.noisy_step or 0) >= self.denoise_steps:
+            yield f"policy.noisy_step={self.noisy_step} must be below policy.denoise_steps={self.denoise_steps}."
+        if self.steers(config) and not (self.weights or config.run.init_from):
+            yield "algorithm=dsrl steers a policy that has been trained. Set run.init_from to its run or its export."
+
+    def is_squashed(self, config: Config) -> bool:
+        return self.head == "gaussian" and super().is_squashed(config)
+
+    def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
+        yield from super().unused_keys(config)
+        yield from ((f"policy.{key}", f"policy.head={self.head}") for key in self.other_heads_keys)
+        if self.head == "flow":
+            yield "algorithm.entropy_coef", "policy.head=flow"
+            yield from self.unused_steering_keys(config)
+
+
+@dataclass
+class MLPConfig(SmallConfig):
     name: str = "mlp"
     activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
     """The activation of the hidden layers."""
 
-    builder = "triga_embodied.builders:MLPBuilder"
-    identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "activation")
+    own_builder = "triga_embodied.builders:MLPBuilder"
+    identity: ClassVar[tuple[str, ...]] = (*SmallConfig.identity, "activation")
 
     @property
     def inherited_keys(self) -> tuple[str, ...]:
@@ -79,13 +143,13 @@ class MLPConfig(GaussianConfig):
         yield from super().validate(config)
         if getattr(config.env, "pixels", False):
             yield (
-                "policy=mlp looks at no image, and env.pixels=true hides the objects' state. Use policy=smallvla or "
-                "policy=cnn, or set env.pixels=false."
+                f"policy={self.name} looks at no image, and env.pixels=true hides the objects' state. Use "
+                "policy=smallvla or policy=cnn, or set env.pixels=false."
             )
 
 
 @dataclass
-class CNNConfig(GaussianConfig):
+class CNNConfig(SmallConfig):
     name: str = "cnn"
     width: Count = 512
     channels: list[int] = field(default_factory=lambda: [32, 64, 64])
@@ -94,8 +158,8 @@ class CNNConfig(GaussianConfig):
     """The number of cameras that the policy reads: the main one first, then the wrists', and then any others. Unset, it
     reads all."""
 
-    builder = "triga_embodied.builders:CNNBuilder"
-    identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "channels", "cameras")
+    own_builder = "triga_embodied.builders:CNNBuilder"
+    identity: ClassVar[tuple[str, ...]] = (*SmallConfig.identity, "channels", "cameras")
 
     @property
     def inherited_keys(self) -> tuple[str, ...]:
@@ -110,7 +174,7 @@ class CNNConfig(GaussianConfig):
 
 
 @dataclass
-class SmallVLAConfig(GaussianConfig):
+class SmallVLAConfig(SmallConfig):
     name: str = "smallvla"
     path: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The frozen sentence encoder that reads instructions, as a hub name or a folder."""
@@ -119,8 +183,8 @@ class SmallVLAConfig(GaussianConfig):
     cameras: Count = 1
     """The number of cameras that the policy reads: the main one first, then the wrists', and then any others."""
 
-    builder = "triga_embodied.builders:SmallVLABuilder"
-    identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "path", "keypoints")
+    own_builder = "triga_embodied.builders:SmallVLABuilder"
+    identity: ClassVar[tuple[str, ...]] = (*SmallConfig.identity, "path", "keypoints")
 
     @property
     def inherited_keys(self) -> tuple[str, ...]:
@@ -134,35 +198,14 @@ class SmallVLAConfig(GaussianConfig):
 
 
 @dataclass
-class FlowMLPConfig(SteerableConfig):
+class FlowMLPConfig(MLPConfig):
+    """`policy=mlp` with a flow head that predicts the velocity."""
+
     name: str = "flow_mlp"
+    head: Annotated[str, one_of("flow")] = "flow"
     width: Count = 256
-    """The width of the policy's hidden layers."""
     denoise_steps: Count = 10
-    """The number of denoising steps that turn noise into a chunk of actions."""
-    weights: str | None = None
-    """An export whose weights and statistics the policy starts from, which `run.init_from` sets. Unset, it starts from
-    random weights."""
-
-    flow_builder = "triga_embodied.builders:FlowMLPBuilder"
-    identity: ClassVar[tuple[str, ...]] = ("name", "width")
-    weights_key: ClassVar[str] = "weights"
-    trained_by: ClassVar[tuple[Family, ...]] = ("imitation", "dagger", "dsrl")
-
-    @property
-    def inherited_keys(self) -> tuple[str, ...]:
-        return ("width", "denoise_steps", *STEERING_KEYS)
-
-    def paths(self) -> dict[str, str | None]:
-        return {"policy.weights": self.weights}
-
-    def validate(self, config: Config) -> Iterator[str]:
-        yield from self.validate_steering(config)
-        if self.steers(config) and not (self.weights or config.run.init_from):
-            yield "algorithm=dsrl steers a policy that has been trained. Set run.init_from to its run or its export."
-
-    def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
-        return self.unused_steering_keys(config)
+    flow_target: Annotated[str, one_of("actions", "velocity")] = "velocity"
 
 
 @dataclass

@@ -23,8 +23,8 @@ class SteerableConfig(PolicyConfig):
     """The width of the actor's hidden layers."""
 
     builder = "triga_embodied.builders:steerable"
-    flow_builder: ClassVar[str]
-    """`module:Class` of the builder of the flow policy by itself."""
+    own_builder: ClassVar[str]
+    """`module:Class` of the policy's builder when no actor steers it."""
 
     def steers(self, config: Config) -> bool:
         return config.algorithm.family == "dsrl" if self.steer is None else self.steer

@@ -3,8 +3,24 @@
 import os
 import tempfile
 import warnings
+from functools import cache
 
 import numpy as np
+
+_settings_folder = cache(tempfile.TemporaryDirectory)
+
+
+def _libero_env(suite, number, seed, **options):
+    """Returns the environment, its initial states and its instruction."""
+    os.environ.update(MUJOCO_GL="egl", LIBERO_CONFIG_PATH=_settings_folder().name)
+    from libero.libero import benchmark
+    from libero.libero.envs.env_wrapper import ControlEnv
+
+    tasks = benchmark.get_benchmark(suite)()
+    file, states = tasks.get_task_bddl_file_path(number), tasks.get_task_init_states(number)
+    env = ControlEnv(bddl_file_name=file, **options)
+    env.seed(seed)
+    return env, states, tasks.get_task(number).language
 
 
 def libero_episodes(suite, number, seed, settling, side, episodes):
@@ -12,15 +28,7 @@ def libero_episodes(suite, number, seed, settling, side, episodes):
 
     Returns the instruction, and for each trial, the observation after settling and after each action.
     """
-    with tempfile.TemporaryDirectory() as settings:
-        os.environ.update(MUJOCO_GL="egl", LIBERO_CONFIG_PATH=settings)
-        from libero.libero import benchmark
-        from libero.libero.envs import OffScreenRenderEnv
-
-        tasks = benchmark.get_benchmark(suite)()
-        file, states = tasks.get_task_bddl_file_path(number), tasks.get_task_init_states(number)
-    env = OffScreenRenderEnv(bddl_file_name=file, camera_heights=side, camera_widths=side)
-    env.seed(seed)
+    env, states, instruction = _libero_env(suite, number, seed, camera_heights=side, camera_widths=side)
     trials = {}
     for trial, actions in enumerate(episodes):
         env.reset()
@@ -28,7 +36,20 @@ def libero_episodes(suite, number, seed, settling, side, episodes):
         seen = [env.step(list(map(float, action)))[0] for action in (*settling, *actions)]
         trials[trial] = seen[len(settling) - 1 :]
     env.close()
-    return tasks.get_task(number).language, trials
+    return instruction, trials
+
+
+def libero_states(suite, number, episodes):
+    """The same with no cameras. Returns, for each trial, the positions and velocities after each action, and `done`."""
+    env, states, _ = _libero_env(suite, number, 0, use_camera_obs=False, has_offscreen_renderer=False)
+    trials = []
+    for trial, actions in enumerate(episodes):
+        env.reset()
+        env.set_init_state(states[trial])
+        steps = [(env.step(list(map(float, action)))[2], env.get_sim_state()[1:]) for action in actions]
+        trials.append((np.array([state for _, state in steps]), [bool(done) for done, _ in steps]))
+    env.close()
+    return trials
 
 
 def metaworld_env(task, seed, **options):

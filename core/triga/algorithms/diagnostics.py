@@ -2,12 +2,14 @@
 
 from torch import Tensor
 
-from triga.algorithms.objective import LossInputs
+from triga.algorithms.objective import LossInputs, final_values
 from triga.batch import Batch
+from triga.config.algorithm import OnPolicyConfig
 from triga.ragged import segment_sum
+from triga_envs import End
 
 
-def of_targets(batch: Batch, inputs: LossInputs) -> dict[str, float]:
+def of_targets(config: OnPolicyConfig, batch: Batch, inputs: LossInputs) -> dict[str, float]:
     """Return the metrics of a batch that a policy sampled.
 
     With a critic they are over the units of `algorithm.credit`, and advantages are taken before any whitening.
@@ -24,6 +26,8 @@ def of_targets(batch: Batch, inputs: LossInputs) -> dict[str, float]:
     starts_unit = inputs.critic.weights.bool()
     returns, values = inputs.critic.returns[starts_unit], inputs.critic.old_values[starts_unit]
     metrics |= _moments("return", returns) | _moments("value", values) | _moments("advantage", returns - values)
+    if (timed_out := batch.episodes.end == End.TRUNCATED).any():
+        metrics["value/at_time_limit"] = float(final_values(config, batch)[timed_out].mean())
     if metrics["return/std"]:
         metrics["explained_variance"] = 1 - (metrics["advantage/std"] / metrics["return/std"]) ** 2
     return metrics

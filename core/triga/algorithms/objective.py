@@ -18,7 +18,7 @@ from triga.config.algorithm import OnPolicyConfig
 from triga.ragged import segment_ids, segment_sum
 from triga.table import Table
 from triga.training.loader import Scores
-from triga_envs import UserError
+from triga_envs import End, UserError
 
 
 @dataclass(frozen=True)
@@ -117,12 +117,35 @@ def _advantages(config: OnPolicyConfig, batch: Batch, token_rewards: Tensor) -> 
     else:
         assert batch.tokens is not None and batch.tokens.value is not None
         values = batch.tokens.value[unit_offsets[:-1]]
-        bootstrap = batch.episodes.bootstrap
+        bootstrap = final_values(config, batch)
         advantage = advantages.gae(rewards, values, bootstrap, episode_offsets, config.gamma, config.gae_lambda)
         critic = CriticInputs((advantage + values)[unit_of_token], values[unit_of_token], _starts_unit(batch, level))
-    if config.normalize:
+    if lacks_reward(config, batch):  # All else is the critic's error, which whitening would blow up.
+        advantage = torch.zeros_like(advantage)
+    elif config.normalize:
         advantage = advantages.whiten(advantage)
     return advantage[unit_of_token], critic
+
+
+def lacks_reward(config: OnPolicyConfig, batch: Batch) -> bool:
+    """Return whether the algorithm learns from rewards, and this batch has none."""
+    return config.family == "policy gradient" and not batch.actions.reward.any()
+
+
+def final_values(config: OnPolicyConfig, batch: Batch) -> Tensor:
+    """Return what the state after each episode's last action is worth, by `algorithm.at_time_limit`."""
+    episodes = batch.episodes
+    if config.at_time_limit == "zero" or (config.at_time_limit == "auto" and _success_alone_pays(batch)):
+        return episodes.bootstrap.masked_fill(episodes.end == End.TRUNCATED, 0)
+    return episodes.bootstrap
+
+
+def _success_alone_pays(batch: Batch) -> bool:
+    """Return whether every reward is a gain that ended its episode. A time-out is then a failure, like any other."""
+    rewards = batch.actions.reward
+    last_actions = batch.offsets("episode", "action")[1:] - 1
+    final_rewards = rewards[last_actions[batch.episodes.end == End.TERMINATED]]
+    return bool(rewards.count_nonzero() == (final_rewards > 0).sum())
 
 
 def _starts_unit(batch: Batch, level: str) -> Tensor:
@@ -188,8 +211,12 @@ def in_flat_groups(config: OnPolicyConfig, batch: Batch) -> Tensor | None:
 
 
 def _trains_every_token(config: OnPolicyConfig) -> bool:
-    penalised = config.entropy_coef or (config.kl_coef and config.kl_in == "loss")
-    return bool(config.imitates or config.critic or config.loss or penalised)
+    return config.imitates or config.critic or has_terms_beside_advantages(config)
+
+
+def has_terms_beside_advantages(config: OnPolicyConfig) -> bool:
+    """Return whether the policy can have a gradient where its advantages are zero."""
+    return bool(config.loss or config.entropy_coef or (config.kl_coef and config.kl_in == "loss"))
 
 
 @cache

@@ -116,17 +116,24 @@ class PolicyGradient(OnPolicy):
     def train_step(self, batch: Batch, step: int) -> dict[str, float]:
         on_policy = int(batch.decisions.version.min()) == step - 1
         prepared = self._prepare(batch, on_policy)
-        critic_only = self.settings.critic and step <= self.config.optim.critic_only_steps
+        critic_only = self._leaves_policy(batch, step)
         metrics: dict[str, float] = {}
         for index, decisions in enumerate(self.learner.minibatches(prepared.loader)):
             check_gap = partial(self._check_gap, metrics, on_policy) if index == 0 else None
             terms = self.update(prepared, decisions, critic_only=critic_only, check_gap=check_gap)
             if self._exceeds_target_kl(terms):
                 break
-        metrics |= diagnostics.of_targets(batch, prepared.loss_inputs)
+        metrics |= diagnostics.of_targets(self.settings, batch, prepared.loss_inputs)
         if (logprobs := prepared.loader.own_sampler_logprobs()) is not None:  # Each rank has fetched only its own.
             metrics["entropy"] = -float(self.learner.sum_over_replicas(logprobs.double().sum())) / len(logprobs)
         return metrics
+
+    def _leaves_policy(self, batch: Batch, step: int) -> bool:
+        """Return whether the step trains at most the critic. Even with no gradient, Adam would move the policy on."""
+        settings = self.settings
+        if settings.critic and step <= self.config.optim.critic_only_steps:
+            return True
+        return objective.lacks_reward(settings, batch) and not objective.has_terms_beside_advantages(settings)
 
     def _prepare(self, batch: Batch, on_policy: bool) -> PreparedBatch:
         """Find the old and the reference log-probs, and the advantages. `on_policy` says that these weights sampled.

@@ -218,12 +218,11 @@ def _keep_format_1_behaviour(
     A recipe or a default may have been corrected since a run began. The run keeps what it had, unless told.
     """
     written, implied = _written_settings(folder), config.format_1_values()
+    for group, component in (("env", config.env), ("policy", config.policy)):
+        if written.get(f"{group}.name") == component.name:
+            implied |= {f"{group}.{name}": value for name, value in component.format_1_values.items()}
     if _first_format(folder) > 1:
         implied = {key: value for key, value in implied.items() if key not in written}
-    else:
-        for group, component in (("env", config.env), ("policy", config.policy)):
-            if written.get(f"{group}.name") == component.name:
-                implied |= {f"{group}.{name}": value for name, value in component.format_1_values.items()}
     for key, value in implied.items():
         section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
         had, offered = written.get(key, value), getattr(section, name)

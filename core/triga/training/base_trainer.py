@@ -233,8 +233,18 @@ class BaseTrainer(ABC):
         return batch.episodes.number[_episodes_with(batch, far)].tolist() if far.any() else []
 
     def _adapt(self, inputs: Columns) -> None:
-        self.policy.adapt(inputs)
+        if self._policy_may_adapt:
+            self.policy.adapt(inputs)
         self.algorithm.adapt(inputs)
+
+    @property
+    def _policy_may_adapt(self) -> bool:
+        """New statistics change what a policy computes. So they are for one that is being trained from scratch."""
+        if self.policy.has_trained_statistics:
+            return False
+        if self._step.is_warm_up:
+            return True
+        return not self._config.warmup.episodes and self._config.optim.lr > 0
 
     def _means(self, stats: Sequence[UpdateStats]) -> tuple[dict[str, float], int]:
         """Return the means over the updates that were applied, and how many were skipped. It reads the device once."""

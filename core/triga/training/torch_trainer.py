@@ -70,8 +70,8 @@ class TorchTrainer(BaseTrainer):
         demonstrations, outliers = self._without_outliers(demonstrations)
         if not len(demonstrations.episodes):
             raise RunError("every demonstration held an outlier, so there is nothing to imitate.")
-        far_episodes = self._update_statistics(demonstrations)
         self._step = CurrentStep(is_warm_up=True)
+        far_episodes = self._update_statistics(demonstrations)
         loader = self.loader(demonstrations, config.epochs, self.balance())
         optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
         optimizer = Optimizer(optim, self.policy.tensors(), replicated=self._is_replicated)

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from triga import UserError
 from triga.ragged import Columns
 from triga_embodied.config import CNNConfig
-from triga_embodied.gaussian import GaussianPolicy
 from triga_embodied.layers import Standardize
 from triga_embodied.misfits import warn_of_unread_cameras
+from triga_embodied.small.policy import SmallPolicy
 from triga_envs import Spec
 from triga_envs.adapters.cameras import depth_key, in_reading_order
 
@@ -20,29 +20,28 @@ _FARTHEST_METRES = 10.0
 """Depths are cut off here, since a simulator may give the sky any distance."""
 
 
-class CNN(GaussianPolicy):
+class CNN(SmallPolicy):
     """A camera's depth map, if the environment gives one, is a fourth channel of its frame. No instruction is read."""
 
     def __init__(self, config: CNNConfig, spec: Spec, *, critic: bool) -> None:
-        super().__init__(config, spec)
         cameras = in_reading_order(spec.shapes)[: config.cameras]
         if len(cameras) < (config.cameras or 1):
             raise UserError(
                 f"policy=cnn needs {config.cameras or 1} or more cameras, and {spec.tasks[0]} gives {cameras}."
             )
+        features = _FEATURES * (len(cameras) + ("state" in spec.shapes))
+        super().__init__(config, spec, features)
         self._depths = {camera: depth_key(camera) for camera in cameras if depth_key(camera) in spec.shapes}
         self.reads = [key for key in spec.shapes if key in (*cameras, *self._depths.values(), "state")]
         warn_of_unread_cameras(config.name, spec, self.reads)
         self.cameras = nn.ModuleDict(
             {name: _encoder(spec.shapes[name], name in self._depths, config.channels) for name in cameras}
         )
-        features = _FEATURES * len(cameras)
         if "state" in spec.shapes:
             (proprioception,) = spec.shapes["state"]
             self.standardize = Standardize(proprioception)
             self.state_encoder = nn.Linear(proprioception, _FEATURES)
-            features += _FEATURES
-        self.actor = _head(features, config.width, self.outputs, gain=0.01)
+        self.actor = self._actor(lambda: _head(features, config.width, self.outputs, gain=0.01))
         self.value_head = _head(features, config.width, spec.chunk, gain=0) if critic else None
 
     def prepare(self, obs: Columns) -> Columns:

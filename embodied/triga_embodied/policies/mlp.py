@@ -5,24 +5,25 @@ from torch import Tensor, nn
 from triga import UserError
 from triga.ragged import Columns
 from triga_embodied.config import MLPConfig
-from triga_embodied.gaussian import GaussianPolicy
 from triga_embodied.layers import Standardize, perceptron
 from triga_embodied.misfits import warn_of_unread_cameras
+from triga_embodied.small.policy import SmallPolicy
 from triga_envs import Spec
 
 
-class MLP(GaussianPolicy):
+class MLP(SmallPolicy):
     def __init__(self, config: MLPConfig, spec: Spec, *, critic: bool) -> None:
-        super().__init__(config, spec)
         if "state" not in spec.shapes:
             hint = " Use policy=smallvla." if "image" in spec.shapes else ""
-            raise UserError(f"policy=mlp needs a `state`, and {spec.tasks[0]} gives only {list(spec.shapes)}.{hint}")
+            gives = f"{spec.tasks[0]} gives only {list(spec.shapes)}"
+            raise UserError(f"policy={config.name} needs a `state`, and {gives}.{hint}")
+        (features,) = spec.shapes["state"]
+        super().__init__(config, spec, features)
         self.reads = ["state"]
         warn_of_unread_cameras(config.name, spec, self.reads)
-        (features,) = spec.shapes["state"]
         self.standardize = Standardize(features)
         activation = nn.ReLU if config.activation == "relu" else nn.Tanh
-        self.actor = perceptron(features, config.width, self.outputs, activation, gain=0.01)
+        self.actor = self._actor(lambda: perceptron(features, config.width, self.outputs, activation, gain=0.01))
         self.value_head = perceptron(features, config.width, spec.chunk, activation, gain=0) if critic else None
 
     def prepare(self, obs: Columns) -> Columns:

@@ -13,9 +13,9 @@ from transformers import AutoModel, AutoTokenizer
 from triga import UserError, pretrained
 from triga.ragged import Columns, Ragged
 from triga_embodied.config import SmallVLAConfig
-from triga_embodied.gaussian import GaussianPolicy
 from triga_embodied.layers import Standardize, perceptron
 from triga_embodied.misfits import warn_of_unread_cameras
+from triga_embodied.small.policy import SmallPolicy
 from triga_envs import Spec
 from triga_envs.adapters.cameras import in_reading_order
 
@@ -47,9 +47,11 @@ class SentenceEncoder:
         return self._known[text]
 
 
-class SmallVLA(GaussianPolicy):
+class SmallVLA(SmallPolicy):
     def __init__(self, config: SmallVLAConfig, spec: Spec, *, critic: bool) -> None:
-        super().__init__(config, spec)
+        (proprioception,) = spec.shapes.get("state", (1,))
+        features = 2 * config.keypoints * config.cameras + proprioception
+        super().__init__(config, spec, features)
         if "image" not in spec.shapes:
             raise UserError(f"policy=smallvla needs an `image`, and {spec.tasks[0]} gives only {list(spec.shapes)}.")
         self._cameras = in_reading_order(spec.shapes)[: config.cameras]
@@ -57,7 +59,6 @@ class SmallVLA(GaussianPolicy):
             raise UserError(f"policy.cameras={config.cameras}, but {spec.tasks[0]} gives only {self._cameras}.")
         self.reads = [key for key in spec.shapes if key in (*self._cameras, "state", "instruction")]
         warn_of_unread_cameras(config.name, spec, self.reads)
-        (proprioception,) = spec.shapes.get("state", (1,))
         self.sentence_encoder = SentenceEncoder(config.path)
         self.standardize_sentence = Standardize(self.sentence_encoder.features)
         self.standardize_state = Standardize(proprioception)
@@ -65,8 +66,7 @@ class SmallVLA(GaussianPolicy):
         self.see = nn.Sequential(nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, _CHANNELS, 4, 2, 1))
         self.film = nn.Linear(self.sentence_encoder.features, 2 * _CHANNELS)
         self.heatmaps = nn.Conv2d(_CHANNELS, config.keypoints, 1)
-        features = 2 * config.keypoints * config.cameras + proprioception
-        self.actor = perceptron(features, config.width, self.outputs, nn.SiLU, gain=0.01)
+        self.actor = self._actor(lambda: perceptron(features, config.width, self.outputs, nn.SiLU, gain=0.01))
         self.value_head = perceptron(features, config.width, spec.chunk, nn.SiLU, gain=0) if critic else None
 
     def prepare(self, obs: Columns) -> Columns:

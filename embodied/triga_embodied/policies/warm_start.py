@@ -16,6 +16,9 @@ from triga_embodied.config import GaussianConfig
 from triga_embodied.misfits import warn_of_fresh_layers, warn_of_new_squash, warn_of_turned_frames
 from triga_envs import Spec
 
+_ARCHITECTURE = ("width", "activation", "head", "flow_target")
+"""The settings that change what weights mean. An export that lacks one has its default."""
+
 
 def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunConfig) -> None:
     """Load `policy.weights`. A layer with any tensor of another shape keeps all its fresh ones.
@@ -26,10 +29,9 @@ def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunC
     card = exports.read_card(folder)
     if card is None or card["policy"].get("name") != settings.name:
         raise UserError(f"policy.weights={settings.weights} is not an export of policy={settings.name}.")
-    if (width := card["policy"].get("width")) != settings.width:
-        raise UserError(f"policy.width={settings.width} does not fit the weights to start from, which have {width}.")
-    if (activation := card["policy"].get("activation", "tanh")) != getattr(settings, "activation", activation):
-        raise UserError(f"the weights to start from were trained with policy.activation={activation}. Set that.")
+    for key in (key for key in _ARCHITECTURE if hasattr(settings, key)):
+        if (had := card["policy"].get(key, getattr(type(settings), key))) != getattr(settings, key):
+            raise UserError(f"the weights to start from were trained with policy.{key}={had}. Set that.")
     stored = dict(store.JoinedTensors(store.load(folder, "policy")))
     targets = dict(policy.named_parameters()) | policy.tensors()
     targets = {name: tensor for name, tensor in targets.items() if not name.startswith("value_head.")}
@@ -46,6 +48,7 @@ def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunC
     unfit = {_layer(name) for name in targets if name not in stored or stored[name].shape != targets[name].shape}
     assign(targets, {name: stored[name] for name in targets if _layer(name) not in unfit}, complete=False)
     warn_of_fresh_layers(run, sorted(unfit))
+    policy.has_trained_statistics = not unfit & _with_buffers(policy)
     if "image" in getattr(policy, "reads", spec.shapes) and card["spec"]["upside_down"] != spec.upside_down:
         warn_of_turned_frames(spec)
 
@@ -57,6 +60,10 @@ def _with_log_std_rows(stored: Mapping[str, Tensor], targets: Mapping[str, Tenso
         for name, tensor in stored.items()
         if name in targets and tensor.shape[:1] == (means,) and targets[name].shape == (2 * means, *tensor.shape[1:])
     }
+
+
+def _with_buffers(policy: Policy) -> set[str]:
+    return {_layer(name) for name, _ in policy.named_buffers()}
 
 
 def _layer(tensor_name: str) -> str:

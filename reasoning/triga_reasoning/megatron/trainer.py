@@ -142,6 +142,9 @@ class MegatronTrainer(BaseTrainer):
         self._scorer.run(self._reference if reference else self._model, microbatches)
 
     def _apply(self, scale: float, *, critic_only: bool) -> Tensor:
+        if critic_only:  # There is no critic, so nothing trains.
+            self._optimizer.clear()
+            return torch.zeros((), device=self.compute.device)
         return self._optimizer.step(scale)
 
     def _layers(self) -> Sequence[nn.Module]:

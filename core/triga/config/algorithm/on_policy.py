@@ -24,6 +24,9 @@ class OnPolicyConfig(AlgorithmConfig):
     """The discount for each unit of `algorithm.credit`."""
     gae_lambda: Fraction = 0.95
     """GAE's λ. A lower value relies more on the critic, which gives less variance and more bias."""
+    at_time_limit: Annotated[str, one_of("auto", "bootstrap", "zero")] = "auto"
+    """What the state at an episode's time limit is worth: the critic's value for `bootstrap`, or `zero`. `auto` is zero
+    in a batch where success alone pays and ends the episode. A cut by `rollout.horizon` always bootstraps."""
     group_std: bool = True
     """Whether a `group` advantage is divided by the standard deviation of its group's returns."""
     normalize: bool = False
@@ -133,7 +136,7 @@ class OnPolicyConfig(AlgorithmConfig):
 
     def unused_keys(self) -> Iterator[str]:
         if not self.critic:
-            yield from ("gae_lambda", "value_coef", "value_clip", "huber_delta")
+            yield from ("gae_lambda", "at_time_limit", "value_coef", "value_clip", "huber_delta")
         if self.advantage not in ("gae", "return"):
             yield from ("credit", "gamma")
         if self.advantage != "group":

@@ -41,7 +41,7 @@ class FlowConfig(SteerableConfig, VLAConfig):
     """The greatest standard deviation of the noise that `policy.noise=flow_noise` learns, unless the checkpoint has its
     own bounds."""
 
-    flow_builder = VLAConfig.builder
+    own_builder = VLAConfig.builder
     trained_by: ClassVar[tuple[Family, ...]] = (*VLAConfig.trained_by, "dsrl")
     sampling_keys = ("denoise_steps", "noise", "noise_level")
     exported_keys: ClassVar[tuple[str, ...]] = (*VLAConfig.exported_keys, "horizon")

@@ -1,4 +1,4 @@
-"""Flow matching, and the two ways in which RL makes one of its steps a Gaussian. Time runs from 1, noise, to 0."""
+"""The layers with which a flow VLA reads the time, and learns its noise."""
 
 import itertools
 import math
@@ -19,18 +19,6 @@ def embed_time(time: Tensor, width: int) -> Tensor:
     periods = 0.004 * 1000 ** torch.linspace(0, 1, width // 2, dtype=torch.float64, device=time.device)
     angles = 2 * math.pi * time.double()[:, None] / periods
     return torch.cat([angles.sin(), angles.cos()], 1).float()
-
-
-def training_time(uniform: Tensor) -> Tensor:
-    """Turn uniform draws into times from 0.001 + 0.999 Beta(1.5, 1), which favours the noisy end."""
-    return (0.001 + 0.999 * uniform ** (1 / 1.5)).float()
-
-
-def sde(x: Tensor, velocity: Tensor, time: Tensor, delta: float, level: float) -> tuple[Tensor, Tensor]:
-    """Return the mean and standard deviation of a noisy step, whose drift keeps the flow's marginals."""
-    variance = level**2 * time / (1 - time).clamp(min=delta)
-    mean = x - delta * velocity - variance * delta / (2 * time) * (x + (1 - time) * velocity)
-    return mean, (variance * delta).sqrt().expand_as(mean)
 
 
 class NoiseHead(nn.Module):

@@ -2,22 +2,21 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
-from triga import UserError, seeds
+from triga import UserError
 from triga.config import Config
 from triga.device import upload
 from triga.ragged import Columns, Ragged
-from triga_embodied import normal
+from triga_embodied.heads import denoising
 from triga_embodied.vla.base import VLA
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
 from triga_embodied.vla.flow.config import FLOW_DIMS, FlowConfig
-from triga_embodied.vla.flow.noise import NoiseHead, sde, training_time
+from triga_embodied.vla.flow.noise import NoiseHead
 from triga_embodied.vla.inputs import VLAInputs
 from triga_embodied.vla.nn.decoder import KVCache
 from triga_embodied.vla.robot import prompts
@@ -42,25 +41,11 @@ class FlowInputs(VLAInputs):
     """[decisions, action dimensions]: the noise from which every action starts, if DSRL's actor has chosen it."""
 
 
-class DenoiseStep(NamedTuple):
-    """One step from noisy actions towards clean ones. The first three are [decisions, horizon, 32]."""
-
-    deterministic: Tensor
-    """Where the step leads without noise."""
-    mean: Tensor
-    std: Tensor
-    """The standard deviation of the Gaussian, around `mean`, that a noisy step draws from."""
-    hidden: Tensor
-    """[decisions, horizon, width]: the expert's last states."""
-
-
 class FlowPolicy(VLA[FlowInputs]):
     """A prefix reads the frames and the prompt once. An action expert attends to it in every denoising step.
 
     A family gives `encode_images`, `run_prefix` and `expert`, and `action_out_proj` turns the expert's states into the
-    velocity. A decision keeps the `chain` of noisy actions around its scored steps, and the index of the `first` of
-    those: one step under Flow-SDE, and all under Flow-Noise. Log-probs, entropies and values follow RLinf's
-    definitions.
+    velocity. A `Denoiser` samples and scores with that.
     """
 
     inputs_type = FlowInputs
@@ -126,47 +111,26 @@ class FlowPolicy(VLA[FlowInputs]):
 
     def draw_noise(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Return [decisions, count, horizon, 32] normal draws, and a uniform one for each decision."""
-        noise = seeds.normal(keys, count * self.horizon * FLOW_DIMS).view(len(keys), count, self.horizon, FLOW_DIMS)
-        return noise, seeds.uniform(seeds.key(keys), 1)[:, 0]
+        return denoising.draw_noise(keys, count, self.horizon, FLOW_DIMS)
+
+    @property
+    def denoiser(self) -> denoising.Denoiser:
+        return denoising.Denoiser(self.settings.denoise_steps, self.settings.noise_level, self.noise_head)
+
+    def field(self, state: Tensor | None, context: KVCache) -> denoising.Field:
+        def velocity_and_hidden(x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+            hidden = self.expert(state, context, x, time)
+            return self.action_out_proj(hidden), hidden
+
+        return velocity_and_hidden
 
     def decide(self, inputs: FlowInputs, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        """Denoise a chunk, and keep the part of the chain that is scored.
-
-        Four steps lead through x0 ... x4. Under Flow-SDE, a decision that draws step 2 as its noisy one keeps
-        `first` = 2 and `chain` = [x2, x3]. Under Flow-Noise, every step is noisy: `first` = 0, and the chain is whole.
-        """
-        step_count = self.settings.denoise_steps
-        every_step_is_noisy = self.noise_head is not None
         context, prefix_mean = self._context(inputs)
-        noise, uniform = self.draw_noise(keys, 1 + step_count if temperature else 1)
-        first = torch.zeros_like(keys) if every_step_is_noisy else (uniform * step_count).long()
-
-        start = noise[:, 0]
+        noise, uniform = self.draw_noise(keys, self.denoiser.draws(temperature))
         if inputs.steering is not None:
-            steered = inputs.steering[:, None].expand(-1, self.horizon, -1)
-            start = torch.cat([steered, start[..., self.steered_dims :]], 2)
-
-        chain, steps = [start], []
-        for index in range(step_count):
-            indices = torch.full_like(first, index)
-            step = self._denoise_step(inputs.state, context, chain[-1], indices, temperature or 1.0)
-            actions = step.deterministic
-            if temperature:
-                sampled = step.mean + step.std * noise[:, 1 + index]
-                is_noisy_step = (first == index) | every_step_is_noisy
-                actions = torch.where(is_noisy_step[:, None, None], sampled, actions)
-            chain.append(actions)
-            steps.append(step)
-
-        rows = torch.arange(len(keys), device=keys.device)[:, None]
-        kept_links = first[:, None] + torch.arange(self.settings.scored_steps + 1, device=keys.device)
-        scored_steps = kept_links[:, :-1]
-        kept_chain = torch.stack(chain, 1)[rows, kept_links]
-        means = torch.stack([step.mean for step in steps], 1)[rows, scored_steps]
-        stds = torch.stack([step.std for step in steps], 1)[rows, scored_steps]
-        hidden = torch.stack([step.hidden for step in steps], 1)
-        tokens = self._tokens(kept_chain, means, stds, entropy=False) | self._value(hidden, prefix_mean)
-        return chain[-1], {"chain": kept_chain, "first": first}, tokens
+            noise[:, 0, :, : self.steered_dims] = inputs.steering[:, None]
+        denoised = self.denoiser.sample(self.field(inputs.state, context), noise, uniform, temperature)
+        return denoised.actions, denoised.kept, denoised.tokens | self._value(denoised.hidden, prefix_mean)
 
     def denoise(self, obs: Columns, steering: Tensor, keys: Tensor) -> Tensor:
         actions, _, _ = self.run_decide(self.observe(obs) | {"steering": steering}, keys, 0.0)
@@ -179,38 +143,23 @@ class FlowPolicy(VLA[FlowInputs]):
 
     def _score_demonstrations(self, inputs: FlowInputs, entropy: bool) -> Columns:
         """The flow-matching loss, negated, stands in for a demonstration's log-prob."""
-        assert inputs.key is not None
+        assert inputs.key is not None and inputs.actions is not None
         context, prefix_mean = self._context(inputs)
         noise, uniform = self.draw_noise(inputs.key, 1)
-        errors, hidden = self.flow_matching_errors(inputs, context, noise[:, 0], training_time(uniform))
+        field, time = self.field(inputs.state, context), denoising.training_time(uniform)
+        errors, hidden = denoising.matching_errors(field, inputs.actions, noise[:, 0], time)
         tokens = {"logprob": -errors[..., : self.imitated_dims].mean((1, 2), keepdim=True)}
         tokens |= {"entropy": torch.zeros_like(errors)} if entropy else {}
         return tokens | self._value(hidden[:, None], prefix_mean)
 
     def _score_chain(self, inputs: FlowInputs, temperature: float, entropy: bool) -> Columns:
-        """Score a sampled decision's denoising steps.
-
-        The chain is known, so all its steps go through the expert together, each as a row of its own.
-        """
         assert inputs.chain is not None and inputs.first is not None
         context, prefix_mean = self._context(inputs)
-        chain, state = inputs.chain, inputs.state
-        count = chain.shape[1] - 1
-        indices = (inputs.first[:, None] + torch.arange(count, device=chain.device)).flatten()
+        state, count = inputs.state, self.denoiser.scored_steps
         if count > 1:
             context, state = tree_map_only(Tensor, lambda part: part.repeat_interleave(count, 0), (context, state))
-        step = self._denoise_step(state, context, chain[:, :-1].flatten(0, 1), indices, temperature)
-        means, stds, hidden = (part.unflatten(0, (-1, count)) for part in (step.mean, step.std, step.hidden))
-        return self._tokens(chain, means, stds, entropy) | self._value(hidden, prefix_mean)
-
-    def flow_matching_errors(
-        self, inputs: FlowInputs, context: KVCache, noise: Tensor, time: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the squared errors of the predicted velocity, and the expert's hidden states."""
-        assert inputs.actions is not None
-        noisy_actions = inputs.actions.lerp(noise, time[:, None, None])
-        hidden = self.expert(inputs.state, context, noisy_actions, time)
-        return (self.action_out_proj(hidden) - (noise - inputs.actions)).square(), hidden
+        tokens, hidden = self.denoiser.score(self.field(state, context), inputs.chain, inputs.first, temperature, entropy)
+        return tokens | self._value(hidden, prefix_mean)
 
     def _context(self, inputs: FlowInputs) -> tuple[KVCache, Tensor | None]:
         """Return all that the expert attends to, and the prefix's mean. The prefix comes from the cache, if any."""
@@ -220,36 +169,6 @@ class FlowPolicy(VLA[FlowInputs]):
             cache, valid = prompts.pad(inputs.prefix_cache, inputs.frames.device, multiple=self.prompt_multiple)
             prefix, prefix_mean = KVCache(valid, cache.unbind(2)), inputs.prefix_mean
         return self.extend_prefix(prefix, inputs), prefix_mean
-
-    def _denoise_step(
-        self, state: Tensor | None, context: KVCache, x: Tensor, index: Tensor, temperature: float
-    ) -> DenoiseStep:
-        delta = 1 / self.settings.denoise_steps
-        time = 1 - index.double() * delta
-        hidden = self.expert(state, context, x, time)
-        velocity = self.action_out_proj(hidden)
-        deterministic = x - delta * velocity
-        if self.noise_head:
-            return DenoiseStep(deterministic, deterministic, temperature * self.noise_head(hidden), hidden)
-        level = temperature * self.settings.noise_level
-        mean, std = sde(x, velocity, time.float()[:, None, None], delta, level)
-        return DenoiseStep(deterministic, mean, std, hidden)
-
-    def _tokens(self, chain: Tensor, means: Tensor, stds: Tensor, entropy: bool) -> Columns:
-        """Return the log-probs of a denoising chain, and its entropies if asked.
-
-        Under Flow-Noise they are means over the steps and the first draw. Flow-SDE's noise is fixed, so its entropy
-        counts as 0.
-        """
-        deviations, log_stds = chain[:, 1:] - means, stds.log()
-        if self.noise_head:
-            deviations, log_stds = torch.cat([chain[:, :1], deviations], 1), pad(log_stds, (0, 0, 0, 0, 1, 0))
-        tokens = {"logprob": normal.logprob(deviations, log_stds).mean(1)}
-        if entropy and self.noise_head:
-            tokens["entropy"] = normal.entropy(log_stds).mean(1)
-        elif entropy:
-            tokens["entropy"] = torch.zeros_like(tokens["logprob"])
-        return tokens
 
     def _value(self, hidden: Tensor, prefix_mean: Tensor | None) -> Columns:
         """Return the critic's values.

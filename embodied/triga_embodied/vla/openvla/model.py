@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
@@ -16,6 +15,7 @@ from triga.config import Config
 from triga.device import Compute
 from triga.ragged import Columns, Ragged
 from triga.weights import buckets
+from triga_embodied.heads import bins
 from triga_embodied.vla.base import VLA
 from triga_embodied.vla.checkpoints import files, statistics
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
@@ -43,16 +43,6 @@ class OpenVLAInputs(VLAInputs):
     """[decisions, horizon, dimensions]: the normalised actions of OFT's L1 head, once they are chosen."""
     hidden: Tensor | None = None
     """[decisions, tokens, width]: the backbone's state for each action token, if that is already known."""
-
-
-def to_bins(actions: Tensor, count: int) -> Tensor:
-    """Turn normalised actions into bins, which index the action ids. A higher bin stands for a lower value."""
-    edges = torch.from_numpy(np.linspace(-1, 1, count)).to(actions.device)
-    return count - torch.bucketize(actions.clamp(-1, 1), edges, right=True)
-
-
-def from_bins(bins: Tensor, count: int) -> Tensor:
-    return (2 * (count - 1 - bins).clamp(0, count - 2).double() + 1) / (count - 1) - 1
 
 
 class OpenVLA(VLA[OpenVLAInputs]):
@@ -110,7 +100,7 @@ class OpenVLA(VLA[OpenVLAInputs]):
         yield self.language_model.model, self.cost(inputs).cpu()
 
     def imitation_columns(self, targets: Tensor) -> Columns:
-        return {"bins": to_bins(targets, self.bins).flatten(1)}
+        return {"bins": bins.to_bins(targets, self.bins).flatten(1)}
 
     def run_frozen_modules(self, inputs: OpenVLAInputs) -> Columns:
         if self.settings.freeze == "backbone":
@@ -129,11 +119,11 @@ class OpenVLA(VLA[OpenVLAInputs]):
             chosen.append(self.sample_bins(hidden, draw, temperature))
             if number < self.max_tokens - 1:
                 hidden = llama.step(self.embed_tokens(chosen[-1] + self.action_ids.start), context, x.shape[1] + number)
-        bins = torch.cat(chosen, 1)
+        every = torch.cat(chosen, 1)
         tokens = {}
         if temperature:
-            tokens = self.log_probs(replace(inputs, bins=bins, hidden=torch.cat(states, 1)), temperature, False)
-        return from_bins(bins, self.bins)[:, None], {"bins": bins}, tokens
+            tokens = self.log_probs(replace(inputs, bins=every, hidden=torch.cat(states, 1)), temperature, False)
+        return bins.from_bins(every, self.bins)[:, None], {"bins": every}, tokens
 
     def log_probs(self, inputs: OpenVLAInputs, temperature: float, entropy: bool) -> Columns:
         hidden = self.action_hidden_states(inputs) if inputs.hidden is None else inputs.hidden
@@ -149,17 +139,11 @@ class OpenVLA(VLA[OpenVLAInputs]):
         """
         assert inputs.bins is not None
         ids = slice(0, None) if inputs.are_demonstrations else self.action_ids
-        logprobs = (self.language_model.lm_head(hidden, ids) / temperature).log_softmax(-1)
         chosen = inputs.bins + self.action_ids.start - ids.start
-        tokens = {"logprob": logprobs.gather(-1, chosen[..., None])[..., 0]}
-        return tokens | ({"entropy": -(logprobs.exp() * logprobs).sum(-1)} if entropy else {})
+        return bins.log_probs(self.language_model.lm_head(hidden, ids), chosen, temperature, entropy)
 
     def sample_bins(self, hidden: Tensor, draws: Tensor, temperature: float) -> Tensor:
-        logits = self.language_model.lm_head(hidden, self.action_ids)
-        if not temperature:
-            return logits.argmax(-1)
-        below = (logits.double() / temperature).softmax(-1).cumsum(-1) < draws[..., None]
-        return below.sum(-1).clamp(max=self.bins - 1)
+        return bins.sample(self.language_model.lm_head(hidden, self.action_ids), draws, temperature)
 
     def encode_images(self, frames: Tensor) -> Tensor:
         """Run both vision towers, and join their features as [decisions, cameras x patches, features]."""

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from triga import UserError, seeds
 from triga.config import Config
 from triga.ragged import Columns
-from triga_embodied import normal
+from triga_embodied.heads import normal
+from triga_embodied.heads.bins import from_bins
 from triga_embodied.vla.nn.linear import Float32Linear, Projector, container
 from triga_embodied.vla.openvla.config import OFTConfig
-from triga_embodied.vla.openvla.model import OpenVLA, OpenVLAInputs, from_bins
+from triga_embodied.vla.openvla.model import OpenVLA, OpenVLAInputs
 
 log = logging.getLogger("triga.vla")
 

@@ -1,130 +1,182 @@
-"""LIBERO's robosuite environments, built to share their compiled scenes and to draw nothing themselves."""
+"""A task's scene, which all the slots of a process share. An episode is only a `State`, so any slot can take any task."""
 
-import io
-import os
-import sys
-import tempfile
-import weakref
-from contextlib import redirect_stdout
-from functools import cache
-from types import ModuleType
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from triga_envs import machine
+from triga_envs.adapters.libero import control, library
+from triga_envs.adapters.libero.painter import Painter
 from triga_envs.adapters.libero.tasks import Task
 from triga_envs.errors import UserError
 from triga_envs.render import opengl
 from triga_envs.render.opengl import mujoco
 
-opengl.connect()
-os.environ.pop("MUJOCO_EGL_DEVICE_ID", None)  # robosuite insists that it is one of CUDA's numbers
-# Without this module, robosuite warns and opens /tmp/robosuite.log, which may be another user's.
-sys.modules.setdefault("robosuite.macros_private", ModuleType("macros_private"))
-with tempfile.TemporaryDirectory() as _settings, redirect_stdout(io.StringIO()):
-    os.environ["LIBERO_CONFIG_PATH"] = _settings  # in place of ~/.libero
-    try:
-        import robosuite
-        from libero.libero.envs import TASK_MAPPING, bddl_utils
-        from robosuite.utils.binding_utils import MjSim
-        from robosuite.utils.errors import RandomizationError
-        from robosuite.utils.observables import Observable, sensor
-    except ImportError as error:
-        fix = (
-            "`sudo apt install libgl1 libglib2.0-0`"
-            if ".so" in str(error)
-            else "`bash requirements/install.sh embodied`"
-        )
-        raise UserError(f"LIBERO cannot be imported: {error}. Run {fix}.") from None
+_SCENES_KEPT = 32
+"""How many scenes a process keeps that no slot is on."""
+_LARGEST_MOVE, _LARGEST_TURN = 0.05, 0.5
+"""What an action of 1 asks of the grip, in metres and in radians."""
+_JOINT_NOISE = 0.02
+"""The standard deviation of the arm's joints around their rest, in radians, as in the benchmark's initial states."""
 
-__all__ = ["Observable", "RandomizationError", "SharedScene", "build", "sensor"]
-
-_LAYOUT_ARRAYS = ("body_pos", "body_quat", "site_rgba")
-"""All that an episode changes in a model: where the furniture stands, and whether a stove glows."""
+Layout = list[np.ndarray]
+"""The model's `library.LAYOUT_ARRAYS`."""
 
 
-class SharedScene:
-    """A compiled scene, which takes seconds and about a gigabyte. Slots whose tasks have the same scene share it."""
+class Draw(NamedTuple):
+    """What decides where a reset puts things."""
 
-    def __init__(self, xml: str, side: int) -> None:
-        self.model = mujoco.MjModel.from_xml_string(xml)
-        self.initial_layout = self.layout()
-        self.frame_renderer = opengl.FrameRenderer(self.model, side)
-        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+    random_state: Any
+    """NumPy's global state, which LIBERO draws from."""
+    resets: int = 0
+    """How many resets a script has made before. Each makes the next draw more numbers."""
 
-    def layout(self) -> list[np.ndarray]:
-        return [getattr(self.model, name).copy() for name in _LAYOUT_ARRAYS]
 
-    def set_layout(self, layout: list[np.ndarray]) -> None:
-        for name, values in zip(_LAYOUT_ARRAYS, layout, strict=True):
+class Sensed(NamedTuple):
+    """The moment at which robosuite reads its sensors and cameras: see `control.control_step`."""
+
+    qpos: np.ndarray
+    fingers: np.ndarray
+    layout: Layout
+
+
+@dataclass
+class State:
+    """All that an episode's future depends on."""
+
+    qpos: np.ndarray
+    qvel: np.ndarray
+    ctrl: np.ndarray
+    warm_start: np.ndarray
+    layout: Layout
+    goal_rotation: np.ndarray
+    finger_command: np.ndarray
+    sensed: Sensed
+    steps: int = 0
+
+
+class Scene:
+    """`model` and `data` hold whichever `State` was last stepped or posed."""
+
+    def __init__(self, task: Task, side: int, coarse: bool) -> None:
+        self.task, self._side, self._coarse = task, side, coarse
+        self.env = env = library.build(task)
+        self.model, self.data = env.sim.model._model, env.sim.data._data
+        self.model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_SENSOR  # Nothing reads the wrist's forces.
+        self.model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE
+        self.grip_site = env.robots[0].eef_site_id
+        self._hand = self.model.body(env.robots[0].robot_model.eef_name).id
+        self._physics = control.Physics.of(self.model, self.data, self.grip_site)
+        mujoco.mj_step1(self.model, self.data)
+        self._rest = control.read_arm(self._physics)
+        self._samplers = list(env.object_property_initializers)
+        self._trial_draws: dict[int, list[Draw]] = {}
+        self._cameras: dict[str, opengl.Camera] = {}
+
+    def trial_draw(self, script_seed: int, trial: int) -> Draw:
+        """Return the draw from which a published script would place this trial's furniture.
+
+        The initial states leave out the furniture, so in a script its place depends on the resets before.
+        """
+        draws = self._trial_draws.setdefault(script_seed, [Draw(np.random.RandomState(script_seed).get_state())])
+        while len(draws) <= trial:
+            draws.append(self._place(draws[-1]))
+        return draws[trial]
+
+    def benchmark_start(self, draw: Draw, trial: int) -> State:
+        """Return one of the benchmark's initial states, with the furniture where `draw` puts it."""
+        self._place(draw)
+        recorded = self._initial_states[trial % len(self._initial_states)]
+        _, qpos, qvel = np.split(recorded, [1, 1 + self.model.nq])
+        return self._start(qpos.copy(), qvel.copy())
+
+    def drawn_start(self, draw: Draw) -> State:
+        """Return a new initial state, drawn as the benchmark's were: from the task's regions, with a noisy arm."""
+        self._place(draw)
+        qpos = self.data.qpos.copy()
+        qpos[: control.JOINTS] += np.random.normal(0, _JOINT_NOISE, control.JOINTS)
+        return self._start(qpos, np.zeros(self.model.nv))
+
+    def step(self, state: State, action: np.ndarray) -> bool:
+        """Move the state on by one action, and return whether the task's goal then holds."""
+        arm_action = np.clip(action[:6].astype(np.float64), -1, 1)
+        move, turn = _LARGEST_MOVE * arm_action[:3], _LARGEST_TURN * arm_action[3:]
+        command = control.Command(move, bool(turn.any()), library.rotation_of(turn), float(np.sign(action[6])))
+
+        data = self.data
+        self._set_layout(state.layout)
+        data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state.qpos, state.qvel, state.ctrl, state.warm_start
+        memory = state.goal_rotation, state.finger_command
+        sensed = control.control_step(self._physics, command, self._rest, state.steps == 0, *memory)
+        state.qpos, state.qvel = data.qpos.copy(), data.qvel.copy()
+        state.ctrl, state.warm_start = data.ctrl.copy(), data.qacc_warmstart.copy()
+        state.sensed, state.steps = Sensed(*sensed, state.layout), state.steps + 1
+
+        success = bool(self.env._check_success())
+        state.layout = self._layout_after_task_logic()
+        return success
+
+    def pose(self, qpos: np.ndarray, layout: Layout) -> None:
+        """Place the bodies, lights and cameras."""
+        self._set_layout(layout)
+        self.data.qpos = qpos
+        mujoco.mj_kinematics(self.model, self.data)
+        mujoco.mj_comPos(self.model, self.data)
+        mujoco.mj_camlight(self.model, self.data)
+
+    def grip_pose(self, sensed: Sensed) -> tuple[np.ndarray, np.ndarray]:
+        """Return the grip's position, and the hand's quaternion as (x, y, z, w)."""
+        self.pose(sensed.qpos, sensed.layout)
+        return self.data.site_xpos[self.grip_site].copy(), np.roll(self.data.xquat[self._hand], -1)
+
+    def frame(self, sensed: Sensed, camera: str) -> np.ndarray:
+        if camera not in self._cameras:
+            self._cameras[camera] = opengl.Camera(self.model, camera)
+            self._cameras[camera].options.geomgroup[:2] = 0, 1  # the visual meshes, and not the collision ones
+        self.pose(sensed.qpos, sensed.layout)
+        self._cameras[camera].aim(self.model, self.data)
+        return self._painter.paint(self._cameras[camera].scene, self._side)
+
+    @cached_property
+    def _painter(self) -> Painter:
+        return Painter(self.env.split_model, self._side, coarse=self._coarse)
+
+    @cached_property
+    def _initial_states(self) -> np.ndarray:
+        return self.task.initial_states()
+
+    def _place(self, draw: Draw) -> Draw:
+        """Reset the scene as LIBERO does, but without compiling it again. Return the draw that a script has next."""
+        env = self.env
+        np.random.set_state(draw.random_state)
+        for resets in range(draw.resets + 1, draw.resets + 1 + library.PLACING_ATTEMPTS):
+            self._set_layout(env.layout_as_built)
+            env.object_property_initializers = self._samplers * (1 + resets)  # each rebuilding adds them again
+            try:
+                with library.without_contacts(self.model):
+                    env.reset()
+            except library.RandomizationError:
+                continue
+            return Draw(np.random.get_state(), resets)
+        raise UserError(f"env.id: the objects of {self.task.name} do not fit in their regions.")
+
+    def _start(self, qpos: np.ndarray, qvel: np.ndarray) -> State:
+        self.data.qpos = qpos
+        layout = self._layout_after_task_logic()
+        sensed = Sensed(qpos, qpos[control.FINGERS], layout)
+        ctrl, warm_start = np.zeros(self.model.nu), np.zeros(self.model.nv)
+        return State(qpos, qvel, ctrl, warm_start, layout, self._rest.rotation.copy(), np.zeros(2), sensed)
+
+    def _layout_after_task_logic(self) -> Layout:
+        """Let the task light or put out its stoves."""
+        self.env._post_process()
+        return [getattr(self.model, name).copy() for name in library.LAYOUT_ARRAYS]
+
+    def _set_layout(self, layout: Layout) -> None:
+        for name, values in zip(library.LAYOUT_ARRAYS, layout, strict=True):
             getattr(self.model, name)[:] = values
 
 
-_shared_scenes: dict[tuple[str, int], SharedScene] = {}
-
-
-def _shared_scene(xml: str, side: int) -> SharedScene:
-    if (xml, side) not in _shared_scenes:
-        for unused in [key for key, shared_scene in _shared_scenes.items() if not shared_scene.users]:
-            del _shared_scenes[unused]
-        machine.return_freed_memory()
-        _shared_scenes[xml, side] = SharedScene(xml, side)
-        machine.return_freed_memory()
-    return _shared_scenes[xml, side]
-
-
-class _Physics(MjSim):
-    """robosuite finds positions and contacts three times in each substep. This finds them once, to the same bits."""
-
-    stepping = placed = False
-
-    def reset(self) -> None:
-        super().reset()
-        super().forward()  # as after compiling: the solver's next start depends on it
-
-    def forward(self) -> None:
-        known = mujoco.mjtStage.mjSTAGE_VEL if self.placed else mujoco.mjtStage.mjSTAGE_NONE
-        mujoco.mj_forwardSkip(self.model._model, self.data._data, known, 0)
-        self.placed = self.stepping
-
-    def step(self, with_udd: bool = True) -> None:
-        (mujoco.mj_step2 if self.placed else mujoco.mj_step)(self.model._model, self.data._data)
-        self.placed = False
-
-
-@cache
-def _on_shared_scene(problem: type) -> type:
-    def initialize(env: Any, xml_string: None = None) -> None:
-        env.shared_scene = _shared_scene(env.model.get_xml(), env.camera_heights[0])
-        env.shared_scene.set_layout(env.shared_scene.initial_layout)
-        env.sim = _Physics(env.shared_scene.model)
-        env.sim.forward()
-        env.initialize_time(env.control_freq)
-
-    return type(problem.__name__, (problem,), {"_initialize_sim": initialize})
-
-
-def build(task: Task, side: int) -> Any:
-    """Build a task's scene as LIBERO's `OffScreenRenderEnv` does, but without its cameras or its rebuilding at each
-    reset.
-    """
-    problem = TASK_MAPPING[bddl_utils.get_problem_info(str(task.definition))["problem_name"]]
-    for seed in range(100):
-        np.random.seed(seed)  # building places the objects, which can fail
-        try:
-            with redirect_stdout(io.StringIO()):
-                return _on_shared_scene(problem)(
-                    str(task.definition),
-                    robots=["Panda"],
-                    controller_configs=robosuite.load_controller_config(default_controller="OSC_POSE"),
-                    initialization_noise=None,
-                    use_camera_obs=False,
-                    has_offscreen_renderer=False,
-                    camera_heights=side,
-                    hard_reset=False,
-                    ignore_done=True,
-                )
-        except RandomizationError:
-            continue
-    raise RuntimeError(f"the objects of {task.name} could not be placed.")
+shared = lru_cache(_SCENES_KEPT)(Scene)
+"""Returns the process's one scene for these arguments."""

@@ -2,12 +2,16 @@
 
 import codecs
 import importlib.util
+import os
 import pickle
 import re
 import runpy
 import sys
+import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +26,16 @@ _ASSETS = ("articulated_objects", "scenes", "stable_hope_objects", "stable_scann
 
 
 class Task(NamedTuple):
+    """One BDDL file: a scene, the regions in which its objects start, and a goal."""
+
     suite: str
     stem: str
+    file: Path | None = None
+    """The BDDL file of a task of the user's own, which belongs to no suite."""
 
     @property
     def name(self) -> str:
-        return f"{self.suite}/{self.stem}"
+        return self.stem if self.file else f"{self.suite}/{self.stem}"
 
     @property
     def perturbation(self) -> str | None:
@@ -36,6 +44,8 @@ class Task(NamedTuple):
 
     @property
     def time_limit(self) -> int:
+        if self.file:
+            return max(TIME_LIMITS.values())
         return TIME_LIMITS[pro.SUITES[self.suite][0] if self.suite in pro.SUITES else self.suite]
 
     @property
@@ -44,13 +54,23 @@ class Task(NamedTuple):
 
         The one inside the file can differ. Where LIBERO-PRO changes the wording or the goal, only that one has changed.
         """
+        if self.file:
+            return _instruction_in(self.file)
         if self.perturbation in ("language", "task"):
-            return pro.instruction_in(self.definition)
+            return _instruction_in(self.definition).lower()
         return re.sub(r"^[A-Z_]+SCENE\d+_", "", self.stem).replace("_", " ")
 
     @property
     def definition(self) -> Path:
-        return root() / "bddl_files" / self.suite / f"{self.stem}.bddl"
+        return self.file or root() / "bddl_files" / self.suite / f"{self.stem}.bddl"
+
+    @contextmanager
+    def as_plain_file(self) -> Iterator[str]:
+        """Give the path of a copy that LIBERO's reader takes in any locale: ASCII, with no byte-order mark."""
+        with tempfile.NamedTemporaryFile("w", encoding="ascii", errors="replace", suffix=".bddl") as copy:
+            copy.write(_text_of(self.definition))
+            copy.flush()
+            yield copy.name
 
     def initial_states(self) -> np.ndarray:
         """Read the task's fixed starting states, as [trials, time + positions + velocities]."""
@@ -69,20 +89,60 @@ def root() -> Path:
     return Path(next(iter(spec.submodule_search_locations))) / "libero"
 
 
+def _text_of(definition: Path) -> str:
+    try:
+        return definition.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"env.id: {definition} is not UTF-8 text. Save it as that.") from None
+
+
+def _instruction_in(definition: Path) -> str:
+    without_comments = re.sub(r";.*", "", _text_of(definition))
+    found = re.search(r"\(\s*:language\s+([^)\s][^)]*)\)", without_comments, re.IGNORECASE)
+    if not found:
+        raise UserError(f"env.id: {definition} has no instruction, such as (:language put the bowl on the plate).")
+    return " ".join(found[1].split())
+
+
+def parts(selection: str) -> list[str]:
+    """Cut a selection at each + or comma, unless the whole of it is the path of one file."""
+    is_one_file = is_file_name(selection) and os.path.isfile(os.path.expanduser(selection))  # noqa: PTH111, PTH113
+    return [selection] if is_one_file else [part.strip() for part in re.split(r"[+,]", selection)]
+
+
+def is_file_name(part: str) -> bool:
+    return part.lower().endswith(".bddl")
+
+
 def select(selection: str) -> list[Task]:
-    """Return the tasks that a selection names: suites, or their tasks by number or name, joined with +, as in
-    `libero_goal`, `spatial+10/3`, `libero_130` or `spatial_pro`.
+    """Return the tasks that a selection names: suites, their tasks by number or name, or BDDL files, joined with +, as
+    in `libero_goal`, `spatial+10/3`, `libero_130`, `spatial_pro` or `object+mine.bddl`.
     """
-    parts = [_parse(part) for part in re.split(r"[+,]", selection)]
-    if any(suite in pro.SUITES for suites, _ in parts for suite in suites):
+    named = {part: _parse(part) for part in parts(selection) if not is_file_name(part)}
+    if any(suite in pro.SUITES for suites, _ in named.values() for suite in suites):
         pro.activate()
     stems = runpy.run_path(str(root() / "benchmark/libero_suite_task_map.py"))["libero_task_map"]
     chosen: list[Task] = []
-    for suites, one in parts:
+    for part in parts(selection):
+        if is_file_name(part):
+            chosen.append(_own_task(part))
+            continue
+        suites, one = named[part]
         for suite in suites:
-            named = stems[suite] if one is None else [_stem(suite, stems[suite], one)]
-            chosen += [Task(suite, stem) for stem in named]
-    return list(dict.fromkeys(chosen))
+            in_suite = stems[suite] if one is None else [_stem(suite, stems[suite], one)]
+            chosen += [Task(suite, stem) for stem in in_suite]
+    chosen = list(dict.fromkeys(chosen))
+    if repeated := [name for name, count in Counter(task.name for task in chosen).items() if count > 1]:
+        raise UserError(f"env.id: two files are called {repeated[0]}.bddl, so their results would be mixed. Rename one.")
+    return chosen
+
+
+def _own_task(typed: str) -> Task:
+    file = Path(typed).expanduser()
+    if not file.is_file():
+        raise UserError(f"env.id: there is no file {typed}.")
+    _instruction_in(file)
+    return Task("", file.stem, file.resolve())
 
 
 def subsets(tasks: Sequence[Task]) -> list[tuple[str, ...]]:
