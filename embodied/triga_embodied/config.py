@@ -24,7 +24,7 @@ _TRAINED_BY: dict[str, tuple[Family, ...]] = {
 }
 _KEYS_OF_HEAD = {
     "gaussian": ("log_std", "learn_std", "squash"),
-    "flow": ("denoise_steps", "flow_target", "noise_level", "noisy_step", *STEERING_KEYS),
+    "flow": ("denoise_steps", "flow_target", "normalize_actions", "noise_level", "noisy_step", *STEERING_KEYS),
 }
 
 
@@ -48,6 +48,7 @@ class GaussianConfig(PolicyConfig):
     trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "distillation", "dagger", "sac")
     identity: ClassVar[tuple[str, ...]] = ("name", "width")
     weights_key: ClassVar[str] = "weights"
+    imitates_itself: ClassVar[bool] = True
     remedies: ClassVar[Mapping[str, str]] = {
         "saturation": "Check that the action space of env.id is wide enough for the task, or explore less, with a "
         "lower policy.log_std or rollout.temperature"
@@ -86,6 +87,9 @@ class SmallConfig(SteerableConfig, GaussianConfig):
     flow_target: Annotated[str, one_of("actions", "velocity")] = "actions"
     """What a flow head's network gives: the clean `actions`, from which the velocity follows, or the `velocity` itself.
     A small network is more precise with the first, since it need not carry the noise through its layers."""
+    normalize_actions: bool = True
+    """Whether a flow head works in units of the first demonstrations' standard deviations, as π0 does. Its noise is
+    then small in the dimensions that move little."""
     noise_level: Positive = 0.5
     """The level of the noise that Flow-SDE adds, in one denoising step of each decision. `rollout.temperature` scales
     it."""
@@ -93,11 +97,11 @@ class SmallConfig(SteerableConfig, GaussianConfig):
     """The denoising step, from 0, in which Flow-SDE adds its noise. Unset, each decision draws one."""
 
     trained_by: ClassVar[tuple[Family, ...]] = (*GaussianConfig.trained_by, "dsrl")
-    identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "head", "flow_target")
+    identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "head", "flow_target", "normalize_actions")
 
     @property
     def inherited_keys(self) -> tuple[str, ...]:
-        return (*super().inherited_keys, "head", "flow_target", "denoise_steps", *STEERING_KEYS)
+        return (*super().inherited_keys, "head", "flow_target", "normalize_actions", "denoise_steps", *STEERING_KEYS)
 
     @property
     def other_heads_keys(self) -> list[str]:
@@ -206,6 +210,7 @@ class FlowMLPConfig(MLPConfig):
     width: Count = 256
     denoise_steps: Count = 10
     flow_target: Annotated[str, one_of("actions", "velocity")] = "velocity"
+    normalize_actions: bool = False
 
 
 @dataclass

@@ -5,6 +5,9 @@ from torch import Tensor, nn
 
 from triga.device import upload
 
+_LEAST_ACTION_STD = 0.05
+"""A dimension that the demonstrations hardly move is still explored, and does not swamp the loss."""
+
 
 def perceptron(inputs: int, width: int, outputs: int, activation: type[nn.Module], gain: float) -> nn.Sequential:
     """Return an orthogonally initialised MLP with two hidden layers. `gain` scales the output layer's weights."""
@@ -37,3 +40,33 @@ class Standardize(nn.Module):
         new, shift = len(rows) / self.count, mean - self.mean
         self.variance.copy_((1 - new) * self.variance + new * variance + new * (1 - new) * shift.square())
         self.mean += new * shift
+
+
+class ActionUnits(nn.Module):
+    """Gives each dimension of the first demonstrations mean 0 and variance 1, so that noise suits each alike.
+
+    Unless it `fits`, it leaves actions as they are, and checkpoints hold nothing of it.
+    """
+
+    is_fitted: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, dimensions: int, *, fits: bool) -> None:
+        super().__init__()
+        self.register_buffer("is_fitted", torch.tensor(int(not fits)), persistent=fits)
+        self.register_buffer("mean", torch.zeros(dimensions), persistent=fits)
+        self.register_buffer("std", torch.ones(dimensions), persistent=fits)
+
+    def normalized(self, actions: Tensor) -> Tensor:
+        return (actions - self.mean) / self.std
+
+    def restored(self, normalized: Tensor) -> Tensor:
+        return normalized * self.std + self.mean
+
+    def fit_once(self, actions: Tensor) -> None:
+        if not self.is_fitted:
+            std, mean = torch.std_mean(upload(actions, self.mean.device).float(), dim=0, correction=0)
+            self.mean.copy_(mean)
+            self.std.copy_(std.clamp(min=_LEAST_ACTION_STD))
+            self.is_fitted.fill_(1)

@@ -15,7 +15,9 @@ from triga.run import scores
 from triga.run.folder import RunFolder
 
 _MOST_ROWS = 150
-_MOST_IN_A_LINE, _MOST_IN_A_SUMMARY = 4, 20
+_MOST_IN_A_SUMMARY = 20
+_ROOM_FOR_NAMES = 100
+"""The most characters that a step's line gives to the successes of single tasks and sets."""
 
 
 def say(text: str) -> None:
@@ -51,7 +53,7 @@ class Display:
         self._started = time.monotonic()
 
     def show(self, metrics: dict[str, Any]) -> None:
-        step, names = metrics["step"], scores.named(metrics)
+        step, names = metrics["step"], _names_that_fit(metrics)
         formats = {
             "reward": ".3g",
             "success": ".0%",
@@ -62,7 +64,7 @@ class Display:
             "eval/loss": ".3g",
             "teacher_kl": ".3g",
             "eval/teacher_kl": ".3g",
-            **{f"eval/{name}/success": ".1%" for name in names if len(names) <= _MOST_IN_A_LINE},
+            **{f"eval/{name}/success": ".1%" for name in names},
             "bad_episodes": "d",
             "skipped_updates": "d",
         }
@@ -70,12 +72,22 @@ class Display:
         if learns_by_imitation:  # Only then does the loss show progress.
             formats["loss/policy"] = ".3g"
         parts = [f"{key} {metrics[key]:{form}}" for key, form in formats.items() if metrics.get(key) is not None]
+        if unnamed := [metrics[f"eval/{name}/success"] for name in scores.named(metrics) if name not in names]:
+            parts.append(f"by task {min(unnamed):.0%} to {max(unnamed):.0%}")
         if self._first < step < self._steps:
             left = (time.monotonic() - self._started) / (step - self._first) * (self._steps - step)
             parts.append(f"{timedelta(seconds=round(left))} left")
         self._bar.update(self._task, completed=step, status="  ".join(parts))
         if self._bar.disable or scores.evaluated(metrics):
             say("  ".join([f"step {step}/{self._steps}", *parts]))
+
+
+def _names_that_fit(metrics: dict[str, Any]) -> list[str]:
+    """Return all the named evaluations if a line has room for them, or else only `eval.sets`, or else none."""
+    for names in (scores.named(metrics), scores.sets(metrics)):
+        if sum(len(f"eval/{name}/success 100.0%  ") for name in names) <= _ROOM_FOR_NAMES:
+            return names
+    return []
 
 
 @contextmanager

@@ -55,6 +55,7 @@ class CNN(SmallPolicy):
         return self.actor(features), None if self.value_head is None else self.value_head(features)
 
     def adapt(self, inputs: Columns) -> None:
+        self._head.adapt(inputs)
         if "state" in self.reads:
             self.standardize.update(inputs["state"])
 

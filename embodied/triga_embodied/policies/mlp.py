@@ -34,4 +34,5 @@ class MLP(SmallPolicy):
         return self.actor(state), None if self.value_head is None else self.value_head(state)
 
     def adapt(self, inputs: Columns) -> None:
+        self._head.adapt(inputs)
         self.standardize.update(inputs["state"])

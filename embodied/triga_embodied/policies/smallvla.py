@@ -91,6 +91,7 @@ class SmallVLA(SmallPolicy):
         return self.actor(features), None if self.value_head is None else self.value_head(features.detach())
 
     def adapt(self, inputs: Columns) -> None:
+        self._head.adapt(inputs)
         if self.standardize_state.count == 0:  # once: later changes would move a policy that is already precise
             self.standardize_state.update(inputs["state"])
             self.standardize_sentence.update(inputs["sentence"])

@@ -16,7 +16,7 @@ from triga_embodied.config import GaussianConfig
 from triga_embodied.misfits import warn_of_fresh_layers, warn_of_new_squash, warn_of_turned_frames
 from triga_envs import Spec
 
-_ARCHITECTURE = ("width", "activation", "head", "flow_target")
+_ARCHITECTURE = ("width", "activation", "head", "flow_target", "normalize_actions")
 """The settings that change what weights mean. An export that lacks one has its default."""
 
 

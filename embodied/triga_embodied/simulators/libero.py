@@ -68,6 +68,8 @@ class LiberoConfig(SimulatorConfig):
         yield from super().departures(protocol)
         if self.detail != "full":
             yield f"env.detail={self.detail}"
+        if self.starts == "benchmark":
+            yield "env.starts=benchmark, under which training sees these same starts"
 
     def _own_files(self) -> list[str]:
         return [part for part in tasks.parts(self.id) if tasks.is_file_name(part)]

@@ -24,7 +24,8 @@ class MetaWorldConfig(SimulatorConfig):
     """What happens at success. MetaWorld pays for every step, so an episode that ended there would earn less than one
     that goes on."""
     sparse: bool = False
-    """Whether each step of success pays 1, in place of MetaWorld's shaped reward."""
+    """Whether each step of success pays 1, in place of MetaWorld's shaped reward. That is then not computed, and
+    nor is any `info/NAME` but success."""
     expert_noise: NonNegative = 0.0
     """The standard deviation of the noise that is added to the expert's actions as they run. Its labels stay clean, so
     its demonstrations show how to recover from mistakes."""

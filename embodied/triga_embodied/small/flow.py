@@ -11,7 +11,7 @@ from triga.policy import Policy
 from triga.ragged import Columns
 from triga_embodied.config import SmallConfig
 from triga_embodied.heads import denoising
-from triga_embodied.layers import perceptron
+from triga_embodied.layers import ActionUnits, perceptron
 from triga_embodied.small.head import Head, refuse_choices
 from triga_envs import Spec
 
@@ -24,6 +24,8 @@ class FlowHead(Head):
     A demonstration's negated flow-matching error stands in for its log-prob.
     """
 
+    sampled_columns = ("chain", "first")
+
     def __init__(self, policy: Policy, config: SmallConfig, spec: Spec, features: int) -> None:
         super().__init__(policy, spec)
         refuse_choices(spec, "flow")
@@ -32,17 +34,19 @@ class FlowHead(Head):
         self._predicts_actions = config.flow_target == "actions"
         inputs = features + self.tokens + 2 * _TIME_FREQUENCIES
         policy.network = perceptron(inputs, config.width, self.tokens, nn.SiLU, gain=0.01)
+        policy.action_units = ActionUnits(spec.action_shape[0], fits=config.normalize_actions)
 
     def decide(self, outputs: Tensor, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
         """A flow has no likeliest action, so it draws its starting noise at any temperature."""
         noise, uniform = denoising.draw_noise(keys, self._denoiser.draws(temperature), *self.shape)
         denoised = self._denoiser.sample(self._field(outputs), noise, uniform, temperature)
-        return denoised.actions, denoised.kept, denoised.tokens if temperature else {}
+        return self._units.restored(denoised.actions), denoised.kept, denoised.tokens if temperature else {}
 
     def denoise(self, outputs: Tensor, steering: Tensor) -> Tensor:
         """Return the chunks whose every action starts from this [decisions, dimensions] noise."""
         start = steering[:, None, None].expand(-1, 1, *self.shape)
-        return self._denoiser.sample(self._field(outputs), start, torch.zeros_like(steering[:, 0]), 0.0).actions
+        denoised = self._denoiser.sample(self._field(outputs), start, torch.zeros_like(steering[:, 0]), 0.0)
+        return self._units.restored(denoised.actions)
 
     def imitation_columns(self, chunks: Tensor) -> Columns:
         return {"chunk": chunks, "key": torch.arange(len(chunks), device=chunks.device)}
@@ -54,8 +58,17 @@ class FlowHead(Head):
         time = denoising.training_time(uniform)
         if self._predicts_actions:  # No step starts later, and there the velocity's error would grow without bound.
             time = time.clamp(min=1 / self._denoiser.steps)
-        errors, _ = denoising.matching_errors(self._field(outputs), inputs["chunk"], noise[:, 0], time)
+        actions = self._units.normalized(inputs["chunk"])
+        errors, _ = denoising.matching_errors(self._field(outputs), actions, noise[:, 0], time)
         return {"logprob": -errors} | ({"entropy": torch.zeros_like(errors)} if entropy else {})
+
+    def adapt(self, inputs: Columns) -> None:
+        if "chunk" in inputs:  # Only demonstrations and labels have it.
+            self._units.fit_once(inputs["chunk"].flatten(0, 1))
+
+    @property
+    def _units(self) -> ActionUnits:
+        return cast(ActionUnits, self._policy.action_units)
 
     def _field(self, features: Tensor) -> denoising.Field:
         network = cast(nn.Module, self._policy.network)

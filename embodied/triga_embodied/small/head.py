@@ -19,6 +19,8 @@ class Head(ABC):
 
     outputs: int
     """How many numbers it takes from the network for each decision."""
+    sampled_columns: tuple[str, ...]
+    """The names of the further columns that `decide` gives."""
 
     def __init__(self, policy: Policy, spec: Spec) -> None:
         self._policy = policy
@@ -36,6 +38,10 @@ class Head(ABC):
     @abstractmethod
     def score(self, outputs: Tensor, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         """Return the `logprob` and, if asked, the `entropy`, each as [decisions, chunk, dimensions]."""
+
+    def adapt(self, inputs: Columns) -> None:
+        """Update any statistics of its own, as `Policy.adapt` does."""
+        return
 
 
 def refuse_choices(spec: Spec, head: str) -> None:

@@ -8,11 +8,16 @@ from itertools import pairwise
 from statistics import fmean
 
 from triga.config import recipes
+from triga.run import scores
 from triga.run.report.runs import Run
 
 _FEWEST_STEPS = 3
 _CRITIC_STEPS = 20
 """The steps that a new critic may take to explain anything."""
+_FLAT_STEPS = 10
+"""The steps after which a run whose success has not risen counts as flat."""
+_EPISODES_TO_RISE = 1000
+"""For each task, roughly the episodes that a reward for success alone needs before a rise shows."""
 
 
 def _late(values: list[float]) -> float:
@@ -71,6 +76,11 @@ def _has_densities(run: Run) -> bool:
     return bool(run.values("action/saturated")) or min(run.values("entropy"), default=0) < 0
 
 
+def _has_narrow_clip(run: Run) -> bool:
+    """Return whether the clip is like GSPO's, which is meant to clip much."""
+    return run.settings.get("algorithm.clip_high", 0.2) < 0.05
+
+
 def _large_updates(run: Run) -> str | None:
     divergences, clipped, entropies = (run.values(key) for key in ("approx_kl", "clip_fraction", "entropy"))
     if len(divergences) < _FEWEST_STEPS:
@@ -79,8 +89,7 @@ def _large_updates(run: Run) -> str | None:
     # A policy that early updates have wrecked may hardly move afterwards.
     if (divergence := max(_late(divergences), fmean(divergences) if _fails(run) else 0)) > 0.2:
         signs.append(f"approx_kl is {divergence:.2g}")
-    narrow_clip = run.settings.get("algorithm.clip_high", 0.2) < 0.05  # as GSPO's, which is meant to clip much
-    if _late(clipped) > 0.5 and not narrow_clip:
+    if _late(clipped) > 0.5 and not _has_narrow_clip(run):
         signs.append(f"{_late(clipped):.0%} of the tokens are clipped")
     # A step with one update has no approx_kl to show, but its effect shows in the next step's samples.
     before, after = max(pairwise(entropies), key=lambda pair: abs(pair[1] - pair[0]), default=(0, 0))
@@ -147,6 +156,46 @@ def _misscaled_actions(run: Run) -> str | None:
     )
 
 
+def _stays_flat(run: Run) -> bool:
+    """Return whether a robot sometimes succeeds, has room to improve, and does not."""
+    successes = run.values("success")
+    if len(successes) < _FLAT_STEPS or run.is_text or _ignores_rewards(run):
+        return False
+    return 0 < _late(successes) < 0.8 and _late(successes) - _early(successes) < 0.05
+
+
+def _costly_noise(run: Run) -> str | None:
+    held_out, training = run.values("eval/success"), _late(run.values("success"))
+    if not _stays_flat(run) or not held_out or training > 0.6 * held_out[-1] or held_out[-1] - training < 0.2:
+        return None
+    shorter = " Or env.train_max_steps ends them too early." if run.settings.get("env.train_max_steps") else ""
+    return (
+        f"Success is flat, and exploring costs much of it: {training:.0%} of training episodes succeed, against "
+        f"{held_out[-1]:.0%} in the evaluation. Lower rollout.temperature, which scales the noise.{shorter}"
+    )
+
+
+def _heavy_clipping(run: Run) -> str | None:
+    clipped = _late(run.values("clip_fraction"))
+    if not _stays_flat(run) or clipped < 0.25 or _has_narrow_clip(run):
+        return None
+    return (
+        f"Success is flat, and {clipped:.0%} of the tokens are clipped, so much of each update is noise. Lower "
+        f"optim.lr, which is {run.settings.get('optim.lr')}, or raise optim.minibatch_decisions."
+    )
+
+
+def _few_episodes(run: Run) -> str | None:
+    episodes = int(sum(run.values("episodes")))
+    tasks = len({name for line in run.lines for name in scores.named(line, "task")}) or 1
+    if not _stays_flat(run) or not 0 < episodes < _EPISODES_TO_RISE * tasks:
+        return None
+    return (
+        f"Success is flat, but the run has had only {episodes:,} episodes. A rise often takes {_EPISODES_TO_RISE:,} "
+        "for each task to show. Let it go on, with a higher run.steps if need be."
+    )
+
+
 def _flat_groups(run: Run) -> str | None:
     if (flat := _late(run.values("flat_groups"))) <= 0.5:
         return None
@@ -203,16 +252,21 @@ _RULES: dict[str, Callable[[Run], str | None]] = {
     "saturation": _saturated_actions,
     "scale": _misscaled_actions,
     "critic": _useless_critic,
+    "noise": _costly_noise,
+    "clipping": _heavy_clipping,
     "flat groups": _flat_groups,
+    "few episodes": _few_episodes,
     "cut off": _cut_off,
     "gap": _growing_gap,
     "idle": _idle_roles,
 }
-_EXPLAINS = {
+_EXPLAINS: dict[str, tuple[str, ...]] = {
     "no answer": ("no reward", "flat groups", "critic", "cut off"),
     "no reward": ("flat groups", "critic", "scale"),
-    "large updates": ("saturation", "scale", "critic", "flat groups"),
-    "saturation": ("scale",),
+    "large updates": ("saturation", "scale", "critic", "flat groups", "noise", "clipping", "few episodes"),
+    "saturation": ("scale", "noise", "clipping", "few episodes"),
+    "scale": ("noise", "clipping", "few episodes"),
+    **dict.fromkeys(("entropy", "critic", "noise", "clipping"), ("few episodes",)),
 }
 """For a cause, the symptoms that follow from it. Advice on those would only mislead."""
 

@@ -23,6 +23,9 @@ _STIFFNESS, _POSTURE_STIFFNESS = 150.0, 10.0
 _FINGER_SPEED = 0.01
 """How far the fingers' command, which runs from -1 to 1, moves in a substep."""
 _NEARLY_SINGULAR = 1e-9
+_LANDING_STEPS = 5
+"""The steps in which objects fall into place. They land flat, so the last bit decides which corners touch, and these
+steps always make robosuite's three solves: see `_integrate`."""
 _ROUNDING = 1e-13
 """The solver's gradient is below this only where its answer is exact."""
 
@@ -161,7 +164,7 @@ def _solve(physics: Physics, ctrl: np.ndarray) -> bool:
 
 
 @numba.njit(cache=True)
-def _integrate(physics: Physics, ctrl: np.ndarray, was_exact: bool) -> bool:
+def _integrate(physics: Physics, ctrl: np.ndarray, tries_once: bool) -> bool:
     """Finish a substep under new controls. Return whether the next is likely to be solved exactly at once.
 
     robosuite solves twice under the old controls, and then under the new ones, each time from the last answer. Mostly
@@ -169,7 +172,7 @@ def _integrate(physics: Physics, ctrl: np.ndarray, was_exact: bool) -> bool:
     where it began, and so the three solves are made.
     """
     old_ctrl, warm_start = physics.ctrl.copy(), physics.warm_start.copy()
-    is_exact = was_exact and _solve(physics, ctrl)
+    is_exact = tries_once and _solve(physics, ctrl)
     if not is_exact:
         physics.warm_start[:] = warm_start
         is_exact = _solve(physics, old_ctrl)
@@ -182,9 +185,9 @@ def _integrate(physics: Physics, ctrl: np.ndarray, was_exact: bool) -> bool:
 
 @numba.njit(cache=True, nogil=True)
 def control_step(
-    physics: Physics, command: Command, rest: Arm, is_first: bool, goal_rotation: np.ndarray, fingers: np.ndarray
+    physics: Physics, command: Command, rest: Arm, number: int, goal_rotation: np.ndarray, fingers: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Run one action. `goal_rotation` and `fingers`, the controller's memory, are changed in place.
+    """Run an episode's action of this `number`. The controller's `goal_rotation` and `fingers` change in place.
 
     Return what the sensors saw: the `qpos` from which the bodies were placed, and the fingers' own, a substep later.
 
@@ -195,7 +198,7 @@ def control_step(
     ctrl, is_exact = np.empty(JOINTS + 2), True
     for substep in range(SUBSTEPS):
         _mj_step1(physics.model, physics.data)
-        arm = rest if is_first and substep == 0 else read_arm(physics)
+        arm = rest if number == 0 and substep == 0 else read_arm(physics)
         if substep == 0:
             goal_position = arm.position + command.move
             if command.turns:
@@ -212,7 +215,7 @@ def control_step(
 
         if substep == _SENSED_SUBSTEP:
             sensed_qpos = physics.qpos.copy()
-        is_exact = _integrate(physics, ctrl, is_exact)
+        is_exact = _integrate(physics, ctrl, is_exact and number >= _LANDING_STEPS)
         if substep == _SENSED_SUBSTEP:
             sensed_fingers = physics.qpos[JOINTS : JOINTS + 2].copy()
     return sensed_qpos, sensed_fingers

@@ -108,7 +108,7 @@ class Scene:
         self._set_layout(state.layout)
         data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state.qpos, state.qvel, state.ctrl, state.warm_start
         memory = state.goal_rotation, state.finger_command
-        sensed = control.control_step(self._physics, command, self._rest, state.steps == 0, *memory)
+        sensed = control.control_step(self._physics, command, self._rest, state.steps, *memory)
         state.qpos, state.qvel = data.qpos.copy(), data.qvel.copy()
         state.ctrl, state.warm_start = data.ctrl.copy(), data.qacc_warmstart.copy()
         state.sensed, state.steps = Sensed(*sensed, state.layout), state.steps + 1

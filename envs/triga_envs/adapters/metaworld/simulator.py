@@ -20,6 +20,8 @@ from triga_envs.simulator import Outcome, Simulator, versions
 from metaworld import env_dict
 from metaworld.policies import ENV_POLICY_MAP
 
+from triga_envs.adapters.metaworld.sparse import unshaped
+
 _VIDEO_SIDE = 256
 _MOVED = ("body_pos", "body_quat", "site_pos", "geom_pos")
 _GRIPPER = ["gripper_x", "gripper_y", "gripper_z", "gripper_opening"]
@@ -33,9 +35,10 @@ _SPARES = 10
 class _TaskEnv:
     """One task's environment, and what it takes to make it as new."""
 
-    def __init__(self, task: str) -> None:
-        self.task = task
-        env = self.env = env_dict.ALL_V3_ENVIRONMENTS[task]()
+    def __init__(self, task: str, sparse: bool) -> None:
+        self.task, self.sparse = task, sparse
+        task_class = env_dict.ALL_V3_ENVIRONMENTS[task]
+        env = self.env = (unshaped(task, task_class) if sparse else task_class)()
         env._set_task_called, env._partially_observable = True, False
         del env.sawyer_observation_space  # cached, with the goal hidden
         env.max_path_length = np.inf  # the time limit is the host's
@@ -131,8 +134,9 @@ class MetaWorld(Simulator):
             self.step(np.zeros(4, dtype=np.float32))
 
     def step(self, action: np.ndarray) -> Outcome:
-        self._state, reward, _, _, self.step_info = self._env.step(action)
-        success = bool(self.step_info["success"])
+        self._state, reward, _, _, info = self._env.step(action)
+        success = bool(info["success"])
+        self.step_info = {"success": info["success"]} if self._sparse else info
         return Outcome(float(success if self._sparse else reward), End.TERMINATED if success else End.OPEN, success)
 
     def observe(self) -> dict[str, Any]:
@@ -156,11 +160,11 @@ class MetaWorld(Simulator):
         return label, (label + rng.normal(0, self._expert_noise, label.shape)).astype(label.dtype)
 
     def _switch(self, task: str) -> None:
-        spare = next((task_env for task_env in _spares if task_env.task == task), None)
+        spare = next((each for each in _spares if (each.task, each.sparse) == (task, self._sparse)), None)
         _spares[:] = [task_env for task_env in (*_spares, self._task_env) if task_env and task_env is not spare][
             -_SPARES:
         ]
-        self._task_env = spare or _TaskEnv(task)
+        self._task_env = spare or _TaskEnv(task, self._sparse)
         self._cameras: dict[str, opengl.Camera] = {}
         model = self._task_env.env.model
         known = [model.camera(index).name for index in range(model.ncam)]
