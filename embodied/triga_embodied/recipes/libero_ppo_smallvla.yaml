@@ -10,7 +10,7 @@ env:
   train_max_steps: 160
   expert_noise: 0.15
 policy: {head: flow, keypoints: 8, width: 256, noise_level: 0.6}
-warmup: {episodes: 28, epochs: 50, lr: 2e-3}
+warmup: {episodes: 32, epochs: 80, lr: 2e-3}
 rollout: {groups: 96, record: 0}
 algorithm: {credit: decision, ratio: decision, gamma: 0.97, gae_lambda: 0.8, value_clip: null, self_imitation: 0.4, self_imitation_epochs: 12, self_imitation_lr_factor: 25}
 optim: {lr: 4e-5, value_lr: 2e-3, epochs: 2, minibatch_decisions: 256, beta2: 0.95, decay: linear, decay_steps: 20, final_lr_fraction: 0.3}
