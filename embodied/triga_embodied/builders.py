@@ -109,7 +109,9 @@ class SmallBuilder(GaussianBuilder[SmallSettings]):
         if not trained:  # It was frozen whole, under DSRL's actor.
             trained = self.build(spec, Compute.detect("float32", gpu=False)).tensors()
         left_out = {"steer", *STEERING_KEYS, *self.settings.other_heads_keys}
-        return {key: value for key, value in super().export(spec, trained, folder, options).items() if key not in left_out}
+        return {
+            key: value for key, value in super().export(spec, trained, folder, options).items() if key not in left_out
+        }
 
     def open_export(self, folder: Path, typed: Collection[str]) -> Path | None:
         if not self.settings.steer:

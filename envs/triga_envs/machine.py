@@ -78,7 +78,7 @@ def without_expandable_segments() -> dict[str, str]:
 
 
 def cache_folder() -> Path:
-    """Return the folder in which the installer keeps what it fetches."""
+    """Return the folder for what can be fetched or compiled again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triga"
 
 

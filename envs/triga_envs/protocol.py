@@ -45,7 +45,7 @@ class End(IntEnum):
     TERMINATED = 1
     """The episode is over, with nothing more to earn."""
     TRUNCATED = 2
-    """Stopped by a time limit. The value of its final observation stands in for the rest."""
+    """Stopped by a time limit. The value of its final observation can stand in for the rest."""
     LOST = 3
     """Its simulator failed, and could not bring it back. The caller starts it again, and no batch holds it."""
 

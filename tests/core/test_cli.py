@@ -159,9 +159,7 @@ def test_every_shipped_recipe_composes_with_no_idle_key(name, capsys):
     assert not list(recipes.load(name, required).unused_keys())
     assert not list(recipes.load(name, [*required, "smoke=true"]).unused_keys())
     config = recipes.load(name, required)
-    takes_any = config.policy.name != "flow_mlp" and not (
-        imitates or config.teacher.path or config.replay.demonstrations
-    )
+    takes_any = not (imitates or config.teacher.path or config.replay.demonstrations)
     for algorithm in ON_POLICY if recipes.shipped()[name].needs.startswith(("2 CPU", "a GPU")) and takes_any else ():
         recipes.load(name, [*required, f"algorithm={algorithm}", "rollout.group_size=2", "rollout.horizon=null"])
     assert cli.main(["recipes"]) == 0 and re.search(rf"^{name} +\w.+ Needs \w", capsys.readouterr().out, re.MULTILINE)

@@ -103,7 +103,7 @@ def test_two_ranks_on_ray_that_hold_no_flow_give_the_one_process_run(vla, tmp_pa
     ("command", "message"),
     [
         ("metaworld_dsrl_flow", "Set run.init_from to its run or its export"),
-        ("metaworld_dsrl_flow algorithm=ppo", "cannot train policy=flow_mlp. Those that can are: sft, dagger, dsrl"),
+        ("metaworld_dsrl_flow algorithm=sac", "algorithm=sac cannot train policy.head=flow. Set policy.head=gaussian"),
         ("libero_dsrl_pi0 warmup.episodes=3", "has no warm-up"),
         ("libero_ppo_openvla algorithm=dsrl", "algorithm=dsrl cannot train policy=openvla"),
         ("libero_ppo_pi0 policy.steer=true", "Unset policy.steer"),

@@ -14,8 +14,8 @@ import smolvlm
 from common import ROOT, train
 from triga import cli, pretrained
 from triga.ragged import Ragged
+from triga_embodied.heads.denoising import training_time
 from triga_embodied.vla.checkpoints import checkpoint
-from triga_embodied.vla.flow.noise import training_time
 from vlas import build, words
 
 pytestmark = pytest.mark.lerobot

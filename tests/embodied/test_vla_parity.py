@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from triga_embodied.vla.flow import noise as flow
-from triga_embodied.vla.openvla.model import from_bins, to_bins
+from triga_embodied.heads import denoising
+from triga_embodied.heads.bins import from_bins, to_bins
 from triga_embodied.vla.robot import images
 from vlas import L1, build, copy, tiny, words
 
@@ -200,9 +200,8 @@ def test_openpis_layers_and_supervised_loss(family, test_data, arrays, cases):
     if family == "pi05":
         close(conditions[0][0][1], expected["probe_time_condition"], 5e-4)
     inputs |= {"actions": expected["sft_target"], "key": KEYS}
-    errors, _ = policy.flow_matching_errors(
-        policy.inputs_type(**inputs), context, expected["noise"], expected["probe_t"]
-    )
+    field = policy.field(inputs.get("state"), context)
+    errors, _ = denoising.matching_errors(field, expected["sft_target"], expected["noise"], expected["probe_t"])
     close(errors, expected["sft_loss"], 5e-3)
     policy.draw_noise = lambda keys, count: (
         expected["noise"][:, None],
@@ -212,13 +211,13 @@ def test_openpis_layers_and_supervised_loss(family, test_data, arrays, cases):
 
 
 def test_training_times_follow_their_beta_distribution():
-    times = flow.training_time((torch.arange(10_000).double() + 0.5) / 10_000)
+    times = denoising.training_time((torch.arange(10_000).double() + 0.5) / 10_000)
     assert float(times.mean()) == pytest.approx(0.001 + 0.999 * 1.5 / 2.5, abs=1e-4) and times.min() > 0.001
 
 
 @pytest.mark.parametrize("case", ["flow_sde", "flow_sde_first", "flow_noise"])
 @pytest.mark.parametrize("family", ["pi0", "pi05"])
-def test_rlinfs_flow_logprobs_values_and_gradients(family, case, test_data, arrays, cases, tmp_path):
+def test_rlinfs_flow_logprobs_values_and_gradients(family, case, test_data, arrays, cases, tmp_path, monkeypatch):
     reference, expected, about = arrays(f"{family}/reference"), arrays(f"{family}/rl_{case}"), cases(family)["rl"][case]
     path = copy(test_data, family, tmp_path / "model", "rl_heads.safetensors")
     settings = [f"policy.noise={about['method']}", "policy.denoise_steps=4", "policy.freeze=nothing"]
@@ -229,8 +228,8 @@ def test_rlinfs_flow_logprobs_values_and_gradients(family, case, test_data, arra
     )
     noise = torch.cat([expected["chain"][:, :1], expected["step_noise"]], 1)
     policy.draw_noise = lambda keys, count: (noise, torch.full((2,), ((first or 0) + 0.5) / 4))
-    steps, step = [], policy._denoise_step
-    policy._denoise_step = lambda *arguments: steps.append(step(*arguments)) or steps[-1]
+    steps, step = [], denoising.Denoiser.step
+    monkeypatch.setattr(denoising.Denoiser, "step", lambda *arguments: steps.append(step(*arguments)) or steps[-1])
     with torch.no_grad():
         decisions = policy.act(observed(reference["raw_images"], cases(family), reference["state"]), KEYS, 1.0)
     for index, (plain, mean, std, _) in enumerate(steps):

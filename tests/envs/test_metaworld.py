@@ -60,6 +60,24 @@ def test_the_sparse_reward_pays_only_for_success():
     assert step.success[0] and step.rewards[0, : step.executed[0]].tolist() == [0] * (step.executed[0] - 1) + [1]
 
 
+def expert_episodes(tasks, sparse):
+    """For each task, every observation and success of one episode of the noisy expert."""
+    simulator, episodes = metaworld.make(tasks, sparse=sparse, expert_noise=0.1), []
+    for task in range(len(simulator.tasks)):
+        simulator.reset(task, 3)
+        rng, steps = np.random.default_rng(task), []
+        while len(steps) < 200 and not (steps and steps[-1][0]):
+            steps.append((simulator.step(simulator.expert(rng)[1]).success, simulator.observe()["state"]))
+        episodes.append(steps)
+    return episodes
+
+
+@pytest.mark.parametrize("tasks", ["push+stick-push", pytest.param("MT50", marks=pytest.mark.simulators)])
+def test_leaving_out_the_shaped_reward_changes_no_state_and_no_success(tasks):
+    shaped, sparse = (apart(expert_episodes, tasks, sparse) for sparse in (False, True))
+    assert same(shaped, sparse) and np.mean([steps[-1][0] for steps in sparse]) > 0.8
+
+
 def test_a_mistyped_task():
     with (
         pytest.raises(UserError, match="Did you mean door-open-v3"),

@@ -31,6 +31,8 @@ CASES = {
     "pi05": ["policy.freeze=nothing", "policy.noise=flow_noise", "policy.cameras=1"],
     "smolvla": ["optim.epochs=2"],
     "mlp": [],
+    "mlp, flow": ["policy.head=flow"],
+    "mlp, tokens": ["policy.head=tokens"],
 }
 TEXTS = ["open the top drawer", "pick up the black bowl between the plate and the ramekin", "go"]
 

@@ -34,7 +34,7 @@ class DenoiseStep(NamedTuple):
 class Denoised(NamedTuple):
     actions: Tensor
     kept: Columns
-    """What scores the decision again: the `chain` of noisy actions around its scored steps, and the `first` of those."""
+    """What scores the decision again: the `chain` of noisy actions around the scored steps, and the `first` step."""
     tokens: Columns
     hidden: Tensor
     """[decisions, steps, ...]: the field's hidden states at every step."""

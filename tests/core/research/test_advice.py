@@ -83,6 +83,19 @@ def test_an_answer_format_that_is_never_marked(text, tmp_path, capsys):
         ({"no_answer": [1.0] * 4}, {"reward.function": "own.py:reward"}, []),
         ({"flat_groups": [0.9] * 4, "success": [1.0] * 4, "eval/success": [0.95] * 4}, {}, []),
         ({"flat_groups": [0.9] * 4, "success": [1.0] * 4, "eval/success": [0.5] * 4}, {}, ["flat groups"]),
+        ({"success": [0.4] * 10, "episodes": [32] * 10}, {}, ["few episodes"]),
+        ({"success": [0.4] * 9, "episodes": [32] * 9}, {}, []),
+        ({"success": [0.4] * 10, "episodes": [128] * 10}, {}, []),
+        (
+            {"success": [0.4] * 10, "episodes": [128] * 10, "task/a/success": [0] * 10, "task/b/success": [1] * 10},
+            {},
+            ["few episodes"],
+        ),
+        ({"success": [0.4] * 5 + [0.6] * 5, "episodes": [32] * 10}, {}, []),
+        ({"success": [0.3] * 10, "episodes": [32] * 10, "eval/success": [0.7] * 10}, {}, ["noise"]),
+        ({"success": [0.6] * 10, "eval/success": [0.7] * 10}, {}, []),
+        ({"success": [0.4] * 10, "episodes": [32] * 10, "clip_fraction": [0.33] * 10}, {}, ["clipping"]),
+        ({"success": [0.4] * 5 + [0.6] * 5, "clip_fraction": [0.33] * 10}, {}, []),
     ],
 )
 def test_each_sign_counts_only_where_it_is_a_fault(curves, settings, kinds):

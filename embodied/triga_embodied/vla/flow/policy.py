@@ -158,7 +158,9 @@ class FlowPolicy(VLA[FlowInputs]):
         state, count = inputs.state, self.denoiser.scored_steps
         if count > 1:
             context, state = tree_map_only(Tensor, lambda part: part.repeat_interleave(count, 0), (context, state))
-        tokens, hidden = self.denoiser.score(self.field(state, context), inputs.chain, inputs.first, temperature, entropy)
+        tokens, hidden = self.denoiser.score(
+            self.field(state, context), inputs.chain, inputs.first, temperature, entropy
+        )
         return tokens | self._value(hidden, prefix_mean)
 
     def _context(self, inputs: FlowInputs) -> tuple[KVCache, Tensor | None]:

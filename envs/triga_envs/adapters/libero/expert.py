@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -62,13 +63,19 @@ def _job(scene: Scene) -> _Job | None:
     _jobs[scene] = None
     if goal[0] in ("in", "on") and not others:
         region = env.object_sites_dict.get(goal[2])
-        item, destination = (env.objects_dict.get(name) for name in (goal[1], region.parent_name if region else goal[2]))
+        item, destination = (
+            env.objects_dict.get(name) for name in (goal[1], region.parent_name if region else goal[2])
+        )
         if item and destination:
             grip = env.robots[0].gripper.important_geoms
-            names = item.contact_geoms, destination.contact_geoms, grip["left_fingerpad"] + grip["right_fingerpad"]
-            geoms = (np.array([scene.model.geom(name).id for name in each]) for each in names)
-            _jobs[scene] = _Job(*geoms, drops=goal[0] == "in")
+            pads = grip["left_fingerpad"] + grip["right_fingerpad"]
+            ids = partial(_geom_ids, scene)
+            _jobs[scene] = _Job(ids(item.contact_geoms), ids(destination.contact_geoms), ids(pads), goal[0] == "in")
     return _jobs[scene]
+
+
+def _geom_ids(scene: Scene, names: list[str]) -> np.ndarray:
+    return np.array([scene.model.geom(name).id for name in names])
 
 
 def action(scene: Scene, state: State) -> np.ndarray:

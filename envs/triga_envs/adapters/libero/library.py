@@ -89,7 +89,9 @@ def _build(task: Task) -> Any:
     with task.as_plain_file() as file, redirect_stdout(io.StringIO()):
         name = bddl_utils.get_problem_info(file)["problem_name"]
         if name not in TASK_MAPPING:
-            raise UserError(f"env.id: LIBERO has no problem {name}, which {task.file} names. {suggest(name, TASK_MAPPING)}")
+            raise UserError(
+                f"env.id: LIBERO has no problem {name}, which {task.file} names. {suggest(name, TASK_MAPPING)}"
+            )
         for seed in range(PLACING_ATTEMPTS):
             np.random.seed(seed)  # building places the objects, which can fail
             try:

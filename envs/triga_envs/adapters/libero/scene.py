@@ -1,4 +1,4 @@
-"""A task's scene, which all the slots of a process share. An episode is only a `State`, so any slot can take any task."""
+"""A task's scene, which all the slots of a process share. An episode is only a `State`, so a slot can take any task."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -108,10 +108,10 @@ class Scene:
         self._set_layout(state.layout)
         data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state.qpos, state.qvel, state.ctrl, state.warm_start
         memory = state.goal_rotation, state.finger_command
-        sensed = control.control_step(self._physics, command, self._rest, state.steps, *memory)
+        sensed_qpos, fingers = control.control_step(self._physics, command, self._rest, state.steps, *memory)
         state.qpos, state.qvel = data.qpos.copy(), data.qvel.copy()
         state.ctrl, state.warm_start = data.ctrl.copy(), data.qacc_warmstart.copy()
-        state.sensed, state.steps = Sensed(*sensed, state.layout), state.steps + 1
+        state.sensed, state.steps = Sensed(sensed_qpos, fingers, state.layout), state.steps + 1
 
         success = bool(self.env._check_success())
         state.layout = self._layout_after_task_logic()

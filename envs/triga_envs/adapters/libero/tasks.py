@@ -133,7 +133,9 @@ def select(selection: str) -> list[Task]:
             chosen += [Task(suite, stem) for stem in in_suite]
     chosen = list(dict.fromkeys(chosen))
     if repeated := [name for name, count in Counter(task.name for task in chosen).items() if count > 1]:
-        raise UserError(f"env.id: two files are called {repeated[0]}.bddl, so their results would be mixed. Rename one.")
+        raise UserError(
+            f"env.id: two files are called {repeated[0]}.bddl, so their results would be mixed. Rename one."
+        )
     return chosen
 
 
