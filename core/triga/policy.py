@@ -175,10 +175,6 @@ class Policy(nn.Module, ABC):
         """Return the inputs that score another policy's chunks exactly as they are, for a teacher."""
         return self.encode(obs, chunks).inputs
 
-    def inputs_to_imitate(self, sampled: Columns, chunks: Tensor) -> Columns:
-        """Turn the inputs of its own decisions into those that `encode` would give, for `algorithm.self_imitation`."""
-        raise UserError(f"algorithm.self_imitation needs `inputs_to_imitate`, which a {type(self).__name__} lacks.")
-
     def augment_demonstrations(self, obs: Columns, keys: Tensor) -> Columns:
         """Return what `encode` gets of demonstrations that will be trained on. Any random change draws from `keys`."""
         return obs

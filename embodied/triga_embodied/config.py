@@ -12,7 +12,7 @@ from omegaconf import MISSING
 from triga import pretrained
 from triga.config import Config, PolicyConfig, recipes
 from triga.config.algorithm import Family
-from triga.config.schema import Count, OptionalCount, Positive, one_of, within
+from triga.config.schema import Count, Natural, OptionalCount, Positive, one_of, within
 from triga_embodied.simulators import SIMULATORS
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla.families import FAMILIES
@@ -26,6 +26,7 @@ _KEYS_OF_HEAD = {
     "gaussian": ("log_std", "learn_std", "squash"),
     "flow": ("denoise_steps", "flow_target", "normalize_actions", "noise_level", "noisy_step", *STEERING_KEYS),
 }
+_FURTHER_FEATURES = ("instruction_features", "position_octaves")
 
 
 @dataclass
@@ -48,7 +49,6 @@ class GaussianConfig(PolicyConfig):
     trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "distillation", "dagger", "sac")
     identity: ClassVar[tuple[str, ...]] = ("name", "width")
     weights_key: ClassVar[str] = "weights"
-    imitates_itself: ClassVar[bool] = True
     remedies: ClassVar[Mapping[str, str]] = {
         "saturation": "Check that the action space of env.id is wide enough for the task, or explore less, with a "
         "lower policy.log_std or rollout.temperature"
@@ -186,13 +186,18 @@ class SmallVLAConfig(SmallConfig):
     """The number of places in the image that the policy learns to find, for each camera."""
     cameras: Count = 1
     """The number of cameras that the policy reads: the main one first, then the wrists', and then any others."""
+    instruction_features: Natural = 0
+    """How many numbers of the instruction the head reads directly. At 0, the instruction only chooses the keypoints."""
+    position_octaves: Annotated[int, within(0, 8)] = 0
+    """How many sine waves the head reads of each of the state's first three numbers, which must be the gripper's
+    position in metres. The longest is 40 cm, and each halves that. They let an update act on one place alone."""
 
     own_builder = "triga_embodied.builders:SmallVLABuilder"
-    identity: ClassVar[tuple[str, ...]] = (*SmallConfig.identity, "path", "keypoints")
+    identity: ClassVar[tuple[str, ...]] = (*SmallConfig.identity, "path", "keypoints", *_FURTHER_FEATURES)
 
     @property
     def inherited_keys(self) -> tuple[str, ...]:
-        return (*super().inherited_keys, "path", "keypoints", "cameras")
+        return (*super().inherited_keys, "path", "keypoints", "cameras", *_FURTHER_FEATURES)
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)

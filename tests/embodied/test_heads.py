@@ -14,6 +14,7 @@ from triga.config import recipes
 
 HEADS = ["gaussian", "flow", "tokens"]
 SEEING = ["env=signal", "env.num_envs=8", "policy.width=32"]
+POLICIES = {"mlp": [], "cnn": ["policy.channels=[8]"], "smallvla": ["policy.instruction_features=4"]}
 
 
 def evaluations(lines):
@@ -31,7 +32,7 @@ def test_ppo_teaches_a_head_to_walk(head, robot, tmp_path):
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("policy", ["cnn", "smallvla"])
 def test_a_head_imitates_from_pixels_and_its_export_acts_as_its_run_does(policy, head, robot, tmp_path):
-    settings = [f"policy={policy}", f"policy.head={head}", *SEEING, "run.steps=0", "eval.record=0"]
+    settings = [f"policy={policy}", f"policy.head={head}", *SEEING, *POLICIES[policy], "run.steps=0", "eval.record=0"]
     (line,) = train(tmp_path / "run", robot, *settings, "warmup.episodes=32", "warmup.epochs=120", "warmup.lr=5e-3")
     assert line["eval/success"] > 0.9
 
@@ -44,9 +45,9 @@ def test_a_head_imitates_from_pixels_and_its_export_acts_as_its_run_does(policy,
 
 @pytest.mark.parametrize("start", [[], ["warmup.episodes=8"]], ids=["from scratch", "after a warm-up"])
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("policy", ["mlp", "cnn", "smallvla"])
+@pytest.mark.parametrize("policy", POLICIES)
 def test_at_learning_rate_zero_the_evaluation_stays_as_it_is(policy, head, start, robot, tmp_path):
-    settings = [f"policy={policy}", f"policy.head={head}", *SEEING, *start, "optim.lr=0", "algorithm.self_imitation=1"]
+    settings = [f"policy={policy}", f"policy.head={head}", *SEEING, *POLICIES[policy], *start, "optim.lr=0"]
     lines = train(tmp_path, robot, *settings, "run.eval_every=1", "eval.record=0", "eval.episodes=8")
     first, *later = evaluations(lines)
     assert first["eval/return"] != 0 and later == [first, first]
@@ -72,6 +73,19 @@ def test_statistics_follow_the_episodes_only_of_a_policy_that_starts_from_scratc
         assert bool(second > first) == follows
 
 
+def test_the_small_vlas_further_features_reach_its_head_and_are_inherited(robot, tmp_path):
+    further = ["policy.instruction_features=4", "policy.position_octaves=2"]
+    train(tmp_path / "first", robot, "policy=smallvla", *SEEING, *further, "eval.record=0")
+    first, second = (weights(tmp_path / "first", step) for step in (1, 2))
+    moved = (first["actor.0.weight"] != second["actor.0.weight"]).any(0)
+    assert moved[-16:].all() and len(moved) == first["heatmaps.bias"].numel() * 2 + 8 + 12 + 4
+
+    train(tmp_path / "next", robot, "policy=smallvla", *SEEING, f"run.init_from={tmp_path / 'first'}", "run.steps=0")
+    assert torch.equal(weights(tmp_path / "next", 0)["actor.0.weight"], second["actor.0.weight"])
+    with pytest.raises(triga.UserError, match="needs a position"):
+        train(tmp_path / "flat", robot, "policy=smallvla", *further)
+
+
 @pytest.mark.parametrize(("noisy_step", "steps"), [("null", {0, 1, 2, 3}), (0, {0}), (3, {3})])
 def test_the_noise_falls_in_the_step_that_is_asked_for(noisy_step, steps, robot):
     config = recipes.load(str(robot), ["policy.head=flow", f"policy.noisy_step={noisy_step}", "rollout.groups=8"])
@@ -87,7 +101,6 @@ def test_the_noise_falls_in_the_step_that_is_asked_for(noisy_step, steps, robot)
         ("metaworld_ppo_flow policy.noisy_step=4", "must be below policy.denoise_steps=4"),
         ("metaworld_ppo_flow policy.head=flo", "flow"),
         ("metaworld_sac_mlp policy.head=tokens", "cannot train policy.head=tokens. Set policy.head=gaussian"),
-        ("libero_ppo_pi0 algorithm.self_imitation=0.5", "algorithm.self_imitation"),
     ],
 )
 def test_a_mistake_gets_one_message(command, message, capsys):

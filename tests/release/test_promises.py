@@ -12,6 +12,7 @@ import itertools
 import json
 import re
 import shutil
+from collections import ChainMap
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,8 @@ def names(name, value):
         yield from parameters(name, value)
     elif inspect.isclass(value):
         yield from (f"{name}.{field}" for field in inspect.get_annotations(value) if not field.startswith("_"))
-        for member, held in vars(value).items():
+        unlisted_bases = [base for base in value.__bases__ if base.__module__.startswith("triga_embodied.small")]
+        for member, held in ChainMap(*map(vars, [value, *unlisted_bases])).items():
             if not member.startswith("_") or (member == "__init__" and not getattr(value, "_is_protocol", False)):
                 yield from names(f"{name}.{member}", held) if not inspect.isclass(held) else ()
 
@@ -89,7 +91,9 @@ def test_no_public_name_has_gone_and_none_is_unlisted():
     assert not present - pinned, "run: PYTHONPATH=tests/support python tests/release/test_promises.py"
 
 
-@pytest.mark.parametrize(("version", "name"), [*itertools.product(range(1, FORMAT + 1), ["robot", "text"]), (2, "sac")])
+@pytest.mark.parametrize(
+    ("version", "name"), [*itertools.product(range(1, FORMAT + 1), ["robot", "text"]), (2, "sac"), (2, "flow")]
+)
 def test_a_run_stored_in_any_format_opens_exports_and_resumes(version, name, tmp_path, monkeypatch, capsys):
     """Each was stopped after step 2. `continued.jsonl` has the steps that followed when it was stored."""
     monkeypatch.chdir(shutil.copytree(STORED / f"format_{version}" / name, tmp_path / name))
@@ -97,7 +101,9 @@ def test_a_run_stored_in_any_format_opens_exports_and_resumes(version, name, tmp
     assert cli.main(["report", "run"]) == cli.main(["export", "run", "--to", "again"]) == 0
     (file,) = Path("export").glob("*.safetensors")
     assert same(load_file(file), load_file(Path("again") / file.name))
-    assert deploy._open("export", ["engine=hf"])[0].policy.name == ("causal_lm" if name == "text" else "mlp")
+    assert deploy._open("export", ["engine=hf"])[0].policy.name == {"text": "causal_lm", "flow": "flow_mlp"}.get(
+        name, "mlp"
+    )
     capsys.readouterr()
     assert cli.main(["eval", "run"]) == 0 and json.loads(capsys.readouterr().out)["means"] == pytest.approx(
         saved["means"]

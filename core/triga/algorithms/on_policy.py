@@ -8,11 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from triga.algorithms import diagnostics, objective, self_imitation
+from triga.algorithms import diagnostics, objective
 from triga.batch import Batch
 from triga.config import Config
 from triga.config.algorithm import OnPolicyConfig
-from triga.config.sections import WarmupConfig
 from triga.ragged import offsets_of, segment_elements, segment_sum
 from triga.training import ranks
 from triga.training.algorithm import Algorithm, Learner, Scoring, Terms
@@ -127,20 +126,7 @@ class PolicyGradient(OnPolicy):
         metrics |= diagnostics.of_targets(self.settings, batch, prepared.loss_inputs)
         if (logprobs := prepared.loader.own_sampler_logprobs()) is not None:  # Each rank has fetched only its own.
             metrics["entropy"] = -float(self.learner.sum_over_replicas(logprobs.double().sum())) / len(logprobs)
-        if self.settings.imitates_best and not critic_only:
-            metrics |= self._imitate_best(batch)
         return metrics
-
-    def _imitate_best(self, batch: Batch) -> dict[str, float]:
-        settings, learner = self.settings, self.learner
-        best = self_imitation.best_episodes(batch.episodes, settings.self_imitation)
-        metrics: dict[str, float] = {"episodes": len(best)}
-        if len(best):
-            lr = settings.self_imitation_lr_factor * self.config.optim.lr * learner.lr_scale
-            schedule = WarmupConfig(len(best), settings.self_imitation_epochs, settings.self_imitation_decisions, lr)
-            demonstrations = self_imitation.as_demonstrations(batch.select(best), learner.policy)
-            metrics |= learner.imitate(demonstrations, schedule, rise=0.1)
-        return {f"self_imitation/{name}": value for name, value in metrics.items()}
 
     def _leaves_policy(self, batch: Batch, step: int) -> bool:
         """Return whether the step trains at most the critic. Even with no gradient, Adam would move the policy on."""

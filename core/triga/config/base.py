@@ -126,8 +126,6 @@ class PolicyConfig(Component):
     """The key that names the weights that it starts from."""
     trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "dagger")
     """The families of algorithms that can train it."""
-    imitates_itself: ClassVar[bool] = False
-    """Whether its own episodes can serve as demonstrations, for `algorithm.self_imitation`."""
 
     def paths(self) -> dict[str, str | None]:
         return {"policy.path": getattr(self, "path", None)}
@@ -381,10 +379,6 @@ class Config:
                 f"algorithm={algorithm.name} needs whole episodes, but rollout.horizon={rollout.horizon} cuts them. "
                 "Set rollout.horizon=null."
             )
-        if algorithm.imitates_best and not self.policy.imitates_itself:
-            yield f"policy={self.policy.name} cannot imitate its own episodes. Set algorithm.self_imitation=0."
-        if algorithm.imitates_best and rollout.horizon:
-            yield "algorithm.self_imitation needs whole episodes, but rollout.horizon cuts them. Set it to null."
         if self.run.epochs and rollout.horizon:
             yield "run.epochs counts whole episodes, but rollout.horizon cuts them. Set run.steps instead."
         if not self.env.rewarded and not algorithm.imitates:

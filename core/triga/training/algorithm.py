@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from triga.batch import Batch
 from triga.config import Config, user_functions
-from triga.config.sections import WarmupConfig
 from triga.device import Compute
 from triga.policy import Policy
 from triga.ragged import Columns
@@ -81,14 +80,6 @@ class Learner(Protocol):
         """Make one update of the policy from these decisions, a micro-batch at a time. Return this rank's terms.
 
         `check` sees the terms before the gradient is applied, and may raise, or take some out.
-        """
-        ...
-
-    def imitate(self, demonstrations: Batch, schedule: WarmupConfig, *, rise: float = 0) -> dict[str, float]:
-        """Fit the policy to demonstrations with an optimiser of their own, and return the last epoch's `loss`.
-
-        The learning rate rises over a share `rise` of the updates, and then falls to 0 along a cosine. Any
-        `skipped_updates` are those of the last epoch whose gradient was not finite. If most were, there is no `loss`.
         """
         ...
 

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from triga import bad_values, seeds
 from triga.batch import Batch
 from triga.config import Config
-from triga.config.sections import WarmupConfig
 from triga.device import Compute, out_of_memory, upload
 from triga.policy import Policy
 from triga.ragged import Columns, segment_elements, segment_sum
@@ -73,8 +72,7 @@ class CurrentStep:
 
     number: int = 0
     lr_scale: float = 1.0
-    imitation: WarmupConfig | None = None
-    """The schedule of `Learner.imitate`, while that runs."""
+    is_warm_up: bool = False
     updates: list[UpdateStats] = field(default_factory=list)
     own_flops: float = 0.0
 
@@ -244,7 +242,7 @@ class BaseTrainer(ABC):
         """New statistics change what a policy computes. So they are for one that is being trained from scratch."""
         if self.policy.has_trained_statistics:
             return False
-        if self._step.number == 0:  # the warm-up
+        if self._step.is_warm_up:
             return True
         return not self._config.warmup.episodes and self._config.optim.lr > 0
 
@@ -274,19 +272,19 @@ class BaseTrainer(ABC):
         return MicrobatchLoader(batch, self.policy, self.compute, self._replica, balance)
 
     def minibatches(self, loader: MicrobatchLoader) -> list[Tensor]:
-        schedule = self._step.imitation or self._config.optim
+        schedule = self._config.warmup if self._step.is_warm_up else self._config.optim
         epochs = (
             loader.minibatches(schedule.minibatch_decisions, self._shuffle_key(n)) for n in range(schedule.epochs)
         )
         return [decisions for epoch in epochs for decisions in epoch]
 
     def balance(self, has_no_gradient: Tensor | None = None) -> Balance:
-        schedule = self._step.imitation or self._config.optim
+        schedule = self._config.warmup if self._step.is_warm_up else self._config.optim
         return Balance(schedule.minibatch_decisions, self._shuffle_key(0), has_no_gradient)
 
     @property
     def _scoring(self) -> Scoring:
-        return Scoring() if self._step.imitation else self.algorithm.scoring or Scoring()
+        return Scoring() if self._step.is_warm_up else self.algorithm.scoring or Scoring()
 
     def _shuffle_key(self, epoch: int) -> Tensor:
         return seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, self._step.number, epoch)
@@ -340,9 +338,6 @@ class BaseTrainer(ABC):
         self._step.own_flops += loader.flops_of_update(decisions)
         self._note_update(terms, norm)
         return terms
-
-    def imitate(self, demonstrations: Batch, schedule: WarmupConfig, *, rise: float = 0) -> dict[str, float]:
-        raise UserError(f"trainer={self._config.trainer.name} updates the policy only through `Learner.update`.")
 
     def apply_gradients(self, terms: Terms) -> None:
         raise UserError(f"trainer={self._config.trainer.name} updates the policy only through `Learner.update`.")

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from triga.batch import Batch
 from triga.config import Config, TorchTrainerConfig
-from triga.config.sections import WarmupConfig
 from triga.device import Compute
 from triga.policy import Policy
 from triga.training import algorithm, ranks, sharding, store
@@ -32,8 +31,9 @@ from triga_envs import RunError
 
 log = logging.getLogger(__name__)
 
-_COSINE_TO_ZERO: dict[str, Any] = {
+_WARMUP_SCHEDULE: dict[str, Any] = {
     "warmup_steps": 0,
+    "warmup_fraction": 0,
     "decay": "cosine",
     "decay_steps": None,
     "final_lr_fraction": 0,
@@ -66,24 +66,14 @@ class TorchTrainer(BaseTrainer):
 
     @catch_oom()
     def warm_up(self, demonstrations: Batch) -> StepResult:
+        config = self._config.warmup
         demonstrations, outliers = self._without_outliers(demonstrations)
         if not len(demonstrations.episodes):
             raise RunError("every demonstration held an outlier, so there is nothing to imitate.")
-        self._step = CurrentStep()
+        self._step = CurrentStep(is_warm_up=True)
         far_episodes = self._update_statistics(demonstrations)
-        metrics = self.imitate(demonstrations, self._config.warmup)
-        if self._reference_tensors:
-            assign(self._reference_tensors, self.policy.tensors(), complete=True)
-        self.algorithm.after_warm_up(demonstrations)
-        self._finish_step()
-        if "loss" not in metrics:
-            raise RunError("the warm-up's gradient is not finite. Try a lower warmup.lr.")
-        return StepResult({f"warmup/{name}": value for name, value in metrics.items()}, outliers, far_episodes)
-
-    def imitate(self, demonstrations: Batch, schedule: WarmupConfig, *, rise: float = 0) -> dict[str, float]:
-        step, self._step = self._step, CurrentStep(self._step.number, imitation=schedule)
-        loader = self.loader(demonstrations, schedule.epochs, self.balance())
-        optim = replace(self._config.optim, lr=schedule.lr, warmup_fraction=rise, **_COSINE_TO_ZERO)
+        loader = self.loader(demonstrations, config.epochs, self.balance())
+        optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
         optimizer = Optimizer(optim, self.policy.tensors(), replicated=self._is_replicated)
         minibatches = self.minibatches(loader)
         for update, decisions in enumerate(minibatches, 1):
@@ -93,12 +83,20 @@ class TorchTrainer(BaseTrainer):
                 if not self._overflowed(norm):
                     break
             self._step.updates.append(UpdateStats(terms, norm))
-        last_epoch = self._step.updates[-len(minibatches) // schedule.epochs :]
-        self._step = step
+        if self._reference_tensors:
+            assign(self._reference_tensors, self.policy.tensors(), complete=True)
 
+        self.algorithm.after_warm_up(demonstrations)
+        self._finish_step()
+
+        last_epoch = self._step.updates[-len(minibatches) // config.epochs :]
         means, skipped = self._means(last_epoch)
-        metrics = {} if skipped > len(last_epoch) / 2 else {"loss": means["loss/policy"]}
-        return metrics | ({"skipped_updates": skipped} if skipped else {})
+        if skipped > len(last_epoch) / 2:
+            raise RunError("the warm-up's gradient is not finite. Try a lower warmup.lr.")
+        metrics = {"warmup/loss": means["loss/policy"]}
+        if skipped:
+            metrics["warmup/skipped_updates"] = skipped
+        return StepResult(metrics, outliers, far_episodes)
 
     def weights(self) -> Iterator[Bucket]:
         autocast_weights = self.policy.autocast_weights()

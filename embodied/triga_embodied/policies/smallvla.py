@@ -4,6 +4,7 @@ A frozen sentence encoder reads the instruction, which scales and shifts a small
 (FiLM). A spatial softmax turns those into keypoints, and a perceptron turns keypoints and proprioception into a chunk.
 """
 
+import math
 from functools import partial
 
 import torch
@@ -20,6 +21,8 @@ from triga_envs import Spec
 from triga_envs.adapters.cameras import in_reading_order
 
 _CHANNELS = 32
+_LONGEST_WAVE = 0.4
+"""In metres."""
 
 
 class SentenceEncoder:
@@ -50,7 +53,10 @@ class SentenceEncoder:
 class SmallVLA(SmallPolicy):
     def __init__(self, config: SmallVLAConfig, spec: Spec, *, critic: bool) -> None:
         (proprioception,) = spec.shapes.get("state", (1,))
+        if config.position_octaves and proprioception < 3:
+            raise UserError(f"policy.position_octaves needs a position in `state`, and {spec.tasks[0]} gives none.")
         features = 2 * config.keypoints * config.cameras + proprioception
+        features += config.instruction_features + 6 * config.position_octaves
         super().__init__(config, spec, features)
         if "image" not in spec.shapes:
             raise UserError(f"policy=smallvla needs an `image`, and {spec.tasks[0]} gives only {list(spec.shapes)}.")
@@ -66,6 +72,9 @@ class SmallVLA(SmallPolicy):
         self.see = nn.Sequential(nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, _CHANNELS, 4, 2, 1))
         self.film = nn.Linear(self.sentence_encoder.features, 2 * _CHANNELS)
         self.heatmaps = nn.Conv2d(_CHANNELS, config.keypoints, 1)
+        told = config.instruction_features
+        self.instruction = nn.Linear(self.sentence_encoder.features, told) if told else None
+        self._octaves = config.position_octaves
         self.actor = self._actor(lambda: perceptron(features, config.width, self.outputs, nn.SiLU, gain=0.01))
         self.value_head = perceptron(features, config.width, spec.chunk, nn.SiLU, gain=0) if critic else None
 
@@ -86,7 +95,10 @@ class SmallVLA(SmallPolicy):
         sentence = self.standardize_sentence(inputs["sentence"]) * self.sentence_encoder.features**-0.25
         scale, shift = self.film(sentence)[..., None, None].chunk(2, dim=1)
         keypoints = [2 * _spatial_softmax(self.heatmaps((each * (1 + scale) + shift).relu())) for each in channels]
-        features = torch.cat([*keypoints, self.standardize_state(inputs["state"])], dim=1)
+        parts = [*keypoints, self.standardize_state(inputs["state"]), _waves(inputs["state"][:, :3], self._octaves)]
+        if self.instruction is not None:
+            parts.append(self.instruction(sentence).tanh().float())
+        features = torch.cat(parts, dim=1)
         # Detached, so that the critic's errors cannot disturb what the policy sees.
         return self.actor(features), None if self.value_head is None else self.value_head(features.detach())
 
@@ -95,6 +107,13 @@ class SmallVLA(SmallPolicy):
         if self.standardize_state.count == 0:  # once: later changes would move a policy that is already precise
             self.standardize_state.update(inputs["state"])
             self.standardize_sentence.update(inputs["sentence"])
+
+
+def _waves(position: Tensor, octaves: int) -> Tensor:
+    """Return the sine and the cosine of each coordinate, in each octave."""
+    frequencies = 2 * math.pi / _LONGEST_WAVE * 2 ** torch.arange(octaves, device=position.device)
+    angles = (position[..., None] * frequencies).flatten(1)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
 def _spatial_softmax(heatmaps: Tensor) -> Tensor:

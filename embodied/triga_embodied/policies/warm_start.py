@@ -16,7 +16,10 @@ from triga_embodied.config import GaussianConfig
 from triga_embodied.misfits import warn_of_fresh_layers, warn_of_new_squash, warn_of_turned_frames
 from triga_envs import Spec
 
-_ARCHITECTURE = ("width", "activation", "head", "flow_target", "normalize_actions")
+_ARCHITECTURE = (
+    *("width", "activation", "instruction_features", "position_octaves"),
+    *("head", "flow_target", "normalize_actions"),
+)
 """The settings that change what weights mean. An export that lacks one has its default."""
 
 

@@ -24,8 +24,6 @@ class FlowHead(Head):
     A demonstration's negated flow-matching error stands in for its log-prob.
     """
 
-    sampled_columns = ("chain", "first")
-
     def __init__(self, policy: Policy, config: SmallConfig, spec: Spec, features: int) -> None:
         super().__init__(policy, spec)
         refuse_choices(spec, "flow")

@@ -37,8 +37,6 @@ class GaussianHead(Head):
         barred      [discrete dimensions, most choices], true at the logits that a dimension does not use
     """
 
-    sampled_columns = ("chunk",)
-
     def __init__(self, policy: Policy, config: GaussianConfig, spec: Spec) -> None:
         super().__init__(policy, spec)
         self._is_squashed = bool(config.squash)

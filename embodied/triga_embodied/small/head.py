@@ -19,8 +19,6 @@ class Head(ABC):
 
     outputs: int
     """How many numbers it takes from the network for each decision."""
-    sampled_columns: tuple[str, ...]
-    """The names of the further columns that `decide` gives."""
 
     def __init__(self, policy: Policy, spec: Spec) -> None:
         self._policy = policy

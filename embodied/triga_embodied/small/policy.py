@@ -68,10 +68,6 @@ class SmallPolicy(Policy):
     def inputs_as_sampled(self, obs: Columns, chunks: Column) -> Columns:
         return self.prepare(obs) | {"chunk": chunks}
 
-    def inputs_to_imitate(self, sampled: Columns, chunks: Tensor) -> Columns:
-        observed = {name: column for name, column in sampled.items() if name not in self._head.sampled_columns}
-        return observed | self._head.imitation_columns(chunks)
-
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         outputs, values = self._predicted(inputs)
         tokens = self._end_to_end(self._head.score(outputs, inputs, temperature, entropy), values)

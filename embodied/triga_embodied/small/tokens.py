@@ -24,8 +24,6 @@ class TokenHead(Head):
     are cosine waves, and a spike at either end, where clipped actions gather.
     """
 
-    sampled_columns = ("bins",)
-
     def __init__(self, policy: Policy, spec: Spec) -> None:
         super().__init__(policy, spec)
         refuse_choices(spec, "tokens")

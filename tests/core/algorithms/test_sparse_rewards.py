@@ -1,4 +1,4 @@
-"""Learning from success alone: time limits, batches with no reward, and imitating the best episodes."""
+"""Learning from success alone: time limits, and batches with no reward."""
 
 from dataclasses import replace
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from batches import make_batch
-from common import same, train, weights
+from common import same
 from ranks import build, collect
-from triga.algorithms import objective, self_imitation
+from triga.algorithms import objective
 from triga.config import recipes
 from triga_envs import End
 
@@ -48,7 +48,7 @@ def test_the_metric_says_what_time_outs_were_credited(setting, credited, robot):
     assert metrics["value/at_time_limit"] == credited
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "reinforce"])
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "reinforce_pp"])
 def test_a_batch_with_no_reward_leaves_the_policy_as_it_is_and_trains_only_a_critic(algorithm, robot):
     config = recipes.load(str(robot), [f"algorithm={algorithm}", "trainer.max_logprob_gap=99"])
     spec, batch = collect(config)
@@ -63,34 +63,3 @@ def test_a_batch_with_no_reward_leaves_the_policy_as_it_is_and_trains_only_a_cri
     after = weights_after(replace(batch, actions=replace(batch.actions, reward=0 * batch.actions.reward)), 2)
     changed = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert not same(start, before) and changed == ({"value_head"} if algorithm == "ppo" else set())
-
-
-def test_the_best_episodes_are_each_tasks_successes_by_return_and_then_by_length():
-    episodes = replace(
-        make_batch([[[1]]] * 8).episodes,
-        task=torch.tensor([0, 0, 0, 0, 1, 1, 1, 1]),
-        success=torch.tensor([1, 1, 1, 0, 0, 0, 0, 1]).bool(),
-        total_reward=torch.tensor([1, 2, 1, 9, 0, 0, 0, 1.0]),
-        length=torch.tensor([5, 9, 4, 1, 1, 1, 1, 99]),
-    )
-    assert self_imitation.best_episodes(episodes, 0.5).tolist() == [1, 2, 7]
-    assert self_imitation.best_episodes(replace(episodes, success=torch.zeros(8).bool()), 0.5).tolist() == []
-
-
-@pytest.mark.parametrize("head", ["gaussian", "flow", "tokens"])
-def test_imitating_its_own_successes_teaches_a_policy_that_the_gradient_alone_does_not(head, robot, tmp_path):
-    settings = ["env=signal", "policy=cnn", f"policy.head={head}", "policy.width=32", "env.num_envs=64"]
-    settings += ["rollout.groups=32", "optim.lr=1e-6", "run.steps=5", "run.eval_every=0"]
-    imitating = ["algorithm.self_imitation=0.2", "algorithm.self_imitation_lr_factor=5000"]
-    plain, lines = train(tmp_path / "plain", robot, *settings), train(tmp_path / "own", robot, *settings, *imitating)
-    assert 0 < lines[0]["self_imitation/episodes"] <= 26
-    assert lines[-1]["reward"] > plain[-1]["reward"] + 0.3
-
-
-def test_a_run_that_imitates_itself_resumes_exactly(robot, tmp_path):
-    settings = ["policy.head=flow", "algorithm.self_imitation=0.5", "rollout.groups=8"]
-    whole = train(tmp_path / "whole", robot, *settings, "run.steps=3")
-    train(tmp_path / "parts", robot, *settings, "run.steps=1")
-    train(tmp_path / "parts", robot, *settings, "run.steps=3")
-    assert all(line["self_imitation/loss"] > 0 for line in whole[1:])
-    assert same(weights(tmp_path / "whole", 3), weights(tmp_path / "parts", 3))

@@ -11,7 +11,9 @@ from tuned import CASES, check, live, prepare
 
 
 @pytest.mark.tuned
-@pytest.mark.parametrize("case", ["llama, critic", "llama, LoRA", "deepseek_v3", "gpt2", "openvla", "pi0", "mlp", "mlp, flow"])
+@pytest.mark.parametrize(
+    "case", ["llama, critic", "llama, LoRA", "deepseek_v3", "gpt2", "openvla", "pi0", "mlp", "mlp, flow"]
+)
 def test_traced_graphs_decide_and_train_as_plain_code_does(case, traced, request, tmp_path):
     plain, tuned, data = prepare(case, request, tmp_path)
     result = live(tuned, *data, tmp_path / "tuned")

@@ -71,11 +71,6 @@ class AlgorithmConfig:
         return self.family in ("imitation", "dagger")
 
     @property
-    def imitates_best(self) -> bool:
-        """Whether the policy also imitates its own best episodes."""
-        return False
-
-    @property
     def replays(self) -> bool:
         """Whether it keeps a replay buffer."""
         return False

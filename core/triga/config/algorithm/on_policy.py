@@ -6,7 +6,7 @@ from typing import Annotated
 
 from triga.config import user_functions
 from triga.config.algorithm.base import AlgorithmConfig, Collecting, Family
-from triga.config.schema import Count, Fraction, Natural, NonNegative, Positive, above, one_of
+from triga.config.schema import Fraction, Natural, NonNegative, Positive, above, one_of
 
 _FINE_TO_COARSE = ("token", "action", "decision")
 Level = Annotated[str, one_of(*_FINE_TO_COARSE)]
@@ -63,16 +63,6 @@ class OnPolicyConfig(AlgorithmConfig):
     """How the loss is averaged: `mean` is over all units of `algorithm.ratio`, `episode_mean` is within each episode
     first, and `constant` divides by the most tokens that there could be."""
 
-    self_imitation: Fraction = 0.0
-    """The share of each task's episodes that a small policy also imitates after each step's updates: the successes
-    with the highest return, and among those the shortest. At 0 it imitates none."""
-    self_imitation_epochs: Count = 10
-    """The number of passes over those episodes."""
-    self_imitation_decisions: Count = 64
-    """The most decisions in one update on those episodes."""
-    self_imitation_lr_factor: Positive = 10.0
-    """The peak learning rate of those updates, as a multiple of the step's `optim.lr`."""
-
     loss: str | None = None
     """A function of your own, as `FILE.py:NAME`, that replaces the clipped surrogate loss. See examples/own_loss.py."""
 
@@ -120,10 +110,6 @@ class OnPolicyConfig(AlgorithmConfig):
         return self.advantage in ("group", "leave_one_out")
 
     @property
-    def imitates_best(self) -> bool:
-        return self.self_imitation > 0 and self.family == "policy gradient"
-
-    @property
     def keeps_reference(self) -> bool:
         return self.kl_coef > 0
 
@@ -157,10 +143,6 @@ class OnPolicyConfig(AlgorithmConfig):
             yield "group_std"
         if not self.grouped:
             yield "resample_rounds"
-        if self.family != "policy gradient":
-            yield "self_imitation"
-        if not self.imitates_best:
-            yield from ("self_imitation_epochs", "self_imitation_decisions", "self_imitation_lr_factor")
         if not self.kl_coef:
             yield from ("kl_in", "kl_estimator")
         if self.imitates:
