@@ -1,7 +1,7 @@
 # A small VLA with a flow head learns four tasks of LIBERO-Object from pixels: a short imitation, then PPO. Needs 2 CPU cores.
 defaults: [base, policy: smallvla, env: libero, algorithm: ppo, _self_]
 env:
-  id: object/1+object/6+object/8+object/9
+  id: object/1+object/3+object/6+object/8
   image_size: 64
   detail: coarse
   wrist_camera: false

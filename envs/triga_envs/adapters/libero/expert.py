@@ -12,8 +12,8 @@ from triga_envs.adapters.libero.tasks import Task
 from triga_envs.render.opengl import mujoco
 
 _SUITES = ("libero_object", "libero_spatial")
-_RIM_SIDES: dict[str, tuple[int, int]] = {}
-"""For a task with these words in its name, the side of the bowl's rim at which the hand has room, as (x, y)."""
+_IN_A_DRAWER = "in_the_top_drawer"
+"""The words in the name of the one task of those suites whose item the hand cannot reach from above."""
 
 _GAIN = 15.0
 """The action for each metre between the grip and where it should be."""
@@ -52,7 +52,7 @@ def solves(task: Task, own_scene: Scene | None) -> bool:
     """Return whether the expert is known to solve a benchmark's task, or can attempt one of the user's own."""
     if own_scene:
         return _job(own_scene) is not None
-    return task.suite in _SUITES
+    return task.suite in _SUITES and _IN_A_DRAWER not in task.stem
 
 
 def _job(scene: Scene) -> _Job | None:
@@ -87,7 +87,7 @@ def action(scene: Scene, state: State) -> np.ndarray:
     finger_axis, _, pointing = scene.data.site_xmat[scene.grip_site].reshape(3, 3).T
     item, destination = _bounds(scene, job.item), _bounds(scene, job.destination)
 
-    grip, grip_axis = _grip(item, scene.task)
+    grip, grip_axis = _grip(item)
     turn = np.arctan(np.cross(finger_axis, grip_axis)[2] / (finger_axis @ grip_axis + 1e-9))
     if _is_held(scene, job):
         target, fingers = _carry(job, hand, item, destination)
@@ -114,13 +114,12 @@ def _is_held(scene: Scene, job: _Job) -> bool:
     return bool(np.isin(job.pads, touching_item).all())
 
 
-def _grip(item: _Box, task: Task) -> tuple[np.ndarray, np.ndarray]:
+def _grip(item: _Box) -> tuple[np.ndarray, np.ndarray]:
     """Return where the grip should be to take the item, and the direction in which the fingers should close."""
     length, width, _ = item.high - item.low
     x_axis, y_axis, _ = np.eye(3)
     if min(length, width) > _WIDEST:
-        side = np.array([*next((side for words, side in _RIM_SIDES.items() if words in task.stem), (-1, 0)), 0])
-        return np.array([*item.centre[:2], item.high[2] - 0.02]) + side * (width / 2 - 0.01), side
+        return np.array([*item.centre[:2], item.high[2] - 0.02]) - x_axis * (width / 2 - 0.01), -x_axis
     height = max(item.high[2] - 0.03, item.low[2] + 0.008)
     if length < 0.9 * width:
         return np.array([*item.centre[:2], height]), x_axis
