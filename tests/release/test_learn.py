@@ -140,3 +140,9 @@ def test_sac_swings_the_pendulum_up(tmp_path):
 def test_sac_and_dagger_solve_their_tasks(recipe, tmp_path):
     before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe)
     assert before < 0.1 and after >= 0.9
+
+
+@pytest.mark.parametrize("recipe", ["metaworld_ppo_flow", "metaworld_grpo_tokens"])
+def test_rl_lifts_a_weak_flow_and_weak_tokens_on_a_contact_task(recipe, tmp_path):
+    before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe)
+    assert before <= 0.6 and after >= 0.85

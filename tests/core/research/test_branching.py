@@ -63,7 +63,7 @@ def test_layers_that_do_not_fit_a_new_robot_start_afresh_with_a_warning(tmp_path
 
 def test_another_width_is_refused(robot, tmp_path):
     train(tmp_path / "source", robot, "policy.width=8")
-    with pytest.raises(UserError, match=r"policy.width=4 does not fit the weights to start from, which have 8"):
+    with pytest.raises(UserError, match=r"the weights to start from were trained with policy.width=8"):
         train(tmp_path / "run", robot, f"run.init_from={tmp_path / 'source'}", "policy.width=4")
 
 

@@ -260,12 +260,13 @@ _RULES: dict[str, Callable[[Run], str | None]] = {
     "gap": _growing_gap,
     "idle": _idle_roles,
 }
+_OF_A_FLAT_RUN = ("noise", "clipping", "few episodes")
 _EXPLAINS: dict[str, tuple[str, ...]] = {
     "no answer": ("no reward", "flat groups", "critic", "cut off"),
-    "no reward": ("flat groups", "critic", "scale"),
-    "large updates": ("saturation", "scale", "critic", "flat groups", "noise", "clipping", "few episodes"),
-    "saturation": ("scale", "noise", "clipping", "few episodes"),
-    "scale": ("noise", "clipping", "few episodes"),
+    "no reward": ("flat groups", "critic", "scale", *_OF_A_FLAT_RUN),
+    "large updates": ("saturation", "scale", "critic", "flat groups", *_OF_A_FLAT_RUN),
+    "saturation": ("scale", *_OF_A_FLAT_RUN),
+    "scale": _OF_A_FLAT_RUN,
     **dict.fromkeys(("entropy", "critic", "noise", "clipping"), ("few episodes",)),
 }
 """For a cause, the symptoms that follow from it. Advice on those would only mislead."""
