@@ -1,5 +1,7 @@
 """LIBERO's compiled step and its experts, against stock LIBERO and robosuite."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -152,6 +154,7 @@ def compiled_three_times(folder):
     mended = models.compiled(xml).mesh_vert.copy()
     assert kept.read_bytes() == whole
     mesh.write_text(tetrahedron.format(10))
+    os.utime(mesh, (0, 0))  # MuJoCo has a cache of its own, which tells times apart only by the second.
     return first, mended, models.compiled(xml).mesh_vert.copy()
 
 

@@ -157,7 +157,7 @@ def _misscaled_actions(run: Run) -> str | None:
 
 
 def _stays_flat(run: Run) -> bool:
-    """Return whether a robot sometimes succeeds, has room to improve, and does not."""
+    """Return whether a policy sometimes succeeds, has room to improve, and does not."""
     successes = run.values("success")
     if len(successes) < _FLAT_STEPS or run.is_text or _ignores_rewards(run):
         return False

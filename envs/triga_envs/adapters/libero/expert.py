@@ -19,6 +19,8 @@ _GAIN = 15.0
 """The action for each metre between the grip and where it should be."""
 _WIDEST = 0.075
 """The fingers go around an object up to this wide, in metres. A wider one, such as a bowl, is taken by its rim."""
+_WIDEST_UNTURNED = 0.055
+"""The hand turns a quarter for a wider object than this, if that is thinner the other way."""
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 _DOWN = np.array([0.0, 0.0, -1.0])
 OPEN, CLOSE = -1.0, 1.0
@@ -121,7 +123,7 @@ def _grip(item: _Box) -> tuple[np.ndarray, np.ndarray]:
     if min(length, width) > _WIDEST:
         return np.array([*item.centre[:2], item.high[2] - 0.02]) - x_axis * (width / 2 - 0.01), -x_axis
     height = max(item.high[2] - 0.03, item.low[2] + 0.008)
-    if length < 0.9 * width:
+    if width > _WIDEST_UNTURNED and length < 0.9 * width:
         return np.array([*item.centre[:2], height]), x_axis
     near_end = item.low[0] + 0.022  # which keeps the hand clear of what stands behind a long, flat item
     return np.array([near_end if length > 1.5 * width else item.centre[0], item.centre[1], height]), y_axis
