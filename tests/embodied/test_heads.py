@@ -48,7 +48,8 @@ def test_a_head_imitates_from_pixels_and_its_export_acts_as_its_run_does(policy,
 @pytest.mark.parametrize("policy", POLICIES)
 def test_at_learning_rate_zero_the_evaluation_stays_as_it_is(policy, head, start, robot, tmp_path):
     settings = [f"policy={policy}", f"policy.head={head}", *SEEING, *POLICIES[policy], *start, "optim.lr=0"]
-    lines = train(tmp_path, robot, *settings, "run.eval_every=1", "eval.record=0", "eval.episodes=8")
+    uneven = "eval.episodes=7"  # With as many of each colour, a policy that ignores the frame would earn exactly 0.
+    lines = train(tmp_path, robot, *settings, "run.eval_every=1", "eval.record=0", uneven)
     first, *later = evaluations(lines)
     assert first["eval/return"] != 0 and later == [first, first]
     assert all(line["clip_fraction"] == 0 and line["approx_kl"] < 1e-8 for line in lines[1:])
