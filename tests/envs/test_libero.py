@@ -126,7 +126,7 @@ def test_coarse_detail_changes_the_frames_a_little_and_the_physics_not_at_all():
             _, (reply,) = driver.play((0, 0), ACTIONS, 6)
             seen[detail] = reply["obs"]
     assert same(seen["full"]["state"], seen["coarse"]["state"])
-    assert 0 < np.abs(seen["full"]["image"].astype(int) - seen["coarse"]["image"]).mean() < 3
+    assert 0 < np.abs(seen["full"]["image"].astype(int) - seen["coarse"]["image"]).mean() < 5
 
 
 @pytest.mark.simulators

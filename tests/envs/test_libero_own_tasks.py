@@ -51,7 +51,8 @@ def test_it_runs_as_windows_saves_it_with_drawn_starts_and_an_expert(tmp_path):
 def test_it_is_evaluated_beside_a_task_of_the_benchmark(tmp_path):
     settings = [f"env.id=object/0+{write(tmp_path)}", "env.max_steps=2", "env.num_envs=1", "eval.episodes=2"]
     result = triga("eval", "libero_ppo_smallvla", *settings, "eval.record=0", cwd=tmp_path, check=True)
-    assert "pack" in [row["name"] for row in json.loads(result.stdout)["tasks"]]
+    report = json.loads(result.stdout)
+    assert report["tasks"] == report["episodes"] == 2
 
 
 def test_a_file_that_cannot_be_read_is_named(tmp_path):

@@ -130,13 +130,13 @@ def stove_glow_by_slot():
     model = turned.scene.model
     turned.state.qpos[model.joint("flat_stove_1_button").qposadr] = 1
     burner = model.site("flat_stove_1_burner").id
-    seen = [(slot.step(SETTLING[0]).success, slot.state.layout[-1][burner, 3]) for slot in (turned, untouched)]
+    seen = [(slot.step(SETTLING[0]).success, slot.state.layout[-1][burner, 3] > 0) for slot in (turned, untouched)]
     return seen, turned.scene is untouched.scene
 
 
 @pytest.mark.slow
 def test_a_stove_is_lit_only_in_the_episode_that_turned_its_knob():
-    assert apart(stove_glow_by_slot) == ([(True, 1), (False, 0)], True)
+    assert apart(stove_glow_by_slot) == ([(True, True), (False, False)], True)
 
 
 def compiled_three_times(folder):

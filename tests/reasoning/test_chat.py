@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -165,6 +166,7 @@ def test_a_bad_body_gets_a_400(body, message, port):
 def test_a_hang_up_cancels_the_request(stream, tmp_path):
     model, jobs = ChatModel(CausalLMConfig(path=str(write_model(tmp_path))), "float32"), []
     model._vocabulary = replace(model._vocabulary, stop_ids=())
+    model._model.register_forward_hook(lambda *_: time.sleep(0.01))  # or it could finish before the hang-up is seen
     accept = model.accept
     model.accept = lambda body: jobs.append(accept(body)) or jobs[0]
     body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1000, "stream": stream}

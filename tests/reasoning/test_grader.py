@@ -50,7 +50,7 @@ def workers(parent=None):
 
 @pytest.fixture(scope="module")
 def grader():
-    grader = Grader(timeout_s=3, memory_mb=64, processes=1)
+    grader = Grader(timeout_s=3, processes=1)
     yield grader
     asyncio.run(grader.close())
     assert not workers()

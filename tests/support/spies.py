@@ -1,6 +1,7 @@
 """Watching what an adapter hands to its stock environment, inside the simulator's own process."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -18,14 +19,14 @@ def spied(make, log):
         last["obs"] = {key: np.asarray(value).tolist() for key, value in obs.items()}
         return obs
 
-    def stock_step(stock, action):
+    def stock_step(stock, *arguments):
         with Path(log).open("a") as file:
-            file.write(json.dumps({"obs": last.pop("obs", None), "action": flat(action)}) + "\n")
-        return stock(action)
+            file.write(json.dumps({"obs": last.pop("obs", None), "action": flat(arguments[-1])}) + "\n")
+        return stock(*arguments)
 
     def stepping(action):
-        env, stock = simulator._env, simulator._env.step
-        env.step = lambda given: stock_step(stock, given)
+        env = getattr(simulator, "scene", None) or simulator._env  # LIBERO's scene steps in place of its environment.
+        env.step = partial(stock_step, env.step)
         try:
             return step(action)
         finally:

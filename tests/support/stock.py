@@ -1,5 +1,6 @@
 """LIBERO and MetaWorld as their own users run them, with no Triga in between. Call these through `driving.apart`."""
 
+import importlib
 import os
 import tempfile
 import warnings
@@ -13,9 +14,12 @@ _settings_folder = cache(tempfile.TemporaryDirectory)
 def _libero_env(suite, number, seed, **options):
     """Returns the environment, its initial states and its instruction."""
     os.environ.update(MUJOCO_GL="egl", LIBERO_CONFIG_PATH=_settings_folder().name)
+    import libero.libero
     from libero.libero import benchmark
     from libero.libero.envs.env_wrapper import ControlEnv
 
+    if not os.path.exists(libero.libero.config_file):  # Triga imported it first, and has removed its settings.
+        importlib.reload(libero.libero)
     tasks = benchmark.get_benchmark(suite)()
     file, states = tasks.get_task_bddl_file_path(number), tasks.get_task_init_states(number)
     env = ControlEnv(bddl_file_name=file, **options)

@@ -23,9 +23,9 @@ _STIFFNESS, _POSTURE_STIFFNESS = 150.0, 10.0
 _FINGER_SPEED = 0.01
 """How far the fingers' command, which runs from -1 to 1, moves in a substep."""
 _NEARLY_SINGULAR = 1e-9
-_LANDING_STEPS = 5
+LANDING_STEPS = 5
 """The steps in which objects fall into place. They land flat, so the last bit decides which corners touch, and these
-steps always make robosuite's three solves: see `_integrate`."""
+steps always use robosuite's layout of the Jacobian, and make its three solves: see `_integrate`."""
 _ROUNDING = 1e-13
 """The solver's gradient is below this only where its answer is exact."""
 
@@ -215,7 +215,7 @@ def control_step(
 
         if substep == _SENSED_SUBSTEP:
             sensed_qpos = physics.qpos.copy()
-        is_exact = _integrate(physics, ctrl, is_exact and number >= _LANDING_STEPS)
+        is_exact = _integrate(physics, ctrl, is_exact and number >= LANDING_STEPS)
         if substep == _SENSED_SUBSTEP:
             sensed_fingers = physics.qpos[JOINTS : JOINTS + 2].copy()
     return sensed_qpos, sensed_fingers

@@ -64,7 +64,6 @@ class Scene:
         self.env = env = library.build(task)
         self.model, self.data = env.sim.model._model, env.sim.data._data
         self.model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_SENSOR  # Nothing reads the wrist's forces.
-        self.model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE
         self.grip_site = env.robots[0].eef_site_id
         self._hand = self.model.body(env.robots[0].robot_model.eef_name).id
         self._physics = control.Physics.of(self.model, self.data, self.grip_site)
@@ -104,7 +103,8 @@ class Scene:
         move, turn = _LARGEST_MOVE * arm_action[:3], _LARGEST_TURN * arm_action[3:]
         command = control.Command(move, bool(turn.any()), library.rotation_of(turn), float(np.sign(action[6])))
 
-        data = self.data
+        data, jacobian = self.data, mujoco.mjtJacobian
+        self.model.opt.jacobian = jacobian.mjJAC_AUTO if state.steps < control.LANDING_STEPS else jacobian.mjJAC_SPARSE
         self._set_layout(state.layout)
         data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state.qpos, state.qvel, state.ctrl, state.warm_start
         memory = state.goal_rotation, state.finger_command
