@@ -5,6 +5,7 @@ import os
 import tempfile
 import warnings
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def _libero_env(suite, number, seed, **options):
     from libero.libero import benchmark
     from libero.libero.envs.env_wrapper import ControlEnv
 
-    if not os.path.exists(libero.libero.config_file):  # Triga imported it first, and has removed its settings.
+    if not Path(libero.libero.config_file).exists():  # Triga imported it first, and has removed its settings.
         importlib.reload(libero.libero)
     tasks = benchmark.get_benchmark(suite)()
     file, states = tasks.get_task_bddl_file_path(number), tasks.get_task_init_states(number)
