@@ -135,8 +135,6 @@ class Policy(nn.Module, ABC):
     """Whether `score` takes its inputs on the host, to lay them out there before it moves them."""
     host_columns: tuple[str, ...] = ()
     """The observations and inputs that `act` and `score` take on the host, where reading them does not wait."""
-    has_trained_statistics = False
-    """Whether it was built with weights that were trained on its running statistics. `adapt` is then never called."""
     compiler = Compiler(enabled=False)
     """The policy's `torch.compile` wrapper, which is enabled while it is on the tuned path."""
 

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from triga.device import upload
 
+_CLAMP = 10
+"""The most standard deviations that a standardised input shows."""
 _LEAST_ACTION_STD = 0.05
 """A dimension that the demonstrations hardly move is still explored, and does not swamp the loss."""
 
@@ -24,6 +26,8 @@ class Standardize(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
+    is_trained_on = False
+    """Whether the layers after it came trained, so that new statistics would change what they compute."""
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -32,14 +36,23 @@ class Standardize(nn.Module):
         self.register_buffer("variance", torch.ones(features))
 
     def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.mean) * (self.variance + 1e-6).rsqrt()).clamp(-10, 10)
+        return ((rows - self.mean) * (self.variance + 1e-6).rsqrt()).clamp(-_CLAMP, _CLAMP)
 
     def update(self, rows: Tensor) -> None:
-        variance, mean = torch.var_mean(upload(rows, self.mean.device).float(), dim=0, correction=0)
+        rows = upload(rows, self.mean.device).float()
+        if self.is_trained_on:
+            self._widen(rows)
+            return
+        variance, mean = torch.var_mean(rows, dim=0, correction=0)
         self.count += len(rows)
         new, shift = len(rows) / self.count, mean - self.mean
         self.variance.copy_((1 - new) * self.variance + new * variance + new * (1 - new) * shift.square())
         self.mean += new * shift
+
+    def _widen(self, rows: Tensor) -> None:
+        """Rescale only the features that are clamped in over a third of the rows, as on a new task. They are unread."""
+        is_unread = (self(rows).abs() == _CLAMP).float().mean(0) > 1 / 3
+        self.variance.copy_(torch.where(is_unread, (rows - self.mean).square().mean(0), self.variance))
 
 
 class ActionUnits(nn.Module):

@@ -66,6 +66,8 @@ class Spec:
     """The number of actions that run for each decision."""
     expert: bool = False
     """Whether `demonstrate` works."""
+    task_without_expert: int = field(default=0, kw_only=True)
+    """If it does not, the task to blame."""
     device: str = "cpu"
     longest: Mapping[str, int] = field(default_factory=dict)
     """The most entries in a row of each packed observation, where that is known."""

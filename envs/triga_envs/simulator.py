@@ -38,6 +38,8 @@ class Simulator(ABC):
     tasks: Sequence[str] = ("task",)
     subsets: Sequence[tuple[str, ...]] = ()
     """For each task, the names under which an evaluation also reports it. Without them, each task is reported alone."""
+    task_without_expert: int = 0
+    """Unless it `has_expert`, the task to blame."""
     trials: int = 100
     """Episodes of each task in an evaluation. Their seeds count from 0. With none, there is no evaluation."""
     instruction: str = ""

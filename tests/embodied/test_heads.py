@@ -1,5 +1,6 @@
 """The small policies under each of their heads."""
 
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -11,6 +12,9 @@ from common import same, train, weights
 from ranks import build, collect
 from triga import cli
 from triga.config import recipes
+from triga_embodied.layers import Standardize
+from triga_embodied.small.tokens import TokenHead
+from triga_envs import Spec
 
 HEADS = ["gaussian", "flow", "tokens"]
 SEEING = ["env=signal", "env.num_envs=8", "policy.width=32"]
@@ -57,14 +61,32 @@ def test_at_learning_rate_zero_the_evaluation_stays_as_it_is(policy, head, start
 
 @pytest.mark.parametrize("head", HEADS)
 def test_a_run_that_starts_from_another_takes_its_head_and_keeps_its_statistics(head, robot, tmp_path):
-    source = train(tmp_path / "first", robot, f"policy.head={head}", "warmup.episodes=8", "run.steps=0")
-    lines = train(tmp_path / "second", robot, f"run.init_from={tmp_path / 'first'}")
+    source = train(tmp_path / "first", robot, *SEEING, f"policy.head={head}", "warmup.episodes=8", "run.steps=0")
+    lines = train(tmp_path / "second", robot, *SEEING, f"run.init_from={tmp_path / 'first'}")
     assert evaluations(lines)[0] == evaluations(source)[0]
 
     before, after = weights(tmp_path / "first", 0), weights(tmp_path / "second", 2)
     statistics = [name for name in before if name.startswith(("standardize.", "action_units."))]
     assert before["standardize.count"] > 0 and all(torch.equal(before[name], after[name]) for name in statistics)
     assert not same(before, after)
+
+
+def test_trained_statistics_widen_only_for_an_input_that_a_new_task_leaves_at_the_clamp():
+    layer, rows = Standardize(2), torch.randn(99, 2, generator=torch.Generator().manual_seed(0)) * torch.tensor([1, 0])
+    layer.update(rows)
+    layer.is_trained_on, before = True, layer(rows)
+    elsewhere = torch.stack([rows[:, 0] + 2, torch.linspace(0.1, 0.3, 99)], 1)
+    assert (layer(elsewhere)[:, 1] == 10).all()
+    layer.update(elsewhere)
+    assert torch.equal(layer(rows), before) and (layer(elsewhere)[:, 1].diff() > 0).all()
+
+
+def test_tokens_refuse_demonstrations_beyond_their_bins_unless_the_environment_clips_them():
+    spec, chunks = Spec(["pour"], range(1), range(1), 1, action_shape=(1,)), torch.full((2, 1, 1), 60.0)
+    with pytest.raises(triga.UserError, match=r"as large as 60\..*env.action_low"):
+        TokenHead(torch.nn.Module(), spec).imitation_columns(chunks)
+    clipping = TokenHead(torch.nn.Module(), replace(spec, saturation_limits=((-1, 1),)))
+    assert torch.equal(clipping.imitation_columns(chunks)["bins"], clipping.imitation_columns(chunks / 60)["bins"])
 
 
 def test_statistics_follow_the_episodes_only_of_a_policy_that_starts_from_scratch(robot, tmp_path):
@@ -100,6 +122,7 @@ def test_the_noise_falls_in_the_step_that_is_asked_for(noisy_step, steps, robot)
     ("command", "message"),
     [
         ("metaworld_ppo_flow policy.noisy_step=4", "must be below policy.denoise_steps=4"),
+        ("metaworld_ppo_flow algorithm.at_time_limit=zero env.early_end=truncate", "Change one of them"),
         ("metaworld_ppo_flow policy.head=flo", "flow"),
         ("metaworld_sac_mlp policy.head=tokens", "cannot train policy.head=tokens. Set policy.head=gaussian"),
     ],

@@ -72,6 +72,11 @@ MISTAKES = {
     ("(In milk_1", "(In milk_2"): "does not know 'milk_2'",
     ("(:goal (And (In milk_1 basket_1_contain_region)))", ""): "has no :goal",
     ("(On milk_1 main_table_left)", ""): "gives milk_1 no place",
+    ("milk_1 main_table_left", "milk_1 main_table_lft"): "Did you mean main_table_left",
+    ("(In milk_1 basket_1_contain_region)", "(On milk_1 main_table_left)"): "already holds",
+    ("(In milk_1 basket_1_contain_region)", "(Or (On milk_1 basket_1) (Up milk_1))"): "only an And of plain",
+    ("(:obj_of_interest milk_1 basket_1)", ""): "env.reach_reward needs an :obj_of_interest",
+    ("Pack the milk", "Pack (gently) the milk"): "brackets in the :language line",
     ("(:domain robosuite)", "(:domain robosuite"): "cannot build",
 }
 
@@ -80,7 +85,7 @@ def refusals(files):
     messages = []
     for file in files:
         with pytest.raises(UserError) as refusal:
-            libero.make(file)
+            libero.make(file, reach_reward=1)
         messages.append(str(refusal.value))
     return messages
 

@@ -97,13 +97,14 @@ def test_the_expert_solves_the_tasks_of_libero_spatial_that_it_offers():
 
 
 def offers_expert(selections):
-    return [libero.make(selection).has_expert for selection in selections]
+    """For each selection, None if it has an expert, or else the number of the task that is blamed."""
+    return [None if each.has_expert else each.task_without_expert for each in map(libero.make, selections)]
 
 
 @pytest.mark.slow
 def test_no_expert_is_offered_where_it_would_fail():
-    selections = ["object", "spatial/3", "spatial/4", "object+goal/0", "10/0"]
-    assert apart(offers_expert, selections) == [True, True, False, False, False]
+    selections = ["object", "spatial/3", "spatial", "object+goal/0", "10/0"]
+    assert apart(offers_expert, selections) == [None, None, 4, 10, 0]
 
 
 def outcomes_here_and_in_stock(suite, number, trials):

@@ -45,7 +45,7 @@ async def start_envs(
 
 
 def _check_expert(config: Config, env: Env) -> None:
-    algorithm, task = f"algorithm={config.algorithm.name}", env.spec.tasks[0]
+    algorithm, task = f"algorithm={config.algorithm.name}", env.spec.tasks[env.spec.task_without_expert]
     if config.collecting.labels == "expert" and not (env.spec.expert and hasattr(env, "supervise")):
         raise UserError(f"{algorithm} needs labels, but {task} has no expert to give them. Set teacher.path.")
     if config.collecting.expert_acts and not env.spec.expert:

@@ -240,8 +240,6 @@ class BaseTrainer(ABC):
     @property
     def _policy_may_adapt(self) -> bool:
         """New statistics change what a policy computes. So they are for one that is being trained from scratch."""
-        if self.policy.has_trained_statistics:
-            return False
         if self._step.is_warm_up:
             return True
         return not self._config.warmup.episodes and self._config.optim.lr > 0

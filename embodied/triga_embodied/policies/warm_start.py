@@ -13,6 +13,7 @@ from triga.run import exports
 from triga.training import store
 from triga.weights import assign
 from triga_embodied.config import GaussianConfig
+from triga_embodied.layers import Standardize
 from triga_embodied.misfits import warn_of_fresh_layers, warn_of_new_squash, warn_of_turned_frames
 from triga_envs import Spec
 
@@ -51,7 +52,9 @@ def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunC
     unfit = {_layer(name) for name in targets if name not in stored or stored[name].shape != targets[name].shape}
     assign(targets, {name: stored[name] for name in targets if _layer(name) not in unfit}, complete=False)
     warn_of_fresh_layers(run, sorted(unfit))
-    policy.has_trained_statistics = not unfit & _with_buffers(policy)
+    for name, layer in policy.named_modules():
+        if isinstance(layer, Standardize):
+            layer.is_trained_on = name not in unfit and bool(layer.count)
     if "image" in getattr(policy, "reads", spec.shapes) and card["spec"]["upside_down"] != spec.upside_down:
         warn_of_turned_frames(spec)
 
@@ -63,10 +66,6 @@ def _with_log_std_rows(stored: Mapping[str, Tensor], targets: Mapping[str, Tenso
         for name, tensor in stored.items()
         if name in targets and tensor.shape[:1] == (means,) and targets[name].shape == (2 * means, *tensor.shape[1:])
     }
-
-
-def _with_buffers(policy: Policy) -> set[str]:
-    return {_layer(name) for name, _ in policy.named_buffers()}
 
 
 def _layer(tensor_name: str) -> str:

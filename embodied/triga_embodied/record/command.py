@@ -96,7 +96,7 @@ async def _run(config: Config, trained: Path | None, recorder: "Recorder", episo
     env = await builders.env(config).start(EnvResources(slots, cores=cpu_count(), gpu=gpu, keeps_trajectories=True))
     try:
         if expert and not env.spec.expert:
-            raise UserError(f"--expert: {env.spec.tasks[0]} has no scripted expert.")
+            raise UserError(f"--expert: {env.spec.tasks[env.spec.task_without_expert]} has no scripted expert.")
         engine = None if expert else deploy.load_engine(config, env.spec, trained)[1]
         recorder.begin(env, slots, engine, config.run.seed, config.eval_temperature)
         while recorder.kept < episodes and recorder.attempts < _ATTEMPTS_FOR_EACH * episodes:

@@ -79,6 +79,8 @@ class SimulatorConfig(EnvConfig):
             yield "env.blank_images=true has no image to blank, because env.pixels=false."
         if self.video == "policy" and not self.pixels:
             yield "env.video=policy has no frames to show, because env.pixels=false."
+        if self.early_end == "truncate" and getattr(config.algorithm, "at_time_limit", None) == "zero":
+            yield "algorithm.at_time_limit=zero would make env.early_end=truncate terminate. Change one of them."
         if self.instructions:
             try:
                 read_instructions(self.instructions)

@@ -15,6 +15,8 @@ from triga_envs import Spec
 
 _BINS = 256
 _WAVES = 10
+_EDGE = 1.001
+"""The largest action that the bins hold, but for rounding."""
 
 
 class TokenHead(Head):
@@ -27,11 +29,12 @@ class TokenHead(Head):
     def __init__(self, policy: Policy, spec: Spec) -> None:
         super().__init__(policy, spec)
         refuse_choices(spec, "tokens")
-        if any(low < -1.001 or high > 1.001 for low, high in spec.saturation_limits):
+        if any(low < -_EDGE or high > _EDGE for low, high in spec.saturation_limits):
             raise UserError(
                 f"policy.head=tokens has bins from -1 to 1, and {spec.tasks[0]} takes actions beyond those. Give its "
                 "action space finite bounds, to which they are then scaled, or use another head."
             )
+        self._env_clips = bool(spec.saturation_limits)
         frequencies, places = torch.arange(1, _WAVES + 1)[:, None], (torch.arange(_BINS) + 0.5) / _BINS
         waves = 2 * (math.pi * frequencies * places).cos() / frequencies
         ends = torch.eye(_BINS)[bins.to_bins(torch.tensor([-1.0, 1.0]), _BINS)]
@@ -45,6 +48,11 @@ class TokenHead(Head):
         return bins.from_bins(chosen, _BINS).float(), {"bins": chosen}, tokens
 
     def imitation_columns(self, chunks: Tensor) -> Columns:
+        if not self._env_clips and (largest := float(chunks.abs().max())) > _EDGE:
+            raise UserError(
+                f"policy.head=tokens has bins from -1 to 1, and a demonstrated action is as large as {largest:.3g}. "
+                "Give a data set its bounds with env.action_low and env.action_high, or use another head."
+            )
         return {"bins": bins.to_bins(chunks, _BINS)}
 
     def score(self, outputs: Tensor, inputs: Columns, temperature: float, entropy: bool) -> Columns:

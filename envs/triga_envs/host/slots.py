@@ -44,6 +44,7 @@ class Slots:
             action_shape=tuple(first.action_shape),
             choices=tuple(first.choices),
             expert=first.has_expert,
+            task_without_expert=first.task_without_expert,
             about=dict(first.about),
             departures=list(first.departures),
             upside_down=first.upside_down,

@@ -106,19 +106,35 @@ def _build(task: Task) -> Any:
                 )
             except RandomizationError:
                 continue
-            _check_goal(task, env)
+            if task.file:
+                _check_goal(task, env)
+                _check_places(task, env)
             return env
     raise UserError(f"env.id: the objects of {task.name} do not fit in their regions.")
 
 
 def _check_goal(task: Task, env: Any) -> None:
-    """LIBERO takes a goal with no conditions as reached, and an object with no place as lying at the origin."""
-    if not env.parsed_problem["goal_state"]:
+    """LIBERO takes a goal with no conditions as reached."""
+    goal = env.parsed_problem["goal_state"]
+    if not goal:
         raise UserError(f"env.id: {task.name} has no :goal.")
+    if any(isinstance(word, list) for condition in goal for word in condition):
+        raise UserError(f"env.id: LIBERO takes as a :goal only an And of plain conditions, unlike that of {task.file}.")
+    if all(condition in env.parsed_problem["initial_state"] for condition in goal):
+        raise UserError(f"env.id: the :goal of {task.file} already holds under :init, so every episode would succeed.")
     env._check_success()  # which raises for a name that it does not know
-    placed = {condition[1] for condition in env.parsed_problem["initial_state"] if condition[0] in ("on", "in")}
-    if task.file and (unplaced := sorted(env.objects_dict.keys() - placed)):
-        raise UserError(f"env.id: {task.file} gives {unplaced[0]} no place under :init.")
+
+
+def _check_places(task: Task, env: Any) -> None:
+    """LIBERO leaves an object at the origin if it has no place, or one whose name is unknown."""
+    known = [*env.parsed_problem["regions"], *env.objects_dict]
+    places = {words[1]: words[2] for words in env.parsed_problem["initial_state"] if words[0] in ("on", "in")}
+    for name in env.objects_dict:
+        if name not in places:
+            raise UserError(f"env.id: {task.file} gives {name} no place under :init.")
+    for name, place in places.items():
+        if place not in known:
+            raise UserError(f"env.id: {task.file} puts {name} at {place}, which it lacks. {suggest(place, known)}")
 
 
 def rotation_of(vector: np.ndarray) -> np.ndarray:

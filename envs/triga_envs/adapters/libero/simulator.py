@@ -8,6 +8,7 @@ import numpy as np
 
 from triga_envs.adapters.libero import expert, pro, scene
 from triga_envs.adapters.libero.tasks import Task, departures, subsets
+from triga_envs.errors import UserError
 from triga_envs.protocol import End
 from triga_envs.render import opengl
 from triga_envs.simulator import Outcome, Simulator, versions
@@ -63,6 +64,11 @@ class Libero(Simulator):
         self.departures = departures(opengl.mujoco.__version__)
         # The user's files are built at once, so that a mistake in any of them shows before a model loads.
         self._own_scenes = {task: self._scene_of(task) for task in tasks if task.file}
+        for task, own in self._own_scenes.items():
+            if reach_reward and not own.env.obj_of_interest:
+                raise UserError(f"env.reach_reward needs an :obj_of_interest, and {task.file} has none.")
+        self._solved_by_expert = [expert.solves(task, self._own_scenes.get(task)) for task in tasks]
+        self.task_without_expert = int(np.argmin(self._solved_by_expert))
 
     def time_limit(self, task: int) -> int:
         return self._tasks[task].time_limit
@@ -94,7 +100,7 @@ class Libero(Simulator):
 
     @property
     def has_expert(self) -> bool:
-        return all(expert.solves(task, self._own_scenes.get(task)) for task in self._tasks)
+        return all(self._solved_by_expert)
 
     def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         label = expert.action(self.scene, self.state).astype(np.float32)

@@ -101,6 +101,8 @@ def _instruction_in(definition: Path) -> str:
     found = re.search(r"\(\s*:language\s+([^)\s][^)]*)\)", without_comments, re.IGNORECASE)
     if not found:
         raise UserError(f"env.id: {definition} has no instruction, such as (:language put the bowl on the plate).")
+    if "(" in found[1]:
+        raise UserError(f"env.id: LIBERO cannot read the brackets in the :language line of {definition}. Remove them.")
     return " ".join(found[1].split())
 
 
