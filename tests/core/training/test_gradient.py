@@ -129,6 +129,8 @@ def plain_gradient(a, shape, batch):
         loss = aggregate("token", lambda unit: -logprob[unit[0]])
     else:
         advantages, returns = plain_advantages(a, episodes, batch, rewards)
+        if not batch.actions.reward.any():
+            advantages = dict.fromkeys(advantages, 0.0)
         loss = aggregate(a.ratio, surrogate)
         for token, target in returns:
             value, before = features[token] @ critic, float(batch.tokens.value[token])
