@@ -1,10 +1,11 @@
-"""Train the small recipes with three seeds each, print a table, and draw docs/learning.png.
+"""Train small recipes with several seeds each, print a table, and draw docs/PLOT.png.
 
-usage: python benchmarks/learning.py FOLDER
+usage: python benchmarks/learning.py FOLDER [--plot learning|lift] [--seeds N]
 
 Runs that FOLDER already holds are not repeated.
 """
 
+import argparse
 import json
 import shutil
 import subprocess
@@ -15,8 +16,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-RECIPES = ("maniskill_ppo_smallvla", "arithmetic_grpo_smollm", "maniskill_ppo_mlp")
-SEEDS = (0, 1, 2)
+PLOTS = {
+    "learning": ("maniskill_ppo_smallvla", "arithmetic_grpo_smollm", "maniskill_ppo_mlp"),
+    "lift": ("libero_ppo_smallvla", "metaworld_ppo_flow", "metaworld_grpo_tokens"),
+}
 
 
 def measure(recipe: str, seed: int, folder: Path) -> tuple[list[dict], float]:
@@ -34,12 +37,13 @@ def measure(recipe: str, seed: int, folder: Path) -> tuple[list[dict], float]:
     )
 
 
-def main(root: Path) -> None:
+def main(root: Path, plot: str, seeds: int) -> None:
+    recipes = PLOTS[plot]
     figure = Figure(figsize=(11, 3.2), layout="constrained")
-    panels = figure.subplots(1, len(RECIPES), sharey=True)
+    panels = figure.subplots(1, len(recipes), sharey=True)
     print("| Recipe | Seed | Before | After | Seconds |\n|---|---|---|---|---|")
-    for recipe, panel in zip(RECIPES, panels, strict=True):
-        for seed in SEEDS:
+    for recipe, panel in zip(recipes, panels, strict=True):
+        for seed in range(seeds):
             lines, seconds = measure(recipe, seed, root / f"{recipe}_{seed}")
             before, after = lines[0]["eval/success"], lines[-1]["eval/success"]
             print(f"| `{recipe}` | {seed} | {before:.1%} | {after:.1%} | {seconds:.0f} |", flush=True)
@@ -52,8 +56,12 @@ def main(root: Path) -> None:
     panels[0].set_ylabel("success")
     panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(Path(__file__).parent.parent / "docs/learning.png", dpi=110)
+    figure.savefig(Path(__file__).parent.parent / f"docs/{plot}.png", dpi=110)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1])) if len(sys.argv) == 2 else sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path)
+    parser.add_argument("--plot", choices=PLOTS, default="learning")
+    parser.add_argument("--seeds", type=int, default=3)
+    main(**vars(parser.parse_args()))

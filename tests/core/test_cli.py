@@ -73,6 +73,13 @@ def test_a_mistake_exits_2_with_one_message_and_leaves_nothing(command, hints, t
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("imitating", ["warmup.episodes=3", "algorithm=sft", "algorithm=dagger"])
+def test_an_evaluation_needs_no_expert(imitating, tmp_path, capsys):
+    settings = [imitating, "rollout.horizon=null", "eval.episodes=2", "eval.record=0", f"run.dir={tmp_path}"]
+    assert cli.main(["eval", "gymnasium_ppo_mlp", *settings]) == 0
+    assert json.loads(capsys.readouterr().out)["count"] == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "hint"),

@@ -37,12 +37,12 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
     }
     monitor, overlap = Monitor(config.run, heartbeats, plan.cluster), plan.overlaps(config)
     async with AsyncExitStack() as stack, monitor.watching():
-        gpu = bool(plan.by_role["env"][0].gpus)
-        envs = await roles.start_envs(config, plan.env_shards, cpu_count(), gpu, tracers["env"], stack)
+        gpu, trains = bool(plan.by_role["env"][0].gpus), bool(plan.by_role["trainer"])
+        envs = await roles.start_envs(config, plan.env_shards, cpu_count(), gpu, tracers["env"], stack, trains=trains)
         spec = envs[0].spec
         compute = Compute.detect(config.trainer.precision, gpu=bool(plan.by_role["engine"][0].gpus))
         policy = trainer = None
-        if plan.by_role["trainer"]:
+        if trains:
             with tracers["trainer"].span("start"):
                 policy = roles.build_policy(config, spec, compute)
         with tracers["engine"].span("start"):

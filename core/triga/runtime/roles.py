@@ -26,7 +26,14 @@ from triga_envs import Env, Spec, UserError
 
 
 async def start_envs(
-    config: Config, shards: Sequence[EnvShard], cores: int, gpu: bool, tracer: Tracer, stack: AsyncExitStack
+    config: Config,
+    shards: Sequence[EnvShard],
+    cores: int,
+    gpu: bool,
+    tracer: Tracer,
+    stack: AsyncExitStack,
+    *,
+    trains: bool,
 ) -> list[Env]:
     """Start one environment for each of a worker's shards. `stack` closes them.
 
@@ -40,7 +47,8 @@ async def start_envs(
 
     with tracer.span("start"):
         envs = await asyncio.gather(*map(start, shards))
-    _check_expert(config, envs[0])
+    if trains:  # An evaluation needs no expert, whatever trained its policy.
+        _check_expert(config, envs[0])
     return envs
 
 

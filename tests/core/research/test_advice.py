@@ -94,7 +94,8 @@ def test_an_answer_format_that_is_never_marked(text, tmp_path, capsys):
         ({"success": [0.4] * 5 + [0.6] * 5, "episodes": [32] * 10}, {}, []),
         ({"success": [0.3] * 10, "episodes": [32] * 10, "eval/success": [0.7] * 10}, {}, ["noise"]),
         ({"success": [0.6] * 10, "eval/success": [0.7] * 10}, {}, []),
-        ({"success": [0.4] * 10, "episodes": [32] * 10, "clip_fraction": [0.33] * 10}, {}, ["clipping"]),
+        ({"success": [0.4] * 10, "episodes": [128] * 10, "clip_fraction": [0.33] * 10}, {}, ["clipping"]),
+        ({"success": [0.4] * 10, "episodes": [32] * 10, "clip_fraction": [0.33] * 10}, {}, ["few episodes"]),
         ({"success": [0.4] * 5 + [0.6] * 5, "clip_fraction": [0.33] * 10}, {}, []),
     ],
 )

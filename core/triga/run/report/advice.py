@@ -267,7 +267,8 @@ _EXPLAINS: dict[str, tuple[str, ...]] = {
     "large updates": ("saturation", "scale", "critic", "flat groups", *_OF_A_FLAT_RUN),
     "saturation": ("scale", *_OF_A_FLAT_RUN),
     "scale": _OF_A_FLAT_RUN,
-    **dict.fromkeys(("entropy", "critic", "noise", "clipping"), ("few episodes",)),
+    **dict.fromkeys(("entropy", "critic", "noise"), ("few episodes",)),
+    "few episodes": ("clipping",),
 }
 """For a cause, the symptoms that follow from it. Advice on those would only mislead."""
 

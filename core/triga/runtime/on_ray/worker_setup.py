@@ -128,8 +128,9 @@ async def host_env(
 ) -> Spec:
     torch.set_num_threads(1)  # its cores are the simulators'
     mine = {number: shard for number, shard in enumerate(plan.env_shards) if shard.env == placed.rank}
+    trains = bool(plan.by_role["trainer"])
     envs = await roles.start_envs(
-        config, list(mine.values()), context.cores, bool(placed.gpus), context.tracer, context.stack
+        config, list(mine.values()), context.cores, bool(placed.gpus), context.tracer, context.stack, trains=trains
     )
     for (number, shard), env in zip(mine.items(), envs, strict=True):
         context.objects[f"collector {number}"] = peers.collector(config, env, shard, shard.slots, config.slots)
