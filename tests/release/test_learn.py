@@ -142,6 +142,12 @@ def test_sac_and_dagger_solve_their_tasks(recipe, tmp_path):
     assert before < 0.1 and after >= 0.9
 
 
+def test_ppo_lifts_the_small_vla_on_libero(tmp_path):
+    command = [sys.executable, "-m", "triga", "train", "libero_ppo_smallvla", "policy.compile=true"]
+    before, after = run(tmp_path, *command, advice="Success is flat, but")
+    assert after >= before + 0.15
+
+
 @pytest.mark.parametrize("recipe", ["metaworld_ppo_flow", "metaworld_grpo_tokens"])
 def test_rl_lifts_a_weak_flow_and_weak_tokens_on_a_contact_task(recipe, tmp_path):
     before, after = run(tmp_path, sys.executable, "-m", "triga", "train", recipe)
