@@ -79,7 +79,7 @@ class LiberoConfig(SimulatorConfig):
 
 
 class LiberoBuilder(SimulatorBuilder[LiberoConfig]):
-    process_mb = 1200
+    process_mb = 2000
     slot_mb = 1
 
     def factory(self) -> Callable[[], Simulator]:
