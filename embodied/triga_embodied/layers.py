@@ -50,9 +50,9 @@ class Standardize(nn.Module):
         self.mean += new * shift
 
     def _widen(self, rows: Tensor) -> None:
-        """Rescale only the features that are clamped in over a third of the rows, as on a new task. They are unread."""
-        is_unread = (self(rows).abs() == _CLAMP).float().mean(0) > 1 / 3
-        self.variance.copy_(torch.where(is_unread, (rows - self.mean).square().mean(0), self.variance))
+        """Raise the variance of each feature that is clamped in over a third of the rows, as on a new task."""
+        is_saturated = (self(rows).abs() == _CLAMP).float().mean(0) > 1 / 3
+        self.variance.copy_(torch.where(is_saturated, (rows - self.mean).square().mean(0), self.variance))
 
 
 class ActionUnits(nn.Module):

@@ -67,7 +67,7 @@ class Spec:
     expert: bool = False
     """Whether `demonstrate` works."""
     task_without_expert: int = field(default=0, kw_only=True)
-    """If it does not, the task to blame."""
+    """When `expert` is false, the index of a task that has no expert, which error messages name."""
     device: str = "cpu"
     longest: Mapping[str, int] = field(default_factory=dict)
     """The most entries in a row of each packed observation, where that is known."""

@@ -39,7 +39,7 @@ class Simulator(ABC):
     subsets: Sequence[tuple[str, ...]] = ()
     """For each task, the names under which an evaluation also reports it. Without them, each task is reported alone."""
     task_without_expert: int = 0
-    """Unless it `has_expert`, the task to blame."""
+    """See `Spec.task_without_expert`."""
     trials: int = 100
     """Episodes of each task in an evaluation. Their seeds count from 0. With none, there is no evaluation."""
     instruction: str = ""

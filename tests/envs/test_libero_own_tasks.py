@@ -53,6 +53,8 @@ def test_it_is_evaluated_beside_a_task_of_the_benchmark(tmp_path):
     result = triga("eval", "libero_ppo_smallvla", *settings, "eval.record=0", cwd=tmp_path, check=True)
     report = json.loads(result.stdout)
     assert report["tasks"] == report["episodes"] == 2
+    (stored,) = tmp_path.glob("runs/**/eval/step_0.json")
+    assert "pack" in [episode["task"] for episode in json.loads(stored.read_text())["episodes"]]
 
 
 def test_a_file_that_cannot_be_read_is_named(tmp_path):

@@ -17,8 +17,9 @@ _SCENES_KEPT = 32
 """How many scenes a process keeps that no slot is on."""
 _LARGEST_MOVE, _LARGEST_TURN = 0.05, 0.5
 """What an action of 1 asks of the grip, in metres and in radians."""
-_MOST_DENSE_FREEDOMS = 30
-"""A scene with no more degrees of freedom gains little from a sparse Jacobian, and keeps stock LIBERO's arithmetic."""
+_MOST_DENSE_DOFS = 30
+"""A scene with no more degrees of freedom gains little from a sparse Jacobian, and keeps stock LIBERO's dense one.
+With a sparse one, rounding moves libero_90/89 by 2e-8 within 30 steps."""
 _JOINT_NOISE = 0.02
 """The standard deviation of the arm's joints around their rest, in radians, as in the benchmark's initial states."""
 
@@ -106,7 +107,7 @@ class Scene:
         command = control.Command(move, bool(turn.any()), library.rotation_of(turn), float(np.sign(action[6])))
 
         data, jacobian = self.data, mujoco.mjtJacobian
-        is_sparse = state.steps >= control.LANDING_STEPS and self.model.nv > _MOST_DENSE_FREEDOMS
+        is_sparse = state.steps >= control.LANDING_STEPS and self.model.nv > _MOST_DENSE_DOFS
         self.model.opt.jacobian = jacobian.mjJAC_SPARSE if is_sparse else jacobian.mjJAC_AUTO
         self._set_layout(state.layout)
         data.qpos, data.qvel, data.ctrl, data.qacc_warmstart = state.qpos, state.qvel, state.ctrl, state.warm_start
