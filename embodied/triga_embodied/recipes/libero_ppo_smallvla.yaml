@@ -10,9 +10,9 @@ env:
   train_max_steps: 150
   expert_noise: 0.15
 policy: {head: flow, keypoints: 8, instruction_features: 16, position_octaves: 3, noisy_step: 3, noise_level: 0.9}
-warmup: {episodes: 8, epochs: 100, lr: 2e-3}
+warmup: {episodes: 8, epochs: 70, lr: 2e-3}
 rollout: {groups: 32, record: 0}
 algorithm: {credit: decision, ratio: decision, gamma: 0.98, gae_lambda: 0.85, value_clip: null}
 optim: {lr: 1.5e-4, value_lr: 2e-3, epochs: 4, minibatch_decisions: 256, beta2: 0.95, warmup_steps: 2, decay: linear, final_lr_fraction: 0.3}
 trainer: {precision: float32}
-run: {steps: 100, eval_every: 100, save_every: 10}
+run: {steps: 170, eval_every: 170, save_every: 10}
