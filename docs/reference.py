@@ -69,7 +69,11 @@ def table(title: str, prefix: str, variants: Mapping[str, object]) -> str:
     described, hints = notes(type(section)), get_type_hints(type(section), include_extras=True)
     lines = [f"\n{title}\n", "| Key | Values | Default | Meaning |", "|---|---|---|---|"]
     for name, value in vars(section).items():
-        if name != "name" and not dataclasses.is_dataclass(value) and (prefix or name not in GROUPS):
+        if (
+            name not in ("name", "references", "given", "is_stored")
+            and not dataclasses.is_dataclass(value)
+            and (prefix or name not in GROUPS)
+        ):
             cells = (f"`{prefix}{name}`", values(hints[name]), defaults(name, variants), described.get(name, ""))
             lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     return "\n".join([*lines, ""])

@@ -145,10 +145,6 @@ def ipc_handle(tensor: Tensor) -> Callable[[], Tensor]:
     return partial(rebuild, *handle)
 
 
-def out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
-
-
 def unmap(tensor: Tensor) -> None:
     """Give a tensor that is mapped from a file its own memory, which can be freed, and is aligned like any other.
 

@@ -1,6 +1,5 @@
 """Loading from the Hugging Face hub, from ModelScope or from a folder."""
 
-import logging
 import re
 import sys
 from collections import Counter
@@ -10,9 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from triga_envs.errors import UserError, first_line, pip_install
-
-log = logging.getLogger(__name__)
+from triga_envs.errors import UserError, first_line, pip_install, refuse_unless_allowed
 
 MODELSCOPE = "modelscope:"
 _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py")
@@ -26,18 +23,25 @@ def validate_path(key: str, path: str, what: str = "model") -> Iterator[str]:
         yield f"{key}={path}: there is no such folder."
 
 
-def fetch(key: str, path: str, patterns: Sequence[str] | None = None, *, kind: str = "model") -> Path:
+def fetch(
+    key: str, path: str, patterns: Sequence[str] | None = None, *, kind: str = "model", allow: Sequence[str] = ()
+) -> Path:
     """Return a model's or a data set's folder.
 
-    From a hub it fetches the files that match `patterns`, unless they are cached.
+    From a hub it fetches the files that match `patterns`, unless they are cached. `allow` is `run.allow`.
     """
     if (folder := Path(path).expanduser()).is_dir():
         return folder
     if fault := next(validate_path(key, path), None):
         raise UserError(fault)
-    if path.startswith(MODELSCOPE):
-        return _from_modelscope(key, path, tuple(patterns or ()), kind)
-    return _from_hub(key, path, tuple(patterns or ()), kind)
+    source = _from_modelscope if path.startswith(MODELSCOPE) else _from_hub
+    folder, is_verified = source(key, path, tuple(patterns or ()), kind)
+    if not is_verified:
+        _refuse_gaps(key, path, folder)
+        if kind == "dataset":
+            reason = f"{key}={path}: the hub is out of reach, and nothing shows that the cached copy has all its files."
+            refuse_unless_allowed("cached_data", allow, reason)
+    return folder
 
 
 def cached(path: str) -> Path | None:
@@ -49,8 +53,8 @@ def cached(path: str) -> Path | None:
     return None
 
 
-def _from_hub(key: str, path: str, patterns: tuple[str, ...], kind: str) -> Path:
-    """Fetch files from the Hugging Face hub, with no request if the cache is whole.
+def _from_hub(key: str, path: str, patterns: tuple[str, ...], kind: str) -> tuple[Path, bool]:
+    """Fetch files from the Hugging Face hub, with no request if the cache is whole. Also return whether it is.
 
     The cache is known to be whole only if it has the repository's list of files. Other programs leave none.
     """
@@ -59,7 +63,7 @@ def _from_hub(key: str, path: str, patterns: tuple[str, ...], kind: str) -> Path
     options: dict[str, Any] = {"repo_type": kind, "allow_patterns": list(patterns) or None}
     with suppress(Exception):  # a partial cache fails in many ways
         get_cached_repo_tree(path, repo_type=kind)
-        return Path(snapshot_download(path, local_files_only=True, **options))
+        return Path(snapshot_download(path, local_files_only=True, **options)), True
     try:
         folder = Path(snapshot_download(path, **options))  # It falls back to the cache if the hub is out of reach.
     except Exception as error:  # and so does a network
@@ -68,12 +72,12 @@ def _from_hub(key: str, path: str, patterns: tuple[str, ...], kind: str) -> Path
     try:
         get_cached_repo_tree(path, repo_type=kind)
     except Exception:
-        _check_unverified_cache(key, path, folder, kind)
-    return folder
+        return folder, False
+    return folder, True
 
 
-def _check_unverified_cache(key: str, path: str, folder: Path, kind: str) -> None:
-    """Refuse a cached copy whose numbered files have gaps. Nothing else would show that a data set lacks rows."""
+def _refuse_gaps(key: str, path: str, folder: Path) -> None:
+    """Refuse a cached copy whose numbered files have gaps."""
     numbered = (re.fullmatch(r"(.*?)\d+-of-(\d+).*", str(file.relative_to(folder))) for file in folder.rglob("*-of-*"))
     for (stem, total), count in Counter(match.groups() for match in numbered if match).items():
         if count < int(total):
@@ -81,13 +85,11 @@ def _check_unverified_cache(key: str, path: str, folder: Path, kind: str) -> Non
                 f"{key}={path}: the hub is out of reach, and the cache has only {count} of the {int(total)} files "
                 f"{stem}*. Run this once where the hub can be reached."
             )
-    if kind == "dataset":
-        log.warning(f"{key}={path}: the hub is out of reach, so the cached copy is used, and it may lack files.")
 
 
 @cache
-def _from_modelscope(key: str, path: str, patterns: tuple[str, ...], kind: str) -> Path:
-    """Fetch files from ModelScope.
+def _from_modelscope(key: str, path: str, patterns: tuple[str, ...], kind: str) -> tuple[Path, bool]:
+    """Fetch files from ModelScope. Also return whether they are known to be all.
 
     Its client cannot tell a whole cache from a part of one, so the cache is only the fallback.
     """
@@ -99,14 +101,13 @@ def _from_modelscope(key: str, path: str, patterns: tuple[str, ...], kind: str) 
         ) from None
     name, options = path.removeprefix(MODELSCOPE), {"repo_type": kind, "allow_patterns": list(patterns) or None}
     try:
-        return Path(snapshot_download(name, **options))
+        return Path(snapshot_download(name, **options)), True
     except Exception as error:
         try:
             folder = Path(snapshot_download(name, local_files_only=True, **options))
         except Exception:
             raise UserError(f"{key}={path} could not be fetched from ModelScope: {first_line(error)}") from None
-    _check_unverified_cache(key, path, folder, kind)
-    return folder
+    return folder, False
 
 
 def source(key: str, path: str) -> str:

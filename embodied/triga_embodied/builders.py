@@ -14,7 +14,7 @@ from triga.builders import Address, ExportOptions, Footprint, PolicyBuilder, Pol
 from triga.config import Config, PolicyConfig
 from triga.run import exports
 from triga_embodied.config import CNNConfig, GaussianConfig, MLPConfig, OwnConfig, SmallConfig, SmallVLAConfig
-from triga_embodied.misfits import warn_of_unused_steering
+from triga_embodied.misfits import check_squashed_range
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla import footprint
 from triga_embodied.vla.checkpoints import files, lerobot
@@ -65,6 +65,8 @@ class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
         from triga_embodied.policies.warm_start import load_weights
 
         policy = self.build_untrained(spec)
+        if self.resolved.squash:
+            check_squashed_range(spec, self.config.run)
         if self.settings.weights:
             load_weights(policy, self.resolved, spec, self.config.run)
         return policy
@@ -187,14 +189,18 @@ class OwnBuilder(GaussianBuilder[OwnConfig]):
 class VLABuilder(RobotPolicyBuilder[VLAConfig]):
     def footprint(self) -> Footprint:
         folder = Path(files.parts(self.settings.path)[0]).expanduser()
-        return footprint.estimate(with_recorded_conventions(self.settings, folder), self.config)
+        return footprint.estimate(with_recorded_conventions(self.settings, self.config, folder), self.config)
 
     def build(self, spec: Spec, compute: Compute) -> VLA:
         from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
 
         checkpoint = Checkpoint(self.settings.path)
         self._check_family(checkpoint)
-        settings = with_recorded_conventions(self.settings, checkpoint.folder, spec.shapes)
+        if "unused_weights" not in self.config.run.allow and checkpoint.has_unmerged_adapter():
+            path = self.settings.path
+            reason = f"{path} has a lora_adapter that is not merged into its weights. Set policy.path={path}+{path}."
+            self.config.run.refuse_unless("unused_weights", reason)
+        settings = with_recorded_conventions(self.settings, self.config, checkpoint.folder, spec.shapes)
         return resolve_name(settings.network)(settings, self.config, spec, checkpoint, compute)
 
     def _check_family(self, checkpoint: Checkpoint) -> None:
@@ -224,6 +230,7 @@ class VLABuilder(RobotPolicyBuilder[VLAConfig]):
         settings = replace(policy.settings, path=".", statistics="checkpoint", statistics_key=policy.robot.key)
         keys = ("name", "instruction", *settings.exported_keys, "path", *settings.sampling_keys)
         values = asdict(settings) | {"horizon": settings.action_horizon or policy.horizon}
+        values["action_units"] = policy.robot.action_units
         return {key: values[key] for key in keys}
 
     def open_export(self, folder: Path, typed: Collection[str]) -> None:
@@ -240,7 +247,8 @@ def steerable(settings: SteerableConfig, config: Config) -> PolicyBuilder[Any]:
     if settings.steers(config):
         return SteeredBuilder(settings, config)
     if folder := _export_with_actor(settings):
-        warn_of_unused_steering(folder)
+        reason = f"{folder} holds DSRL's actor, which only algorithm=dsrl uses. Without it, the flow is as it was."
+        config.run.refuse_unless("unsteered", reason)
     return resolve_name(settings.own_builder)(settings, config)
 
 
@@ -278,6 +286,7 @@ class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
         from triga.training import store
 
         keys = self._flow.export(spec, {}, folder, options)
+        lerobot.keep_from_lerobot(folder, ["DSRL's actor"])
         (folder / _STEERING).mkdir()
         store.write(folder / _STEERING / "policy.safetensors", trained)
         return keys | {"steer": True} | {key: getattr(self.settings, key) for key in STEERING_KEYS}

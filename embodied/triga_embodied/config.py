@@ -137,6 +137,7 @@ class MLPConfig(SmallConfig):
     """The activation of the hidden layers."""
 
     own_builder = "triga_embodied.builders:MLPBuilder"
+    reads_frames: ClassVar[bool] = False
     identity: ClassVar[tuple[str, ...]] = (*SmallConfig.identity, "activation")
 
     @property
@@ -173,7 +174,7 @@ class CNNConfig(SmallConfig):
         yield from super().validate(config)
         if min(self.channels, default=0) < 1:
             yield f"policy.channels={self.channels} must list one or more numbers of at least 1."
-        if not getattr(config.env, "pixels", True):
+        if getattr(config.env, "pixels", True) is False:
             yield "policy=cnn needs a camera. Set env.pixels=true."
 
 
@@ -202,7 +203,7 @@ class SmallVLAConfig(SmallConfig):
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)
         yield from pretrained.validate_path("policy.path", self.path)
-        if not getattr(config.env, "pixels", True):
+        if getattr(config.env, "pixels", True) is False:
             yield "policy=smallvla needs a camera. Set env.pixels=true."
 
 

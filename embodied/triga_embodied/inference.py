@@ -2,10 +2,10 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,30 +19,38 @@ from triga.rollout.engine import Engine
 from triga_embodied.policies.steered import Steered
 from triga_embodied.vla.base import VLA
 from triga_embodied.vla.robot.images import bicubic
-from triga_envs import Spec
-from triga_envs.actions import ActionScale
-
-log = logging.getLogger("triga.server")
+from triga_envs import Spec, gymnasium
+from triga_envs.actions import ActionRange, ActionScale
 
 _MOST_PROMPT_BYTES = 4096
 _LONGEST_SIDE = 4096
+
+
+def _registered_ranges(spec: Spec, config: Config) -> tuple[ActionRange, ...]:
+    """Return the bounds of the actions of a policy that was stored without them, from Gymnasium's task of its name."""
+    with suppress(UserError), closing(gymnasium.make(spec.tasks[0].rpartition(":")[2])) as simulator:
+        if simulator.action_shape == spec.action_shape:
+            return simulator.action_ranges
+    config.run.refuse_unless(
+        "units",
+        "this policy was stored without the bounds of its actions, so it would answer between -1 and 1, and not in "
+        "the robot's units. Export its run again.",
+    )
+    return ()
 
 
 class RobotPolicy:
     """What `triga.load_policy` returns for a robot, and what `triga serve` answers with."""
 
     def __init__(self, config: Config, spec: Spec, policy: Policy, engine: Engine) -> None:
+        if spec.action_ranges is None:
+            spec = replace(spec, action_ranges=_registered_ranges(spec, config))
         self._config, self._spec, self._engine = config, spec, engine
         self._resizes_itself = isinstance(policy.flow if isinstance(policy, Steered) else policy, VLA)
         self._scale = ActionScale(spec.action_ranges, spec.choices) if spec.action_ranges else None
         reads = getattr(policy, "reads", spec.shapes)
         self._keys = {"prompt" if key == "instruction" else f"observation/{key}": key for key in reads}
         self._numbers = itertools.count()
-        if spec.action_ranges is None:
-            log.warning(
-                "this policy was stored without the bounds of its actions. If it was trained on env=gymnasium, it "
-                "answers between -1 and 1, and not in the robot's units. To have them scaled, export its run again."
-            )
 
     @property
     def metadata(self) -> dict[str, Any]:

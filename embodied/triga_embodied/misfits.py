@@ -1,4 +1,4 @@
-"""Warnings that a policy and its robot do not fit: a camera that is never read, or a layer of another size."""
+"""Ways in which a policy and its robot do not fit: a camera that is never read, or a layer of another size."""
 
 import logging
 from collections.abc import Collection
@@ -27,16 +27,19 @@ def warn_of_absent_cameras(path: str, names: Collection[str]) -> None:
 
 
 def check_squashable(spec: Spec) -> None:
-    """Refuse actions that are choices, and warn of those that tanh cannot span."""
     if any(spec.choices):
         raise UserError(
             f"SAC and policy.squash need actions that are real numbers, and {spec.tasks[0]} takes choices. Use "
             "algorithm=ppo."
         )
+
+
+def check_squashed_range(spec: Spec, run: RunConfig) -> None:
     if wider := next(((low, high) for low, high in spec.saturation_limits if low < -1.001 or high > 1.001), None):
-        _warn_once(
+        run.refuse_unless(
+            "squash",
             f"a squashed policy acts between -1 and 1, and {spec.tasks[0]} takes actions from {wider[0]:g} to "
-            f"{wider[1]:g}. Give its action space finite bounds, to which they are then scaled."
+            f"{wider[1]:g}. Give its action space finite bounds, to which they are then scaled.",
         )
 
 
@@ -48,10 +51,6 @@ def warn_of_new_squash(run: RunConfig) -> None:
         )
 
 
-def warn_of_unused_steering(export: Path) -> None:
-    _warn_once(f"{export} holds DSRL's actor, which only algorithm=dsrl uses. Without it, this is the flow as it was.")
-
-
 def warn_of_fresh_layers(run: RunConfig, layers: Collection[str]) -> None:
     """Name the layers that could not be taken from `run.init_from`, unless the run has trained them since."""
     if layers and (not run.dir or RunFolder(Path(run.dir)).latest() is None):
@@ -59,10 +58,3 @@ def warn_of_fresh_layers(run: RunConfig, layers: Collection[str]) -> None:
             f"these layers of {run.init_from or 'policy.weights'} were made for observations or actions of another "
             f"size, and start afresh: {', '.join(layers)}."
         )
-
-
-def warn_of_turned_frames(spec: Spec) -> None:
-    _warn_once(
-        "the weights that this policy starts from were trained on frames the other way up than those of "
-        f"{spec.tasks[0]}, and only a published VLA turns its frames."
-    )

@@ -18,6 +18,13 @@ class ActionRange(NamedTuple):
     dtype: str
     """NumPy's name for the type in which the environment takes this dimension."""
 
+    @property
+    def span(self) -> tuple[float, float]:
+        """The commands that a policy's -1 and 1 become."""
+        if self.low is None or self.high is None or max(-self.low, self.high) >= _UNBOUNDED:
+            return -1.0, 1.0
+        return self.low, self.high
+
 
 class ActionScale:
     """Maps each dimension of an action by its range, and clips it to that range.
@@ -31,8 +38,7 @@ class ActionScale:
     def __init__(self, ranges: Sequence[ActionRange], choices: Sequence[int]) -> None:
         self._low = np.array([-np.inf if each.low is None else each.low for each in ranges], dtype=np.float64)
         self._high = np.array([np.inf if each.high is None else each.high for each in ranges], dtype=np.float64)
-        bounded = np.maximum(-self._low, self._high) < _UNBOUNDED
-        low, high = np.where(bounded, self._low, -1.0), np.where(bounded, self._high, 1.0)
+        low, high = np.array([each.span for each in ranges], dtype=np.float64).reshape(-1, 2).T
         discrete = self._discrete = np.array(choices or [0] * len(ranges)) > 0
         self._offset = np.where(discrete, low, (high + low) / 2)
         self._factor = np.where(discrete, 1.0, (high - low) / 2)

@@ -4,7 +4,7 @@ import difflib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from triga_envs import machine
@@ -76,6 +76,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def refuse_unless_allowed(allowance: str, allowed: Sequence[str], reason: str) -> None:
+    """Raise a `UserError` with this reason, unless `run.allow`, which is `allowed`, says that it is meant."""
+    if allowance not in allowed:
+        raise UserError(f"{reason} If that is meant, add 'run.allow=[{','.join([*allowed, allowance])}]'.")
+
+
 def refuse_lfs_pointer(file: Path) -> None:
     """Raise if a clone without Git LFS has left a pointer in place of this file."""
     with file.open("rb") as opened:
@@ -89,6 +95,12 @@ def exited(who: str, request: SystemExit) -> str:
     """Say that a user's code called `sys.exit`, which must not pass for the command's own ending."""
     place = traceback.extract_tb(request.__traceback__)[-1]
     return f"{who} called sys.exit({request.code!r}), in {place.filename} at line {place.lineno}."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation has failed. It knows torch's errors without importing torch."""
+    is_torchs = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
+    return isinstance(error, MemoryError) or is_torchs
 
 
 def first_line(error: BaseException) -> str:

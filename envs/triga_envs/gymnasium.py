@@ -1,12 +1,14 @@
 """Any Gymnasium environment, by its id or from a user's factory."""
 
+import copy
 import importlib.util
 import logging
 import math
 import random
+import re
 import reprlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,12 +16,16 @@ import numpy as np
 
 from triga_envs import plugins
 from triga_envs.actions import ActionRange, ActionScale, numbered
-from triga_envs.adapters import cameras
-from triga_envs.errors import UserError, not_installed, suggest
-from triga_envs.protocol import End
+from triga_envs.adapters import cameras, wrappers
+from triga_envs.errors import UserError, not_installed, refuse_unless_allowed, suggest
+from triga_envs.protocol import HELD_OUT, End
 from triga_envs.simulator import Outcome, Simulator, versions
 
 log = logging.getLogger("triga.envs")
+
+_SUCCESS_KEY = re.compile(r"((is|has|task|episode)_?)?(succe(ss|ssful|ed|eded)|solved)", re.IGNORECASE)
+_SIMULATORS = ("gymnasium.envs.", "gymnasium_robotics.")
+"""The packages whose environments are known to move nothing real."""
 
 
 def make(
@@ -31,12 +37,13 @@ def make(
     longest: int | None = None,
     camera: str | None = None,
     cameras_by_name: bool = True,
+    allow: Sequence[str] = (),
 ) -> Simulator:
     """Build a simulator from a Gymnasium environment.
 
     `name` is an id, or `FILE.py:NAME` or `module:NAME`, where NAME makes an environment or a `Simulator`.
 
-    `longest` lifts the time limit that an id is registered with.
+    `longest` lifts the time limit that an id is registered with. `allow` is `run.allow`.
     """
     source, _, target = name.rpartition(":")
     if plugin:
@@ -57,7 +64,21 @@ def make(
         raise UserError(f"env.id: {name} gave a {type(made).__name__}, which is not a Gymnasium environment.")
     if hasattr(made, "single_action_space"):
         raise UserError(f"env.id: {name} gave a vector environment. Give one, and Triga runs env.num_envs of them.")
-    return Gymnasium(made, target, pixels, camera, cameras_by_name)
+    simulator = Gymnasium(made, target, pixels, camera, cameras_by_name)
+    if "stateful_wrappers" not in allow and (wrapper := wrappers.stateful(made)):
+        reason = (
+            f"env.id: through the wrapper {wrapper}, an episode of {name} depends on those before it. Each slot would "
+            "keep its own state, no checkpoint would have it, and no score would repeat. Leave the wrapper out: "
+            "Triga's own policies normalise their observations, and save the statistics."
+        )
+        refuse_unless_allowed("stateful_wrappers", allow, reason)
+    return simulator
+
+
+def _reported_success(info: Mapping[Any, Any]) -> Any:
+    if (usual := info.get("success", info.get("is_success"))) is not None:
+        return usual
+    return next((value for key, value in info.items() if _SUCCESS_KEY.fullmatch(str(key))), None)
 
 
 def _has_gymnasium() -> bool:
@@ -141,13 +162,28 @@ class Gymnasium(Simulator):
         step_seconds = getattr(getattr(env, "unwrapped", env), "dt", None)
         known_rate = 1 / step_seconds if isinstance(step_seconds, float) and step_seconds > 0 else None
         self.steps_a_second = known_rate or getattr(env, "metadata", {}).get("render_fps") or 20
-        self.about = versions("gymnasium")
+        named = {role: key for key, role in self._cameras.items() if key}
+        self.about = versions("gymnasium") | ({"cameras": named} if len(named) > 1 else {})
+        core = getattr(env, "unwrapped", env)
+        self.replay_safe = getattr(core, "replay_safe", type(core).__module__.startswith(_SIMULATORS))
         if pixels:  # Gymnasium aims MuJoCo's camera at its first frame, which must be the same one in every slot
             self.reset(0, 0)
             self.observe()
 
     def time_limit(self, task: int) -> int | None:
         return getattr(getattr(self._env, "spec", None), "max_episode_steps", None)
+
+    def holds_out_starts(self) -> bool:
+        """An environment that starts alike whatever the seed has nothing to hold out."""
+        from gymnasium.utils.env_checker import data_equivalence
+
+        self.reset(0, 0)
+        first = copy.deepcopy(self._obs)
+        for seed in range(HELD_OUT, HELD_OUT + 3):
+            self.reset(0, seed)
+            if not data_equivalence(first, self._obs, exact=True):
+                return True
+        return False
 
     def reset(self, task: int, seed: int) -> None:
         random.seed(seed)  # for an environment that draws its start from the global generators
@@ -174,7 +210,7 @@ class Gymnasium(Simulator):
         self._return += float(reward)
         self.step_info = info
         end = End.TERMINATED if terminated else End.TRUNCATED if truncated else End.OPEN
-        success = info.get("success", info.get("is_success"))
+        success = _reported_success(info)
         if success is None and end != End.OPEN:
             if self._threshold is None:
                 log.warning(f'{self.tasks[0]} ended with no info["success"], which counts as none. Judge it by return.')

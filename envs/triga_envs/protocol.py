@@ -83,6 +83,8 @@ class Spec:
     """The simulator's versions and its renderer, for an evaluation's report."""
     departures: Sequence[str] = ()
     """What is known to make this simulator differ from the one behind published figures."""
+    held_out: bool = field(default=True, kw_only=True)
+    """Whether training keeps away from the evaluation's starts."""
     upside_down: bool = False
     """Whether its frames are turned by 180° from how data sets, pretrained policies and clients have them."""
     action_ranges: tuple[ActionRange, ...] | None = ()

@@ -51,6 +51,8 @@ class Simulator(ABC):
     departures: Sequence[str] = ()
     upside_down: bool = False
     """Whether its frames are turned by 180°. This, `about` and `departures` are passed on to `Spec`."""
+    replay_safe: bool = False
+    """Whether an episode may be brought back after a crash by running its actions again. A real robot's may not."""
 
     @abstractmethod
     def reset(self, task: int, seed: int) -> None:
@@ -69,6 +71,10 @@ class Simulator(ABC):
     def time_limit(self, task: int) -> int | None:
         """Return the task's own time limit, in steps, if it has one."""
         return None
+
+    def holds_out_starts(self) -> bool:
+        """Return whether the evaluation's seeds give starts that training's never do."""
+        return True
 
     def render(self) -> np.ndarray | None:
         """Return an upright [height, width, 3] uint8 frame for a video.

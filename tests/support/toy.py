@@ -15,6 +15,7 @@ class Walk(Simulator):
     """A point in the plane, paid for being near the origin. It terminates there, and is truncated after `limit`."""
 
     tasks, trials, action_shape = ("walk",), 8, (2,)
+    replay_safe = True
 
     def __init__(self, limit=5):
         self.limit, self.observed = limit, 0

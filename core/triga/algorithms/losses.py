@@ -6,6 +6,8 @@ from torch.nn.functional import huber_loss
 
 _MAX_LOG_RATIO = 20.0
 """Beyond this an exponential could overflow, and turn a clipped term's zero gradient into NaN."""
+_MAX_K3 = 10.0
+"""As in verl. k3 grows exponentially, so one token that the reference much prefers would be the whole gradient."""
 
 
 def ratio(log_ratio: Tensor) -> Tensor:
@@ -56,4 +58,4 @@ def kl(logprob: Tensor, reference: Tensor, estimator: str) -> Tensor:
         return difference
     if estimator == "k2":
         return difference.square() / 2
-    return ratio(-difference) - 1 + difference
+    return (ratio(-difference) - 1 + difference).clamp(max=_MAX_K3)

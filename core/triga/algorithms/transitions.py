@@ -114,8 +114,7 @@ class TransitionBuffer:
     def _link(self, numbers: Tensor) -> int:
         """Make these new rows the next of those before them, and return how many transitions that completes."""
         capacity = self.rows.capacity
-        if len(self._next) != capacity:
-            self._next = torch.empty(capacity, dtype=torch.int64)
+        self._next = self.rows.with_room(self._next, self.rows.stop)
         notes = self.rows.rows(numbers, (_PREVIOUS, _TERMINATED, _EXECUTED, _EPISODE, _STEPS_AFTER))
         self._next[numbers % capacity] = numbers.where(notes[_TERMINATED], _NONE)
         has_previous = notes[_PREVIOUS] >= self.rows.start

@@ -6,13 +6,15 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.metadata import entry_points, version
+from types import TracebackType
 from typing import NoReturn
 
 from triga_envs import output
-from triga_envs.errors import RunError, Signalled, Stopped, UserError, suggest
+from triga_envs.errors import RunError, Signalled, Stopped, UserError, first_line, is_out_of_memory, suggest
 
 _LINGER_S = 5
 
@@ -26,7 +28,17 @@ class _Parser(argparse.ArgumentParser):
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"warning: {record.getMessage()}", file=sys.stderr)  # the live progress line swaps sys.stderr
+        print(_redact(f"warning: {record.getMessage()}"), file=sys.stderr)  # the live progress line swaps sys.stderr
+
+
+def _redact(message: str) -> str:
+    from triga.config.references import redact  # `triga --help` need not load the settings.
+
+    return redact(message)
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    print(_redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def lazy(name: str, module: str = "triga.cli.commands") -> Callable[..., None]:
@@ -71,7 +83,11 @@ def _add_deployment(commands: argparse._SubParsersAction) -> None:
     serve.add_argument("target", metavar="DIR|RECIPE")
     serve.add_argument("--host", default="127.0.0.1", metavar="H", help="default: this machine alone")
     serve.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000. 0 takes any that is free")
-    serve.add_argument("--api-key", metavar="KEY", help="refuse clients that do not send it")
+    serve.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help="refuse clients that do not send it. Prefer TRIGA_API_KEY, which `ps` does not show",
+    )
     add_step(serve)
     add_overrides(serve)
     serve.set_defaults(run=lazy("serve", "triga.cli.deploy"))
@@ -148,6 +164,8 @@ def _run(parse: Callable[[], argparse.Namespace]) -> int:
     logger.addHandler(handler)
     logger.propagate = False
     output.never_fail("stderr")
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _print_traceback
     if sys.stdout is None:
         output.never_fail("stdout")
     elif sys.stdout is sys.__stdout__:
@@ -157,10 +175,10 @@ def _run(parse: Callable[[], argparse.Namespace]) -> int:
         arguments.pop("run")(**arguments)
         sys.stdout.flush()
     except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(_redact(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except Stopped as stopped:
-        print(stopped, file=sys.stderr)
+        print(_redact(str(stopped)), file=sys.stderr)
         return stopped.status
     except KeyboardInterrupt as interruption:
         number = interruption.signal if isinstance(interruption, Signalled) else signal.SIGINT
@@ -169,6 +187,14 @@ def _run(parse: Callable[[], argparse.Namespace]) -> int:
     except BrokenPipeError:  # as in `triga grade FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        sizes = "the policy, env.num_envs, rollout.groups or eval.episodes"
+        print(
+            f"error: this needs more memory than there is. Make {sizes} smaller. {first_line(error)}", file=sys.stderr
+        )
+        return 2
     finally:
         logger.removeHandler(handler)
         logger.propagate = True

@@ -14,7 +14,8 @@ from typing import Any
 from triga.builders import ExportOptions
 from triga.cli import deploy
 from triga.config import Config, recipes
-from triga.run import exports, progress, resume
+from triga.config.overrides import to_override
+from triga.run import exports, moves, progress, resume
 from triga.run.folder import RunFolder, is_checkpoint
 from triga_envs import UserError
 
@@ -31,9 +32,8 @@ def look_at_source(config: Config, folder: RunFolder | None, typed: Collection[s
     if (key := f"policy.{policy.weights_key}") in typed:
         raise UserError(f"run.init_from and {key} both say which weights to start from. Leave one out.")
     if folder and folder.has_results():
-        begun = recipes.build(str(folder.config_file))
-        if begun.run.init_from and begun.policy.name == policy.name:  # Otherwise it is refused as a different run.
-            _inherit(config, folder, vars(begun.policy), typed)
+        if folder.initial.exists():  # Otherwise it is refused as a different run.
+            policy.start_from(str(folder.initial))
         return
     path = Path(config.run.init_from).expanduser()
     if card := exports.read_card(path):
@@ -54,9 +54,7 @@ def take_weights(config: Config, folder: RunFolder, typed: Collection[str]) -> N
     path = Path(config.run.init_from).expanduser()
     if path.resolve().is_relative_to(folder.initial.resolve()) or folder.path.resolve().is_relative_to(path.resolve()):
         raise UserError(f"run.dir={folder.path} would overlap run.init_from={path}. Choose another run.dir.")
-    if (folder.initial / exports.CARD).exists():  # It was left by a start that failed.
-        shutil.rmtree(folder.initial)
-    with exports.writing(folder.initial) as partial:
+    with folder.writing_initial() as partial:
         if exports.read_card(path):
             progress.say(f"Starting from {path}")
             shutil.copytree(path, partial, dirs_exist_ok=True)
@@ -97,9 +95,8 @@ def _checkpoint(config: Config) -> Iterator[tuple[Config, Path]]:
     run = RunFolder(path.absolute().parent.parent if named else path)
     if run.is_run():
         with run.holding(None if not named else int(named[1]) if named[1] else "best") as step:
-            with resume.explaining_relative_paths(run):
-                source = resume.open_run(run, [])
-            _use_this_runs_code(config, source)
+            with moves.explaining_relative_paths(run):
+                source = resume.open_run(run, _with_this_runs_code(config, run), lambda _: None, policy_only=True)
             yield source, run.checkpoint(step)
     elif is_checkpoint(path):  # It has been copied out of its run, so this run's settings must fit it.
         yield deepcopy(config), path
@@ -109,11 +106,12 @@ def _checkpoint(config: Config) -> Iterator[tuple[Config, Path]]:
         raise UserError(f"run.init_from={path} is neither a run, a run's checkpoint nor an export. {hint}".strip())
 
 
-def _use_this_runs_code(config: Config, source: Config) -> None:
-    """Have the source's policy built with the code that this run names, so that none of its own is run."""
-    for key in ("id", "trust_remote_code"):
-        if hasattr(source.policy, key) and hasattr(config.policy, key):
-            setattr(source.policy, key, getattr(config.policy, key))
+def _with_this_runs_code(config: Config, source: RunFolder) -> list[str]:
+    """Return the overrides that build the source's policy with the code that this run names, and none of its own."""
+    stored = source.recipe()
+    keys = [key for key in ("id", "trust_remote_code") if key in stored["policy"] and hasattr(config.policy, key)]
+    allowed = sorted({*config.run.allow, *stored["run"].get("allow", ())})
+    return [to_override("run.allow", allowed), *(to_override(f"policy.{k}", getattr(config.policy, k)) for k in keys)]
 
 
 def _check_policy(config: Config, name: str | None) -> None:

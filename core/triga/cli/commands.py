@@ -1,8 +1,9 @@
 """`triga train`, `plan` and `recipes`. They import torch as late as they can, so that a mistake is reported quickly."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from triga import builders
@@ -42,45 +43,52 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
             with folder.claim():
                 if multirun:
                     progress.say(f"Run {number + 1} of {len(configs)}: {' '.join(variant)}")
-                if not folder.is_run():
-                    folder.check_vacant()
-                branching.take_weights(config, folder, typed_keys(variant))
-                if config.run.epochs:
-                    config.run.steps = _steps_for_epochs(config, "run.steps" in typed_keys(variant))
-                changes = resume.check(config, folder)
-                for message in (*config.unused_keys(), *config.env.warnings(config)):
-                    log.warning(message)
-                if folder.latest() != config.run.steps or folder.awaits_evaluation():
-                    if config.placement.name == "auto":
-                        placing.choose(config, cluster, folder)
-                    launch = cluster.launcher(cluster.plan(config), folder)
-                    from triga.runner import supervisor
-
-                    supervisor.train(config, folder, launch)
-                elif changes:
-                    log.warning(
-                        f"the run has finished, so {changes[0].key} changes nothing. To go on, raise run.steps."
-                    )
+                _train_one(config, recipe, typed_keys(variant), folder, cluster)
                 _conclude(folder)
     if len(parents := {folder.path.parent for folder in folders}) == 1 and len(folders) > 1:
         with Nonessential("the sweep's report could not be written").attempt():
             progress.say(f"The sweep's report is {page.write_for([str(parents.pop())])[0]}")
 
 
+def _train_one(config: Config, recipe: str, typed: Collection[str], folder: RunFolder, cluster: Session) -> None:
+    """Train in a folder that the caller has claimed, unless the run in it has finished."""
+    if not folder.is_run():
+        folder.check_vacant()
+    branching.take_weights(config, folder, typed)
+    if config.run.epochs and not _keeps_its_length(config, folder):
+        config = replace(config, run=replace(config.run, steps=_steps_for_epochs(config, "run.steps" in typed)))
+    changes = resume.check(config, folder)
+    for message in config.unused_keys():
+        log.warning(message)
+    if folder.is_finished(config.run.steps):
+        progress.say(f"The run in {folder.path} has already finished.")
+        return
+    choices = resume.earlier_choices(config, folder, changes)
+    if config.placement.name == "auto":
+        choices = replace(choices, placement=placing.choose(config, cluster, folder))
+    launch = cluster.launcher(cluster.plan(choices.applied_to(config)), folder)
+    from triga.runner import supervisor
+
+    supervisor.train(config, recipe, choices, folder, launch)
+
+
+def _keeps_its_length(config: Config, folder: RunFolder) -> bool:
+    """Whether a stored run goes on with the epochs and the steps that it had."""
+    stored = folder.identity()["settings"] if folder.has_results() else {}
+    return (stored.get("run.epochs"), stored.get("run.steps")) == (config.run.epochs, config.run.steps)
+
+
 def load(recipe: str, overrides: Sequence[str], fallback: Path, subfolder: str = "") -> Config:
     """Load and check one run's settings. Its folder is `subfolder` of `run.dir`, or else of `fallback`."""
-
-    def complete(config: Config) -> None:
-        folder = RunFolder(Path(config.run.dir or fallback, subfolder))
-        config.run.dir = str(folder.path)
-        placing.check(config, typed_keys(overrides))
-        branching.look_at_source(config, folder, typed_keys(overrides))
-
-    return resume.load(recipe, overrides, complete)
+    config, typed = resume.load(recipe, overrides, fallback, subfolder), typed_keys(overrides)
+    placing.check(config, typed)
+    branching.look_at_source(config, RunFolder(Path(str(config.run.dir))), typed)
+    recipes.validate(config)
+    return config
 
 
 def _conclude(folder: RunFolder) -> None:
-    progress.summarize(folder.metrics(), folder.path)
+    progress.summarize(folder)
     with Nonessential("no advice could be given").attempt():
         for text in advice.warnings(Run.read(folder)):
             progress.say(f"advice: {text}")
@@ -100,10 +108,7 @@ def show_plan(recipe: str, overrides: Sequence[str]) -> None:
     if recipe not in recipes.shipped() and (folder := RunFolder(Path(recipe).expanduser())).is_run():
         print(placing.advise(folder, overrides))
         return
-    config = recipes.build(recipe, overrides)
-    placing.check(config, typed_keys(overrides))
-    branching.look_at_source(config, RunFolder(Path(config.run.dir)) if config.run.dir else None, typed_keys(overrides))
-    recipes.validate(config)
+    config = load(recipe, overrides, new_path(recipe))
     with ExitStack() as stack:
         plan = Session(stack).plan(config, hypothetical=True)
     print(estimate.describe(config, plan))

@@ -1,6 +1,6 @@
 """`triga export`, `triga serve` and `triga.load_policy`: a policy without its trainer or its environment."""
 
-import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,23 +10,29 @@ from typing import Any
 
 from triga import builders
 from triga.builders import Address, ExportOptions
-from triga.config import Config, recipes
+from triga.config import Config, recipes, references
 from triga.config.overrides import typed_keys
-from triga.run import exports, progress, resume
+from triga.run import claims, exports, moves, progress, resume
 from triga.run.folder import RunFolder, Step, is_checkpoint, read_state
 from triga_envs import RunError, Spec, UserError
 from triga_envs.errors import first_line
 
-log = logging.getLogger(__name__)
+_KEY_VARIABLE = "TRIGA_API_KEY"
 
 
 def export(target: str, to: str, step: Step, dtype: str, adapter: bool, overrides: Sequence[str]) -> None:
     folder = RunFolder(Path(target))
-    with folder.holding(step) as step, resume.explaining_relative_paths(folder), exports.writing(Path(to)) as partial:
-        write_export(
-            resume.open_run(folder, overrides), folder.checkpoint(step), partial, ExportOptions(dtype, adapter)
-        )
+    with folder.holding(step) as step, moves.explaining_relative_paths(folder), claims.new_folder(Path(to)) as partial:
+        config = resume.open_run(folder, overrides, _validate_policy, policy_only=True)
+        write_export(config, folder.checkpoint(step), partial, ExportOptions(dtype, adapter))
     progress.say(f"Exported step {step} to {to}")
+
+
+def _validate_policy(config: Config) -> None:
+    """Check what a policy needs without its environment or its trainer."""
+    recipes.validate_ranges(config)
+    if faults := [*config.policy.validate(config), *config.engine.validate(config)]:
+        raise UserError("\n".join(faults))
 
 
 def write_export(config: Config, checkpoint: Path, folder: Path, options: ExportOptions) -> None:
@@ -35,6 +41,8 @@ def write_export(config: Config, checkpoint: Path, folder: Path, options: Export
     spec = _trained_spec(config, checkpoint)
     tensors = store.JoinedTensors(store.load(checkpoint, "policy"))
     settings = builders.policy(config).export(spec, tensors, folder, options)
+    if "kwargs" in settings:
+        settings["kwargs"] = references.unresolved(settings["kwargs"], config.references, ("policy", "kwargs"))
     stored_spec, step = exports.spec_to_json(spec), read_state(checkpoint)["step"]
     exports.write_card(folder, policy=settings, spec=stored_spec, temperature=config.eval_temperature, step=step)
 
@@ -43,8 +51,9 @@ def serve(target: str, overrides: Sequence[str], host: str, port: int, api_key: 
     """Serve an export, a run's checkpoint, or a recipe's policy as it is built."""
     if not 0 <= port < 2**16:
         raise UserError(f"--port {port} must be between 0 and 65535.")
+    api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if api_key == "":
-        raise UserError("--api-key is empty. Give a key, or leave the option out.")
+        raise UserError(f"the key is empty. Give one in {_KEY_VARIABLE}, or unset that and leave --api-key out.")
     with ExitStack() as reading:
         config, find_spec, trained = _open(target, overrides, reading, step)
 
@@ -94,6 +103,7 @@ def load_recipe(
     """Load a recipe whose policy is to be used as it is built."""
     if step is not None:
         raise UserError(f"--step chooses among a run's checkpoints, and {recipe} is not a run.")
+    resume.refuse_run_config(recipe)
     config = recipes.build(recipe, overrides)
     if config.run.init_from:
         raise UserError(f"leave out run.init_from, and name {config.run.init_from} in place of {recipe}.")
@@ -121,7 +131,7 @@ def _open(
         )
     if folder.is_run():
         trained = folder.checkpoint((reading or ExitStack()).enter_context(folder.holding(step)))
-        config = resume.open_run(folder, overrides)
+        config = resume.open_run(folder, overrides, _validate_policy, policy_only=True)
         return config, lambda: _trained_spec(config, trained), trained
     if is_checkpoint(folder.path):
         raise UserError(f"{target} is one checkpoint. Name its run, and choose the checkpoint by its step.")
@@ -144,8 +154,9 @@ def _trained_spec(config: Config, trained: Path) -> Spec:
         return spec
     if not config.env.scales_actions:
         return replace(spec, action_ranges=())
-    try:  # Format 1 does not have them, but the environment still does.
+    try:
         return replace(spec, action_ranges=builders.env(config).read_spec().action_ranges)
     except (UserError, RunError) as error:
-        log.warning(f"the bounds of the actions could not be read from the environment: {first_line(error)}.")
-        return spec
+        raise UserError(
+            f"{trained} lacks the bounds of its actions, and its environment could not give them: {first_line(error)}."
+        ) from None

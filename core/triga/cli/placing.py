@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 
 from triga.cluster import choice
 from triga.cluster.costs import Costs
-from triga.config import ALL_ROLES, Config, recipes
-from triga.run import progress
+from triga.config import ALL_ROLES, Config, PlacementConfig, recipes
+from triga.run import progress, resume
 from triga.run.folder import RunFolder
 from triga.runtime.measured_costs import Trace
 from triga.runtime.session import Session
@@ -28,19 +28,17 @@ def check(config: Config, typed: Collection[str]) -> None:
                 )
 
 
-def choose(config: Config, session: Session, folder: RunFolder) -> None:
-    """Replace `placement=auto` by the placement that is predicted to be the fastest."""
-    cluster = session.cluster(config)
-    _detect_gpu_memory(config)
+def choose(config: Config, session: Session, folder: RunFolder) -> PlacementConfig:
+    """Return the placement that is predicted to be the fastest."""
+    cluster, config = session.cluster(config), _with_gpu_memory(config)
     options = choice.candidates(config, cluster)
     if len(options) == 1:
         progress.say(f"placement=auto: there is only {options[0].settings} to choose.")
-        config.placement = options[0].placement
-        return
+        return options[0].placement
     costs = _costs_so_far(folder) or _costs_from_trial(config, options[0], session, folder)
     ranked = choice.rank(config, options, costs)
     progress.say(choice.explain(config, costs, ranked))
-    config.placement = ranked[0][0].placement
+    return ranked[0][0].placement
 
 
 def advise(folder: RunFolder, overrides: Sequence[str]) -> str:
@@ -51,10 +49,9 @@ def advise(folder: RunFolder, overrides: Sequence[str]) -> str:
             f"may be given. To plan other settings, name {folder.config_file}."
         )
     trace = Trace(folder.trace_file)
-    costs = trace.costs(recipes.build(str(folder.config_file)))
-    config = recipes.build(str(folder.config_file), overrides)
+    costs = trace.costs(resume.stored_config(folder, policy_only=True))
+    config = _with_gpu_memory(resume.stored_config(folder, overrides, policy_only=True))
     recipes.validate_ranges(config)
-    _detect_gpu_memory(config)
     cluster = trace.cluster.resized(config)
     options = choice.candidates(config, cluster)
     advice = choice.explain(config, costs, choice.rank(config, options, costs))
@@ -63,8 +60,8 @@ def advise(folder: RunFolder, overrides: Sequence[str]) -> str:
     return advice
 
 
-def _detect_gpu_memory(config: Config) -> None:
-    config.cluster.gpu_gb = config.cluster.gpu_gb or gpu_bytes() / 1e9 or None
+def _with_gpu_memory(config: Config) -> Config:
+    return replace(config, cluster=replace(config.cluster, gpu_gb=config.cluster.gpu_gb or gpu_bytes() / 1e9 or None))
 
 
 def _costs_so_far(folder: RunFolder) -> Costs | None:
@@ -72,7 +69,7 @@ def _costs_so_far(folder: RunFolder) -> Costs | None:
     if folder.latest() is None:
         return None
     try:
-        return Trace(folder.trace_file).costs(recipes.build(str(folder.config_file)))
+        return Trace(folder.trace_file).costs(resume.stored_config(folder, policy_only=True))
     except UserError:
         return None
 

@@ -2,16 +2,18 @@
 
 Node 0 leads: it runs the command. The others lend it their machines, and exit as it does. They meet in torch's
 `TCPStore`, on node 0. Ray's token is not put there, but in the run folder, which all nodes must see.
+The store has no login. So a node joins only the Ray that this file names, and from then on heeds only signed values.
 
     node/RANK      a node's GPUs and address, once it has come
     alive/RANK     a count that rises while that node lives
-    invitation     the address of node 0's Ray, and the file that holds its token
+    invitation     the file that holds the address of node 0's Ray, and its token
     joined/RANK    that node is in Ray
     error, stop    some node cannot go on, or has been told to stop
     ending         node 0's exit status and message
     left/RANK      that node needs the store no longer
 """
 
+import hmac
 import json
 import logging
 import os
@@ -30,6 +32,7 @@ from typing import Any
 
 from triga.cluster import ray_node
 from triga.cluster.placement import spans
+from triga.config.references import redact
 from triga.run.progress import say
 from triga_envs.errors import RunError, Stopped, UserError, first_line
 from triga_envs.machine import STOP_SIGNALS, gpu_count
@@ -100,24 +103,52 @@ class _Store:
         from torch.distributed import TCPStore
 
         self._store = TCPStore(
-            "127.0.0.1" if listener and not job.host.startswith("127.") else job.host,
+            _own_address(listener) if listener else job.host,
             job.port,
             is_master=listener is not None,
             timeout=timedelta(seconds=_SILENCE_S),
             wait_for_workers=False,
             master_listen_fd=listener.detach() if listener else None,
         )
+        self.key = ""
+        """Ray's token, once this node has it. It signs what the node sets."""
+        self.needs_signatures = False
 
     def set(self, name: str, value: Any = True) -> None:
-        self._store.set(name, json.dumps(value))
+        self._store.set(name, self._signed(name, value))
 
     def get(self, name: str) -> Any:
         """Return a value without waiting. It is None if no node has set it."""
-        return json.loads(self._store.get(name)) if self._store.check([name]) else None
+        with suppress(ValueError, TypeError, KeyError):
+            stored = self._store.get(name) if self._store.check([name]) else b""
+            value = json.loads(stored)["value"]
+            if not self.needs_signatures or hmac.compare_digest(stored, self._signed(name, value).encode()):
+                return value
+        return None
 
     def report(self, error: str) -> None:
         """Set the job's `error`, unless another node has."""
-        self._store.compare_set("error", "", json.dumps(error))
+        self._store.compare_set("error", "", self._signed("error", error))
+
+    def _signed(self, name: str, value: Any) -> str:
+        signature = hmac.digest(self.key.encode(), json.dumps([name, value]).encode(), "sha256").hex()
+        return json.dumps({"value": value, "signature": signature})
+
+
+def _listen(job: Job) -> socket.socket:
+    """Listen on the address by which the others know node 0.
+
+    Where its name means something else here, as under Kubernetes or Debian's /etc/hosts, that takes all addresses.
+    """
+    with suppress(OSError):
+        address = socket.gethostbyname(job.host)
+        if job.host.startswith("127.") or not address.startswith("127."):
+            return socket.create_server((address, job.port))
+    return socket.create_server((job.host if job.host.startswith("127.") else "", job.port))
+
+
+def _own_address(listener: socket.socket) -> str:
+    return listener.getsockname()[0].replace("0.0.0.0", "127.0.0.1")
 
 
 def _poll(condition: Callable[[], Any], seconds: float) -> Any:
@@ -143,7 +174,7 @@ class Leader:
         self._job, self._wait_s = job, wait_s
         self._deadline = time.monotonic() + wait_s
         try:
-            listener = socket.create_server((job.host if job.host.startswith("127.") else "", job.port))
+            listener = _listen(job)
         except OSError as error:
             raise UserError(f"node 0 cannot listen on port {job.port}: {error.strerror}. Set MASTER_PORT.") from None
         self._store = _Store(job, listener)
@@ -189,10 +220,12 @@ class Leader:
         secret = folder.resolve() / f".token_{secrets.token_hex(4)}"
         secret.touch(0o600)
         try:
-            secret.write_text(token, "utf-8")
-            self._store.set("invitation", {"address": address, "secret": str(secret)})
+            secret.write_text(json.dumps({"address": address, "token": token}), "utf-8")
+            self._store.key = token
+            self._store.set("invitation", str(secret))
             if not _poll(all_joined, max(self._wait_s, ray_node.START_S)):
                 raise RunError(f"node {spans(self._missing('joined'))} answered, but could not join Ray at {address}.")
+            self._store.needs_signatures = True
             yield
         finally:
             secret.unlink()
@@ -213,7 +246,7 @@ class Leader:
     def dismiss(self, status: int, message: str) -> None:
         """Tell the other nodes how the command has ended, and keep the store open until they have read that."""
         try:
-            self._store.set("ending", {"status": status, "message": message[:4000]})
+            self._store.set("ending", {"status": status, "message": redact(message)[:4000]})
             if status < 128:  # After a signal, nobody waits for the nodes that have yet to come.
                 left_s = self._deadline - time.monotonic()
                 _poll(lambda: not self._missing("node"), min(left_s, _FAREWELL_S) if status else left_s)
@@ -250,7 +283,7 @@ class _Follower:
     def __init__(self, job: Job, wait_s: float) -> None:
         self._job = job
         self._store, self.ip = _connect(job, wait_s)
-        self.invitation: dict[str, str] | None = None
+        self.invitation: str | None = None
         # The thread passes `joined`, `stopping` and `error` on to node 0.
         self.joined = self.stopping = False
         self.error: str | None = None
@@ -273,6 +306,9 @@ class _Follower:
             time.sleep(_LIVENESS_CHECK_S)
             silent_s = silent_s + _LIVENESS_CHECK_S if before == self._heartbeats else 0.0
         return self._ending or {"status": 1, "message": "it went away without a word."}
+
+    def trust_only(self, token: str) -> None:
+        self._store.key, self._store.needs_signatures = token, True
 
     def leave(self) -> None:
         self._leaving.set()
@@ -305,7 +341,7 @@ def abandon(error: UserError) -> None:
         job = detect(os.environ)
         if job and job.rank:
             follower = _Follower(job, _FAREWELL_S)
-            follower.error = f"on node {job.rank}: {error}"
+            follower.error = redact(f"on node {job.rank}: {error}")
             follower.leave()
         elif job:
             Leader(job, _FAREWELL_S).dismiss(2, str(error))
@@ -335,18 +371,21 @@ def follow(job: Job, wait_s: float) -> None:
 def _join_ray(follower: _Follower, job: Job, stack: ExitStack) -> ray_node.Node | None:
     """Start this node's Ray, which `stack` ends. Return None if the token's file never shows here."""
     assert follower.invitation
-    secret, address = Path(follower.invitation["secret"]), follower.invitation["address"]
+    secret = Path(follower.invitation)
 
-    def read_token() -> str:
-        with suppress(OSError):
-            return secret.read_text("utf-8")
-        return ""
+    def read_secret() -> dict[str, str] | None:
+        with suppress(OSError, ValueError):
+            if secret.name.startswith(".token_") and not secret.stat().st_mode & 0o077:  # Only its owner can read it.
+                return json.loads(secret.read_bytes())
+        return None
 
-    if not (token := _poll(read_token, ray_node.VISIBLE_S)):
+    if not (ray := _poll(read_secret, ray_node.VISIBLE_S)):
         advice = "Put it on a file system that all nodes share."
         follower.error = f"on node {job.rank}: run.dir={secret.parent} is not there. {advice}"
         return None
-    starting = ray_node.start(_ray_ip(follower.ip, job.rank), token, gpu_count(), rank=job.rank, join=address)
+    follower.trust_only(ray["token"])
+    own_ip = _ray_ip(follower.ip, job.rank)
+    starting = ray_node.start(own_ip, ray["token"], gpu_count(), rank=job.rank, join=ray["address"])
     node = stack.enter_context(starting)
     follower.joined = True
     say(f"Node {job.rank} of {job.size} has joined. Progress is on node 0.")

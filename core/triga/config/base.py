@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
 from triga import pretrained
 from triga.config.algorithm import PRESETS, AlgorithmConfig, Collecting, Family, SACConfig
-from triga.config.schema import Count, NonNegative, OptionalCount, Positive, one_of
+from triga.config.references import References, unresolved
+from triga.config.schema import Count, NonNegative, OptionalCount, Positive, one_of, within
 from triga.config.sections import (
     ClusterConfig,
     EvalConfig,
@@ -30,6 +31,11 @@ DEFAULT_MICROBATCH_TOKENS = 4096
 """If `trainer.microbatch_tokens` is unset, this is a CPU's micro-batch, and the size that a GPU's trial aims for
 first."""
 _SMOKE_ALGORITHM = {"resample_rounds": 0, "updates_per_decision": 0.25}
+_NOT_A_SETTING = {"omegaconf_ignore": True}
+_MOST_EPISODES = 2**22
+"""The most episodes in one step, or in one evaluation."""
+
+Slots = Annotated[int | None, within(1, 2**16)]
 
 
 @dataclass
@@ -42,9 +48,6 @@ class Component:
     """`module:Class` of the `triga.builders.Builder` that makes the part. It is imported only when it is needed."""
     identity: ClassVar[tuple[str, ...]] = ("name",)
     """For an environment or a policy, the keys that say which task or model it is. A resume cannot change them."""
-    format_1_values: ClassVar[Mapping[str, Any]] = {}
-    """For an environment or a policy, the keys whose default or recipe has changed since folder format 1. Each comes
-    with the value that such a run had if its `config.yaml` does not say."""
     remedies: ClassVar[Mapping[str, str]] = {}
     """For an environment or a policy, what helps here with each kind of `triga.run.report.advice`, naming its keys."""
 
@@ -54,10 +57,6 @@ class Component:
 
     def unused_keys(self, config: Config) -> Iterator[tuple[str, str]]:
         """Yield the keys here that have no effect, each with the setting that is the cause."""
-        yield from ()
-
-    def warnings(self, config: Config) -> Iterator[str]:
-        """Yield what is allowed here, but is likely to disappoint."""
         yield from ()
 
     def worker_variables(self, role: str) -> dict[str, str]:
@@ -81,7 +80,7 @@ class EvalProtocol:
 
 @dataclass
 class EnvConfig(Component):
-    num_envs: OptionalCount = None
+    num_envs: Slots = None
     """The number of episodes that run at once. With `null`, all of a step's episodes do."""
     shards: OptionalCount = None
     """The number of parts into which each env worker splits its environments, so that one simulates while the engine
@@ -126,6 +125,13 @@ class PolicyConfig(Component):
     """The key that names the weights that it starts from."""
     trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "dagger")
     """The families of algorithms that can train it."""
+    reads_frames: ClassVar[bool] = True
+    """Whether it can read a camera."""
+
+    @property
+    def gives_commands(self) -> bool:
+        """Whether its actions are in the robot's own units, whatever bounds an environment scales to."""
+        return False
 
     def paths(self) -> dict[str, str | None]:
         return {"policy.path": getattr(self, "path", None)}
@@ -286,6 +292,24 @@ class Config:
     it keep their values."""
     replay: ReplayConfig = field(default_factory=ReplayConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    references: References = field(default_factory=dict, kw_only=True, compare=False, metadata=_NOT_A_SETTING)
+    """The settings that come from the environment."""
+    given: frozenset[str] = field(default=frozenset(), kw_only=True, compare=False, metadata=_NOT_A_SETTING)
+    """The keys that the user typed, or wrote in a recipe of their own."""
+    is_stored: bool = field(default=False, kw_only=True, compare=False, metadata=_NOT_A_SETTING)
+    """Whether these are the settings of a run that has begun."""
+
+    def is_chosen(self, key: str) -> bool:
+        """Whether a setting is known to be meant, and is not merely a default or a shipped recipe's."""
+        return key in self.given or self.is_stored
+
+    def as_written(self) -> dict[str, Any]:
+        """Return the settings to store or to show, with each `${oc.env:...}` unresolved."""
+        return unresolved(self.as_resolved(), self.references)
+
+    def as_resolved(self) -> dict[str, Any]:
+        others = {each.name for each in fields(self) if each.metadata == _NOT_A_SETTING}
+        return {name: section for name, section in asdict(self).items() if name not in others}
 
     @property
     def collecting(self) -> Collecting:
@@ -335,10 +359,6 @@ class Config:
         keys |= {f"policy.{key}" for key in self.policy.identity}
         return keys | {"run.seed"} if self.policy.frozen_from_seed else keys
 
-    def format_1_values(self) -> dict[str, Any]:
-        """Return the keys of a workload's own sections whose defaults have changed, with what format 1 did."""
-        return {}
-
     def smoke_limits(self) -> dict[str, int]:
         """Return the most that `smoke=true` leaves of each size."""
         return {
@@ -385,6 +405,8 @@ class Config:
             yield f"env={self.env.name} gives no reward for algorithm={algorithm.name} to raise. Set algorithm=sft."
         if (self.env.shards or 1) > self.slots:
             yield f"env.shards={self.env.shards} is more than the {self.slots} environments there are to share."
+        if rollout.groups * rollout.group_size > _MOST_EPISODES:
+            yield f"rollout.groups times rollout.group_size must be at most {_MOST_EPISODES:,}."
         yield from self._validate_replay_and_teacher()
         yield from self.validate_evaluation()
         for component in (self.policy, self.env, self.engine, self.trainer):
@@ -408,6 +430,8 @@ class Config:
             yield "algorithm=dsrl leaves the policy's weights as they are, so it has no warm-up. Set warmup.episodes=0."
 
     def validate_evaluation(self) -> Iterator[str]:
+        if (self.eval.episodes or 1) * self.eval.samples > _MOST_EPISODES:
+            yield f"eval.episodes times eval.samples must be at most {_MOST_EPISODES:,}."
         if self.eval.samples > 1 and not self.eval_temperature:
             yield f"eval.samples={self.eval.samples} needs attempts that differ. Set eval.temperature; 0.6 is usual."
         if self.eval.protocol and not self.protocol:

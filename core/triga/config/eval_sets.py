@@ -71,7 +71,10 @@ def _other_simulator(config: Config, name: str) -> Any:
         raise UserError(f"env={name} is not a choice. {suggest(str(name), list(known))}")
     kind = known[name]
     shared = (key for key in _SHARED_WITH_POLICY if hasattr(kind, key) and hasattr(config.env, key))
-    return kind(**{key: getattr(config.env, key) for key in shared})
+    kept = {key: getattr(config.env, key) for key in shared}
+    if kept.get("pixels", False) is None:  # A data set leaves that to the policy.
+        kept["pixels"] = config.policy.reads_frames
+    return kind(**kept)
 
 
 def _shrink_for_smoke(config: Config, given: Mapping[str, Any]) -> None:

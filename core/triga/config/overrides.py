@@ -117,11 +117,26 @@ def typed_section(section: Any) -> DictConfig:
     return OmegaConf.structured(type(section)(**literal(asdict(section))))
 
 
+def forget_unset_variables(tree: DictConfig, kept: str) -> None:
+    """Let settings outside the section `kept` do without the environment variables that they read."""
+    for key, written in flatten(cast(dict, OmegaConf.to_container(tree))).items():
+        if "${" in str(written) and not key.startswith(f"{kept}."):
+            try:
+                value = OmegaConf.select(tree, key)
+                if OmegaConf.is_config(value):
+                    OmegaConf.to_container(value, resolve=True)
+            except InterpolationResolutionError:
+                is_text = _field(tree, key)[0] not in (int, float, bool, int | None, float | None, bool | None)
+                OmegaConf.update(tree, key, literal(written) if is_text else _unset_value(tree, key), merge=False)
+
+
 def instantiate(tree: DictConfig) -> Any:
     """Return the dataclass that a typed tree describes."""
     try:
         return OmegaConf.to_object(tree)
     except OmegaConfBaseException as error:
+        if unset := re.search(r"Environment variable '(\w+)' not found", str(error)):
+            raise UserError(f"{error.full_key} reads the environment variable {unset[1]}, which is not set.") from None
         hint = " To keep ${ as text, write \\${." if isinstance(error, InterpolationResolutionError) else ""
         raise UserError(f"{error.full_key}: {first_line(error)}.{hint}") from None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 from importlib.metadata import entry_points
@@ -25,9 +25,20 @@ from triga.config import (
     PlacementConfig,
     TorchTrainerConfig,
     eval_sets,
+    references,
 )
 from triga.config.algorithm import PRESETS
-from triga.config.overrides import GROUPS, assign, choice_classes, flatten, instantiate, literal, other_choices, parse
+from triga.config.overrides import (
+    GROUPS,
+    assign,
+    choice_classes,
+    flatten,
+    forget_unset_variables,
+    instantiate,
+    literal,
+    other_choices,
+    parse,
+)
 from triga.config.schema import validate_values
 from triga_envs.errors import UserError, first_line, suggest
 
@@ -40,6 +51,9 @@ class Recipe:
     summary: str
     needs: str
 
+
+Contents = dict[str, Any]
+"""A recipe as nested dictionaries."""
 
 _BASES: dict[type, str] = {}
 
@@ -124,9 +138,9 @@ def _forgetting_stored_files() -> Iterator[None]:
 
 
 @_forgetting_stored_files()
-def build(recipe: str, overrides: Sequence[str] = ()) -> Config:
-    """Compose a recipe. Its keys and types are checked, but not its values, nor the files that it names."""
-    name = recipe if recipe in shipped() else _store_file(recipe)
+def _overridden(recipe: str, overrides: Sequence[str], contents: Contents | None) -> tuple[DictConfig, list[str]]:
+    """Return a recipe's typed tree with these overrides, and a message for each that does not fit."""
+    name = recipe if recipe in shipped() else _store_file(recipe, contents=contents)
     parsed = [parse(override) for override in overrides]
     if sweeps := [override.input_line for override in parsed if override.is_sweep_override()]:
         raise UserError(f"{sweeps[0]} has several values. Add -m to sweep over them, or quote it: key=\"'a,b'\".")
@@ -136,6 +150,49 @@ def build(recipe: str, overrides: Sequence[str] = ()) -> Config:
     tree, left_out = _compose_leaving_out(recipe, name, choices)
     values = {key: value for key, value in values.items() if not (key in left_out and value.is_delete())}
     problems = list(assign(tree, values))
+    references.note_secrets(_written(tree))
+    return tree, problems
+
+
+def run_dir(recipe: str, overrides: Sequence[str], contents: Contents | None = None) -> str | None:
+    """Return the `run.dir` of a recipe with these overrides, even if its other settings are incomplete."""
+    tree, _ = _overridden(recipe, overrides, contents)
+    try:
+        return tree.run.dir
+    except OmegaConfBaseException as error:
+        raise UserError(f"run.dir: {first_line(error)}.") from None
+
+
+def as_written(recipe: str) -> dict[str, Any]:
+    """Return the keys that a recipe's own files set. `defaults` lists the shipped recipes and choices under them."""
+    if recipe in shipped():
+        return {"defaults": [recipe]}
+    path, contents = Path(recipe).expanduser(), read(recipe)
+    bases: list[str] = []
+    inherited: dict[str, Any] = {}
+    for entry in contents.pop("defaults"):
+        if isinstance(entry, dict):
+            bases += [f"{group}: {choice}" for group, choice in entry.items()]
+        elif entry in (*shipped(), *_BASES.values()):
+            bases.append(entry)
+        elif entry != "_self_":
+            inherited |= as_written(str(_sibling(path, entry)))
+            bases += inherited["defaults"]
+    return inherited | flatten(contents) | {"defaults": bases}
+
+
+def build(
+    recipe: str, overrides: Sequence[str] = (), *, contents: Contents | None = None, policy_only: bool = False
+) -> Config:
+    """Compose a recipe. Its keys and types are checked, but not its values, nor the files that it names.
+
+    `contents` are those of a run's `config.yaml`, once migrated. With `policy_only`, only the policy's settings need
+    the environment variables that they read.
+    """
+    tree, problems = _overridden(recipe, overrides, contents)
+    typed = {parse(override).key_or_group for override in overrides}
+    if policy_only:
+        forget_unset_variables(tree, "policy")
     if not problems and tree.run.init_from and "policy.path" in _missing(tree):
         tree.policy.path = tree.run.init_from  # It is pointed at the weights once those have been found.
     for key in getattr(OmegaConf.get_type(tree, "env"), "optional_keys", ()):
@@ -147,15 +204,22 @@ def build(recipe: str, overrides: Sequence[str] = ()) -> Config:
     config = instantiate(tree)
     if config.smoke:
         # Keys given together with smoke=true keep their values, on the command line or in a file.
-        in_file = "smoke" not in values and recipe not in shipped()
-        pinned = {*values, *(flatten(yaml.safe_load(Path(recipe).expanduser().read_bytes())) if in_file else ())}
+        in_file = "smoke" not in typed and recipe not in shipped()
+        pinned = {*typed, *(flatten(read(recipe)) if in_file else ())}
         for key, limit in config.smoke_limits().items():
             if key not in pinned:
                 current = OmegaConf.select(tree, key)
                 OmegaConf.update(tree, key, limit if current is None else min(current, limit))
         config = instantiate(tree)
-        restrict_to_one_device(config, {*pinned, *choices})
+        restrict_to_one_device(config, pinned)
+    config.references = references.find(_written(tree), config.as_resolved())
+    config.is_stored = contents is not None
+    config.given = frozenset(typed if config.is_stored else typed | as_written(recipe).keys())
     return config
+
+
+def _written(tree: DictConfig) -> Contents:
+    return cast(Contents, OmegaConf.to_container(tree))
 
 
 def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
@@ -167,12 +231,16 @@ def load_export(card: Mapping[str, Any], overrides: Sequence[str]) -> Config:
     ConfigStore.instance().store("export", {"defaults": ["base", {"policy": "???"}, {"algorithm": "???"}]})
     tree = _compose("the export", "export", choices)
     OmegaConf.set_struct(tree, None)  # the sections' types still refuse unknown keys, and dictionaries take any
+    policy = literal(card["policy"])
+    if references.variables(card["policy"].get("kwargs")):
+        policy["kwargs"] = card["policy"]["kwargs"]
     try:
-        tree.merge_with({"policy": literal(card["policy"]), "eval": {"temperature": card.get("temperature")}})
+        tree.merge_with({"policy": policy, "eval": {"temperature": card.get("temperature")}})
     except OmegaConfBaseException as error:
         raise UserError(f"the export's {error.full_key} cannot be read: {first_line(error)}.") from None
     tree.env = EnvConfig("none")
     _raise(list(assign(tree, values)))
+    references.note_secrets(_written(tree))
     config = instantiate(tree)
     _raise(list(validate_values(config)))
     return config
@@ -202,12 +270,15 @@ def restrict_to_one_device(config: Config, pinned: Collection[str]) -> None:
 
 
 def dump(config: Config) -> str:
-    """Return a recipe that gives exactly this config."""
+    """Return a recipe that gives this config. It has no `run.dir`, so that a copy of it starts a run of its own."""
+    config = replace(config, run=replace(config.run, dir=None))
+    escaped = {key: each._replace(value=literal(each.value)) for key, each in config.references.items()}
+    settings = references.unresolved(literal(config.as_resolved()), escaped)
     chosen = [{group: getattr(config, group).name} for group in GROUPS]
     # The base has already chosen an engine, a trainer and a placement.
     defaults = [_BASES[type(config)], *chosen[:3], "_self_"]
     defaults += [{f"override {group}": name} for choice in chosen[3:] for group, name in choice.items()]
-    return OmegaConf.to_yaml({"defaults": defaults}) + OmegaConf.to_yaml(literal(asdict(config)))
+    return OmegaConf.to_yaml({"defaults": defaults}) + OmegaConf.to_yaml(settings)
 
 
 def _raise(problems: list[str]) -> None:
@@ -215,8 +286,8 @@ def _raise(problems: list[str]) -> None:
         raise UserError("\n".join(problems))
 
 
-def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
-    """Put a user's recipe in the store, with the files beside it that its `defaults` name. Returns its name there."""
+def read(recipe: str) -> Contents:
+    """Read a recipe's file. A section with nothing under it is left out."""
     path = Path(recipe).expanduser()
     if path.is_dir() and (path / "config.yaml").is_file():
         raise UserError(f"{recipe} is a folder. To resume the run in it, use {path / 'config.yaml'} as the recipe.")
@@ -225,27 +296,40 @@ def _store_file(recipe: str, included_by: tuple[Path, ...] = ()) -> str:
             raise UserError(f"there is no recipe file {recipe}.")
         raise UserError(f"there is no recipe {recipe}. {suggest(recipe, shipped())} `triga recipes` lists them.")
     try:
-        tree = OmegaConf.load(path)
-    except (yaml.YAMLError, UnicodeError, OSError, OmegaConfBaseException) as error:
+        with path.open("rb") as file:
+            contents = OmegaConf.to_container(OmegaConf.load(file))
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{recipe} cannot be read as text, at byte {error.position}. Save it as UTF-8.") from None
+    except (yaml.YAMLError, OSError, OmegaConfBaseException) as error:
         raise UserError(f"{recipe} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, DictConfig) or not OmegaConf.is_list(tree.get("defaults")):
+    if not isinstance(contents, dict) or not isinstance(contents.get("defaults"), list):
         raise UserError(f"{recipe} must say what it builds on, as in `defaults: [{next(iter(shipped()))}, _self_]`.")
+    if isinstance(placement := contents.get("placement"), dict):  # YAML reads 1:8, eight workers on GPU 1, as 68
+        typed = yaml.load(path.read_bytes(), yaml.BaseLoader)["placement"]
+        placement.update({role: typed[role] for role in ALL_ROLES if type(placement.get(role)) is int})
+    return {str(key): value for key, value in contents.items() if value is not None}
+
+
+def _sibling(path: Path, entry: str) -> Path:
+    return path.with_name(f"{Path(entry).name.removesuffix('.yaml')}.yaml")
+
+
+def _store_file(recipe: str, included_by: tuple[Path, ...] = (), contents: Contents | None = None) -> str:
+    """Put a user's recipe in the store, with the files beside it that its `defaults` name. Returns its name there."""
+    path, tree = Path(recipe).expanduser(), OmegaConf.create(contents or read(recipe))
     for key, value in tree.items_ex(resolve=False):
         if key in GROUPS and isinstance(value, str):
             raise UserError(f"{recipe}: to choose {key}={value}, put `override {key}: {value}` last in `defaults`.")
         section, dot, rest = str(key).partition(".")
         if dot:
             raise UserError(f"{recipe}: write {section}.{rest} nested, as `{section}: {{{rest}: ...}}`.")
-    if isinstance(tree.get("placement"), DictConfig):  # YAML reads 1:8, eight workers on GPU 1, as the number 68
-        typed = yaml.load(path.read_bytes(), yaml.BaseLoader)["placement"]
-        tree.placement.update({role: typed[role] for role in ALL_ROLES if type(tree.placement.get(role)) is int})
     chain = (*included_by, path.resolve())
     known = [*shipped(), *_BASES.values()]
     for index, entry in enumerate(tree.defaults):
         if not isinstance(entry, str | DictConfig):
             raise UserError(f"{recipe}: {entry} in `defaults` is neither a recipe nor a `group: choice`.")
         if isinstance(entry, str) and entry not in (*known, "_self_"):
-            sibling = path.with_name(f"{Path(entry).name.removesuffix('.yaml')}.yaml")
+            sibling = _sibling(path, entry)
             if not sibling.is_file() or sibling.resolve() in chain:
                 raise UserError(f"{recipe} builds on {entry}, which is not a recipe. {suggest(entry, known)}")
             tree.defaults[index] = _store_file(str(sibling), chain)
@@ -337,4 +421,4 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
 
 
 def _missing(tree: DictConfig) -> list[str]:
-    return [key for key, value in flatten(cast(dict, OmegaConf.to_container(tree))).items() if value == "???"]
+    return [key for key, value in flatten(_written(tree)).items() if value == "???"]

@@ -31,6 +31,12 @@ def one_of(*choices: str) -> Rule:
     return Rule(choices.__contains__, lambda value: f"is not a choice. {suggest(value, choices)}", listed)
 
 
+def some_of(*choices: str) -> Rule:
+    listed = ", ".join(f"`{choice}`" for choice in choices)
+    wanted = f"must list some of: {', '.join(choices)}."
+    return Rule(lambda values: set(values) <= set(choices), lambda _: wanted, f"a list of {listed}")
+
+
 Count = Annotated[int, within(1)]
 OptionalCount = Annotated[int | None, within(1)]
 Natural = Annotated[int, within(0)]

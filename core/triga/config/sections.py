@@ -7,17 +7,35 @@ from typing import Annotated, Any
 
 from omegaconf import MISSING
 
-from triga.config.schema import Count, Fraction, Natural, NonNegative, OptionalCount, Positive, above, one_of, within
+from triga.config.schema import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    OptionalCount,
+    Positive,
+    above,
+    one_of,
+    some_of,
+    within,
+)
+from triga_envs.errors import refuse_unless_allowed
 
 ROLES = ("trainer", "engine", "env")
 ALL_ROLES = (*ROLES, "teacher")
 """Every run has the `ROLES`. Only one with `teacher.path` has a teacher."""
 
+ALLOWANCES = (
+    *("names", "units", "turned_frames", "squash", "unsteered", "unused_weights"),
+    *("instructions", "other_task", "stateful_wrappers", "edited_files", "cached_data"),
+    *("doubtful_data", "long_eval_prompts", "train_on_eval"),
+)
+
 
 @dataclass
 class RunConfig:
     dir: str | None = None
-    """The run's folder. Repeating a command with the same folder resumes the run. Unset, a new folder is made under
+    """The run's folder. Giving a run's folder on the command line resumes it. Unset, a new folder is made under
     runs/."""
     steps: Natural = 100
     """The number of training steps. Each step collects a batch and trains on it. It can be raised on resume."""
@@ -57,6 +75,12 @@ class RunConfig:
     timeout_s: Positive = 3600.0
     """The seconds that a worker may spend in one call, such as a start, an update or a reward, before it counts as
     hung."""
+    allow: Annotated[list[str], some_of(*ALLOWANCES)] = field(default_factory=list)
+    """What to go on with, although it usually gives a wrong result. Each refusal says which word allows it."""
+
+    def refuse_unless(self, allowance: str, reason: str) -> None:
+        """Raise a `UserError` with this reason, unless `run.allow` says that it is meant."""
+        refuse_unless_allowed(allowance, self.allow, reason)
 
 
 @dataclass
@@ -176,7 +200,8 @@ class OptimConfig:
     decay: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
     """How the learning rate falls after it has risen."""
     decay_steps: OptionalCount = None
-    """The step at which the learning rate has finished decaying. Unset, it is `run.steps`."""
+    """The step at which the learning rate has finished decaying. Unset, it is the `run.steps` that the run began
+    with."""
     final_lr_fraction: Fraction = 0.1
     """The share of the learning rate that is left when its decay ends."""
     critic_only_steps: Natural = 0

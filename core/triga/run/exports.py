@@ -1,19 +1,18 @@
 """An export: a trained policy in its own family's layout, and `triga.json`, which says how to run it."""
 
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from triga.run import files
+from triga.run import files, migrations
 from triga_envs import Spec, UserError
 from triga_envs.actions import ActionRange
 
-FORMAT = 2
+FORMAT = 3
 CARD = "triga.json"
 
 _STORED_FIELDS = ("shapes", "action_shape", "chunk", "choices", "upside_down")
+_STORED_ABOUT = ("controller", "cameras")
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def spec_to_json(spec: Spec) -> dict[str, Any]:
         **{name: getattr(spec, name) for name in _STORED_FIELDS},
         "action_ranges": ranges,
         **names,
-        **({"controller": spec.about["controller"]} if "controller" in spec.about else {}),
+        **{key: spec.about[key] for key in _STORED_ABOUT if key in spec.about},
     }
 
 
@@ -33,9 +32,9 @@ def spec_from_json(stored_spec: Mapping[str, Any]) -> Spec:
     shapes = {name: tuple(shape) for name, shape in stored_spec["shapes"].items()}
     sizes = (shapes, tuple(stored_spec["action_shape"]), stored_spec["chunk"])
     rest = {"choices": tuple(stored_spec["choices"]), "upside_down": stored_spec["upside_down"]}
-    rest |= {key: tuple(stored_spec.get(key, ())) for key in ("state_names", "action_names")}
-    rest["about"] = {"controller": stored_spec["controller"]} if "controller" in stored_spec else {}
-    stored = stored_spec.get("action_ranges")  # Format 1 has none.
+    rest |= {key: tuple(stored_spec[key]) for key in ("state_names", "action_names")}
+    rest["about"] = {key: stored_spec[key] for key in _STORED_ABOUT if key in stored_spec}
+    stored = stored_spec["action_ranges"]
     ranges = None if stored is None else tuple(ActionRange(**each) for each in stored)
     return Spec([stored_spec["task"]], range(1), range(0), 0, *sizes, **rest, action_ranges=ranges)
 
@@ -44,7 +43,7 @@ def read_card(folder: Path) -> dict[str, Any] | None:
     """Read an export's `triga.json`. Return None if the folder is not an export."""
     if not (folder / CARD).exists():
         return None
-    card = files.read_versioned(folder / CARD, FORMAT)
+    card = migrations.export(files.read_versioned(folder / CARD, FORMAT))
     if missing := [key for key in ("policy", "spec") if not isinstance(card.get(key), dict)]:
         raise UserError(f"{folder / CARD} is damaged: it has no {missing[0]}.")
     return card
@@ -57,23 +56,3 @@ def read_spec(folder: Path) -> Spec | None:
 
 def write_card(folder: Path, **contents: Any) -> None:
     files.write_atomically(folder / CARD, files.to_json({"format": FORMAT, **contents}, indent=1) + "\n")
-
-
-@contextmanager
-def writing(destination: Path) -> Iterator[Path]:
-    """Give a folder to fill. It gets its name only once it is whole, and never replaces anything."""
-    final = destination.expanduser().resolve()
-    if final.exists() and (not final.is_dir() or any(final.iterdir())):
-        raise UserError(f"--to {destination} is there already. Name a new folder, or an empty one.")
-    partial = final.with_name(f".{final.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-    except OSError as error:
-        raise UserError(f"--to {destination} cannot be made: {error.strerror}.") from None
-    try:
-        with files.writing(destination):
-            yield partial
-            partial.replace(final)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

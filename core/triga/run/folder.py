@@ -4,22 +4,24 @@ import fcntl
 import itertools
 import json
 import logging
-import os
 import re
+import secrets
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
-from triga.run import files, scores
+from triga.config import recipes
+from triga.run import claims, files, migrations, scores
 from triga_envs import UserError
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
-CHECKPOINT_FORMAT = 2
+FORMAT = 3
+CHECKPOINT_FORMAT = 3
 EVALUATION_FORMAT = 1
 
 TRAINING_SAMPLES = "train"
@@ -30,13 +32,12 @@ Step = int | Literal["best"] | None
 
 _OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "eval", "episodes", "trace.json", "report.html")
 _STATE = "state.json"
+_COPY_MARK = ".copied_by_triga"
 
 
 def new_path(recipe: str) -> Path:
-    """Return a path under runs/ that no run has."""
-    stem = f"runs/{Path(recipe).stem}_{time.strftime('%Y%m%d_%H%M%S')}"
-    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-    return next(Path(name) for name in names if not Path(name).exists())
+    """Return a path under runs/ that no run has, not even one that starts in the same second."""
+    return Path(f"runs/{Path(recipe).stem}_{time.strftime('%Y%m%d_%H%M%S')}_{secrets.token_hex(3)}")
 
 
 def _by_step(folder: Path) -> dict[int, Path]:
@@ -50,11 +51,27 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
-    return files.read_versioned(checkpoint / _STATE, CHECKPOINT_FORMAT)
+    return migrations.checkpoint(files.read_versioned(checkpoint / _STATE, CHECKPOINT_FORMAT))
 
 
 def write_state(checkpoint: Path, **state: Any) -> None:
-    files.write_atomically(checkpoint / _STATE, files.to_json({"format": CHECKPOINT_FORMAT, **state}) + "\n")
+    """Write a checkpoint's last file, which lists the others."""
+    contents = {"format": CHECKPOINT_FORMAT, **state, "files": _files_in(checkpoint)}
+    files.write_atomically(checkpoint / _STATE, files.to_json(contents) + "\n")
+
+
+def _files_in(checkpoint: Path) -> list[str]:
+    found = (path for path in checkpoint.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(str(path.relative_to(checkpoint)) for path in found if path != checkpoint / _STATE)
+
+
+def _is_all_trigas(checkpoint: Path) -> bool:
+    """Whether a checkpoint's folder holds nothing but the files that it lists."""
+    try:
+        listed = read_state(checkpoint)["files"]
+    except UserError:
+        return False
+    return all(any(fnmatchcase(name, pattern) for pattern in listed) for name in _files_in(checkpoint))
 
 
 class RunFolder:
@@ -70,24 +87,8 @@ class RunFolder:
         self._metrics = self.path / "metrics.jsonl"
         self._identity = self.path / "run.json"
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Hold the folder against other processes. Folders made for it are removed again if nothing is written."""
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise UserError(f"run.dir={self.path} cannot be used as a folder: {error.strerror}.") from None
-        try:
-            if not _lock(descriptor, fcntl.LOCK_EX):
-                raise UserError(f"another process is training in {self.path}. Choose another run.dir.")
-            yield
-        finally:
-            with suppress(OSError):
-                for folder in made:
-                    folder.rmdir()
-            os.close(descriptor)
+    def claim(self) -> AbstractContextManager[None]:
+        return claims.claim(self.path, f"run.dir={self.path}")
 
     def is_run(self) -> bool:
         return self._identity.exists()
@@ -105,14 +106,33 @@ class RunFolder:
         """Whether it is a run that got as far as a line of metrics or a checkpoint."""
         return self.is_run() and self.config_file.exists() and (self._metrics.exists() or self.latest() is not None)
 
-    def check_vacant(self) -> None:
-        """Refuse to overwrite files that are not a run's."""
-        if taken := [name for name in _OWN_NAMES if (self.path / name).exists()]:
+    def is_finished(self, steps: int) -> bool:
+        return self.latest() == steps and not self.awaits_evaluation()
+
+    def check_vacant(self, names: Iterable[str] = _OWN_NAMES) -> None:
+        """Refuse a folder that is not a run's, if it has something under a name that is about to be written."""
+        if taken := [name for name in names if (self.path / name).exists()]:
             raise UserError(f"{self.path} is not a Triga run, but holds {taken[0]}. Choose another run.dir.")
+
+    @contextmanager
+    def writing_initial(self) -> Iterator[Path]:
+        """Give a folder to fill, which becomes `initial`. It replaces only one that an earlier start has left."""
+        if (self.initial / _COPY_MARK).exists():
+            shutil.rmtree(self.initial)
+        self.check_vacant([self.initial.name])
+        with claims.new_folder(self.initial) as partial:
+            yield partial
+            (partial / _COPY_MARK).touch()
 
     def identity(self) -> dict[str, Any]:
         """Read `run.json`."""
-        return files.read_versioned(self._identity, FORMAT)
+        return migrations.run(files.read_versioned(self._identity, FORMAT), self.recipe)
+
+    def recipe(self, *, migrated: bool = True) -> dict[str, Any]:
+        """Read `config.yaml`."""
+        contents = recipes.read(str(self.config_file))
+        version = files.read_versioned(self._identity, FORMAT)["format"]
+        return migrations.config(contents, version) if migrated else contents
 
     def write_identity(self, **contents: Any) -> None:
         files.write_atomically(self._identity, files.to_json({"format": FORMAT, **contents}, indent=1) + "\n")
@@ -127,7 +147,7 @@ class RunFolder:
         by_step = (_by_step(parent).items() for parent in parents)
         later_files = [path for at, path in itertools.chain(*by_step) if at > last]
         with files.writing(self.path):
-            for unfinished in self.checkpoints.glob(".step_*"):
+            for unfinished in (*self.checkpoints.glob(".step_*.partial"), *self.checkpoints.glob(".step_*.old")):
                 shutil.rmtree(unfinished)
             if later_lines or later_files:
                 candidates = (self.path / "superseded" / str(number) for number in itertools.count(1))
@@ -173,6 +193,11 @@ class RunFolder:
         """Return the names of the sets that have been evaluated."""
         return sorted(path.name for path in self.path.glob("eval/*/"))
 
+    def is_held_out(self, eval_set: str = "") -> bool:
+        """Whether the newest evaluation of this set, or of the run's own, ran from starts that training never saw."""
+        reports = (files.read_versioned(file, EVALUATION_FORMAT) for file in self.evaluations(eval_set)[-1:])
+        return all(report["protocol"].get("held_out", True) for report in reports)
+
     def later_evaluations(self) -> list[Path]:
         """Return the files that `triga eval` has written, the oldest first."""
         return sorted(self.path.glob("eval/**/step_*_*.json"), key=lambda path: path.stat().st_mtime)
@@ -184,7 +209,7 @@ class RunFolder:
     def awaits_evaluation(self) -> bool:
         """Whether the run was stopped between its newest checkpoint's update and that step's evaluation."""
         latest = self.latest()
-        if latest is None or not read_state(self.checkpoint(latest)).get("evaluation_due"):
+        if latest is None or not read_state(self.checkpoint(latest))["evaluation_due"]:
             return False
         return not any(line["step"] == latest and scores.evaluated(line) for line in self.metrics())
 
@@ -265,12 +290,15 @@ class RunFolder:
     def remove_old_checkpoints(self, keep: int, best: int | None = None) -> None:
         """Remove all checkpoints but the newest `keep`, and that of the step `best`.
 
-        One that is being read stays until a later call, as does one that cannot be removed.
+        One that is being read stays until a later call, as does one that cannot be removed. One that holds a file of
+        the user's stays whole.
         """
         for old in (self.checkpoint(step) for step in self.saved_steps()[:-keep] if step != best):
             with suppress(OSError):
+                if not _is_all_trigas(old):
+                    continue
                 with (old / _STATE).open("ab") as state:
-                    if not _lock(state.fileno(), fcntl.LOCK_EX):
+                    if not claims.lock(state.fileno()):
                         continue
                     hidden = old.rename(old.with_name(f".{old.name}.old"))
                 shutil.rmtree(hidden)
@@ -278,14 +306,3 @@ class RunFolder:
 
 def _json_lines(lines: list[dict[str, Any]]) -> str:
     return "".join(files.to_json(line) + "\n" for line in lines)
-
-
-def _lock(descriptor: int, kind: int) -> bool:
-    """Return False if another process holds the lock."""
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # a network file system without locks
-    return True

@@ -1,11 +1,11 @@
 """What a person watching a run sees. All of it goes to stderr."""
 
+import shlex
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -29,7 +29,7 @@ def resume_hint(folder: RunFolder) -> str:
     """Say what a run that ended early has saved, and how to go on."""
     if folder.latest() is None:
         return "No step is saved."
-    return f"Saved step {folder.latest()}. To go on, repeat with run.dir={folder.path}"
+    return f"Saved step {folder.latest()}. To go on: triga train {shlex.quote(str(folder.config_file))}"
 
 
 class Display:
@@ -126,21 +126,28 @@ def show_evaluation(report: dict[str, Any]) -> None:
         say(f"Episodes ended by a value that is not a finite number: {bad}. Each counts as it stood then.")
 
 
-def summarize(lines: Sequence[dict[str, Any]], folder: Path) -> None:
+def summarize(folder: RunFolder) -> None:
     """Print the success before and after a run, and where its files are."""
+    lines = folder.metrics()
     evaluated = [line for line in lines if scores.evaluated(line)]
     figures = [("Training success", "success", ".1%"), ("Training return", "reward", ".3g")]
     if evaluated:
-        figures = [("Held-out success", "eval/success", ".1%"), ("Held-out return", "eval/return", ".3g")]
+        figures = [(_label(folder, "success"), "eval/success", ".1%"), (_label(folder, "return"), "eval/return", ".3g")]
         figures.append(("Held-out loss", "eval/loss", ".3g"))
         figures.append(("Held-out KL to the teacher", "eval/teacher_kl", ".3g"))
         named = scores.named(evaluated[-1])
         if len(named) > _MOST_IN_A_SUMMARY:  # The report has each of the tasks.
             named = scores.sets(evaluated[-1])
-        figures += [(f"Held-out success on {name}", f"eval/{name}/success", ".1%") for name in named]
+        figures += [(_label(folder, f"success on {name}", name), f"eval/{name}/success", ".1%") for name in named]
     for label, key, form in figures:
         measured = [line for line in lines if line.get(key) is not None]
         if ends := measured[:1] + measured[1:][-1:]:
             say(f"{label}: " + ", ".join(f"{line[key]:{form}} at step {line['step']}" for line in ends) + ".")
-    names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.glob("[!.]*"))
-    say(f"Files are in {folder}: {', '.join(names)}")
+    names = sorted(f"{path.name}/" if path.is_dir() else path.name for path in folder.path.glob("[!.]*"))
+    say(f"Files are in {folder.path}: {', '.join(names)}")
+
+
+def _label(folder: RunFolder, figure: str, name: str = "") -> str:
+    if folder.is_held_out(name if name in folder.eval_sets() else ""):
+        return f"Held-out {figure}"
+    return f"Evaluated {figure}, from starts that training also sees"

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
 from typing import Any
 
 from triga.config import Config
@@ -43,7 +42,7 @@ def _wandb(config: Config, folder: RunFolder) -> Iterator[Tracker]:
             id=folder.identity()["id"],
             resume="allow",
             dir=folder.path,
-            config=asdict(config),
+            config=config.as_written(),
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:

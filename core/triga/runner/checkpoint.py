@@ -110,7 +110,7 @@ async def restore(runtime: Runtime, folder: Path, total_slots: int) -> Position:
         indices = range(len(runtime.collectors))
         await asyncio.gather(*(runtime.on_collector(index, Collector.restore, slots, history) for index in indices))
     await runtime.publish(state["step"])
-    return Position(state["step"], Cursor(state["issued"], tuple(state.get("open_groups", ()))))
+    return Position(state["step"], Cursor(state["issued"], tuple(state["open_groups"])))
 
 
 def _fresh_slots(slots: Columns, total_slots: int) -> Columns:
@@ -124,7 +124,7 @@ def _fresh_slots(slots: Columns, total_slots: int) -> Columns:
 
 def spec(folder: Path) -> Spec | None:
     """Return the outline of the environment that the policy was built for, if the checkpoint has one."""
-    stored_spec = read_state(folder).get("spec")
+    stored_spec = read_state(folder)["spec"]
     return exports.spec_from_json(stored_spec) if stored_spec else None
 
 

@@ -148,4 +148,7 @@ def _protocol(config: Config, spec: Spec, count: int) -> dict[str, Any]:
     if truncation := config.eval_truncation:
         changed = {key: value for key, value in vars(truncation).items() if value != getattr(Truncation(), key)}
         departures += [f"eval.{key}={value}" for key, value in changed.items()]
-    return {"name": protocol.name, "departures": departures, "chunk": spec.chunk, **config.env_settings}
+    if not spec.held_out:
+        departures.append("starts that training also sees, so it is not held out")
+    settings = {"held_out": spec.held_out, "chunk": spec.chunk, **config.env_settings}
+    return {"name": protocol.name, "departures": departures, **settings}

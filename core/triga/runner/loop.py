@@ -18,7 +18,7 @@ from triga.bad_values import BadValueLog, Diverged, Flaw
 from triga.batch import EpisodeTable
 from triga.config import Config
 from triga.rollout.schedule import training_episodes
-from triga.run import exports, progress, scores
+from triga.run import progress, scores
 from triga.run.files import DiskFull
 from triga.run.folder import RunFolder
 from triga.runner import collection, evaluation
@@ -27,7 +27,6 @@ from triga.runner.collection import Rollout
 from triga.runner.outputs import Outputs
 from triga.runner.pipeline import OrderedPipeline, Pipeline
 from triga.runner.streaming import StreamingPipeline
-from triga.runtime import transfer
 from triga.runtime.stopping import Watchdog, protected_task
 from triga.runtime.workers import Runtime
 from triga.seeds import Stream
@@ -111,8 +110,6 @@ class Runner:
 
     async def _step_zero(self) -> None:
         """Warm up, and evaluate the policy before any RL."""
-        if self._config.run.init_from and (source := exports.read_spec(self._folder.initial)):
-            transfer.warn_of_differences(source, self._runtime.spec)
         await self._start_critic()
         await self._runtime.publish(0)
         self._unlogged = await self._warm_up()
@@ -307,15 +304,14 @@ class Runner:
             self._log()
         try:
             async with asyncio.timeout(self._config.run.silence_s):
-                extra_updates = await runtime.on_trainers_without_waking(_unfinished_updates)
+                if (begun := await runtime.on_trainers_without_waking(_begun_step)) > finished.step:
+                    raise RunError(f"the weights hold a part of step {begun}")
                 if not self._config.trainer.can_save_while_offloaded:
                     await runtime.wake_trainers()
         except TimeoutError:
             raise RunError("a rank of the trainer is waiting for a worker that has failed") from None
         await self._saver.start(finished)
         await self._saver.finish()
-        if extra_updates:
-            log.warning(f"step {finished.step} is saved with the first {extra_updates} of the next step's updates.")
 
     def _rescue(self) -> str:
         """Save from the watchdog's thread, while the main one is stuck."""
@@ -331,5 +327,5 @@ class Runner:
         metrics[f"time/{phase}"] = round(time.perf_counter() - started, 4)
 
 
-def _unfinished_updates(trainer: Trainer) -> int:
-    return trainer.unfinished_updates
+def _begun_step(trainer: Trainer) -> int:
+    return trainer.begun_step

@@ -5,13 +5,17 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from triga.config import Config
 from triga.run import progress, resume
+from triga.run.choices import Choices
 from triga.run.folder import RunFolder
+from triga.run.inputs import Change
 from triga.runner import checkpoint
 from triga.runner.loop import Runner
 from triga.runner.outputs import Outputs
+from triga.runtime import transfer
 from triga.runtime.stopping import Watchdog
 from triga.runtime.workers import Launcher, Runtime
 from triga.training.memory.fit import MemoryFit
@@ -23,9 +27,9 @@ from triga_envs.errors import Fault, OutOfMemory, RunError, Stopped, UserError
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, folder: RunFolder, launch: Launcher) -> None:
+def train(config: Config, recipe: str, choices: Choices, folder: RunFolder, launch: Launcher) -> None:
     """Start or resume the run in `folder`, which the caller has claimed. An early end says how to go on."""
-    supervisor = _Supervisor(config, folder, launch)
+    supervisor = _Supervisor(config, recipe, choices, folder, launch)
     try:
         supervisor.run()
     except (RunError, UserError, Stopped) as error:
@@ -53,11 +57,16 @@ def _heap_frozen() -> Iterator[None]:
 
 
 class _Supervisor:
-    def __init__(self, config: Config, folder: RunFolder, launch: Launcher) -> None:
-        self._config, self._folder, self._launch = config, folder, launch
+    def __init__(self, config: Config, recipe: str, choices: Choices, folder: RunFolder, launch: Launcher) -> None:
+        self._settings, self._recipe, self._choices = config, recipe, choices
+        self._folder, self._launch = folder, launch
         self._fits: list[MemoryFit] = []
         """What each start-up trial has chosen."""
         self.began = False
+
+    @property
+    def _config(self) -> Config:
+        return self._choices.applied_to(self._settings)
 
     def run(self) -> None:
         """Train, and restart after each fault until `run.max_restarts` are spent.
@@ -87,9 +96,9 @@ class _Supervisor:
     def _use_less_memory(self) -> None:
         trainer, fit = self._config.trainer, self._fits[-1] if self._fits else None
         tokens = fit.microbatch_tokens if fit and trainer.microbatch_tokens is None else trainer.planned_tokens
-        trainer.microbatch_tokens = max(1, tokens // 2)
-        if fit and fit.recomputed_layers:
-            trainer.gradient_checkpointing = True  # or the next trial would spend what was saved on activations
+        self._choices = replace(self._choices, microbatch_tokens=max(1, tokens // 2))
+        if fit and fit.recomputed_layers:  # Otherwise the next trial would spend what was saved on activations.
+            self._choices = replace(self._choices, gradient_checkpointing=True)
 
     async def _attempt(self, watchdog: Watchdog) -> None:
         config, folder, latest = self._config, self._folder, self._folder.latest()
@@ -99,14 +108,22 @@ class _Supervisor:
                 trainers, engines = await runtime.usage()  # before anything is compiled
                 await self._fit_memory(runtime)
                 # Only now is a model from a hub sure to be here. The folder is not changed until its checkpoint fits.
-                changes = await asyncio.to_thread(resume.check, config, folder)
+                changes = await asyncio.to_thread(resume.check, self._settings, folder)
                 resumed = None if latest is None else await self._restore(runtime, latest, changes)
+                self._check_fit(runtime, latest)
                 progress.say(f"Training in run.dir={folder.path}{'' if latest is None else f', from step {latest}'}")
-                await asyncio.to_thread(resume.begin, config, folder, changes)
+                await asyncio.to_thread(resume.begin, self._settings, folder, self._recipe, changes, self._choices)
                 self.began = True
                 with Outputs(config, folder, runtime.monitor, display) as outputs:
                     meter = perf.Meter([*trainers, *engines])
                     await Runner(config, folder, runtime, outputs, meter, watchdog).run(resumed)
+
+    def _check_fit(self, runtime: Runtime, latest: int | None) -> None:
+        """Refuse an environment that means other things by its numbers than the one that the weights come from."""
+        saved = None if latest is None else self._folder.checkpoint(latest)
+        trained_on = checkpoint.spec(saved) if saved else transfer.source_spec(self._settings)
+        if trained_on:
+            transfer.check(trained_on, runtime.spec, self._settings)
 
     async def _fit_memory(self, runtime: Runtime) -> None:
         # After a restart with smaller micro-batches, what they save must stay free.
@@ -122,7 +139,7 @@ class _Supervisor:
                 "recomputed."
             )
 
-    async def _restore(self, runtime: Runtime, step: int, changes: list[resume.Change]) -> checkpoint.Position:
+    async def _restore(self, runtime: Runtime, step: int, changes: list[Change]) -> checkpoint.Position:
         try:
             return await checkpoint.restore(runtime, self._folder.checkpoint(step), self._config.slots)
         except ShapeMismatch as mismatch:
@@ -131,5 +148,5 @@ class _Supervisor:
             listed = "".join(f"\n  {change}" for change in changes[:8])
             raise UserError(
                 f"{self._folder.path} holds a different run: {mismatch} What has changed:{listed}\n"
-                "Repeat its command, or choose another run.dir."
+                "Leave those out, or choose another run.dir."
             ) from None

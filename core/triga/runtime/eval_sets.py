@@ -28,7 +28,10 @@ async def start_all(config: Config, spec: Spec, engine: Worker[Engine], start: S
                 raise UserError(f"a task or a data source has that name, and eval/{name}/ is its own. Choose another.")
             shared = eval_sets.shares_environment(config, own)
             eval_set = EvalSet(name, own, spec) if shared else EvalSet(name, own, *await start(name, own))
-            _check(spec, eval_set.spec, await engine.call(_reads))
+            if not eval_set.spec.eval:
+                raise UserError("its environment has no held-out tasks.")
+            transfer.check_sizes(spec, eval_set.spec, await engine.call(transfer.reads))
+            transfer.check(spec, eval_set.spec, config)
         except UserError as error:
             raise UserError(f"eval.sets.{name}: {error}") from None
         started.append(eval_set)
@@ -45,28 +48,3 @@ async def start_env(
     env = await builders.env(config).start(resources)
     stack.push_async_callback(env.close)
     return (env if env.spec.upside_down == trained_on.upside_down else Rotated(env)), slots
-
-
-def _reads(engine: Engine) -> Sequence[str] | None:
-    return getattr(engine, "reads", None)
-
-
-def _check(trained_on: Spec, offered: Spec, reads: Sequence[str] | None) -> None:
-    if not offered.eval:
-        raise UserError("its environment has no held-out tasks.")
-    for key in reads or [key for key in trained_on.shapes if key in offered.shapes]:
-        if key not in offered.shapes:
-            raise UserError(f"the policy reads `{key}`, but {offered.tasks[0]} gives only {list(offered.shapes)}.")
-        if not key.endswith("image") and offered.shapes[key] != trained_on.shapes[key]:
-            sizes = f"{list(trained_on.shapes[key])}, but {offered.tasks[0]} gives {list(offered.shapes[key])}"
-            raise UserError(f"the policy reads a `{key}` of {sizes}.")
-    given, taken = ([spec.chunk, *spec.action_shape] for spec in (trained_on, offered))
-    if given != taken:
-        raise UserError(f"the policy gives chunks of {given}, but {offered.tasks[0]} takes {taken}.")
-    if any(trained_on.choices + offered.choices) and trained_on.choices != offered.choices:
-        raise UserError(
-            f"the policy's actions are not the choices, {list(offered.choices)}, that {offered.tasks[0]} has."
-        )
-    if reason := transfer.misread_actions(trained_on, offered):
-        raise UserError(reason)
-    transfer.warn_of_renamed_numbers(trained_on, offered)

@@ -95,7 +95,7 @@ def build_teacher(config: Config, spec: Spec, compute: Compute) -> TeacherEngine
         if weights:
             load_trained(policy, weights)
     if trained_on := exports.read_spec(Path(str(config.teacher.path)).expanduser()):
-        transfer.warn_of_differences(trained_on, spec)
+        transfer.check(trained_on, spec, own)
     return TeacherEngine(own.engine, policy.requires_grad_(False), compute, config.teacher.microbatch_tokens)
 
 

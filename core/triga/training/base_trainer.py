@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from triga import bad_values, seeds
 from triga.batch import Batch
 from triga.config import Config
-from triga.device import Compute, out_of_memory, upload
+from triga.device import Compute, upload
 from triga.policy import Policy
 from triga.ragged import Columns, segment_elements, segment_sum
 from triga.stored_inputs import StoredInputs
@@ -27,7 +27,7 @@ from triga.training.memory.trial import MemoryTrial
 from triga.training.optimizer import lr_scale
 from triga.training.protocol import StepResult
 from triga_envs import Spec, UserError
-from triga_envs.errors import OutOfMemory, first_line
+from triga_envs.errors import OutOfMemory, first_line, is_out_of_memory
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def catch_oom() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise OutOfMemory(
             f"the trainer ran out of memory: {first_line(error)[:200]}\nIt needs less with a lower "
@@ -89,7 +89,7 @@ class BaseTrainer(ABC):
         self._step = CurrentStep()
         self.saving: Future[None] = Future()
         self.saving.set_result(None)
-        self.unfinished_updates = 0
+        self.begun_step = 0
 
     @abstractmethod
     def _run(self, microbatches: Microbatches, *, reference: bool = False) -> None:
@@ -174,7 +174,10 @@ class BaseTrainer(ABC):
         optim = self._config.optim
         scale = lr_scale(optim, step, self._config.run.steps)
         self._step = CurrentStep(step, scale)
+        if self.algorithm.state():  # It may change that at any time.
+            self.begun_step = step
         own_metrics = self.algorithm.train_step(batch, step)
+        self.begun_step = step
         far_episodes = self._update_statistics(batch)
 
         updates = self._step.updates
@@ -189,7 +192,6 @@ class BaseTrainer(ABC):
         return StepResult(metrics, outliers, far_episodes, skipped / max(1, len(updates)), float(flops))
 
     def _finish_step(self) -> None:
-        self.unfinished_updates = 0
         if self.algorithm.buffer is not None:
             self.algorithm.buffer.commit()
 
@@ -330,6 +332,7 @@ class BaseTrainer(ABC):
             terms = self._backward(loader, decisions, loss_fn, key)
             if check:
                 check(terms)
+            self.begun_step = self._step.number
             norm = self._apply(self.lr_scale, critic_only=critic_only)
             if not self._overflowed(norm):
                 break
@@ -342,7 +345,6 @@ class BaseTrainer(ABC):
 
     def _note_update(self, terms: Terms, norm: Tensor) -> None:
         self._step.updates.append(UpdateStats(terms, norm))
-        self.unfinished_updates = len(self._step.updates)
 
     def _backward(self, loader: MicrobatchLoader, decisions: Tensor, loss_fn: LossFn, key: Tensor) -> Terms:
         """Accumulate this rank's share of an update's gradient, and return its share of the terms."""

@@ -32,8 +32,8 @@ class Trainer(Protocol):
 
     saving: Future[None]
     """It is done once the files of the last `start_saving` are on disk."""
-    unfinished_updates: int
-    """The updates that the weights hold of a step that an error or a stop has cut short."""
+    begun_step: int
+    """The newest step that has begun to change what a checkpoint would hold."""
 
     def memory_dry_run(self, spec: Spec, reserved_bytes: float = 0, *, uses_spare: bool = True) -> MemoryFit:
         """Choose the largest micro-batch, leaving `reserved_bytes` of a GPU free, and try it. No weight changes.

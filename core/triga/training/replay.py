@@ -24,11 +24,12 @@ _LONGEST_ROW = 512
 class ReplayBuffer:
     """Rows are numbered in the order of their arrival, and never change. It holds those from `start` up to `stop`.
 
-    Its memory is reserved at the first `append`, and the system provides it only as it is filled. `extra_row_bytes` is
-    what its owner keeps elsewhere for each row, which counts against the limit too.
+    Its memory doubles as it fills, up to the limit. `extra_row_bytes` is what its owner keeps elsewhere for each row,
+    which counts against the limit too.
 
-    A checkpoint has a file for each segment: the rows that arrived between two saves. Those that an earlier checkpoint
-    has too are hard links, so a save writes only the new rows, and yet no checkpoint depends on another.
+    A checkpoint has a file for each segment of rows. Those that an earlier checkpoint has too are hard links, so a save
+    writes little but the new rows, and yet no checkpoint depends on another. The new rows take in the segments before
+    them that are no larger, which keeps the files to about the logarithm of the saves.
     """
 
     def __init__(self, limit_gb: float, extra_row_bytes: int = 0) -> None:
@@ -78,6 +79,14 @@ class ReplayBuffer:
         """Return the numbers of `count` rows, drawn evenly and with replacement."""
         return torch.randint(self.start, self.stop, (count,), generator=generator)
 
+    def with_room(self, column: Tensor, stop: int) -> Tensor:
+        """Return a column that has a place for every row up to `stop`: this one, or a longer copy."""
+        if len(column) >= min(stop, self.capacity):
+            return column
+        longer = column.new_empty(min(2 * stop, self.capacity), *column.shape[1:])
+        longer[: len(column)] = column
+        return longer
+
     def commit(self) -> None:
         """Count the rows so far as part of a finished step. A later step's are collected again after a resume."""
         self._committed = self.stop
@@ -87,12 +96,15 @@ class ReplayBuffer:
         with files.writing(folder):
             folder.mkdir(exist_ok=True)
         earlier = sorted(checkpoint.parent.glob(f"step_*/{_FOLDER}"))
-        saved_up_to = self._segments[-1][1] if self._segments else 0
+        kept = [(start, stop) for start, stop in self._segments if stop > self.start]
+        first_new = kept[-1][1] if kept else self.start
+        while kept and self._committed - first_new >= kept[-1][1] - kept[-1][0]:
+            first_new = kept.pop()[0]
         segments = []
-        for start, stop in (*self._segments, (saved_up_to, self._committed)):
+        for start, stop in (*kept, (first_new, self._committed)):
             if stop <= max(start, self.start):
                 continue
-            if start >= saved_up_to or not _link(_file_name(start, stop), earlier, folder):
+            if start >= first_new or not _link(_file_name(start, stop), earlier, folder):
                 start = max(start, self.start)
                 self._save_segment(folder / _file_name(start, stop), start, stop)
             segments.append((start, stop))
@@ -120,7 +132,7 @@ class ReplayBuffer:
         if not self._columns:
             self._row_bytes = self._extra_row_bytes + sum(column[0].nbytes for column in rows.values())
             self.capacity = max(1, int(self._limit_gb * 1e9 // self._row_bytes))
-            self._columns = {name: column.new_empty(self.capacity, *column.shape[1:]) for name, column in rows.items()}
+            self._columns = {name: column.new_empty(0, *column.shape[1:]) for name, column in rows.items()}
         held, given = (
             {name: list(column.shape[1:]) for name, column in each.items()} for each in (self._columns, rows)
         )
@@ -131,6 +143,7 @@ class ReplayBuffer:
         places = torch.arange(self.stop, self.stop + size(rows)) % self.capacity
         self.start = max(self.start, self.stop + size(rows) - self.capacity)
         for name, column in rows.items():
+            self._columns[name] = self.with_room(self._columns[name], self.stop + size(rows))
             self._columns[name][places] = column
         self.stop += size(rows)
 

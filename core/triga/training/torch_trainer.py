@@ -1,6 +1,5 @@
 """The torch trainer: plain on one device, and under FSDP2 on several."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -27,9 +26,7 @@ from triga.training.protocol import StepResult
 from triga.training.reference import Reference
 from triga.tuning.blocks import recompute_first
 from triga.weights import Bucket, assign, buckets
-from triga_envs import RunError
-
-log = logging.getLogger(__name__)
+from triga_envs import RunError, UserError
 
 _WARMUP_SCHEDULE: dict[str, Any] = {
     "warmup_steps": 0,
@@ -159,9 +156,9 @@ class TorchTrainer(BaseTrainer):
             store.fill(self._reference_tensors, store.load(folder, "reference"))
             self._saves_reference = True
         elif self._saves_reference:
-            store.fill(self._reference_tensors, store.load(folder, "policy"))
-            log.warning(
-                f"the policy after the warm-up was not kept, so the KL reference is the policy of {folder.name}."
+            raise UserError(
+                f"{folder} does not have the policy as it was after the warm-up, which a KL penalty refers to. To "
+                f"refer to this checkpoint instead, start a run with run.init_from={folder} and warmup.episodes=0."
             )
 
     def _models(self) -> dict[str, dict[str, Tensor]]:
@@ -184,6 +181,7 @@ class TorchTrainer(BaseTrainer):
         return MicrobatchLoader(batch, self.policy, self.compute, self._replica, balance, cache)
 
     def apply_gradients(self, terms: Terms) -> None:
+        self.begun_step = self._step.number
         self._note_update(terms, self._optimizer.step(self.lr_scale))
 
     def _layers(self) -> Sequence[nn.Module]:

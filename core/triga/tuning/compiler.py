@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from triga.device import out_of_memory
-from triga_envs.errors import first_line
+from triga_envs.errors import first_line, is_out_of_memory
 from triga_envs.machine import cache_folder
 
 log = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ class Compiler:
             return caller(self._compile(function))
         except Exception as error:
             inner = getattr(error, "inner_exception", error)  # torch wraps what its back end raised
-            if out_of_memory(inner):
+            if is_out_of_memory(inner):
                 raise inner from None
             cause = f"{type(inner).__name__}: {first_line(inner)[:200]}"
         result = caller(function)  # If this raises too, compiling was not at fault.

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from triga.device import capture_graph, has_graphs, out_of_memory
+from triga.device import capture_graph, has_graphs
 from triga.tuning import perf
 from triga.tuning.compiler import Compiler
-from triga_envs.errors import first_line
+from triga_envs.errors import first_line, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Graphs:
             self._captured[key] = capture_graph(function, pool)
         except RuntimeError as error:
             self._compiler.captures = False
-            cause = "there is no memory for it" if out_of_memory(error) else first_line(error)[:200]
+            cause = "there is no memory for it" if is_out_of_memory(error) else first_line(error)[:200]
             log.warning(f"a CUDA graph could not be captured, so the run goes on without, more slowly ({cause}).")
         else:
             perf.count_capture()

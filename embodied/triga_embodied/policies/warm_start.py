@@ -14,7 +14,7 @@ from triga.training import store
 from triga.weights import assign
 from triga_embodied.config import GaussianConfig
 from triga_embodied.layers import Standardize
-from triga_embodied.misfits import warn_of_fresh_layers, warn_of_new_squash, warn_of_turned_frames
+from triga_embodied.misfits import warn_of_fresh_layers, warn_of_new_squash
 from triga_envs import Spec
 
 _ARCHITECTURE = (
@@ -56,7 +56,11 @@ def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunC
         if isinstance(layer, Standardize):
             layer.is_trained_on = name not in unfit and bool(layer.count)
     if "image" in getattr(policy, "reads", spec.shapes) and card["spec"]["upside_down"] != spec.upside_down:
-        warn_of_turned_frames(spec)
+        run.refuse_unless(
+            "turned_frames",
+            "the weights to start from were trained on frames the other way up than those of "
+            f"{spec.tasks[0]}, and only a published VLA turns its frames.",
+        )
 
 
 def _with_log_std_rows(stored: Mapping[str, Tensor], targets: Mapping[str, Tensor], means: int) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from triga.builders import EnvResources
 from triga.cli import branching, deploy
 from triga.config import Config, recipes
 from triga.config.overrides import typed_keys
-from triga.run import exports, progress, resume
+from triga.run import claims, exports, files, moves, progress, resume
 from triga.run.folder import RunFolder, Step
 from triga.runtime.stopping import handling_signals, stop_at_once
 from triga_embodied.simulators.base import SimulatorConfig
@@ -47,12 +47,13 @@ def record(
         except ModuleNotFoundError as error:
             raise not_installed(f"{error.name}, which writes data sets,", str(error.name)) from None
         ending: BaseException | None = None
-        with exports.writing(Path(to)) as folder:
+        with claims.new_folder(Path(to), irreplaceable=True) as folder:
             with TemporaryDirectory(dir=folder) as scratch:
                 recorder = Recorder(folder, Path(scratch), only_successes=successes)
                 try:
-                    asyncio.run(_run(config, trained, recorder, episodes, expert))
-                except (RunError, KeyboardInterrupt) as error:
+                    with files.writing(Path(to)):
+                        asyncio.run(_run(config, trained, recorder, episodes, expert))
+                except (Exception, KeyboardInterrupt) as error:
                     if not recorder.kept:
                         raise
                     ending = error
@@ -79,6 +80,7 @@ def _open(
         raise UserError(f"{target} is an export, with no task. Use `triga record RECIPE run.init_from={target}`.")
     validate = recipes.validate_environment if expert else recipes.validate
     if not folder.path.is_dir():
+        resume.refuse_run_config(target)
         config, typed = recipes.build(target, overrides), typed_keys(overrides)
         if config.run.init_from and step is None:
             branching.look_at_source(config, None, typed)
@@ -86,17 +88,23 @@ def _open(
             return config, None
         return deploy.load_recipe(target, overrides, step, validate), None
     checkpoint = folder.checkpoint(stack.enter_context(folder.holding(step)))
-    with resume.explaining_relative_paths(folder):
+    with moves.explaining_relative_paths(folder):
         return resume.open_run(folder, overrides, validate), None if expert else checkpoint
 
 
 async def _run(config: Config, trained: Path | None, recorder: "Recorder", episodes: int, expert: bool) -> None:
+    from triga.runner import checkpoint
+    from triga.runtime import transfer
+
     slots = min(config.slots, episodes)
     gpu = config.env.uses_gpu and gpu_count() > 0
     env = await builders.env(config).start(EnvResources(slots, cores=cpu_count(), gpu=gpu, keeps_trajectories=True))
     try:
         if expert and not env.spec.expert:
             raise UserError(f"--expert: {env.spec.tasks[env.spec.task_without_expert]} has no scripted expert.")
+        trained_on = checkpoint.spec(trained) if trained else transfer.source_spec(config)
+        if trained_on and not expert:
+            transfer.check(trained_on, env.spec, config)
         engine = None if expert else deploy.load_engine(config, env.spec, trained)[1]
         recorder.begin(env, slots, engine, config.run.seed, config.eval_temperature)
         while recorder.kept < episodes and recorder.attempts < _ATTEMPTS_FOR_EACH * episodes:

@@ -1,6 +1,7 @@
 """Running episodes, and moving their trajectories into a LeRobot data set."""
 
 import logging
+import os
 from pathlib import Path
 from typing import cast
 
@@ -19,6 +20,8 @@ from triga_envs.adapters.demonstrations.lerobot_writer import LeRobotWriter
 from triga_envs.host.trajectory import Trajectory
 
 log = logging.getLogger("triga.record")
+
+_META_BYTES, _META_BYTES_EACH = 2**18, 2**14
 
 
 class _NoEngine:
@@ -46,6 +49,7 @@ class Recorder:
 
     async def run_more(self, wanted: int) -> None:
         """Run an episode in each slot, and keep those that qualify until there are `wanted` in all."""
+        self._reserve_room(wanted)
         count = self._slots if self._only_successes else min(self._slots, wanted - self.kept)
         numbers = self.attempts + torch.arange(count)
         schedule = training_episodes(self._collector.spec, self._seed, 1, numbers, Stream.RECORD)
@@ -59,8 +63,14 @@ class Recorder:
             if flaw == Flaw.NONE and (success or not self._only_successes):
                 self._writer.add(Trajectory.read(path))
                 self.kept, self.frames = len(self._writer), self._writer.frames
-        for file in self._scratch.iterdir():
+        for file in self._scratch.glob("[0-9]*"):
             file.unlink()
+
+    def _reserve_room(self, wanted: int) -> None:
+        """Hold the room that `finish` needs, so that a full disk costs none of the finished episodes."""
+        episodes = min(wanted, self.kept + self._slots)
+        with (self._scratch / "reserve").open("ab") as reserve:
+            reserve.write(os.urandom(max(0, _META_BYTES + episodes * _META_BYTES_EACH - reserve.tell())))
 
     def finish(self) -> None:
         self._writer.finish()

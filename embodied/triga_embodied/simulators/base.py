@@ -10,6 +10,7 @@ from omegaconf import MISSING
 
 from triga.builders import EnvBuilder, EnvResources
 from triga.config import Config, EnvConfig, EvalProtocol
+from triga.config.base import Slots
 from triga.config.schema import Count, OptionalCount, Positive, one_of, within
 from triga_embodied.simulators.instructions import read_instructions
 from triga_envs import Env, Simulator, Spec, UserError, machine
@@ -28,7 +29,7 @@ SettleSteps = Annotated[int | None, within(0)]
 class SimulatorConfig(EnvConfig):
     id: str = MISSING
     """The id of the task to run."""
-    num_envs: OptionalCount = 8
+    num_envs: Slots = 8
     processes: OptionalCount = None
     """The number of simulator processes in each env worker. Unset, there is one for each of the worker's cores."""
     python: str | None = None
@@ -62,7 +63,7 @@ class SimulatorConfig(EnvConfig):
     texts or LeRobot's tasks file. Unset, the simulator's own wording is used."""
     instructions_hint: str | None = None
     """A text with which a recipe says where its checkpoint's instructions can be found. If it is set, a run without
-    `env.instructions` gets a warning that quotes it."""
+    `env.instructions` is refused with that text."""
 
     identity: ClassVar[tuple[str, ...]] = ("name", "id")
 
@@ -75,9 +76,9 @@ class SimulatorConfig(EnvConfig):
         return True
 
     def validate(self, config: Config) -> Iterator[str]:
-        if self.blank_images and not self.pixels:
+        if self.blank_images and self.pixels is False:
             yield "env.blank_images=true has no image to blank, because env.pixels=false."
-        if self.video == "policy" and not self.pixels:
+        if self.video == "policy" and self.pixels is False:
             yield "env.video=policy has no frames to show, because env.pixels=false."
         if self.early_end == "truncate" and getattr(config.algorithm, "at_time_limit", None) == "zero":
             yield "algorithm.at_time_limit=zero would make env.early_end=truncate terminate. Change one of them."
@@ -86,14 +87,6 @@ class SimulatorConfig(EnvConfig):
                 read_instructions(self.instructions)
             except UserError as error:
                 yield str(error)
-
-    def warnings(self, config: Config) -> Iterator[str]:
-        typed = any(getattr(section, "instruction", None) for section in (self, config.policy))
-        if self.instructions_hint and not self.instructions and not typed:
-            yield (
-                "this recipe's checkpoint was trained on other instructions than the simulator's own, and may do far "
-                f"worse on these. Set env.instructions to {self.instructions_hint}."
-            )
 
     def paths(self) -> dict[str, str | None]:
         return {"env.plugin": getattr(self, "plugin", None), "env.instructions": self.instructions}
@@ -130,6 +123,7 @@ class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
 
     def rules(self) -> Rules:
         settings, protocol = self.settings, self.config.env_settings
+        self._check_instructions()
         return Rules(
             chunk=settings.chunk,
             max_steps=settings.max_steps or protocol.get("max_steps"),
@@ -144,11 +138,23 @@ class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
     def recorded_episodes(self, path: str, spec: Spec) -> Iterator[Batch]:
         from triga_embodied.simulators.recorded import episodes
 
-        return episodes(path, spec, self.settings.early_end)
+        return episodes(path, spec, self.settings.early_end, self.config.run)
 
     def host_bytes(self, slots: int, cores: int) -> int:
         processes = min(slots, self.settings.processes or cores)
         return (processes * self.process_mb + slots * self.slot_mb) * 2**20
+
+    def _check_instructions(self) -> None:
+        settings, config = self.settings, self.config
+        is_given = settings.instructions or any(
+            getattr(each, "instruction", None) for each in (settings, config.policy)
+        )
+        if settings.instructions_hint and not is_given and not config.smoke:
+            config.run.refuse_unless(
+                "instructions",
+                "this recipe's checkpoint was trained on other instructions than the simulator's own, and may do far "
+                f"worse on these. Set env.instructions to {settings.instructions_hint}.",
+            )
 
     def _processes(self, resources: EnvResources) -> int:
         return max(1, (self.settings.processes or resources.cores) // resources.shards)

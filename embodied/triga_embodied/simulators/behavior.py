@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated
 
 from triga.builders import EnvResources
 from triga.config import Config
-from triga.config.schema import OptionalCount, Positive, within
+from triga.config.base import Slots
+from triga.config.schema import Positive, within
 from triga_embodied.simulators.base import ImageSize, SimulatorBuilder, SimulatorConfig
 from triga_envs import Simulator
 from triga_envs.adapters import behavior
@@ -20,7 +21,7 @@ class BehaviorConfig(SimulatorConfig):
     name: str = "behavior"
     id: str = "turning_on_radio"
     """The name of one of the 2025 challenge's 50 tasks."""
-    num_envs: OptionalCount = 1
+    num_envs: Slots = 1
     """The number of episodes that run at once. Each takes a process with a scene of its own."""
     timeout_s: Positive = 300.0
     pixels: bool = True
@@ -32,7 +33,6 @@ class BehaviorConfig(SimulatorConfig):
     """The instruction that the policy gets. Unset, it is the task's name."""
 
     builder = f"{__name__}:BehaviorBuilder"
-    format_1_values: ClassVar[Mapping[str, Any]] = {"image_size": 224, "wrist_image_size": None}
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)

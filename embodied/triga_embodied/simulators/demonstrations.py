@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -27,10 +27,14 @@ from triga_envs.errors import suggest
 class DemonstrationsConfig(SimulatorConfig):
     name: str = "demonstrations"
     id: str = MISSING
-    """The demonstrations: a LeRobot data set, as a folder or a hub name, or LIBERO's or ManiSkill's HDF5 files, as a
-    file or a folder."""
-    pixels: bool = True
-    """Whether the policy observes the frames and the instruction. Otherwise it gets only the recorded state."""
+    """The demonstrations: a LeRobot data set, as a folder or a hub name, or the HDF5 files of LIBERO, robomimic,
+    RoboCasa or ManiSkill, as a file or a folder."""
+    pixels: bool | None = None  # type: ignore[assignment]
+    """Whether the policy observes the frames and the instruction. Otherwise it gets only the recorded state. Unset, it
+    observes any frames that it can read."""
+    scene_state: bool = True
+    """Whether a LeRobot data set's state goes on with its `observation.environment_state`, and without frames, with all
+    its other `observation.*` numbers. Turn it off if the robot will not have those."""
     columns: dict[str, Any] = field(default_factory=dict)
     """The data set's own names for `image`, `wrist_image`, `right_wrist_image`, `state` and `action`, where they are
     unusual. For `state` and `action`, a list of names is laid end to end."""
@@ -44,7 +48,6 @@ class DemonstrationsConfig(SimulatorConfig):
     """The upper bounds, to go with `env.action_low`."""
 
     rewarded: ClassVar[bool] = False
-    format_1_values: ClassVar[Mapping[str, Any]] = {"held_out": 0.0}
     builder = f"{__name__}:DemonstrationsBuilder"
 
     @property
@@ -75,13 +78,18 @@ class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
     slot_mb = 1
 
     def factory(self) -> Callable[[], Simulator]:
-        options: dict[str, Any] = self._pick("pixels", "held_out") | {"bounds": self._bounds()}
+        options: dict[str, Any] = self._pick("held_out", "scene_state")
+        options |= {"pixels": self._pixels(), "bounds": self._bounds()}
         return partial(demonstrations.make, self._place(), self.settings.columns, self.settings.chunk, **options)
 
     def sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Return action chunks and states to fit statistics on. See `Recording.sample`."""
         columns = demonstrations.hashable(self.settings.columns)
-        return demonstrations.read(self._place(), columns, bounds=self._bounds()).sample(self.settings.chunk)
+        recording = demonstrations.read(self._place(), columns, True, self._bounds(), self.settings.scene_state)
+        return recording.sample(self.settings.chunk)
+
+    def _pixels(self) -> bool | None:
+        return self.settings.pixels if self.config.policy.reads_frames else False
 
     def _bounds(self) -> tuple[ActionRange, ...]:
         pairs = zip(self.settings.action_low or (), self.settings.action_high or (), strict=True)
@@ -89,4 +97,6 @@ class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
 
     def _place(self) -> str:
         local = Path(self.settings.id).expanduser()
-        return str(local if local.exists() else pretrained.fetch("env.id", self.settings.id, kind="dataset"))
+        if local.exists():
+            return str(local)
+        return str(pretrained.fetch("env.id", self.settings.id, kind="dataset", allow=self.config.run.allow))

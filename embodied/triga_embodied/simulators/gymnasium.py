@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, ClassVar
@@ -34,7 +34,6 @@ class GymnasiumConfig(SimulatorConfig):
 
     builder = f"{__name__}:GymnasiumBuilder"
     scales_actions: ClassVar[bool] = True
-    format_1_values: ClassVar[Mapping[str, Any]] = {"cameras": "in_order"}
 
     @property
     def uses_gpu(self) -> bool:
@@ -56,5 +55,6 @@ class GymnasiumBuilder(SimulatorBuilder[GymnasiumConfig]):
         settings = self.settings
         longest = max(settings.max_steps or 0, settings.train_max_steps or 0)
         options = self._pick("plugin", "kwargs", "pixels", "camera")
+        options["allow"] = self.config.run.allow
         by_name = settings.cameras == "by_name"
         return partial(gymnasium.make, settings.id, longest=longest, cameras_by_name=by_name, **options)

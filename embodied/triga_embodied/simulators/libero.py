@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from triga.config import Config, EvalProtocol
 from triga.config.schema import NonNegative, one_of
@@ -46,7 +46,6 @@ class LiberoConfig(SimulatorConfig):
     its demonstrations show how to recover from mistakes."""
 
     builder = f"{__name__}:LiberoBuilder"
-    format_1_values: ClassVar[Mapping[str, Any]] = {"starts": "benchmark"}
     remedies: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.reach_reward=1 does"}
     protocols: ClassVar[tuple[EvalProtocol, ...]] = (
         EvalProtocol("openvla", env=_SCRIPT),
@@ -68,8 +67,6 @@ class LiberoConfig(SimulatorConfig):
         yield from super().departures(protocol)
         if self.detail != "full":
             yield f"env.detail={self.detail}"
-        if self.starts == "benchmark":
-            yield "env.starts=benchmark, under which training sees these same starts"
 
     def _own_files(self) -> list[str]:
         return [part for part in tasks.parts(self.id) if tasks.is_file_name(part)]

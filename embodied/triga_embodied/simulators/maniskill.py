@@ -51,7 +51,6 @@ class ManiSkillConfig(SimulatorConfig):
 
     builder = f"{__name__}:ManiSkillBuilder"
     remedies: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.kwargs.reward_mode=normalized_dense does"}
-    format_1_values: ClassVar[Mapping[str, Any]] = {"reward": "task", "shader": None}
 
     @property
     def uses_gpu(self) -> bool:

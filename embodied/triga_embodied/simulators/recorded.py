@@ -1,6 +1,5 @@
 """Reading `replay.demonstrations` as the episodes that the run's own simulator would have given."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,18 +8,17 @@ import torch
 
 from triga import UserError, pretrained
 from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable
+from triga.config import RunConfig
 from triga.ragged import Column, Columns, Ragged
 from triga_envs import End, Spec
 from triga_envs.adapters import demonstrations
 from triga_envs.adapters.demonstrations.recording import Recording, chunks_from
 
-log = logging.getLogger("triga.replay")
-
 _KEY = "replay.demonstrations"
 
 
-def episodes(path: str, spec: Spec, early_end: str) -> Iterator[Batch]:
-    folder = pretrained.fetch(_KEY, path, kind="dataset")
+def episodes(path: str, spec: Spec, early_end: str, run: RunConfig) -> Iterator[Batch]:
+    folder = pretrained.fetch(_KEY, path, kind="dataset", allow=run.allow)
     has_frames = any(name.endswith("image") for name in spec.shapes)
     try:
         recording = demonstrations.read(str(folder), (), has_frames)
@@ -28,9 +26,9 @@ def episodes(path: str, spec: Spec, early_end: str) -> Iterator[Batch]:
             raise UserError(f"its actions have {shape[0]} numbers, and {spec.tasks[0]}'s {spec.action_shape[0]}.")
         recording = demonstrations.read(str(folder), (), has_frames, spec.action_ranges or ())
         if recording.task and recording.task not in spec.tasks:
-            log.warning(
-                f"{_KEY} show {recording.task}, and this run trains on {spec.tasks[0]}. Their rewards may differ."
-            )
+            run.refuse_unless("other_task", f"it shows {recording.task}, and this run trains on {spec.tasks[0]}.")
+        if (own := spec.about.get("controller")) and recording.controller not in (None, own):
+            run.refuse_unless("other_task", f"it was recorded with the controller {recording.controller}, not {own}.")
         batches = filter(
             None, (_episode(recording, number, spec, early_end) for number in range(len(recording.lengths)))
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from omegaconf import MISSING
 
@@ -63,6 +63,9 @@ class VLAConfig(PolicyConfig):
     statistics_key: str | None = None
     """Which of several sets of statistics to use, by OpenVLA's data set name or openpi's asset id. Unset, there must be
     only one."""
+    action_units: Annotated[str, one_of("robot", "environment")] = "robot"
+    """The units of the actions' statistics. `robot` is the commands themselves, which no environment scales again.
+    `environment` is -1 to 1 wherever an environment has bounds. `policy.statistics=unit` always means that."""
     normalize: Normalize = "quantiles"
     """Which statistics normalise actions and state: their 1% and 99% quantiles, their extremes, or their mean and
     standard deviation."""
@@ -85,11 +88,10 @@ class VLAConfig(PolicyConfig):
     """The settings that an export records for serving, and that a recipe which starts from it chooses afresh."""
     exported_keys: ClassVar[tuple[str, ...]] = (
         *("cameras", "camera_keys", "rotate", "resize", "crop", "statistics", "statistics_key"),
-        *("normalize", "delta_dims", "action_dims", "state_dims", "gripper"),
+        *("action_units", "normalize", "delta_dims", "action_dims", "state_dims", "gripper"),
     )
     """The conventions: settings that the weights were trained with, and that an export records."""
     identity: ClassVar[tuple[str, ...]] = ("name", "path", "lora_rank", "lora_alpha", "freeze")
-    format_1_values: ClassVar[Mapping[str, Any]] = {"augment": "none", "crop": 1.0}
     remedies: ClassVar[Mapping[str, str]] = {
         "saturation": "Check that policy.statistics, policy.statistics_key and policy.normalize give this robot's "
         "scale, or lower rollout.temperature"
@@ -115,6 +117,13 @@ class VLAConfig(PolicyConfig):
         return False
 
     @property
+    def gives_commands(self) -> bool:
+        card = exports.read_card(Path(files.parts(self.path)[0]).expanduser()) if self._is_export() else None
+        if card:
+            return card["policy"].get("action_units") == "robot"
+        return self.action_units == "robot" and self.statistics != "unit"
+
+    @property
     def inherited_keys(self) -> tuple[str, ...]:
         return self.exported_keys
 
@@ -127,7 +136,7 @@ class VLAConfig(PolicyConfig):
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from files.validate(self.path)
-        if not getattr(config.env, "pixels", True):
+        if getattr(config.env, "pixels", True) is False:
             yield f"policy={self.name} needs a camera. Set env.pixels=true."
         if self.statistics == "fit" and config.env.name != "demonstrations" and not self._is_export():
             yield "policy.statistics=fit needs env=demonstrations. For a scripted expert, set policy.statistics=unit."

@@ -1,6 +1,5 @@
 """The image and action conventions that an export or a LeRobot checkpoint records, which override a recipe's."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
@@ -9,20 +8,20 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from triga.config import Config
 from triga.config.overrides import literal
 from triga.config.schema import validate_values
 from triga.run import exports
 from triga_embodied.misfits import warn_of_absent_cameras
 from triga_embodied.vla.checkpoints import lerobot
+from triga_embodied.vla.checkpoints.files import read_json
 from triga_embodied.vla.config import MAX_CAMERA_COUNT, VLAConfig
 from triga_envs.adapters.cameras import in_reading_order, observation_keys
 from triga_envs.errors import UserError, first_line
 
-log = logging.getLogger("triga.vla")
-
 
 def with_recorded_conventions(
-    settings: VLAConfig, folder: Path, observations: Collection[str] | None = None
+    settings: VLAConfig, config: Config, folder: Path, observations: Collection[str] | None = None
 ) -> VLAConfig:
     """Return the settings with those that `folder` records. `observations` are the environment's keys, if known."""
     if settings.conventions != "checkpoint":
@@ -34,7 +33,9 @@ def with_recorded_conventions(
     elif files:
         recorded, source = _of_lerobot(settings, files, observations), folder / "config.json"
     else:
+        _check_horizon(settings, config, folder)
         return settings
+    _refuse_overruled(settings, recorded, config.given)
     if files and _is_default(settings, "denoise_steps"):
         recorded["denoise_steps"] = files.config.get(files.denoise_steps_key)
     return _overlaid(settings, recorded, source)
@@ -54,9 +55,7 @@ def _of_export(settings: VLAConfig, stored: dict[str, Any], observations: Collec
     keys = list(settings.exported_keys)
     if settings.instruction is None and observations is not None and "instruction" not in observations:
         keys.append("instruction")
-    recorded = {key: stored[key] for key in keys if key in stored}
-    _warn_of_overruled(settings, recorded)
-    return recorded
+    return {key: stored[key] for key in keys if key in stored}
 
 
 def _of_lerobot(
@@ -67,7 +66,6 @@ def _of_lerobot(
     if settings.statistics != "checkpoint":  # It is being adapted to another robot, which may need others.
         chosen = [key for key in ("horizon", "normalize") if not _is_default(settings, key)]
         recorded = {key: value for key, value in recorded.items() if key not in chosen}
-    _warn_of_overruled(settings, {key: value for key, value in recorded.items() if not _is_default(settings, key)})
     if settings.camera_keys:
         return recorded
 
@@ -93,13 +91,26 @@ def _overlaid(settings: VLAConfig, recorded: dict[str, Any], source: Path) -> VL
     return merged
 
 
-def _warn_of_overruled(settings: VLAConfig, recorded: dict[str, Any]) -> None:
+def _refuse_overruled(settings: VLAConfig, recorded: dict[str, Any], given: Collection[str]) -> None:
+    """Refuse to overrule what the user has asked for. A shipped recipe's conventions give way without a word."""
     overruled = [
         f"policy.{key}={value} (not {mine})"
         for key, value in recorded.items()
+        if f"policy.{key}" in given and key != "cameras"
         if (mine := getattr(settings, key)) not in (value, None) and f"{mine}_no_noops" != value
     ]
     if overruled:
-        log.warning(
-            f"{settings.path} brings its own {', '.join(overruled)}. To keep yours, set policy.conventions=config."
+        raise UserError(
+            f"{settings.path} brings its own {', '.join(overruled)}. Leave yours out, or to keep them, set "
+            "policy.conventions=config."
+        )
+
+
+def _check_horizon(settings: VLAConfig, config: Config, folder: Path) -> None:
+    """Refuse a recipe's horizon if openpi's converter has noted another. Either may be the stale one."""
+    noted = read_json(folder / "config.json", optional=True).get("action_horizon")
+    if noted not in (None, settings.action_horizon) and not config.is_chosen("policy.horizon"):
+        raise UserError(
+            f"{settings.path} says that it was trained with a horizon of {noted}, and the recipe has "
+            f"policy.horizon={settings.action_horizon}. Say which is right, as in policy.horizon={noted}."
         )

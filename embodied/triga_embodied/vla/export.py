@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from triga import UserError
 from triga.training import store
 from triga.weights import check_fit
 from triga_embodied.vla.base import RL_HEADS, VLA, root
@@ -21,9 +20,7 @@ def write(policy: VLA, trained: Mapping[str, Tensor], folder: Path, dtype: torch
     `policy` is built for `meta`, and one tensor is in memory at a time. Those that changed are stored as `dtype`.
     """
     check_fit(policy.tensors(), {name: trained[name].shape for name in trained}, complete=True)
-    scales = policy.robot.state_dict(prefix="robot.")
-    if not all(torch.allclose(trained[name], scale, rtol=1e-9, atol=1e-12) for name, scale in scales.items()):
-        raise UserError("the statistics are no longer those that the run trained with. Restore its data set.")
+    policy.robot.keep_fitted_statistics({name: trained[f"robot.{name}"] for name in policy.robot.state_dict()})
     source, value = policy.checkpoint, partial(_value, policy, trained)
 
     def stored(name: str, like: Tensor) -> Tensor:

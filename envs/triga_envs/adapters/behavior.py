@@ -48,6 +48,7 @@ class Behavior(Simulator):
     """Observes the head's `image`, `wrist_image` (left), `right_wrist_image`, the `instruction`, and R1Pro's 256
     numbers of `state`. An action is its 23 controls, unnormalised. Evaluation takes the public test instances."""
 
+    replay_safe = True
     trials = 10
     departures = ("a state with the base's pose, which the challenge's standard track forbids",)
     steps_a_second, steps_a_frame = 30, 6

@@ -31,6 +31,7 @@ class Slots:
         # A first observation gives the shapes, and shows a missing renderer before any model loads.
         first = next(iter(simulators.values()))
         self._own_instructions = dict(enumerate(rules.instructions.of(first.tasks))) if rules.instructions else {}
+        held_out = first.holds_out_starts()
         first.reset(0, 0)
         obs = with_instruction(first.observe(), self._own_instructions.get(0))
         for key in (key for key in obs if key.endswith("image")):
@@ -47,6 +48,7 @@ class Slots:
             task_without_expert=first.task_without_expert,
             about=dict(first.about),
             departures=list(first.departures),
+            held_out=held_out,
             upside_down=first.upside_down,
             action_ranges=tuple(first.action_ranges),
             saturation_limits=_saturation_limits(first),
@@ -79,17 +81,18 @@ class Slots:
     def replay(self, slot: int, start: Start, chunks: Sequence[np.ndarray | None], digest: int) -> None:
         """Bring an episode back, rendering only its last observation. None is a chunk of the expert's.
 
-        If that leads anywhere but to `digest`, the slot's next step reports the episode as lost.
+        If the simulator does not say that this is safe, no action is run. Then, or if the actions lead anywhere but to
+        `digest`, the slot's next step reports the episode as lost.
         """
-        episode = self._begin(slot, start)
-        for chunk in chunks:
+        episode, is_safe = self._begin(slot, start), self._simulators[slot].replay_safe
+        for chunk in chunks if is_safe else ():
             if chunk is None:
                 episode.demonstrate(self._blank_chunks(1)[0])
             else:
                 episode.run(chunk)
-        if episode.end == End.OPEN:
+        if is_safe and episode.end == End.OPEN:
             episode.observe(self.spec.shapes)
-        if episode.end != End.OPEN or episode.digest != digest:
+        if not is_safe or episode.end != End.OPEN or episode.digest != digest:
             episode.end, episode.video, episode.trajectory = End.LOST, None, None
 
     def close(self) -> None:

@@ -24,9 +24,15 @@ class _Reward:
 
 
 @dataclass
+class _Run:
+    allow: list[str] = field(default_factory=list)
+
+
+@dataclass
 class _Settings:
     data: DataConfig
     reward: _Reward = field(default_factory=_Reward)
+    run: _Run = field(default_factory=_Run)
 
 
 def add_command(commands: Any) -> None:
@@ -40,18 +46,19 @@ def add_command(commands: Any) -> None:
 def data(source: str, to: str | None = None, overrides: Sequence[str] = ()) -> None:
     """Print the rows to train on, or write those and the held-out ones. A bad row stops it before any output."""
     settings = _settings(source, overrides)
-    loaded, instruction = settings.data.load(graded=not settings.reward.function), settings.data.instruction
+    loaded = settings.data.load(graded=not settings.reward.function, allow=settings.run.allow)
+    instruction = settings.data.instruction
     if to is None:
         for problem in loaded["data.train"]:
-            row = {"messages": problem.messages(instruction), "answer": problem.gold}
+            row = {"messages": problem.messages(instruction), "answer": problem.gold, **problem.template_options}
             print(json.dumps(row, ensure_ascii=not sys.stdout.isatty(), default=str))
         return
 
-    from triga.run import exports
+    from triga.run import claims
     from triga_reasoning.data.formats import parquet
 
     files = dict(zip(("train.parquet", "test.parquet"), loaded.values(), strict=False))
-    with exports.writing(Path(to)) as folder:
+    with claims.new_folder(Path(to)) as folder:
         for name, problems in files.items():
             parquet.write(problems, instruction, folder / name)
     for name, problems in files.items():

@@ -91,15 +91,6 @@ class TextConfig(Config):
     def identity_keys(self) -> set[str]:
         return super().identity_keys() | {"data.train"}
 
-    def format_1_values(self) -> dict[str, Any]:
-        return {
-            "reward.answer": "marked",
-            "reward.success_at": None,
-            "data.list_choices": False,
-            "data.context_keys": [],
-            "data.max_loaded_rows": None,
-        }
-
     def smoke_limits(self) -> dict[str, int]:
         return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8, "reward.overlong_tokens": 8}
 
@@ -146,11 +137,6 @@ class TextEnvConfig(EnvConfig):
     optional_keys = ("data.train",)
     remedies: ClassVar[Mapping[str, str]] = {"no reward": "Read a transcript under episodes/, and check rollout.turns"}
 
-    def warnings(self, config: Config) -> Iterator[str]:
-        assert isinstance(config, TextConfig)
-        if config.data.instruction not in ("", DataConfig.instruction):
-            yield "data.instruction has no effect under env=text, where env.id writes every message."
-
     def paths(self) -> dict[str, str | None]:
         return {"env.id": self.id.rpartition(":")[0]}
 
@@ -160,6 +146,8 @@ class TextEnvConfig(EnvConfig):
             return
         yield from user_functions.validate("env.id", self.id)
         yield from config.data.validate()
+        if "data.instruction" in config.given and config.data.instruction not in ("", DataConfig.instruction):
+            yield "data.instruction has no effect under env=text, where env.id writes every message. Leave it out."
         if config.data.eval and not config.data.train:
             yield "under env=text, data.eval needs data.train. With neither, a task is only a seed."
         if config.reward.function or config.reward.overlong_tokens or config.tools:
@@ -189,7 +177,6 @@ class CausalLMConfig(PolicyConfig):
 
     builder = "triga_reasoning.builders:CausalLMBuilder"
     identity: ClassVar[tuple[str, ...]] = ("name", "path", "lora_rank", "lora_alpha")
-    format_1_values: ClassVar[Mapping[str, Any]] = {"vision_tower": False}
     trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "distillation")
 
     def as_teacher(self, path: str) -> CausalLMConfig:

@@ -18,8 +18,10 @@ from triga_reasoning.data.columns import (
     Row,
     ambiguous,
     among,
+    choice_columns,
 )
-from triga_reasoning.grader import final_answer
+from triga_reasoning.data.cells import structure
+from triga_reasoning.grader import Grader, final_answer
 from triga_reasoning.grader.equality import equal
 
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?!\S)")
@@ -76,7 +78,7 @@ def read(row: Row, options: ReadOptions, question: str, reply: str | None, liste
     replies = {"the assistant's message": reply} if reply else {}
     tiers = _answer_columns(row, options, solutions, replies)
     # Where the question does not list the choices, the model cannot know their letters.
-    hidden = None if listed else choices.unlisted(row, question)
+    hidden = None if listed else choices.unlisted(row, question, are_needed=False)
     candidates_by_tier = [_candidates(columns, hidden.texts if hidden else ()) for columns in tiers]
     if listed:
         candidates_by_tier = [[_as_letter(each, row, listed) for each in tier] for tier in candidates_by_tier]
@@ -87,6 +89,7 @@ def read(row: Row, options: ReadOptions, question: str, reply: str | None, liste
         if best is None:
             raise Undecided if options.drop_unanswered else row.lacks("answer", chain(row.find(VERL_ANSWER), *tiers))
         _check_gradable(best, is_solution=best.column in solutions | replies and best.column != options.answer_key)
+        _check_payable(best.short, options)
 
     gold = best.short if best else ""
     if best and listed and gold not in listed.letters:
@@ -127,7 +130,8 @@ def _answer_columns(
         return [verl]
     if named := row.find(*ANSWERS):
         return [named, solutions, replies]
-    return [row.find(*VAGUE_ANSWERS) | solutions, replies]
+    vague = {name: value for name, value in row.find(*VAGUE_ANSWERS).items() if name not in choice_columns(row.columns)}
+    return [vague | solutions, replies]
 
 
 def _check_gradable(answer: _Candidate, *, is_solution: bool) -> None:
@@ -139,6 +143,17 @@ def _check_gradable(answer: _Candidate, *, is_solution: bool) -> None:
         raise BadRow("has only a solution, with no \\boxed{} or #### to mark its answer.")
 
 
+def _check_payable(gold: str, options: ReadOptions) -> None:
+    """Refuse an answer that the grader would mark wrong against itself."""
+    if "doubtful_data" not in options.allow and not gold.isdecimal() and Grader.unusable([gold]):
+        if options.drop_unanswered:
+            raise Undecided
+        raise BadRow(
+            f"has the answer {gold!r:.60}, which the grader would never mark right. Mend it, or leave such rows out "
+            "with data.drop_unanswered=true."
+        )
+
+
 def _candidates(columns: Mapping[str, Any], hidden_choices: Sequence[Any] = ()) -> list[_Candidate]:
     """Return the columns that hold one answer. A letter stands for that one of the `hidden_choices`."""
     lettered = {
@@ -148,7 +163,8 @@ def _candidates(columns: Mapping[str, Any], hidden_choices: Sequence[Any] = ()) 
     }
     found = []
     for column, value in columns.items():
-        text = answer_text(value[0] if isinstance(value, list) and len(value) == 1 else value)
+        held = structure(value)
+        text = answer_text(held[0] if isinstance(held, list) and len(held) == 1 else held)
         if text := text and answer_text(lettered.get(text, text)):
             text = _BARE_BOX.sub(r"\\boxed{\1}", text)  # TeX needs no braces in $\boxed 2$
             found.append(_Candidate(column, text, final_answer(text) or text))

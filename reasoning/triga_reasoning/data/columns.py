@@ -4,7 +4,11 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
+from string import ascii_lowercase
 from typing import Any
+
+from triga_envs.errors import refuse_unless_allowed
 
 QUESTIONS = (
     *("question", "problem", "prompt", "messages", "query"),
@@ -25,6 +29,8 @@ CONTEXTS = ("context", "passage", "body", "story", "article", "paragraph", "tabl
 SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
 CHOICES = ("choices", "options")
 IMAGES = ("decoded_image", "images", "image", "image_path", "image_url")
+STRUCTURED = ("prompt", "messages", "reward_model", "extra_info", "images", "tools", "chat_template_kwargs", *CHOICES)
+"""The columns that may hold a list or a dictionary as text."""
 
 
 class BadRow(Exception):
@@ -48,6 +54,12 @@ class ReadOptions:
     """Whether the rows are for fine-tuning, so that one which has a reply needs no answer."""
     is_raw: bool = False
     """Whether the rows are for a user's environment, so that no column is a question or an answer."""
+    allow: tuple[str, ...] = ()
+    """`run.allow`."""
+
+    def doubt(self, reason: str) -> None:
+        """Refuse data that is probably not read as it was meant."""
+        refuse_unless_allowed("doubtful_data", self.allow, reason)
 
     def is_question(self, column: str) -> bool:
         if self.is_raw:
@@ -93,6 +105,16 @@ class Row:
         if names := " or ".join(empty):
             return BadRow(f"has no {what} in the column {names}.")
         return BadRow(f"has no {what}. Its columns are: {', '.join(self.columns)}. Name one with data.{what}_key.")
+
+
+def choice_columns(names: Iterable[str]) -> list[str]:
+    """Return the columns that each hold one choice, such as `A` to `D` or `option_a` to `option_d`, in order."""
+    by_fold = {fold(name): name for name in names}
+    for prefix in ("option", "choice", ""):
+        found = list(takewhile(bool, (by_fold.get(prefix + letter, "") for letter in ascii_lowercase)))
+        if len(found) > (1 if prefix else 2):
+            return found
+    return []
 
 
 def ambiguous(what: str, columns: Collection[str]) -> BadRow:

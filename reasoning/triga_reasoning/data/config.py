@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -47,18 +47,20 @@ class DataConfig:
     shown."""
     decimal_comma: bool | None = None
     """Whether a comma in a CSV file's answers is a decimal mark, so that 2,5 is 2.5. Unset, commas are kept as they
-    are, and a file in which that is doubtful gets a message."""
+    are, and a file in which that is doubtful is refused."""
     drop_unanswered: bool = False
-    """Whether rows that have no answer are counted and dropped. Otherwise they are an error."""
+    """Whether rows that have no answer, or one that the grader could never mark right, are counted and dropped.
+    Otherwise they are an error."""
     chat: bool = True
     """Whether the tokenizer's chat template is applied. Otherwise the model continues the bare text."""
     instruction: str = "Reason step by step, and put your final answer in \\boxed{}."
     """A text that is added to each plain question. Rows that hold messages are left as they are."""
     max_prompt_tokens: Count = 1024
-    """The most tokens that a prompt may have. Longer prompts are counted and dropped."""
+    """The most tokens that a prompt may have. Longer training prompts are counted and dropped. A longer held-out one
+    is an error."""
     max_loaded_rows: OptionalCount = 50_000
-    """A training set with more rows than this is memory-mapped, and each row is checked and tokenised when it is
-    drawn. With `null`, every row is checked and tokenised at the start."""
+    """A training set with more rows than this is memory-mapped, and each row is tokenised when it is drawn. With
+    `null`, every row is tokenised at the start."""
 
     def paths(self) -> dict[str, str | None]:
         return {source.key: source.place for source in self._sources("train") + self._sources("eval")}
@@ -72,11 +74,13 @@ class DataConfig:
                 except UserError as error:
                     yield str(error)
 
-    def load(self, *, graded: bool, imitated: bool = False, held_out_only: bool = False) -> dict[str, list[Problem]]:
+    def load(
+        self, *, graded: bool, imitated: bool = False, held_out_only: bool = False, allow: Sequence[str] = ()
+    ) -> dict[str, list[Problem]]:
         """Read the problems under `data.train`, and any under `data.eval`. Only `graded` ones need an answer,
-        and for those that are `imitated`, a reply will do."""
-        options = self._options(graded, imitated)
-        train, named = self._sources("train"), self._sources("eval")
+        and for those that are `imitated`, a reply will do. `allow` is `run.allow`."""
+        options = self._options(graded, imitated, allow)
+        train, named = self._sources("train", allow), self._sources("eval", allow)
         loaded = {}
         if not held_out_only:
             loaded["data.train"] = _joined(train, [source.read(TRAIN, options) for source in train])
@@ -86,9 +90,9 @@ class DataConfig:
             held_out = _joined(named, [source.read(HELD_OUT, options) for source in named])
         return loaded | ({"data.eval": held_out} if held_out else {})
 
-    def map(self, *, graded: bool, imitated: bool = False) -> MappedProblems | None:
+    def map(self, *, graded: bool, imitated: bool = False, allow: Sequence[str] = ()) -> MappedProblems | None:
         """Map the training set into memory, if it has over `max_loaded_rows`. Otherwise it is for `load` to read."""
-        sources = self._sources("train")
+        sources = self._sources("train", allow)
         if self.max_loaded_rows is None or any(source.text in generated.SETS for source in sources):
             return None
         from triga_reasoning.data.formats.cache import estimate_rows  # Arrow is slow to import.
@@ -96,17 +100,13 @@ class DataConfig:
         files = _files(sources, [source.files(TRAIN) for source in sources])
         if sum(estimate_rows(file.path) for file in files) <= self.max_loaded_rows:
             return None
-        mapped = MappedProblems(files, self._options(graded, imitated))
-        if len(mapped) <= self.max_loaded_rows:
-            return None
-        for source in sources:
-            source.warn_of_odd_split(TRAIN)
-        return mapped
+        mapped = MappedProblems(files, self._options(graded, imitated, allow))
+        return mapped if len(mapped) > self.max_loaded_rows else None
 
-    def raw_rows(self, *, held_out_only: bool) -> tuple[NamedRows, NamedRows]:
+    def raw_rows(self, *, held_out_only: bool, allow: Sequence[str] = ()) -> tuple[NamedRows, NamedRows]:
         """Return the training rows and the held-out ones as they are, for an environment that reads them itself."""
-        train, named = self._sources("train"), self._sources("eval")
-        options = replace(self._options(graded=False, imitated=False), is_raw=True)
+        train, named = self._sources("train", allow), self._sources("eval", allow)
+        options = replace(self._options(graded=False, imitated=False, allow=allow), is_raw=True)
 
         def read(files: list[DataFile]) -> NamedRows:
             found = [
@@ -123,7 +123,7 @@ class DataConfig:
             return training, read(_files(train, [source.held_out_files() for source in train]))
         return training, read(_files(named, [source.files(HELD_OUT) for source in named]))
 
-    def _options(self, graded: bool, imitated: bool) -> ReadOptions:
+    def _options(self, graded: bool, imitated: bool, allow: Sequence[str]) -> ReadOptions:
         return ReadOptions(
             graded=graded,
             question_key=self.question_key,
@@ -135,12 +135,13 @@ class DataConfig:
             list_choices=self.list_choices,
             prefill=self.prefill,
             imitated=imitated,
+            allow=tuple(allow),
         )
 
-    def _sources(self, name: str) -> list[Source]:
+    def _sources(self, name: str, allow: Sequence[str] = ()) -> list[Source]:
         if isinstance(value := getattr(self, name), list):
-            return [Source(f"data.{name}[{index}]", str(text)) for index, text in enumerate(value)]
-        return [Source(f"data.{name}", str(value))] if value else []
+            return [Source(f"data.{name}[{index}]", str(text), tuple(allow)) for index, text in enumerate(value)]
+        return [Source(f"data.{name}", str(value), tuple(allow))] if value else []
 
 
 def _files(sources: list[Source], found: list[tuple[Path, list[str]]]) -> list[DataFile]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from triga_reasoning.data.columns import ReadOptions
 from triga_reasoning.data.problem import Problem
 from triga_reasoning.data.sequences import Coded, Joined, Numbered
 
+if TYPE_CHECKING:
+    from triga_reasoning.data.formats.cache import MappedRows
+
+_MOST_EXAMPLES = 200
+
 
 class DataFile(NamedTuple):
     path: Path
@@ -19,6 +25,13 @@ class DataFile(NamedTuple):
     """What the names of its problems begin with."""
     source: str
     """The short name of its source, if the split has several."""
+
+
+class Checked(NamedTuple):
+    examples: list[int]
+    """Rows that stand for the different kinds."""
+    held_out: list[int]
+    """The rows that ask what a held-out one does."""
 
 
 class MappedProblems:
@@ -40,6 +53,30 @@ class MappedProblems:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def check(self, held_out: Sequence[Problem]) -> Checked:
+        """Raise for the first bad row, as loading them all would."""
+        questions = sorted({text.strip() for problem in held_out for text in problem.asked})
+        identities = {problem.identity for problem in held_out}
+        checked, first = Checked([], []), 0
+        for own in self._rows:
+            question = (self._options, sorted(map(repr, identities)))
+            examples, repeats = own.remembered(question, partial(self._check_file, first, own, questions, identities))
+            checked.examples.extend(first + row for row in examples)
+            checked.held_out.extend(first + row for row in repeats)
+            first += len(own)
+        return checked
+
+    def _check_file(self, first: int, own: "MappedRows", questions: list[str], identities: set[Any]) -> Checked:
+        from triga_reasoning.data.screening import Screen
+
+        screen, read, repeats = Screen(self._options, questions), [], []
+        for span, table in own.pieces():
+            for row in span if table is None else (span.start + screen.rows_to_read(table)).tolist():
+                if problem := self.read(first + row):
+                    read.append(row)
+                    repeats += [row] if problem.identity in identities else []
+        return Checked(read[:_MOST_EXAMPLES], repeats)
 
     def read(self, index: int) -> Problem | None:
         """Return a row's problem, or None if it is empty or has no single answer. A bad row is an error."""

@@ -33,6 +33,18 @@ class Problem:
     """The system prompt that goes before a plain question."""
     reply: dict[str, Any] | None = None
     """The assistant's message that the row holds for this prompt, to imitate as it is written."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """What the row gives the chat template beside its messages, such as its `tools`."""
+
+    @property
+    def asked(self) -> list[str]:
+        """The texts of its prompt, less any system's."""
+        return [as_text(message["content"]) for message in self.messages("") if message["role"] != "system"]
+
+    @property
+    def identity(self) -> tuple[str, tuple[bytes, ...]]:
+        """What two rows share if they ask the same, whatever their letter case, spacing or system prompt."""
+        return " ".join(" ".join(self.asked).casefold().split()), self.images
 
     def messages(self, instruction: str) -> list[dict[str, Any]]:
         """Return the prompt as chat messages. Only a plain question gets the instruction."""

@@ -19,6 +19,7 @@ from triga_reasoning.data.columns import (
     Row,
     ambiguous,
 )
+from triga_reasoning.data.cells import structure
 from triga_reasoning.data.problem import IMAGE, as_content
 
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp)\W*$", re.IGNORECASE)
@@ -53,7 +54,7 @@ def read(row: Row, options: ReadOptions, folder: Path) -> Prompt:
     if options.imitated and not plain and not any(map(options.is_answer, _column_names(row))):
         value = _up_to_last_reply(value)
         columns = {"messages": value}
-    listed = choices.unlisted(row, value) if plain and options.list_choices else None
+    listed = choices.unlisted(row, value, are_needed=True) if plain and options.list_choices else None
     if plain:
         parts = [*_contexts(row, options, value), value, *_texts(follows), *([listed.listed()] if listed else [])]
         value = "\n\n".join(parts)
@@ -153,12 +154,39 @@ def _message(given: dict[str, Any], inline: list[Any]) -> dict[str, Any]:
     Its images go to `inline`.
     """
     message = {key: value for key, value in given.items() if value is not None}
+    if calls := structure(message.pop("tool_calls", None)):
+        message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     content = message.setdefault("content", "") if message.get("tool_calls") else message.get("content")
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
         raise BadRow(f"has a message without a role and a content. Its keys are: {', '.join(message)}.")
     if isinstance(content, list):
         message["content"] = "".join(_part(part, inline) for part in content)
     return message
+
+
+def _call(given: Any) -> dict[str, Any]:
+    """Return a call of a tool with its arguments as a dictionary, as chat templates take them."""
+    if not isinstance(given, dict):
+        raise BadRow(f"has a call of a tool that is not a JSON object: {given!r:.60}")
+    if isinstance(given.get("function"), dict):
+        return given | {"function": _call(given["function"])}
+    return given | {"arguments": structure(given.get("arguments") or {})}
+
+
+def template_options(row: Row) -> dict[str, Any]:
+    """Return what a row gives the chat template beside its messages: its tools, and whether the model thinks."""
+    given = own if isinstance(own := row.get("chat_template_kwargs"), dict) else {}
+    options = {key: given.get(key, row.columns.get(key)) for key in ("enable_thinking", "reasoning_effort")}
+    tools = list(map(structure, listed)) if isinstance(listed := row.get("tools"), list) else []
+    if tools and all(isinstance(tool, dict) for tool in tools):
+        options["tools"] = list(map(_tool, tools))
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _tool(given: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(given.get("function"), dict):
+        return given | {"function": _tool(given["function"])}
+    return given | {key: structure(given[key]) for key in ("parameters",) if key in given}
 
 
 def _part(part: Any, inline: list[Any]) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 
 from triga import UserError
 from triga_reasoning.data import answers, prompts
-from triga_reasoning.data.columns import BadRow, ReadOptions, Row
+from triga_reasoning.data.columns import STRUCTURED, BadRow, ReadOptions, Row, among
 from triga_reasoning.data.formats import files
+from triga_reasoning.data.cells import structure
 from triga_reasoning.data.problem import Problem, as_text
 from triga_reasoning.grader import final_answer
 
@@ -21,7 +22,8 @@ MAX_ROW_BYTES = 32 * 2**20
 _FEWEST_WORDS = 6
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _EXPLANATIONS = re.compile(
-    "solution|answer|rationale|reason|explanation|response|generation|think|proof|hint|cot|source|license",
+    "solution|answer|rationale|reason|explanation|response|generation|think|proof|hint|cot|source|license"
+    "|note|comment|remark|title|topic|tag|author|url|path|file",
     re.IGNORECASE,
 )
 """Columns with these in their names are not for the model to read."""
@@ -50,15 +52,15 @@ def problem(
     file: Path, name: str, place: str, columns: dict[str, Any], options: ReadOptions, *, is_first: bool
 ) -> Problem | None:
     """Return one row's problem, or None if it has no single answer. `name` is the file's, as problems carry it."""
-    row = Row(columns)
+    row = Row({column: _decoded(column, value, options) for column, value in columns.items()})
     try:
-        read = _problem(f"{name}:{place}", row, options, file.parent)
+        read = _problem(f"{name}:{place}", row, columns, options, file.parent)
     except answers.Undecided:
         return None
     except BadRow as fault:
         raise UserError(f"{file}:{place} {fault}") from None
     if is_first:
-        _warn_of_unused_text(f"{file}:{place}", row, read, options)
+        _doubt_unused_text(f"{file}:{place}", row, read, options)
     return read
 
 
@@ -75,8 +77,18 @@ def is_empty(columns: dict[str, Any]) -> bool:
     return not any(value.strip() if isinstance(value, str) else value is not None for value in columns.values())
 
 
-def _problem(name: str, row: Row, options: ReadOptions, folder: Path) -> Problem:
-    if (size := _size(row.columns)) > MAX_ROW_BYTES:
+def _decoded(column: str, value: Any, options: ReadOptions) -> Any:
+    """Return the JSON that a column holds as text. A question is taken for that only if it is a list of messages."""
+    if options.is_question(column) or among(column, ("prompt", "messages", "completion")):
+        held = structure(value)
+        is_chat = held and isinstance(held, list) and all(isinstance(each, dict) and "role" in each for each in held)
+        return held if is_chat else value
+    return structure(value) if among(column, STRUCTURED) else value
+
+
+def _problem(name: str, row: Row, stored: dict[str, Any], options: ReadOptions, folder: Path) -> Problem:
+    """`stored` has the row's columns as the file holds them, which is how a reward function gets them."""
+    if (size := _size(stored)) > MAX_ROW_BYTES:
         raise BadRow(f"holds {size / 2**20:.1f} MiB, and a row may hold {MAX_ROW_BYTES / 2**20:g} MiB.")
     prompt = prompts.read(row, options, folder)
     said = prompt.reply["content"] if prompt.reply else None
@@ -88,29 +100,37 @@ def _problem(name: str, row: Row, options: ReadOptions, folder: Path) -> Problem
     reply = prompt.reply or ({"role": "assistant", "content": written} if written else None)
     if not isinstance(extra_info := row.get("extra_info"), dict):
         images = prompts.image_columns(row, options)
-        extra_info = {key: value for key, value in row.columns.items() if key not in images}
+        extra_info = {key: value for key, value in stored.items() if key not in images}
     data_source = str(row.get("data_source") or "")
     return Problem(
-        name, prompt.value, *answer, data_source, extra_info, prompt.images, system=prompt.system, reply=reply
+        name,
+        prompt.value,
+        *answer,
+        data_source,
+        extra_info,
+        prompt.images,
+        system=prompt.system,
+        reply=reply,
+        template_options=prompts.template_options(row),
     )
 
 
-def _warn_of_unused_text(place: str, row: Row, problem: Problem, options: ReadOptions) -> None:
-    """Name what a source's first row says, but the model is not shown."""
+def _doubt_unused_text(place: str, row: Row, problem: Problem, options: ReadOptions) -> None:
+    """Refuse a source whose first row says something that the model is not shown."""
     is_plain = isinstance(problem.prompt, str)
     shown = {word for message in problem.messages("") for word in _WORD.findall(as_text(message["content"]))}
     for name, value in row.columns.items() if is_plain and options.context_keys is None else ():
-        words = _WORD.findall(value) if isinstance(value, str) else []
+        words = _WORD.findall(value) if isinstance(value, str) and " " in value else []
         is_new_prose = len(words) > _FEWEST_WORDS and 2 * sum(word in shown for word in words) < len(words)
         has_a_use = options.is_question(name) or options.is_answer(name) or _EXPLANATIONS.search(name)
         if is_new_prose and not has_a_use:
-            log.warning(
+            options.doubt(
                 f"{place} has text under {name}, which the model is not shown. 'data.context_keys=[{name}]' puts it "
-                "before the question, and 'data.context_keys=[]' leaves it out without this warning."
+                "before the question, and 'data.context_keys=[]' leaves it out."
             )
     said = as_text(problem.reply["content"]) if problem.reply and not is_plain else ""
     if said and not options.imitated and not final_answer(said) and problem.gold not in said:
-        log.warning(
+        options.doubt(
             f"{place} ends with a message by the assistant, which is not shown. If the model is to continue it, set "
             "data.prefill=true."
         )

@@ -1,19 +1,16 @@
 """From what a setting names to the files that hold its rows."""
 
-import logging
 import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from triga import UserError, pretrained
-from triga_envs.errors import suggest
+from triga_envs.errors import refuse_unless_allowed, suggest
 from triga_reasoning.data import folders, generated, rows
 from triga_reasoning.data.columns import ReadOptions
 from triga_reasoning.data.formats.files import SPREADSHEET_TEXT, SUFFIXES
 from triga_reasoning.data.problem import Problem
-
-log = logging.getLogger("triga.data")
 
 TRAIN, HELD_OUT = ("train",), ("test", "validation")
 """The splits that a folder stands for, best first."""
@@ -30,6 +27,8 @@ class Source:
 
     key: str
     text: str
+    allow: tuple[str, ...] = ()
+    """`run.allow`."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.text}"
@@ -62,19 +61,18 @@ class Source:
         if self.text in generated.SETS:
             return generated.problems(self.text)
         self.check(splits)
-        self.warn_of_odd_split(splits)
         return rows.problems(*self.files(splits), options)
 
     def files(self, splits: tuple[str, ...]) -> tuple[Path, list[str]]:
         """Return a folder, and the files in it that hold the first of these splits that there is."""
         if self._is_dataset:
-            return self._folder, self._choose(splits)[1]
+            split, names = self._choose(splits)
+            if splits == TRAIN and split in HELD_OUT and split not in self._choice:
+                reason = f"{self} has only a {split} split. To train on that, name it: {self.text}:{split}."
+                refuse_unless_allowed("doubtful_data", self.allow, reason)
+            return self._folder, names
         file = Path(self.place).expanduser()
         return file.parent, [file.name]
-
-    def warn_of_odd_split(self, splits: tuple[str, ...]) -> None:
-        if splits == TRAIN and self._is_dataset and (split := self._choose(TRAIN)[0]) not in (*TRAIN, *self._choice):
-            log.warning(f"{self} has only a {split} split, so that is what is trained on.")
 
     def held_out(self, options: ReadOptions) -> list[Problem]:
         folder, names = self.held_out_files()
@@ -96,7 +94,7 @@ class Source:
 
     @cached_property
     def _folder(self) -> Path:
-        return pretrained.fetch(self.key, self.place, _FETCHED, kind="dataset")
+        return pretrained.fetch(self.key, self.place, _FETCHED, kind="dataset", allow=self.allow)
 
     @cached_property
     def _layout(self) -> folders.Layout:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import json
 import logging
 import reprlib
 import traceback
@@ -17,6 +18,7 @@ from triga.config import user_functions
 from triga_envs import Packed, RunError, Spec, Step, UserError
 from triga_envs.errors import exited
 from triga_reasoning.config.text import TextConfig, TextEnvConfig
+from triga_reasoning.env import held_out as keeping_apart
 from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, lanes_of
 from triga_reasoning.env.protocol import Message, Reply, Response, TextEnv
 
@@ -24,6 +26,10 @@ log = logging.getLogger("triga.text")
 
 _EVAL_SEEDS = 100
 _MOST_THREADS = 256
+
+
+def _identity(row: dict[str, Any]) -> str:
+    return json.dumps(row, sort_keys=True, default=repr)
 
 
 class OwnEnv(Conversations[TextEnv]):
@@ -36,7 +42,14 @@ class OwnEnv(Conversations[TextEnv]):
             inspect.signature(self._make).bind(**self._kwargs)
         except TypeError as error:
             raise UserError(f"env.id={self._id} cannot be called with env.kwargs: {error}.") from None
-        train, held_out = config.data.raw_rows(held_out_only=evaluation_only)
+        train, held_out = config.data.raw_rows(held_out_only=evaluation_only, allow=config.run.allow)
+        evaluated = [*held_out]
+        for each in () if evaluation_only else keeping_apart.text_sets(config):
+            evaluated += each.data.raw_rows(held_out_only=True, allow=config.run.allow)[1]
+        identities = {_identity(row) for _, row in evaluated}
+        unshared = [(name, row) for name, row in train if _identity(row) not in identities]
+        overlap = keeping_apart.resolve(config, len(train) - len(unshared), len(train))
+        train = unshared if overlap.leaves_out else train
         if train and not held_out and config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
         self._rows = [*train, *held_out] or [(settings.id.rpartition(":")[2], {})]
@@ -54,9 +67,10 @@ class OwnEnv(Conversations[TextEnv]):
             longest={"prompt": self._prompts.max_later_tokens},
             max_decisions=self._turns,
             lanes=lanes_of(slots),
+            held_out=overlap.is_held_out,
         )
         self._threads = ThreadPoolExecutor(min(slots, _MOST_THREADS), "text_env")
-        self._has_warned_of_one_turn = False
+        self._is_one_turn_by_default = self._turns == 1 and not config.is_chosen("rollout.turns")
 
     async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
         raise UserError(f"env.id={self._id} has no expert.")
@@ -83,9 +97,10 @@ class OwnEnv(Conversations[TextEnv]):
                 pass
             case _:
                 raise UserError(f"{self._id}'s step returned {reprlib.repr(result)}, and not (messages, reward, done).")
-        if not done and self._turns == 1 and not self._has_warned_of_one_turn:
-            self._has_warned_of_one_turn = True
-            log.warning(f"{self._id} was not done after its first turn, but rollout.turns=1 ends its episodes there.")
+        if not done and self._is_one_turn_by_default:
+            raise UserError(
+                f"{self._id} was not done after its first turn. Say how many it may take, in rollout.turns."
+            )
         return Response([] if done else self._messages("step", messages), float(reward), bool(done))
 
     async def _judge(self, ended: Sequence[Conversation[TextEnv]]) -> list[Judgement]:

@@ -2,9 +2,9 @@
 
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,7 +21,6 @@ log = logging.getLogger("triga.problems")
 _MOST_DATA_SOURCES = 100
 _SAMPLED_ROWS = 2000
 _MOST_REPLACEMENTS = 1000
-_MOST_WARNINGS = 10
 
 
 class LoadedSet:
@@ -33,6 +32,7 @@ class LoadedSet:
         self.names: Sequence[str] = [problem.name for problem, _ in self.checked]
         self.subsets = _subsets(Coded.of((problem.source, problem.data_source) for problem, _ in self.checked))
         self.longest = max((len(prompt.ids) for _, prompt in self.checked), default=0)
+        self.left_out = len(problems) - len(self.checked)
         self.may_have_images = any(problem.images for problem, _ in self.checked)
 
     def __getitem__(self, task: int) -> tuple[Problem, "Prompt"]:
@@ -49,27 +49,32 @@ class LoadedSet:
 
 
 class MappedSet:
-    """A sample is checked at the start. A row that cannot be used when it is drawn gives way to another."""
+    """Every row has been checked, and a sample is tokenised at the start.
 
-    def __init__(self, problems: MappedProblems, prompts: "Prompts") -> None:
-        self._problems, self._prompts = problems, prompts
+    A row that a loaded set would have left out gives way to another when it is drawn. `examples` join the sample, and
+    `held_out` has the `Problem.identity` of each question that must not be trained on.
+    """
+
+    def __init__(
+        self, problems: MappedProblems, prompts: "Prompts", examples: Sequence[int], held_out: Collection[Any]
+    ) -> None:
+        self._problems, self._prompts, self._held_out = problems, prompts, held_out
         self.names, self.subsets = problems.names, _subsets(problems.origins)
         self.may_have_images = prompts.sees_images
-        self.checked = self._check_sample()
+        self.checked = self._check_sample(examples)
         self.longest = max(len(prompt.ids) for _, prompt in self.checked)
-        self._bad_rows: set[str] = set()
         self._cached = lru_cache(maxsize=1)(self._usable)  # The members of a group ask one after another.
 
     def __getitem__(self, task: int) -> tuple[Problem, "Prompt"]:
         return self._cached(task)
 
-    def _check_sample(self) -> list[tuple[Problem, "Prompt"]]:
+    def _check_sample(self, examples: Sequence[int]) -> list[tuple[Problem, "Prompt"]]:
         total = len(self._problems)
-        rows = dict.fromkeys([0, *random.Random(0).sample(range(total), min(total, _SAMPLED_ROWS))])
+        rows = dict.fromkeys([0, *examples, *random.Random(0).sample(range(total), min(total, _SAMPLED_ROWS))])
         problems = list(filter(None, map(self._problems.read, rows)))
         if not problems:
             raise UserError(f"data.train: none of the {len(rows)} rows that were checked has a single answer.")
-        self._prompts.warn_if_templated(problems[0])
+        self._prompts.refuse_if_templated(problems[0])
         paired = zip(problems, self._prompts.tokenize(problems), strict=True)
         fitting = [(problem, prompt) for problem, prompt in paired if self._prompts.fits(problem, prompt)]
         if not fitting:
@@ -81,7 +86,7 @@ class MappedSet:
                 "Another row takes the place of each such row."
             )
         _warn_of_repeats([prompt.ids.tobytes() + b"".join(problem.images) for problem, prompt in fitting], total)
-        return fitting
+        return [(problem, prompt) for problem, prompt in fitting if problem.identity not in self._held_out] or fitting
 
     def _usable(self, task: int) -> tuple[Problem, "Prompt"]:
         """Return this row, or else another from its subset. That depends on the row alone, so a run repeats."""
@@ -95,15 +100,9 @@ class MappedSet:
         return draws.choice(self.checked)
 
     def _read(self, row: int) -> tuple[Problem, "Prompt"] | None:
-        try:
-            if (problem := self._problems.read(row)) is None:
-                return None
-            (prompt,) = self._prompts.tokenize([problem])
-        except UserError as error:
-            if len(self._bad_rows) < _MOST_WARNINGS and str(error) not in self._bad_rows:
-                self._bad_rows.add(str(error))
-                log.warning(f"{error} Another row takes its place.")
+        if (problem := self._problems.read(row)) is None or problem.identity in self._held_out:
             return None
+        (prompt,) = self._prompts.tokenize([problem])
         return (problem, prompt) if self._prompts.fits(problem, prompt) else None
 
 

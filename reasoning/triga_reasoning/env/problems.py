@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from triga_reasoning import grader
 from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.data.sequences import Joined
+from triga_reasoning.env import held_out as keeping_apart
 from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, lanes_of
 from triga_reasoning.env.problem_sets import LoadedSet, MappedSet
 from triga_reasoning.env.protocol import Reply, Response
@@ -51,9 +52,9 @@ class Problems(Conversations[_Question]):
         self._lane_width = config.rollout.group_size if self._rewards.takes_lists else 1
         self._imitates, self._uses_grader = config.algorithm.imitates, GRADER in reward.parts
         self._grader = grader.Grader(reward.grader_timeout_s, reward.grader_memory_mb)
-        mapped = None if evaluation_only else config.data.map(graded=self._uses_grader, imitated=self._imitates)
-        held_out_only = evaluation_only or mapped is not None
-        rows = config.data.load(graded=self._uses_grader, imitated=self._imitates, held_out_only=held_out_only)
+        reading: dict[str, Any] = {"graded": self._uses_grader, "imitated": self._imitates, "allow": config.run.allow}
+        mapped = None if evaluation_only else config.data.map(**reading)
+        rows = config.data.load(held_out_only=evaluation_only or mapped is not None, **reading)
         if evaluation_only and not rows:
             raise UserError("there are no held-out problems. Set its data.eval.")
         if "data.eval" not in rows and config.run.eval_every:
@@ -61,22 +62,32 @@ class Problems(Conversations[_Question]):
         if rows:
             self._rewards.check(next(iter(rows.values()))[0])
 
+        evaluated = [*rows.get("data.eval", ())]
+        for each in () if evaluation_only else keeping_apart.text_sets(config):
+            evaluated += each.data.load(held_out_only=True, **reading).get("data.eval", ())
+        identities, train = {problem.identity for problem in evaluated}, rows.get("data.train", [])
+        examples, repeated = mapped.check(evaluated) if mapped else ([], [])
+        shared = len(repeated) + sum(problem.identity in identities for problem in train)
+        overlap = keeping_apart.resolve(config, shared, len(mapped or train))
+        withheld = identities if overlap.leaves_out else set()
+
         # Slow to import, and the mistakes above should show at once.
         from triga_reasoning.env.prompts import Prompts
         from triga_reasoning.env.tools import Tools
 
         self._tools = Tools(config.tools)
         prompts = Prompts(config, self._tools.schemas)
-        self._train = (
-            MappedSet(mapped, prompts) if mapped else LoadedSet("data.train", rows.get("data.train", []), prompts)
-        )
+        self._train: MappedSet | LoadedSet
+        if mapped:
+            self._train = MappedSet(mapped, prompts, examples, withheld)
+        else:
+            self._train = LoadedSet("data.train", [each for each in train if each.identity not in withheld], prompts)
         self._held_out = LoadedSet("data.eval", rows.get("data.eval", []), prompts)
         has_images = self._train.may_have_images or self._held_out.may_have_images
         super().__init__(prompts, config.rollout.turns, has_images=has_images)
         checked = [problem for problem, _ in (*self._train.checked, *self._held_out.checked)]
         self._rewards.check(checked[0])
-        self._check_golds([problem for problem in checked if problem.gold])
-        self.spec = self._spec(checked, slots)
+        self.spec = replace(self._spec(checked, slots), held_out=overlap.is_held_out)
         self._slots = slots
         self._has_seen_training = config.algorithm.family != "policy gradient"  # Only there do first rewards matter.
         self._first_results: list[tuple[Conversation[_Question], grader.Verdict, Reward]] = []
@@ -98,28 +109,26 @@ class Problems(Conversations[_Question]):
             max_decisions=max(len(problem.each_reply()) for problem in checked) if self._imitates else self._turns,
             subsets=Joined(train.subsets, held_out.subsets),
             lanes=lanes_of(slots, self._lane_width),
+            departures=[f"{held_out.left_out} prompts left out for their length"] if held_out.left_out else [],
             repeats={count + task: count + first for task, first in firsts if first != task},
         )
 
-    def _check_golds(self, problems: Sequence[Problem]) -> None:
-        if failing := [problems[row] for row in self._grader.unusable([problem.gold for problem in problems])]:
-            listed = "; ".join(f"{problem.name}: {problem.gold[:40]!r}" for problem in failing[:10])
-            log.warning(f"{len(failing)} answers would be marked wrong against themselves, such as {listed}.")
-
     async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
         """Answer as an expert, and end with a stop token."""
-        texts = (self._demonstration(self._conversations[slot].state.problem) for slot in slots)
-        encoded = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
-        stop = self._prompts.vocabulary.stop_ids[:1]
-        chunks = Packed.of([np.array([*ids, *stop], dtype=np.int64) for ids in encoded])
+        written = (
+            self._prompts.as_written(self._demonstration(self._conversations[slot].state.problem)) for slot in slots
+        )
+        encoded = ([*self._tokenizer.encode(text, add_special_tokens=False), stop] for text, stop in written)
+        chunks = Packed.of([np.array(ids, dtype=np.int64) for ids in encoded])
         return chunks, await self.step(slots, chunks)
 
-    def _demonstration(self, problem: Problem) -> str:
-        """Return the row's reply as it is written. A warm-up prefers one whose answer the grader would find."""
+    def _demonstration(self, problem: Problem) -> Problem:
+        """Return the problem with the reply to imitate. A warm-up prefers one whose answer the grader would find."""
         if problem.reply and (self._imitates or not problem.gold):
-            return self._prompts.as_written(problem)
+            return problem
         is_marked = self._place in ("auto", "marked")
-        return problem.solution if problem.solution and is_marked else places.demonstration(problem.gold, self._place)
+        text = problem.solution if problem.solution and is_marked else places.demonstration(problem.gold, self._place)
+        return replace(problem, reply={"role": "assistant", "content": text})
 
     async def close(self) -> None:
         self._rewards.close()

@@ -12,6 +12,7 @@ from triga import UserError
 from triga_reasoning.config.text import CausalLMConfig, TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.data.problem import as_text
+from triga_reasoning.env import replies
 from triga_reasoning.env.protocol import Message
 from triga_reasoning.model import images
 from triga_reasoning.model.sampling import StopStrings
@@ -38,6 +39,7 @@ class Prompts:
     def __init__(self, config: TextConfig, tools: Sequence[dict[str, Any]]) -> None:
         assert isinstance(config.policy, CausalLMConfig)
         self._data, self.vocabulary = config.data, Vocabulary.load(config.policy)
+        self._run = config.run
         self._tokenizer, model = self.vocabulary.tokenizer, self.vocabulary.model
         self._image_processor = (
             images.ImageProcessor(config.policy, model) if model.model_type in images.VLM_TYPES else None
@@ -79,10 +81,12 @@ class Prompts:
 
     def encode(self, key: str, problems: Sequence[Problem]) -> list[tuple[Problem, Prompt]]:
         """Tokenise the problems, and leave out those that are too long. Repeats of a prompt share its tokens."""
-        self.warn_if_templated(problems[0])
+        self.refuse_if_templated(problems[0])
         firsts: dict[tuple, int] = {}
         first_rows = [
-            firsts.setdefault((repr(problem.prompt), problem.system, problem.images), row)
+            firsts.setdefault(
+                (repr(problem.prompt), problem.system, problem.images, repr(problem.template_options)), row
+            )
             for row, problem in enumerate(problems)
         ]
         distinct, prompts = list(firsts.values()), dict[int, Prompt]()
@@ -96,7 +100,12 @@ class Prompts:
         if not kept:
             raise UserError(f"{key}: every prompt is longer than {self.limit_text}.")
         if dropped := len(problems) - len(kept):
-            log.warning(f"{key}: dropped {dropped} of {len(problems)} prompts, longer than {self.limit_text}.")
+            reason = f"{key}: {dropped} of {len(problems)} prompts are longer than {self.limit_text}"
+            if key == "data.eval":
+                longest = max(len(prompt.ids) for prompt in prompts.values())
+                advice = f"and the score would leave them out. The longest has {longest} tokens."
+                self._run.refuse_unless("long_eval_prompts", f"{reason}, {advice}")
+            log.warning(f"{reason}, and are left out.")
         return kept
 
     def fits(self, problem: Problem, prompt: Prompt) -> bool:
@@ -105,7 +114,7 @@ class Prompts:
             return False
         if not (self._imitates and problem.reply and self.vocabulary.context):
             return True
-        reply, room = self.as_written(problem), self.vocabulary.context - len(prompt.ids)
+        reply, room = self.as_written(problem)[0], self.vocabulary.context - len(prompt.ids)
         return len(reply.encode()) < room or len(self._tokenizer.encode(reply, verbose=False)) < room
 
     def first(self, name: str, messages: Sequence[Message]) -> Prompt:
@@ -121,20 +130,22 @@ class Prompts:
         encoded = self._tokenizer(texts, add_special_tokens=not self._data.chat, verbose=False)["input_ids"]
         return list(map(self._prompt, problems, texts, encoded))
 
-    def as_written(self, problem: Problem) -> str:
-        """Return the text of a problem's reply. A call of a tool is written as the chat template writes it."""
+    def as_written(self, problem: Problem) -> tuple[str, int]:
+        """Return the text of a problem's reply as the chat template writes it, and the token that ends it."""
         assert problem.reply
-        if not problem.reply.get("tool_calls"):
-            return as_text(problem.reply["content"])
-        prompt, messages = self._render(problem), [*problem.messages(self._data.instruction), problem.reply]
-        whole = self._tokenizer.apply_chat_template(messages, tokenize=False, **self._options)
-        if "tool_calls" not in str(self._template) or not whole.startswith(prompt):
-            raise UserError(f"{problem.name} calls a tool, and the chat template does not write that after its prompt.")
-        stops = (self._tokenizer.decode([stop]) for stop in self.vocabulary.stop_ids)
-        return re.split("|".join(map(re.escape, stops)), whole.removeprefix(prompt))[0]
+        stops = {self._tokenizer.decode([stop]): stop for stop in self.vocabulary.stop_ids}
+        messages = problem.messages(self._data.instruction)
+        if not self._data.chat or messages[-1]["role"] == "assistant":
+            return as_text(problem.reply["content"]), self.vocabulary.stop_ids[0]
+        if problem.reply.get("tool_calls") and "tool_calls" not in str(self._template):
+            raise UserError(f"{problem.name} calls a tool, and the chat template does not write that.")
+        conversation = self._render(problem, problem.reply)
+        text = replies.after_prompt(problem.name, problem.reply, self._render(problem), conversation)
+        end = re.search("|".join(map(re.escape, filter(None, stops))), text)
+        return (text[: end.start()], stops[end[0]]) if end else (text, self.vocabulary.stop_ids[0])
 
-    def warn_if_templated(self, problem: Problem) -> None:
-        """Warn if a prompt holds one of the tokens with which the template frames a turn."""
+    def refuse_if_templated(self, problem: Problem) -> None:
+        """Refuse a prompt that holds one of the tokens with which the template frames a turn."""
         if problem.images or not self._data.chat:
             return
         rendered = self._render(problem)
@@ -143,9 +154,10 @@ class Prompts:
         marks = [self._tokenizer.decode([stop]) for stop in stops]
         marks += [special for special in self._specials() if special in rendered.replace(text, "")]
         if found := next((mark for mark in marks if mark and "think" not in mark and mark in text), None):
-            log.warning(
-                f"{problem.name} holds {found}, a token of the chat template, which is now put around it again. If "
-                "the prompts are already in the model's format, set data.chat=false."
+            self._run.refuse_unless(
+                "doubtful_data",
+                f"{problem.name} holds {found}, a token of the chat template, which would be put around it again. If "
+                "the prompts are already in the model's format, set data.chat=false.",
             )
 
     def _specials(self) -> list[str]:
@@ -177,13 +189,19 @@ class Prompts:
             text = text.replace(found, "")
         return text
 
-    def _chat(self, messages: Sequence[Message]) -> str:
+    def _chat(self, messages: Sequence[Message], *, is_whole: bool = False, **own: Any) -> str:
         if self._image_processor:  # Some of their templates read nothing but parts.
             messages = list(map(_in_parts, messages))
         ending = "continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **{ending: True}, **self._options)
+        return self._tokenizer.apply_chat_template(
+            messages, tokenize=False, **{ending: not is_whole}, **self._options | own
+        )
 
-    def _render(self, problem: Problem) -> str:
+    def _render(self, problem: Problem, reply: Message | None = None) -> str:
+        """Return a problem's prompt, or with a `reply`, its whole conversation."""
+        if "tools" in problem.template_options and not (self._data.chat and "tools" in str(self._template)):
+            reason = f"{problem.name} has tools, which the model is not told of: no chat template here reads them."
+            self._run.refuse_unless("doubtful_data", reason)
         if problem.images and not (self._image_processor and self._data.chat):
             raise UserError(
                 f"{problem.name} has an image, which needs data.chat=true and a model of one of these types: "
@@ -193,7 +211,7 @@ class Prompts:
         if not self._data.chat:
             return "\n\n".join(message["content"] for message in messages)
         try:
-            return self._chat(messages)
+            return self._chat([*messages, *filter(None, [reply])], is_whole=bool(reply), **problem.template_options)
         except TemplateError as error:
             raise UserError(f"{problem.name}: the chat template refuses these messages: {error}") from None
 

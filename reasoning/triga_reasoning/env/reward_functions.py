@@ -1,10 +1,11 @@
 """Calling a user's reward function, in whichever of verl's and TRL's forms it is written."""
 
+import asyncio
 import inspect
 import reprlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ class RewardFunction:
         self._signature = inspect.signature(self._function)
         self._names = self._signature.parameters
         self._takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._names.values())
-        self._is_trls = "completions" in self._names
+        self._is_trls = not self._names.keys().isdisjoint(_TRL)
         self.takes_lists = self._is_trls or "solution_strs" in self._names
         """Whether one call scores several completions."""
         self.reads_prompt = "prompt" in self._names
@@ -129,7 +130,11 @@ class RewardFunction:
             yield
         except SystemExit as request:
             raise RunError(exited(f"{self._setting}, on {rows},", request)) from None
-        except Exception as error:
+        except ModuleNotFoundError as error:
+            raise UserError(f"reward.function: {self._setting} {user_functions.lacking(error)}") from None
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+                raise
             report = traceback.TracebackException.from_exception(error)
             report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
             raise RunError(f"{self._setting} failed on {rows}:\n{''.join(report.format()).rstrip()}") from None
@@ -152,6 +157,13 @@ class RewardFunction:
                 f"{self._setting} returned {_brief(result)} for {row}, not one number or a score."
             ) from None
         return Score(value, {str(key): _plain(detail) for key, detail in details.items()})
+
+
+def _is_being_cancelled() -> bool:
+    """Whether the run itself is cancelling the task that this is called from."""
+    with suppress(RuntimeError):  # A reward's own process has no event loop.
+        return bool((task := asyncio.current_task()) and task.cancelling())
+    return False
 
 
 def _columns(problem: Problem) -> dict[str, Any]:

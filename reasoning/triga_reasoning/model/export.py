@@ -28,6 +28,8 @@ def write(
         raise UserError("--adapter needs a run with policy.lora_rank. This one trained the whole model.")
     dtype = getattr(torch, options.dtype)
     prefix = "base_model.model." if policy.lora_rank else ""
+    base = Path(policy.path).expanduser()  # An adapter names it, and may be loaded from any folder.
+    policy = replace(policy, path=str(base.resolve())) if base.is_dir() else policy
     model = loading.load(replace(policy, lora_rank=0), torch.float32, meta_init=False)
     if policy.lora_rank:
         from peft import get_peft_model

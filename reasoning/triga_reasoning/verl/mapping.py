@@ -1,10 +1,13 @@
 """verl's settings as Triga's. A key without a dot, such as `engine`, is a choice of the recipe's `defaults`."""
 
 import math
+import os
 from typing import Any
 
+from triga_envs import UserError
 from triga_reasoning.verl.launch import Launch
-from triga_reasoning.verl.settings import ACTOR, MODEL, ROLLOUT, Settings
+from triga_reasoning.verl.settings import ACTOR, MICRO_BATCHES, MODEL, ROLLOUT, Settings
+from triga_reasoning.verl.unknown import shown
 
 Ours = dict[str, Any]
 
@@ -63,6 +66,17 @@ _DIVERGENCES = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "
 _DIVERGENCES |= {f"{name}+": "k2" for name in _DIVERGENCES}  # Those have another value, but the gradient of k2.
 _SPREAD = {"tensor_model": "tensor", "pipeline_model": "pipeline", "context": "context", "expert_model": "expert"}
 _ENDLESS_ROUNDS = 100
+_OTHER_JOBS = {
+    "*reward_model.enable": ("a reward model", "Call it from a reward.function"),
+    "*sandbox_fusion.url": ("a sandbox", "Call it from a reward.function"),
+    "*.multi_turn.enable|*tool_config_path|*interaction_config_path|*agent_loop_config_path|*default_agent_loop": (
+        "several turns",
+        "Give the recipe `tools`, or use env=text",
+    ),
+    "data.custom_cls.path": ("a data set's own class", "Write its rows to a file"),
+}
+"""For the keys that make a job of another kind: what they ask for, and how Triga does that."""
+_SHORTEST_SECRET = 8
 
 
 def convert(verl: Settings, launch: Launch) -> Ours:
@@ -74,8 +88,12 @@ def convert(verl: Settings, launch: Launch) -> Ours:
 
 
 def _reinforcement(verl: Settings, launch: Launch, has_lora: bool) -> Ours:
+    _refuse_other_jobs(verl)
     ours = verl.take_each(_RL)
+    if verl.take("data.filter_overlong_prompts", False):
+        ours["run.allow"] = ["long_eval_prompts"]
     ours |= _advantages(verl, ours["rollout.group_size"]) | _penalty(verl) | _reward(verl)
+    _note_other_gradients(verl, ours)
     ours |= _loss(verl, ours["algorithm"]) | _optimizer(verl, ACTOR + "optim.", lr=1e-6) | _length(verl, epochs=30)
     prompts = verl.take(ACTOR + "ppo_mini_batch_size", 256)
     ours["optim.minibatch_decisions"] = prompts * ours["rollout.group_size"]
@@ -94,6 +112,43 @@ def _reinforcement(verl: Settings, launch: Launch, has_lora: bool) -> Ours:
         verl.note(VERLS_KEYS["engine.tensor_parallel"], spread, reason, harmless=True)
         ours["engine.tensor_parallel"] = gpus
     return ours
+
+
+def _refuse_other_jobs(verl: Settings) -> None:
+    """Refuse what would otherwise become a job of one turn, marked by the maths grader."""
+    for globs, (what, remedy) in _OTHER_JOBS.items():
+        for key, value in verl.matching(globs).items():
+            if value and value != "single_turn_agent":
+                raise UserError(
+                    f"{key}={value} asks for {what}, which no recipe gets by itself. {remedy}. To convert the rest, "
+                    f"add {key}=null to the command."
+                )
+            verl.take(key)
+
+
+def _note_other_gradients(verl: Settings, ours: Ours) -> None:
+    """Say where the recipe's gradient is not verl's, although the settings are carried over."""
+    key, mode = ACTOR + "loss_agg_mode", verl.left.get(ACTOR + "policy_loss.loss_mode")
+    aggregation = verl.left.get(key) or "token-mean"
+    by_episode = mode in ("gspo", "sapo", "geo_mean")
+    has_terms = ours["algorithm.entropy_coef"] or ours.get("algorithm.kl_in") == "loss"
+    reasons = []
+    if aggregation == "token-mean" and not by_episode:
+        reasons.append("verl takes that mean within each micro-batch, and here it is over the whole mini-batch")
+    if aggregation == "seq-mean-token-sum-norm" and not by_episode:
+        reasons.append("verl sums over each micro-batch's responses, and here they are averaged, so the scale differs")
+    if aggregation != "seq-mean-token-mean" and by_episode and has_terms:
+        reasons.append(
+            f"under {mode}, verl aggregates the KL and entropy terms so, and here they are means by response"
+        )
+    if aggregation != "token-mean" and ours["algorithm"] == "ppo":
+        reasons.append("verl aggregates the value loss so too, and here that is a mean over all tokens")
+    for reason in reasons:
+        verl.note(key, aggregation, reason)
+    for name, value in verl.matching(MICRO_BATCHES).items() if reasons else ():
+        if "log_prob" not in name and name != ACTOR + "ppo_max_token_len_per_gpu":
+            del verl.left[name]
+            verl.note(name, shown(str(value)), "in verl it changes the tokens' weights, and here it would not")
 
 
 def _fine_tuning(verl: Settings, launch: Launch) -> Ours:
@@ -131,6 +186,10 @@ def _advantages(verl: Settings, group_size: int) -> Ours:
     if estimator == "gpg":
         verl.note(
             "algorithm.adv_estimator", "gpg", "here advantages are not divided by the share of rewards that are not 0"
+        )
+    if estimator == "reinforce_plus_plus_baseline":
+        verl.note(
+            "algorithm.adv_estimator", estimator, "verl whitens the advantages over tokens, and here over responses"
         )
     if group_size == 1 and estimator in _REWARD_IS_ADVANTAGE_ALONE:
         reason = "a group of one has no baseline, so as in verl the advantage is the reward itself"
@@ -213,7 +272,14 @@ def _reward(verl: Settings) -> Ours:
     if not file:
         return {}
     kwargs = verl.take_under("custom_reward_function.reward_kwargs.")
-    return {"reward.function": f"{file}:{name}"} | {f"reward.kwargs.{key}": value for key, value in kwargs.items()}
+    return {"reward.function": f"{file}:{name}"} | {f"reward.kwargs.{k}": _unresolved(v) for k, v in kwargs.items()}
+
+
+def _unresolved(value: Any) -> Any:
+    """Return a reference in place of a text that came from the environment, and may be a secret."""
+    may_be_secret = isinstance(value, str) and len(value) >= _SHORTEST_SECRET
+    name = next((name for name, held in os.environ.items() if may_be_secret and held == value), None)
+    return f"${{oc.env:{name}}}" if name else value
 
 
 def _length_penalty(verl: Settings, launch: Launch, max_new_tokens: int) -> Ours:

@@ -71,7 +71,7 @@ def _check(text: str) -> None:
         file.write(text)
         file.flush()
         try:
-            config = recipes.build(file.name)
+            config = recipes.build(file.name, policy_only=True)
             faults = list(validate_values(config)) or list(config.validate())
             if refusals := [fault for fault in faults if not _NAMES_A_FILE.match(fault)]:
                 raise UserError("\n".join(refusals))

@@ -11,6 +11,7 @@ from triga_reasoning.verl.unknown import blanked, is_known, shown, unknown
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}." for part in ("actor", "model", "rollout"))
 CHANGES = "MAY CHANGE THE RESULT"
+MICRO_BATCHES = "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*"
 
 _RENAMED = {
     ACTOR + "optim.clip_grad": ACTOR + "grad_clip",
@@ -30,13 +31,15 @@ _RENAMED = {
 """Keys that verl has spelled in several ways. One that ends with a dot stands for all that begin with it."""
 _HARMLESS = {
     "*.ref.megatron.*": "the reference lies as the policy does",
-    "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*": "here a mean is over the whole mini-batch",
+    "*log_prob_micro_batch_size*|*log_prob_use_dynamic_bsz|*log_prob_max_token_len*": "it is only about memory",
+    MICRO_BATCHES: "here a mean is over the whole mini-batch",
     "*offload*|*fsdp_size|*strategy|*sequence_parallel*|*.recompute_*": "see the keys under trainer",
     "*use_remove_padding": "sequences are packed where the model allows",
     "*load_format|*layered_summon|*free_cache_engine|*chunked_prefill|*max_num_batched_tokens|*use_shm": "the engine's",
     "*.rollout.mode|*.enforce_eager|*.max_num_seqs|*.calculate_log_probs": "the engine's",
     "*use_torch_compile|*use_fused_kernels|*use_liger|*profiler*": "it is only about speed",
-    "*filter_overlong_prompts*": "long prompts are counted and dropped",
+    "*filter_overlong_prompts_workers": "it is only about speed",
+    "trainer.resume_mode": "a run resumes from the config.yaml in its folder",
     "trainer.val_before_train": "step 0 is evaluated whenever others are",
     "data.val_batch_size|data.return_raw_chat|trainer.log_val_generations|*overlong_buffer_cfg.log": "it is not needed",
 }
@@ -47,7 +50,6 @@ _AS_HERE: dict[str, Any] = {
     ACTOR + "clip_ratio": 0.2,
     "trainer.critic_warmup": 0,
     "data.truncation": "error",
-    "trainer.resume_mode": "auto",
     "reward_model.enable": False,
 }
 
@@ -96,6 +98,10 @@ class Settings:
             self.note(key, shown(value), f"it is taken as {self.left[key] or default}", harmless=True)
         return str(self.take(key, default))
 
+    def matching(self, globs: str) -> dict[str, Any]:
+        """Return the settings, not yet taken, whose keys match any of these patterns, which `|` joins."""
+        return {key: value for key, value in self.left.items() if _matches(key, globs)}
+
     def take_under(self, prefix: str) -> dict[str, Any]:
         return {key.removeprefix(prefix): self.take(key) for key in list(self.left) if key.startswith(prefix)}
 
@@ -143,6 +149,8 @@ def _resolved(value: Any, given: Mapping[str, Any], depth: int = 0) -> Any:
         return value
 
     def referred(match: re.Match[str]) -> Any:
+        if match[1].startswith("oc.env:"):
+            return match[0]
         return _resolved(given[match[1]], given, depth + 1) if match[1] in given and depth < 5 else unknown(match[0])
 
     whole = re.fullmatch(r"\$\{([^{}]*)\}", value)

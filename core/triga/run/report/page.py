@@ -1,10 +1,11 @@
 """Writing the report: for one run as it goes, or for several to compare."""
 
 import base64
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import resources
-from itertools import cycle
+from itertools import chain, count, cycle
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from triga.run.report.runs import Evaluation, Run, by_experiment, read_all
 from triga_envs import RunError, UserError
 
 _MOST_SHOWN, _MOST_TASKS, _VIDEO_BYTES = 8, 200, 12 * 2**20
+_OPENING = re.compile(r'<!doctype html>\n<html lang="en">\n(<.*\n)*?<title>.* · Triga</title>'.encode())
 
 
 class Section(NamedTuple):
@@ -35,10 +37,18 @@ def _template() -> jinja2.Template:
     return jinja2.Template((resources.files(__package__) / "page.html").read_text("utf-8"), autoescape=True)
 
 
+def _labelled(title: str, runs: Sequence[Run]) -> str:
+    """Call an evaluation held out only if all of these runs' are."""
+    if all(report["protocol"].get("held_out", True) for run in runs for report in run.evaluations):
+        return title
+    return title.replace("Held-out", "Evaluated").replace("held-out", "evaluated")
+
+
 def _sections(experiments: Sequence[Sequence[Run]], experience_key: str) -> Iterator[Section]:
     totals = [curves.experience(seeds, experience_key) for seeds in experiments]
-    for title, metrics in curves.sections([run for seeds in experiments for run in seeds]):
-        section = Section(title, [], [])
+    runs = [run for seeds in experiments for run in seeds]
+    for title, metrics in curves.sections(runs):
+        section = Section(_labelled(title, runs), [], [])
         for metric in metrics:
             by_step = [
                 [point.raised_to(metric.floor) for point in curves.points(seeds, metric.key)] for seeds in experiments
@@ -47,8 +57,9 @@ def _sections(experiments: Sequence[Sequence[Run]], experience_key: str) -> Iter
                 [point._replace(x=total.get(round(point.x), 0)) for point in curve]
                 for curve, total in zip(by_step, totals, strict=True)
             ]
-            section.by_step.append(charts.chart(metric.title, by_step, share=metric.share))
-            section.by_experience.append(charts.chart(metric.title, by_experience, share=metric.share))
+            label = _labelled(metric.title, runs)
+            section.by_step.append(charts.chart(label, by_step, share=metric.share))
+            section.by_experience.append(charts.chart(label, by_experience, share=metric.share))
         yield section
 
 
@@ -83,7 +94,17 @@ def _training_samples(run: Run) -> dict[int, str]:
     return {step: f"{TRAINING_SAMPLES}/step_{step}" for step in steps[:1] + steps[-1:]}
 
 
+def _is_vacant(path: Path) -> bool:
+    """Whether a report may be written here: there is nothing, or an earlier report."""
+    if not path.exists():
+        return True
+    with path.open("rb") as file:
+        return bool(_OPENING.match(file.read(2**16)))
+
+
 def write(runs: Sequence[Run], path: Path) -> None:
+    if not _is_vacant(path):
+        raise UserError(f"{path} is there already, and is not a report of Triga's. Name another file with --to.")
     experiments = by_experiment(runs)
     tried = [seeds[0].experiment for seeds in experiments]
     keys = dict.fromkeys(key for settings in tried for key in settings)
@@ -91,6 +112,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
     page = _template().render(
         runs=runs,
         experiments=experiments,
+        held_out=_labelled("Held-out", runs),
         over_seeds=_over_seeds,
         sections=_sections(experiments, "tokens" if counts_tokens else "env_steps"),
         experience="tokens" if counts_tokens else "environment steps",
@@ -111,7 +133,8 @@ def write_for(targets: Sequence[str], to: str | None = None) -> tuple[Path, list
     """Write the report of some runs or sweeps. Return its file, and the runs."""
     runs = read_all(targets)
     usual = Path(targets[0], "report.html") if len(targets) == 1 else Path("comparison.html")
-    file = Path(to or usual).expanduser()
+    numbered = (usual.with_stem(f"{usual.stem}_{number}") for number in count(2))
+    file = Path(to or next(filter(_is_vacant, chain([usual.expanduser()], numbered)))).expanduser()
     if file.suffix != ".html":
         raise UserError(f"--to {to} must name an .html file.")
     try:

@@ -35,7 +35,7 @@ class Run:
     def read(cls, folder: RunFolder, name: str | None = None) -> "Run":
         if not folder.is_run():
             raise UserError(f"{folder.path} is not a run's folder, nor a sweep's.")
-        changes = folder.identity().get("changes", [])
+        changes = folder.identity()["changes"]
         try:
             settings = flatten(
                 yaml.load(folder.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))

@@ -1,6 +1,5 @@
 """A published checkpoint's tensors, read one at a time. None of its code is run."""
 
-import logging
 import math
 import pickle
 from collections.abc import Callable, Iterator
@@ -14,11 +13,10 @@ from triga import UserError
 from triga_embodied.vla.checkpoints import files, lerobot
 from triga_embodied.vla.nn.linear import merge
 
-log = logging.getLogger("triga.vla")
-
 SEPARATE = ("action_head", "proprio_projector")
 """OpenVLA-OFT's modules, each in a file of its own."""
 
+_PROBED_LAYERS = 16
 _REFUSED = {"vision_backbone": "FiLM", "noisy_action_projector": "a diffusion head"}
 _ALIASES = {
     "paligemma.model.language_model.embed_tokens.": "paligemma.lm_head.",
@@ -57,18 +55,14 @@ class Checkpoint:
                 self.folder = adapter
         if lerobot.policy_type(self.folder):
             self.rename(lambda name: name.removeprefix("model."))
-        if not adapters and (self.folder / "lora_adapter/adapter_config.json").exists():
-            log.warning(
-                f"{path} has a lora_adapter folder, which is not applied: OFT's authors have merged theirs. If this "
-                f"one is not merged, as in RLinf's Base-Lora checkpoints, write policy.path={path}+{path}"
-            )
 
     def __getitem__(self, name: str) -> Tensor:
         value = _read(*self._places[name])
-        if name not in self._adapted:
-            return value
+        return merge(value, *self._adapter(name)) if name in self._adapted else value
+
+    def _adapter(self, name: str) -> tuple[Tensor, Tensor, float]:
         file, layer, scale = self._adapted[name]
-        return merge(value, _read(file, f"{layer}.lora_A.weight"), _read(file, f"{layer}.lora_B.weight"), scale)
+        return _read(file, f"{layer}.lora_A.weight"), _read(file, f"{layer}.lora_B.weight"), scale
 
     def has(self, module: str) -> bool:
         return any(f"{name}.".startswith(f"{module}.") for name in self.like)
@@ -82,6 +76,22 @@ class Checkpoint:
         self.like = {new_name(name): like for name, like in self.like.items()}
         self._places = {new_name(name): place for name, place in self._places.items()}
         self._adapted = {new_name(name): adapter for name, adapter in self._adapted.items()}
+
+    def has_unmerged_adapter(self) -> bool:
+        """Whether the folder has a `lora_adapter` that its weights lack. OFT's authors ship theirs already merged.
+
+        Weights that hold an adapter's change project onto it with a factor near 1, and others with one near 0.
+        """
+        folder = self.folder / "lora_adapter"
+        if self._adapted or not (folder / "adapter_model.safetensors").exists():
+            return False
+        adapted = Checkpoint(f"{self.folder}+{folder}")
+        overlap = size = 0.0
+        for name in list(adapted._adapted)[:: 1 + len(adapted._adapted) // _PROBED_LAYERS]:
+            weight = _read(*adapted._places[name]).float()
+            change = merge(torch.zeros_like(weight), *adapted._adapter(name)).float()
+            overlap, size = overlap + float((weight * change).sum()), size + float(change.square().sum())
+        return overlap < size / 2
 
     def is_adapted(self, name: str) -> bool:
         return name in self._adapted

@@ -13,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from triga.run import progress
 from triga_embodied.vla.checkpoints import files
 from triga_embodied.vla.checkpoints.statistics import Figures, Statistics
 from triga_envs import UserError
@@ -26,6 +27,7 @@ EPS = 1e-8
 MODES = {"std": "MEAN_STD", "extremes": "MIN_MAX", "quantiles": "QUANTILES"}
 """LeRobot's name for each value of `policy.normalize`."""
 
+_BARRIER = "Only Triga applies this policy's"
 _FIELDS = {
     "MEAN_STD": ("mean", "std"),
     "MIN_MAX": ("min", "max"),
@@ -67,6 +69,22 @@ def is_statistics_file(file: Path) -> bool:
     return file.name.startswith((PREPROCESSOR, POSTPROCESSOR))
 
 
+def keep_from_lerobot(folder: Path, needs: Sequence[str]) -> None:
+    """Have LeRobot refuse an export that `needs` what it cannot apply, and would move the robot otherwise without.
+
+    That takes a step that its registry lacks. Its error quotes the step's name.
+    """
+    if needs and (file := folder / f"{PREPROCESSOR}.json").exists():
+        name = f"{_BARRIER} {' and '.join(needs)}. Run it with `triga serve` or triga.load_policy."
+        pipeline = files.read_json(file)
+        files.write_json(file, pipeline | {"steps": [{"registry_name": name, "config": {}}, *pipeline["steps"]]})
+        progress.say(f"LeRobot will refuse this export. {name}")
+
+
+def _is_barrier(step: Json) -> bool:
+    return str(step.get("registry_name")).startswith(_BARRIER)
+
+
 @dataclass(frozen=True)
 class LeRobotFiles:
     """The JSON files of a LeRobot checkpoint. Each step of a pipeline has a `registry_name` and a `config`."""
@@ -89,6 +107,7 @@ class LeRobotFiles:
         with _reporting_damage(folder):
             pipelines = (files.read_json(folder / f"{name}.json")["steps"] for name in (PREPROCESSOR, POSTPROCESSOR))
             read = cls(folder, files.read_json(folder / "config.json"), *pipelines)
+            read.preprocessor[:] = [step for step in read.preprocessor if not _is_barrier(step)]
             for step in read.preprocessor:
                 if step.get("registry_name") == "delta_actions_processor":  # This is LeRobot 0.5's name for it.
                     step["registry_name"] = "relative_actions_processor"

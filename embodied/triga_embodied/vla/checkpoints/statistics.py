@@ -1,6 +1,6 @@
-"""The statistics that scale a checkpoint's actions and state, in OpenVLA's files and in openpi's."""
+"""The statistics that scale a checkpoint's actions and state, in OpenVLA's, openpi's and LeRobot's files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ Statistics = dict[str, Figures]
 """A data set's figures for the `action` and, if it has any, for the `state`."""
 
 _OPENVLA, _OPENPI = {"action": "action", "state": "proprio"}, {"action": "actions", "state": "state"}
+_NAMES = {"action": ("actions", "action"), "state": ("proprio", "state", "observation.state")}
+_FURTHEST = 10
+"""How many times its usual spread a fitted dimension may reach."""
 
 
 def in_checkpoint(folder: Path, key: str | None) -> tuple[str, Statistics]:
@@ -31,7 +34,16 @@ def in_checkpoint(folder: Path, key: str | None) -> tuple[str, Statistics]:
 
 def in_file(file: Path, key: str | None) -> tuple[str, Statistics]:
     contents = read_json(file)
-    return _choose({key or "default": contents["norm_stats"]} if "norm_stats" in contents else contents, key, str(file))
+    contents = contents.get("norm_stats", contents)
+    action = _first(contents, _NAMES["action"])
+    is_one_set = action is not None and _first(action, _NAMES["action"]) is None
+    return _choose({key or "default": contents} if is_one_set else contents, key, str(file))
+
+
+def _first(entry: Any, names: Sequence[str]) -> Figures | None:
+    """Return the figures under the first of these names that an entry has."""
+    found = (entry.get(name) for name in names) if isinstance(entry, dict) else ()
+    return next((figures for figures in found if isinstance(figures, dict)), None)
 
 
 def _choose(offered: Mapping[str, Any], key: str | None, origin: str) -> tuple[str, Statistics]:
@@ -45,19 +57,21 @@ def _choose(offered: Mapping[str, Any], key: str | None, origin: str) -> tuple[s
         nearest = suggest(str(key), offered)
         hint = f"{nearest} " if nearest.startswith("Did") else ""
         raise UserError(f"policy.statistics_key={key} is not in {origin}. {hint}{choices}")
-    entry = offered[chosen] if isinstance(offered[chosen], dict) else {}
-    names = _OPENPI if "actions" in entry else _OPENVLA
-    if not isinstance(entry.get(names["action"]), dict):
+    found = {what: figures for what, names in _NAMES.items() if (figures := _first(offered[chosen], names)) is not None}
+    if "action" not in found:
         raise UserError(f"{origin}: the statistics {chosen} have none for actions.")
-    return chosen, {ours: entry[theirs] for ours, theirs in names.items() if isinstance(entry.get(theirs), dict)}
+    return chosen, found
 
 
 def measure(rows: np.ndarray) -> dict[str, Any]:
     """Compute the statistics of each dimension of [samples, dimensions]."""
     low, high = np.quantile(rows, [0.01, 0.99], axis=0)
-    # A dimension that seldom moves, such as a gripper, can have equal quantiles. Its moves must stay in range.
-    low, high = np.where(low < high, low, rows.min(0)), np.where(low < high, high, rows.max(0))
-    figures = {"mean": rows.mean(0), "std": rows.std(0), "min": rows.min(0), "max": rows.max(0)}
+    # A dimension that seldom moves, such as a gripper, has almost no spread. Its few moves must stay in range.
+    least, most, mean = rows.min(0), rows.max(0), rows.mean(0)
+    is_still = _FURTHEST * (high - low) <= most - least
+    low, high = np.where(is_still, least, low), np.where(is_still, most, high)
+    std = np.maximum(rows.std(0), np.maximum(most - mean, mean - least) / _FURTHEST)
+    figures = {"mean": mean, "std": std, "min": least, "max": most}
     return {name: column.tolist() for name, column in (figures | {"q01": low, "q99": high}).items()}
 
 

@@ -1,7 +1,6 @@
 """Writing all that LeRobot loads with a flow policy, but for its weights."""
 
 import copy
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +18,10 @@ from triga_embodied.vla.checkpoints.lerobot import (
     Json,
     LeRobotFiles,
     is_placeholder,
+    keep_from_lerobot,
 )
 from triga_embodied.vla.flow.config import FlowConfig
 from triga_embodied.vla.robot.adapter import Robot
-
-log = logging.getLogger("triga.vla")
 
 _CAMERA_NAMES = {"image": "observation.images.image", "wrist_image": "observation.images.image2"}
 """What LeRobot calls LIBERO's cameras. They take the place of a base model's numbered ones."""
@@ -31,7 +29,6 @@ _CAMERA_NAMES = {"image": "observation.images.image", "wrist_image": "observatio
 
 def write(source: LeRobotFiles, settings: FlowConfig, robot: Robot, folder: Path) -> None:
     """Write the `source` checkpoint's config and pipelines, with this run's sizes, sampling and statistics."""
-    _warn_of_unapplied_settings(source, settings)
     config = copy.deepcopy(source.config)
     if all(map(is_placeholder, source.camera_names())):
         frame = config["input_features"][source.camera_names()[0]]
@@ -55,6 +52,7 @@ def write(source: LeRobotFiles, settings: FlowConfig, robot: Robot, folder: Path
                 step["state_file"] = f"{name}_step_{index}_{step['registry_name']}.safetensors"
                 (folder / step["state_file"]).write_bytes(save(statistics))
         files.write_json(folder / f"{name}.json", {"name": name, "steps": steps})
+    keep_from_lerobot(folder, _unapplied_settings(source, settings, robot))
 
 
 def _normalizer_config(config: Json, step: str) -> Json:
@@ -73,13 +71,10 @@ def _flat_statistics(robot: Robot) -> dict[str, np.ndarray]:
     }
 
 
-def _warn_of_unapplied_settings(source: LeRobotFiles, settings: FlowConfig) -> None:
+def _unapplied_settings(source: LeRobotFiles, settings: FlowConfig, robot: Robot) -> list[str]:
     applied = source.conventions() | {"rotate": False, "action_dims": None, "state_dims": None, "gripper": "none"}
     del applied["horizon"], applied["normalize"]  # The export takes those from the settings.
     differing = [
         f"policy.{key}={mine}" for key, value in applied.items() if (mine := getattr(settings, key, value)) != value
     ]
-    if differing:
-        log.warning(
-            f"LeRobot will not apply {', '.join(differing)}. Apply that in your own code, to get Triga's actions."
-        )
+    return differing + (["scaling to the actions' bounds"] if robot.action_units == "environment" else [])

@@ -1,7 +1,6 @@
 """A checkpoint's conventions, fitted to an environment: raw observations in, and the robot's commands out."""
 
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -19,10 +18,8 @@ from triga_embodied.vla.checkpoints.statistics import Statistics
 from triga_embodied.vla.config import VLAConfig
 from triga_embodied.vla.robot import images
 from triga_embodied.vla.robot.augmentation import AUGMENTATIONS
-from triga_embodied.vla.robot.transforms import Delta, Gripper, Scale, Select, Transform
+from triga_embodied.vla.robot.transforms import Bounds, Delta, Gripper, Scale, Select, Transform
 from triga_envs import Spec
-
-log = logging.getLogger("triga.vla")
 
 AUGMENTATION_KEYS = "augmentation_keys"
 """The column by which an observation asks for its frames to be augmented."""
@@ -42,6 +39,11 @@ class Robot(nn.Module):
         super().__init__()
         self._config, self._task, self._rotates = config, spec.tasks[0], spec.upside_down != config.rotate
         self.cameras, self.chunk = tuple(config.observed_cameras), spec.chunk
+        gives_commands = config.action_units == "robot" and config.statistics != "unit"
+        self._bounds = spec.action_ranges if gives_commands else ()
+        is_scaled = spec.action_ranges is None or any(each.span != (-1, 1) for each in spec.action_ranges)
+        self.action_units = "environment" if is_scaled and not gives_commands else "robot"
+        """The units that its statistics are really in."""
         self._branches = bool(run_config.run.init_from)
         self.lerobot_files = lerobot.LeRobotFiles.read(folder)
         self._statistics_are_padded = config.pads_actions and not self.lerobot_files
@@ -52,7 +54,8 @@ class Robot(nn.Module):
         if config.instruction is None and "instruction" in spec.shapes:
             self.reads.append("instruction")
         elif config.instruction is None:
-            log.warning(f"{self._task} has no instruction, so the policy gets its name. Set policy.instruction.")
+            reason = f"{self._task} has no instruction, so the policy would get its name. Set policy.instruction."
+            run_config.run.refuse_unless("instructions", reason)
         warn_of_unread_cameras(config.name, spec, self.reads)
 
         self.action_dims = max(config.action_dims) + 1 if config.action_dims else spec.action_shape[0]
@@ -114,6 +117,17 @@ class Robot(nn.Module):
         steps = torch.arange(horizon, device=chunks.device).clamp(max=chunks.shape[1] - 1)
         return _undo(self._moves, chunks[:, steps].double(), self._raw_state(obs))
 
+    def keep_fitted_statistics(self, stored: Mapping[str, Tensor]) -> None:
+        """Take the scales that a run was trained with, in place of any that have been fitted again since."""
+        fitted = self.state_dict()
+        if all(torch.allclose(stored[name], scale, rtol=1e-9, atol=1e-12) for name, scale in fitted.items()):
+            return
+        self.load_state_dict(stored)
+        scales = {"action": self._moves[0], **({"state": self._state} if self._config.uses_state else {})}
+        for what, scale in scales.items():
+            assert isinstance(scale, Scale)
+            self.statistics[what] = {**self.statistics[what], **scale.figures()}
+
     def _raw_state(self, obs: Columns) -> Tensor:
         state = obs["state"].double() if "state" in self.reads else torch.zeros(())
         return state[:, list(self._config.state_dims)] if self._config.state_dims and state.dim() else state
@@ -151,7 +165,8 @@ class Robot(nn.Module):
         config, moves = self._config, list[Transform]()
         moves += [Delta(config.delta_dims)] if config.delta_dims else []
         moves += [Select(config.action_dims, self.action_dims)] if config.action_dims else []
-        return moves + ([Gripper(_OPENS[config.gripper])] if config.gripper in _OPENS else [])
+        moves += [Gripper(_OPENS[config.gripper])] if config.gripper in _OPENS else []
+        return moves + ([Bounds(self._bounds)] if self._bounds else [])
 
     def _scale(self, what: str, dimensions: int) -> Scale:
         """Return the transform that normalises the action or the state.
@@ -190,7 +205,7 @@ class Robot(nn.Module):
             assert isinstance(demonstrations, DemonstrationsBuilder)
             chunks, states = (torch.from_numpy(rows).double() for rows in demonstrations.sample())
             states = states[:, list(self._config.state_dims)] if self._config.state_dims else states
-            gripping = chunks[..., -1]
+            gripping = (Bounds(self._bounds).inverse(chunks, states) if self._bounds else chunks)[..., -1]
             if self._config.gripper == "libero" and 0 <= gripping.min() < gripping.max():
                 raise UserError(
                     "policy.gripper=libero takes a gripper that opens at -1 and closes at 1, but in these "

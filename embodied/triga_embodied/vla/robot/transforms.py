@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from triga import UserError
 from triga_embodied.vla.checkpoints.statistics import Figures
+from triga_envs.actions import ActionRange
 
 _FIELDS = {"quantiles": ("q01", "q99"), "extremes": ("min", "max"), "std": ("mean", "std")}
 
@@ -31,11 +32,18 @@ class Scale(Transform):
 
     def __init__(self, figures: Figures, by: str, eps: float, dimensions: int, stored: bool = False) -> None:
         super().__init__()
+        self._by, self._eps = by, eps
         first, second = (torch.tensor(figures[field][:dimensions], dtype=torch.float64) for field in _FIELDS[by])
         radius = second + eps if by == "std" else (second - first + eps) / 2
         applies = torch.tensor((figures.get("mask") or [True] * dimensions)[:dimensions], dtype=torch.bool)
         self.register_buffer("centre", (first if by == "std" else first + radius).where(applies, 0), stored)
         self.register_buffer("radius", radius.where(applies, 1), stored)
+
+    def figures(self) -> dict[str, list[float]]:
+        """Return the statistics that give this scale."""
+        low = self.centre - self.radius
+        rows = (self.centre, self.radius - self._eps) if self._by == "std" else (low, low + 2 * self.radius - self._eps)
+        return {field: row.tolist() for field, row in zip(_FIELDS[self._by], rows, strict=True)}
 
     @staticmethod
     def length(figures: Figures | None, by: str, what: str) -> int:
@@ -82,6 +90,25 @@ class Select(Transform):
         spread = actions.new_zeros(*actions.shape[:2], self._dimensions)
         spread[..., self._kept] = actions
         return spread
+
+
+class Bounds(Transform):
+    """Undoes the scaling that an environment with bounded actions is about to apply."""
+
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, ranges: Sequence[ActionRange]) -> None:
+        super().__init__()
+        low, high = torch.tensor([each.span for each in ranges], dtype=torch.float64).T
+        self.register_buffer("centre", (high + low) / 2, persistent=False)
+        self.register_buffer("radius", ((high - low) / 2).where(high > low, 1), persistent=False)
+
+    def forward(self, actions: Tensor, state: Tensor) -> Tensor:
+        return (actions - self.centre) / self.radius
+
+    def inverse(self, actions: Tensor, state: Tensor) -> Tensor:
+        return actions * self.radius + self.centre
 
 
 class Gripper(Transform):

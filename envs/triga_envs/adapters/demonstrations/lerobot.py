@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,8 +24,11 @@ from triga_envs.adapters.demonstrations.recording import (
 )
 from triga_envs.errors import UserError
 
+log = logging.getLogger("triga.envs")
+
 SIMULATOR_FILE = "meta/triga.json"
 """Where `triga record` notes what a LeRobot data set has no place for, such as the bounds of the actions."""
+_PARTS = {"state": ("observation.state.", "observation.states.", "state."), "action": ("action.", "actions.")}
 _ENDINGS = ("next.terminated", "next.done", "next.success")
 """The features that may say where a task is over. The first that a data set has is taken."""
 
@@ -37,7 +41,7 @@ class _Episode(NamedTuple):
 
 
 class LeRobot(Recording):
-    def __init__(self, folder: Path, columns: Columns, pixels: bool) -> None:
+    def __init__(self, folder: Path, columns: Columns, pixels: bool | None, scene_state: bool) -> None:
         self._folder = folder
         with reading(folder / "meta/info.json"):
             info = self._info = json.loads((folder / "meta/info.json").read_bytes())
@@ -47,7 +51,11 @@ class LeRobot(Recording):
         self._has_instructions = True
         if (folder / SIMULATOR_FILE).exists():
             columns = self._read_simulator(folder / SIMULATOR_FILE) | dict(columns)
-        self._columns = _choose(self._kinds, columns, pixels, folder)
+        self.has_frames = bool(_cameras(self._kinds)) if pixels is None else pixels
+        self._columns = _choose(self._kinds, columns, self.has_frames, folder)
+        if scene_state and "state" not in columns and (scene := _scene(self._kinds, self._columns, self.has_frames)):
+            self._columns["state"] = [*self._columns.get("state", ()), *scene]
+        _warn_of_unread(self._kinds, self._columns, self.has_frames, folder)
         self.state_names, self.action_names = (
             [name for column in self._columns.get(key, ()) for name in _names(column, info["features"][column])]
             for key in ("state", "action")
@@ -139,11 +147,43 @@ class LeRobot(Recording):
         file, time = self._folder / self._info["video_path"].format(**place), time + place.get("from_timestamp", 0)
         slack = 0.5 / self._info["fps"]
         with reading(file), av.open(str(file)) as video:
-            video.seek(int(max(0, time - slack) * av.time_base))
-            frame = next((frame for frame in video.decode(video=0) if frame.time > time - slack), None)
-            if frame is None or frame.time > time + slack:
-                raise UserError(f"{file} has no frame at {time:.3f} s, where episode {episode} needs one.")
-            return frame.to_ndarray(format="rgb24")
+            # With open GOPs, as x265 writes, a seek to just before a key frame lands on that key frame.
+            for lead_s in (0, 1, 30, time):
+                video.seek(int(max(0, time - slack - lead_s) * av.time_base))
+                frame = next((frame for frame in video.decode(video=0) if frame.time > time - slack), None)
+                if frame is not None and frame.time <= time + slack:
+                    return frame.to_ndarray(format="rgb24")
+        raise UserError(f"{file} has no frame at {time:.3f} s, where episode {episode} needs one.")
+
+
+def _cameras(kinds: Mapping[str, str]) -> list[str]:
+    return [name for name, kind in kinds.items() if kind in ("image", "video") and "depth" not in name]
+
+
+def _unread(kinds: Mapping[str, str], chosen: Columns) -> dict[str, str]:
+    """Return the observations that no key has taken, with their kinds. The parts of a state that is read are read."""
+    taken = {name for names in chosen.values() for name in names}
+    parts = _PARTS["state"] if "observation.state" in taken else ()
+    return {
+        name: kind
+        for name, kind in kinds.items()
+        if name.startswith("observation.") and name not in taken and not name.startswith(parts)
+    }
+
+
+def _scene(kinds: Mapping[str, str], chosen: Columns, has_frames: bool) -> list[str]:
+    """Return the features that follow the robot's in the state.
+
+    Beside frames that is only the one that LeRobot's own policies read. Without them, it is every other number.
+    """
+    numbers = [name for name, kind in _unread(kinds, chosen).items() if re.match("float|u?int|bool", kind)]
+    return [name for name in numbers if name == "observation.environment_state" or not has_frames]
+
+
+def _warn_of_unread(kinds: Mapping[str, str], chosen: Columns, has_frames: bool, folder: Path) -> None:
+    unread = [name for name, kind in _unread(kinds, chosen).items() if has_frames or kind not in ("image", "video")]
+    if unread:
+        log.warning(f"{folder} also has {', '.join(unread)}, which the policy does not get. env.columns adds any.")
 
 
 def _choose(kinds: Mapping[str, str], given: Columns, pixels: bool, folder: Path) -> dict[str, list[str]]:
@@ -152,7 +192,7 @@ def _choose(kinds: Mapping[str, str], given: Columns, pixels: bool, folder: Path
     Failing that, a state or an action is all its parts, such as `action.arm` and `action.grip`, in the order listed.
     """
     check_columns(given, list(kinds), folder)
-    cameras = [name for name, kind in kinds.items() if kind in ("image", "video") and "depth" not in name]
+    cameras = _cameras(kinds)
     if pixels and not cameras:
         raise UserError(f"{folder} has no frames. Set env.pixels=false, for a policy that reads only the state.")
     wrists = [name for name in cameras if re.search(r"wrist|hand|gripper|image2$", name)]
@@ -164,12 +204,11 @@ def _choose(kinds: Mapping[str, str], given: Columns, pixels: bool, folder: Path
         "state": [name for name in kinds if name in ("observation.state", "state")],
         "action": [name for name in kinds if name in ("action", "actions")],
     }
-    prefixes = {"state": ("observation.state.", "observation.states.", "state."), "action": ("action.", "actions.")}
     chosen = {key: list(names) for key, names in given.items()}
     taken = {name for names in given.values() for name in names}
     for key in (key for key in KEYS if key not in given and (pixels or not key.endswith("image"))):
         found = [name for name in usual[key] if name not in taken]
-        parts = [name for name in kinds if name.startswith(prefixes.get(key, ()))]
+        parts = [name for name in kinds if name.startswith(_PARTS.get(key, ()))]
         if len(found) > 1 or (not found and not parts and key in ("image", "action")):
             raise UserError(f"{folder}: set env.columns.{key} to one of: {', '.join(found or kinds)}.")
         if found or parts:

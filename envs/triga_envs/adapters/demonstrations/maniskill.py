@@ -20,7 +20,8 @@ class ManiSkillTrajectories(Recording):
     That is because ManiSkill writes a replayed file beside the downloaded one, which has none.
     """
 
-    def __init__(self, files: Sequence[Path], columns: Columns, pixels: bool) -> None:
+    def __init__(self, files: Sequence[Path], columns: Columns, pixels: bool | None) -> None:
+        pixels = self.has_frames = any(map(_has_frames, files)) if pixels is None else pixels
         self._episodes: list[tuple[Path, str]] = []
         self.lengths, self._tasks = [], dict[Path, str]()
         layouts = {}
@@ -62,6 +63,12 @@ class ManiSkillTrajectories(Recording):
         with reading(file), h5py.File(file) as opened:
             frames = {key: opened[name][camera][step] for key, camera in cameras.items()}
         return frames | ({} if self.task else {"instruction": self._tasks[file]})
+
+
+def _has_frames(file: Path) -> bool:
+    with reading(file), h5py.File(file) as opened:
+        first: Any = next((opened[name] for name in opened if name.startswith("traj_")), {})
+        return any(path.endswith("/rgb") for path, _ in _arrays(first))
 
 
 def _arrays(node: Any, path: str = "") -> Iterator[tuple[str, tuple[int, ...]]]:

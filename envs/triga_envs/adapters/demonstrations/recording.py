@@ -23,6 +23,8 @@ class Recording(ABC):
     lengths: Sequence[int]
     """The number of steps in each episode."""
     upside_down = False
+    has_frames = True
+    """Whether its frames are read."""
     task: str | None = None
     """The name of the one task that all its episodes show, if it says."""
     state_names: Sequence[str] = ()

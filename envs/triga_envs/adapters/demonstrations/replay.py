@@ -20,8 +20,10 @@ class Replay(Simulator):
     The share `held_out` of the demonstrations is kept from training, and is what an evaluation's seeds draw from.
     """
 
-    def __init__(self, recording: Recording, name: str, chunk: int, pixels: bool, held_out: float) -> None:
-        self._recording, self._chunk, self._pixels = recording, chunk, pixels
+    replay_safe = True
+
+    def __init__(self, recording: Recording, name: str, chunk: int, held_out: float) -> None:
+        self._recording, self._chunk = recording, chunk
         if not any(recording.lengths):
             raise UserError(f"env.id: {name} has no frames.")
         lengths = np.array(recording.lengths)
@@ -31,7 +33,7 @@ class Replay(Simulator):
         self.trials = _HELD_OUT_FRAMES if is_held_out.any() else 0
         self.tasks, self.upside_down = [name], recording.upside_down
         actions, states = _numbers(recording, 0)
-        if not pixels and not states.size:
+        if not recording.has_frames and not states.size:
             raise UserError(f"env.id: {name} has no state to observe. Set env.columns.state, or env.pixels=true.")
         self.action_shape = actions.shape[1:]
         self.state_names, self.action_names = recording.state_names, recording.action_names
@@ -55,7 +57,7 @@ class Replay(Simulator):
         return Outcome(0.0, End.OPEN if self._due else End.TERMINATED, False)
 
     def observe(self) -> dict[str, Any]:
-        seen = self._recording.look(self._episode, self._step) if self._pixels else {}
+        seen = self._recording.look(self._episode, self._step) if self._recording.has_frames else {}
         return seen | ({"state": self._state} if self._state.size else {})
 
     def expert(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

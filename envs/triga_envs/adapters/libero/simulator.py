@@ -25,6 +25,7 @@ class Libero(Simulator):
     only the furniture. A task of the user's own has no initial states, so all its starts are drawn.
     """
 
+    replay_safe = True
     action_shape = (7,)
     action_names = ("move_x", "move_y", "move_z", "turn_x", "turn_y", "turn_z", "close_gripper")
     state_names = (
@@ -72,6 +73,9 @@ class Libero(Simulator):
 
     def time_limit(self, task: int) -> int:
         return self._tasks[task].time_limit
+
+    def holds_out_starts(self) -> bool:
+        return self._draws_starts
 
     def reset(self, task: int, seed: int) -> None:
         self.scene = self._scene_of(self._tasks[task])

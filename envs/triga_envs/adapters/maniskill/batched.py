@@ -53,6 +53,7 @@ class Batched:
             action_shape=task.action_shape,
             device=str(self._device),
             about=task.about,
+            held_out=task.held_out,
             together=self._together,
             saturation_limits=task.saturation_limits,
             state_names=task.state_names,

@@ -59,6 +59,8 @@ class _SharedState:
 class MultiTask(Simulator):
     """One slot with CPU physics."""
 
+    replay_safe = True
+
     def __init__(self, simulators: Sequence[Simulator]) -> None:
         self._simulators, first = simulators, simulators[0]
         self.tasks = [simulator.tasks[0] for simulator in simulators]
@@ -72,6 +74,9 @@ class MultiTask(Simulator):
 
     def time_limit(self, task: int) -> int | None:
         return self._simulators[task].time_limit(0)
+
+    def holds_out_starts(self) -> bool:
+        return all(simulator.holds_out_starts() for simulator in self._simulators)
 
     def reset(self, task: int, seed: int) -> None:
         self._task, self._current = task, self._simulators[task]
@@ -123,6 +128,7 @@ class BatchedMultiTask:
             **{key: getattr(first, key) for key in ("action_shape", "action_names", "saturation_limits")},
             device=first.device,
             about=first.about,
+            held_out=all(spec.held_out for spec in specs),
         )
         self._task_of_slot = torch.zeros(tasks[0].env.num_envs, dtype=torch.int64, device=first.device)
         self.videos: list[Video] = []

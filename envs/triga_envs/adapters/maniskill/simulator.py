@@ -15,6 +15,8 @@ from triga_envs.simulator import Outcome, Simulator
 class ManiSkill(Simulator):
     """Observes what `Task` does, and with pixels the task's `instruction` if it has one."""
 
+    replay_safe = True
+
     @torch.inference_mode()
     def __init__(self, name: str, *, pixels: bool = False, **options: Any) -> None:
         shortcuts.install()
@@ -28,8 +30,12 @@ class ManiSkill(Simulator):
     def time_limit(self, task: int) -> int | None:
         return self._task.time_limit
 
+    def holds_out_starts(self) -> bool:
+        return self._task.held_out
+
     @torch.inference_mode()
     def reset(self, task: int, seed: int) -> None:
+        self._env._set_scene_config()  # A new scene takes the process's settings, which another task may have changed.
         _renew_physics(self._env.scene)
         self._task.reset(seed=seed)
         for body in self._env.scene.px.rigid_dynamic_components:

@@ -88,6 +88,7 @@ class MetaWorld(Simulator):
     """Observes MetaWorld's `state`, and if there are several tasks, which of all 50 this is. With `pixels`: an upright
     `image`, the `instruction`, and a `state` of the gripper alone."""
 
+    replay_safe = True
     action_shape = (4,)
     action_names = ("move_x", "move_y", "move_z", "close_gripper")
     saturation_limits = ((-1.0, 1.0),) * 4

@@ -6,8 +6,9 @@ import itertools
 import json
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from triga import UserError
-from triga.run.files import writing
+from triga import RunError, UserError
+from triga.run.files import write_atomically, writing
 from triga_envs.machine import cache_folder
 from triga_reasoning.data.columns import ReadOptions, fold
 from triga_reasoning.data.formats import files
 from triga_reasoning.data.sequences import Coded
 
 _BATCH_ROWS = 1024
+_SCREENED_ROWS = 2**14
 _PIECE_BYTES = 2**20
 _TEXT_SCHEMA = pa.schema({"line": pa.int64(), "json": pa.large_string(), "data_source": pa.string()})
-_LAYOUT = 1
+_LAYOUT = 2
 """A part of each cached file's name, to be incremented whenever their layout changes."""
 
 
@@ -65,6 +67,28 @@ class MappedRows:
             return row["line"], json.loads(row["json"])
         return index + 1, files.with_image(self._file, row)
 
+    def pieces(self) -> Iterator[tuple[range, Any]]:
+        """Yield runs of rows, each with its values as an Arrow array, or None if Arrow cannot hold them."""
+        for start in range(0, len(self), _SCREENED_ROWS):
+            piece = self._table.slice(start, _SCREENED_ROWS)
+            try:
+                rows = pa.array(map(json.loads, piece["json"].to_pylist())) if self._is_text else _as_struct(piece)
+            except (pa.ArrowException, OverflowError, UnicodeError):
+                rows = None
+            yield range(start, start + len(piece)), rows
+            self._mapped.release_pages()
+
+    def remembered(self, question: Any, work_out: Callable[[], Any]) -> Any:
+        """Return what `work_out` gives as JSON, which is kept for as long as the file and the question are the same."""
+        folder, contents = _place(self._file)
+        path = folder / f"{contents}-{_digest(question, version('triga'))}.json"
+        with suppress(OSError, ValueError):
+            return json.loads(path.read_bytes())
+        answer = work_out()
+        with suppress(RunError):
+            write_atomically(path, json.dumps(answer))
+        return answer
+
     def data_sources(self) -> Coded[str]:
         name = _data_source_column(self._table.column_names)
         if name is None or pa.types.is_nested(self._table[name].type):
@@ -77,6 +101,10 @@ class MappedRows:
             codes.append(np.array(known, np.int32)[encoded.indices.to_numpy()])
             self._mapped.release_pages()
         return Coded(list(numbers), np.concatenate(codes))
+
+
+def _as_struct(table: Any) -> Any:
+    return table.to_struct_array().combine_chunks()
 
 
 class _MappedTable:
@@ -96,13 +124,16 @@ class _MappedTable:
         self._memory.madvise(mmap.MADV_DONTNEED)
 
 
+def _place(file: Path) -> tuple[Path, str]:
+    """Return the folder for what is kept of a file, and how the names for its present contents begin."""
+    status = file.stat()
+    return cache_folder() / "data" / _digest(str(file.resolve())), _digest(_LAYOUT, status.st_size, status.st_mtime_ns)
+
+
 def _cached(file: Path, options: ReadOptions) -> Path:
     """Return the file's copy. One process writes it while the others wait, and it replaces those of older contents."""
-    status = file.stat()
+    folder, contents = _place(file)
     parsing = (options.question_key, options.answer_key, options.decimal_comma)
-    cache = cache_folder() / "data"
-    folder = cache / _digest(str(file.resolve()))
-    contents = _digest(_LAYOUT, status.st_size, status.st_mtime_ns)
     path = folder / f"{contents}-{_digest(parsing)}.arrow"
     if path.exists():
         return path

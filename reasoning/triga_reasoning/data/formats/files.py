@@ -8,6 +8,7 @@ from typing import Any
 
 from triga import UserError
 from triga_reasoning.data.columns import ReadOptions
+from triga_reasoning.data import cells
 from triga_reasoning.data.formats import table
 from triga_reasoning.data.formats.textfile import json_rows
 
@@ -97,4 +98,5 @@ def arrow_values(read: Any) -> list[dict[str, Any]]:
         return column.to_pylist()
 
     names = read.column_names
-    return [dict(zip(names, row, strict=True)) for row in zip(*map(values, read.columns), strict=True)]
+    found = [dict(zip(names, row, strict=True)) for row in zip(*map(values, read.columns), strict=True)]
+    return cells.without_padding(found) if "tools" in names or "tool_calls" in str(read.schema.types) else found

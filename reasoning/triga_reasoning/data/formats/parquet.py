@@ -17,6 +17,8 @@ def write(problems: list[Problem], instruction: str, file: Path) -> None:
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     if not any(columns["images"]):  # verl takes the column to mean that every row has some
         del columns["images"]
+    if not any(columns["tools"]):
+        del columns["tools"]
     pq.write_table(pa.table({name: _array(values) for name, values in columns.items()}), file)
 
 
@@ -28,6 +30,7 @@ def _row(problem: Problem, instruction: str) -> dict[str, Any]:
         "reward_model": {"style": "rule", "ground_truth": problem.ground_truth},
         "extra_info": problem.extra_info,
         "images": [{"bytes": image} for image in problem.images],
+        "tools": json.dumps(tools) if (tools := problem.template_options.get("tools")) else None,
         "answer": problem.gold,
         "solution": problem.solution,
     }

@@ -1,13 +1,9 @@
 """CSV and TSV, as spreadsheets and people write them."""
 
-import ast
 import csv
 import itertools
-import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -15,14 +11,14 @@ from typing import Any
 
 from triga import UserError
 from triga_reasoning.data.answers import answer_text
-from triga_reasoning.data.columns import BadRow, ReadOptions, among
+from triga_reasoning.data.columns import STRUCTURED, BadRow, ReadOptions, among
+from triga_reasoning.data.cells import structure
 from triga_reasoning.data.formats.textfile import open_text
-
-log = logging.getLogger("triga.data")
 
 _HEADER_WITHIN = 100
 """The number of lines at the top of a table in which its header is looked for."""
-_STRUCTURED = ("prompt", "messages", "reward_model", "extra_info", "images", "choices", "options")
+_TOTAL = re.compile(r"((grand|sub)[ -]?)?totals?|sum|average|mean|count|summe|gesamt|totaal|合计|总计", re.IGNORECASE)
+_FIGURE = re.compile(r"[^\w]*[\d\s.,']+[^\w]*|=\w+\(.*\)")
 _NO_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|#+)|n/a|nan", re.IGNORECASE)
 _FLOAT = re.compile(r"-?\d+\.0|-?\d(\.\d+)?(E[-+]?\d\d?|e[-+]\d\d)")
 """A float as programs write one. Another form, such as 2e-1, may be about Euler's number."""
@@ -43,20 +39,20 @@ def rows(file: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]
     _, header = next(records)
     answers = set(filter(options.is_answer, header))
     needed = answers | set(filter(options.is_question, header))
-    structured = answers | {name for name in header if among(name, _STRUCTURED)}
-    if options.decimal_comma is None and separator != ",":
+    structured = answers | {name for name in header if among(name, STRUCTURED)}
+    if options.decimal_comma is None:
         given = (
             (line, cell)
             for line, cells in itertools.islice(read_records(), 1, None)
             for name, cell in zip(header, cells, strict=False)
-            if name in answers
+            if name in answers and not _is_total(cells)
         )
         _doubt_commas(file, given, separator)
     # Some exports end every row but the header with a separator.
     first = list(itertools.islice(records, 1))
     width = max([len(header), *(len(cells) for _, cells in first)])
     for line, cells in itertools.chain(first, records):
-        if cells == header:  # files that were joined
+        if cells == header or _is_total(cells):  # A header comes again in files that were joined.
             continue
         row: dict[str, Any] = {}
         try:
@@ -68,7 +64,7 @@ def rows(file: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]
             row |= {name: _answer(row[name], options.decimal_comma) for name in answers}
         except BadRow as fault:
             raise UserError(f"{file}:{line} {fault}") from None
-        yield line, row | {name: _structure(row[name]) for name in structured}
+        yield line, row | {name: structure(row[name]) for name in structured}
 
 
 def _lines(file: Path, start: int = 0, stop: int | None = None) -> Iterator[str]:
@@ -121,23 +117,25 @@ def _has_sound_quotes(file: Path, top: int) -> bool:
     return True
 
 
-def _doubt_commas(file: Path, answers: Iterable[tuple[int, str]], separator: str) -> None:
-    """Warn or stop if an answer may have a decimal comma.
+def _is_total(cells: list[str]) -> bool:
+    """Whether a row only sums up those above it: a word such as `Total`, and nothing else but figures."""
+    labels = [cell for cell in cells if cell and not _FIGURE.fullmatch(cell)]
+    return len(labels) == 1 and _TOTAL.fullmatch(labels[0].strip(" :")) is not None
 
-    2,5 may be a number or a pair. Spreadsheets separate by semicolons where it is a number, so there it stops.
+
+def _doubt_commas(file: Path, answers: Iterable[tuple[int, str]], separator: str) -> None:
+    """Stop if an answer may have a decimal comma, unless another has a decimal point.
+
+    2,5 may be a number or a pair. In a file that commas separate, 1,000 is a thousand.
     """
-    doubts = []
+    doubt = None
     for line, cell in answers:
         if _DECIMAL_POINT.fullmatch(cell):
             return
-        if "," in cell and _DECIMAL_COMMA.fullmatch(cell):
-            question = "Is that a decimal comma? Set data.decimal_comma=true or false."
-            doubts.append((f"{file}:{line} has the answer {cell}. {question}", cell))
-    for doubt, cell in doubts:
-        if separator == ";" and not _THOUSANDS.fullmatch(cell):
-            raise UserError(doubt)
-    if doubts:
-        log.warning(f"{doubts[0][0]} Until then it is not.")
+        if "," in cell and _DECIMAL_COMMA.fullmatch(cell) and not (separator == "," and _THOUSANDS.fullmatch(cell)):
+            doubt = doubt or f"{file}:{line} has the answer {cell}."
+    if doubt:
+        raise UserError(f"{doubt} Is that a decimal comma? Set data.decimal_comma=true or false.")
 
 
 def _answer(cell: str, decimal_comma: bool | None) -> str | None:
@@ -146,11 +144,3 @@ def _answer(cell: str, decimal_comma: bool | None) -> str | None:
     if _FLOAT.fullmatch(number := cell.replace(",", ".") if decimal_comma else cell):
         return answer_text(Decimal(number))
     return None if _NO_VALUE.fullmatch(cell) else cell
-
-
-def _structure(cell: str | None) -> Any:
-    """Return a list or a dictionary, which a cell holds as JSON or as pandas prints it."""
-    for parse in (json.loads, ast.literal_eval) if cell and re.match(r"[\[{]+\s*[\"']|\[]$", cell) else ():
-        with suppress(ValueError, SyntaxError, TypeError):
-            return parse(cell or "")
-    return cell

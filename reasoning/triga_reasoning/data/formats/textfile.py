@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -11,12 +10,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from triga import UserError
-
-log = logging.getLogger("triga.textfile")
+from triga_reasoning.data import cells
 
 _GAP = re.compile(r"[\s,\ufeff]*")
 """What may lie between two rows. Files that were joined keep their byte-order marks."""
-_SWALLOWED = re.compile(r"\\(?<!\\\\)(boxed|frac|text)\{")
 _PIECE = 2**22
 """The characters that are read at a time."""
 _LONGEST_TOKEN = 16
@@ -74,7 +71,6 @@ class _Window:
         self._text, self.start, self.line = "", 0, 1
         self._columns_dropped = 0
         """How many characters of the first line in `_text` came before it."""
-        self._has_warned = False
 
     def advance(self, start: int) -> None:
         self.line += self._text.count("\n", self.start, start)
@@ -104,8 +100,9 @@ class _Window:
                 raise UserError(f"{place} is not valid JSON: {fault}.") from None
             except (ValueError, RecursionError):
                 raise UserError(f"{place} has a number too long, or brackets too deep, to read.") from None
+            is_doubtful = cells.may_lack_backslashes(self._text[self.start : end])
             self.advance(end)
-            return value
+            return cells.with_backslashes(value) if is_doubtful else value
 
     def _read_more(self) -> bool:
         """Drop what has been decoded, and at least double the rest. Return whether the file had more."""
@@ -115,9 +112,4 @@ class _Window:
         line_start = self._text.rfind("\n", 0, self.start) + 1
         self._columns_dropped = self.start - line_start + (0 if line_start else self._columns_dropped)
         self._text, self.start = self._text[self.start :] + more, 0
-        if not self._has_warned and (swallowed := _SWALLOWED.search(self._text)):
-            self._has_warned = True
-            line = self.line + self._text.count("\n", 0, swallowed.start())
-            place = f"{self._source}:{line}"
-            log.warning(f"{place} has \\{swallowed[1]} with one backslash, which JSON reads as a control character.")
         return True
