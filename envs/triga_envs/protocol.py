@@ -85,6 +85,8 @@ class Spec:
     """What is known to make this simulator differ from the one behind published figures."""
     held_out: bool = field(default=True, kw_only=True)
     """Whether training keeps away from the evaluation's starts."""
+    replay_safe: bool = field(default=True, kw_only=True)
+    """Whether an open episode may be brought back by running its actions again."""
     upside_down: bool = False
     """Whether its frames are turned by 180° from how data sets, pretrained policies and clients have them."""
     action_ranges: tuple[ActionRange, ...] | None = ()

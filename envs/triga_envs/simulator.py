@@ -52,7 +52,7 @@ class Simulator(ABC):
     upside_down: bool = False
     """Whether its frames are turned by 180°. This, `about` and `departures` are passed on to `Spec`."""
     replay_safe: bool = False
-    """Whether an episode may be brought back after a crash by running its actions again. A real robot's may not."""
+    """See `Spec.replay_safe`. It must stay false for a real robot."""
 
     @abstractmethod
     def reset(self, task: int, seed: int) -> None:

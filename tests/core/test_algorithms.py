@@ -90,3 +90,12 @@ def test_learning_rate_schedule(decay, expected):
 
 def test_a_warm_up_can_be_a_share_of_the_run():
     assert [lr_scale(OptimConfig(warmup_fraction=0.25), step, run_steps=17) for step in (1, 4, 5)] == [0.25, 1, 1]
+
+
+@pytest.mark.parametrize("nats", [3.0, 15.0])
+def test_a_token_far_from_the_reference_does_not_take_over_the_kl_gradient(nats):
+    logprobs = torch.tensor([-0.1, -nats], requires_grad=True)
+    estimates = losses.kl(logprobs, torch.zeros(2), "k3")
+    estimates.sum().backward()
+    assert estimates[1] == 10
+    assert logprobs.grad.tolist() == pytest.approx([1 - torch.e**0.1, 0], abs=1e-6)

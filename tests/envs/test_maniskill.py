@@ -306,3 +306,43 @@ def test_the_example_tasks_expert_succeeds():
         slots.reset(SLOT, Starts(SLOT, SLOT + seed, {}))
         step = slots.demonstrate(SLOT)[1]
         assert step.success.all() and 0.04 < step.measures["info/distance"][0] < 0.3
+
+
+FALLING = """
+import numpy as np, sapien
+from mani_skill.envs.tasks.tabletop.push_cube import PushCubeEnv
+from mani_skill.utils.registration import register_env
+from mani_skill.utils.structs.types import SceneConfig, SimConfig
+
+for name, gravity in (("Light-v1", -1.0), ("Heavy-v1", -20.0)):
+    @register_env(name)
+    class Falling(PushCubeEnv):
+        _default_sim_config = SimConfig(scene_config=SceneConfig(gravity=np.array([0, 0, gravity])))
+
+        def _initialize_episode(self, env_idx, options):
+            super()._initialize_episode(env_idx, options)
+            self.obj.set_pose(sapien.Pose([0.3, 0.3, 1.0]))
+
+        def compute_normalized_dense_reward(self, obs, action, info):
+            return self.obj.linear_velocity[:, 2]
+"""
+
+
+@pytest.mark.parametrize("names", ["Light-v1+Heavy-v1", "Heavy-v1+Light-v1"])
+def test_joined_tasks_keep_their_own_gravity(names, tmp_path_factory):
+    (plugin := tmp_path_factory.getbasetemp() / "falling.py").write_text(FALLING)
+    simulator = maniskill.make(names, plugin=str(plugin))
+    for task, name in enumerate(simulator.tasks):
+        simulator.reset(task, 0)
+        speed = simulator.step(np.zeros(8, "f")).reward
+        assert speed == pytest.approx({"Light-v1": -1, "Heavy-v1": -20}[name] / 20, rel=0.01)
+
+
+def test_a_task_is_evaluated_once_a_step(monkeypatch):
+    simulator, calls = maniskill.make("ReachNamedCube-v1", pixels=True), []
+    simulator.reset(0, 0)
+    monkeypatch.setattr(simulator._env, "evaluate", lambda real=simulator._env.evaluate: calls.append(1) or real())
+    for _ in range(3):
+        simulator.step(np.zeros(simulator.action_shape, "f"))
+        simulator.observe()
+    assert len(calls) == 3

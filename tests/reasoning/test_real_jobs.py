@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from common import ROOT, train, write_rows
 from parrot import CALL
 from ranks import collect
-from triga import UserError
+from triga import RunError, UserError
 from triga.config import recipes
 from triga.run.intervals import wilson
 from triga_reasoning import grader
@@ -45,7 +45,12 @@ def job(parrot, tmp_path):
             (folder / "mine.py").write_text(reward)
             settings = (f"reward.function={folder}/mine.py:{reward.partition('def ')[2].partition('(')[0]}", *settings)
         sizes = ["rollout.groups=1", "rollout.group_size=2", "rollout.temperature=0.1", "rollout.max_new_tokens=80"]
-        files = [f"policy.path={parrot / model}", f"data.train={rows}", f"data.eval={rows}"]
+        files = [
+            f"policy.path={parrot / model}",
+            f"data.train={rows}",
+            f"data.eval={rows}",
+            "run.allow=[train_on_eval]",
+        ]
         return train(folder / "run", "math_grpo", *files, *sizes, "run.steps=1", "reward.processes=0", *settings)[-1]
 
     return run
@@ -272,3 +277,33 @@ def test_the_length_penalty_grows_over_the_last_tokens(most, penalty, job):
     settings = [f"rollout.max_new_tokens={most}", "reward.overlong_tokens=8", "reward.overlong_penalty=2"]
     line = job(verl_row("3+3? Box it.", "6"), *settings)
     assert (line["length"], line["reward"], line["success"]) == (16, 1 - penalty, 1)
+
+
+# Rewards that need something
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        "def mine(completion_ids, **kwargs):\n    return [0.25 * bool(ids) for ids in completion_ids]",
+        "def mine(prompts, **kwargs):\n    return [0.25] * len(prompts)",
+    ],
+)
+def test_a_reward_in_trls_form_need_not_read_the_completions(reward, job):
+    assert job(verl_row(ON_A_LINE, "42"), reward=reward)["reward"] == 0.25
+
+
+@pytest.mark.parametrize(
+    "reward", ["import verl.utils\ndef mine(solution_str): ...", "def mine(solution_str):\n    import verl"]
+)
+def test_a_reward_that_imports_verl_is_told_what_to_do(reward, job):
+    with pytest.raises(UserError, match=r"imports verl, which .* lacks\. Install it.*Triga's own grader"):
+        job(verl_row(ON_A_LINE, "42"), reward=reward)
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_reward_that_is_cancelled_fails_as_any_other(kind, job):
+    with pytest.raises(RunError, match=r"failed on(?s:.*)CancelledError"):
+        job(
+            verl_row(ON_A_LINE, "42"), reward=f"import asyncio\n{kind} mine(solution_str): raise asyncio.CancelledError"
+        )

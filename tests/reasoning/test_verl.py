@@ -257,3 +257,44 @@ def test_what_only_a_shell_could_tell_is_refused(command, message, from_script):
         from_script(command)
     if "Add data.seed" in message:
         assert from_script(command, "data.seed=7")[0].run.seed == 7
+
+
+JOB = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4"]
+ACTOR = "actor_rollout_ref.actor."
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "reward_model.enable=True",
+        "reward_model.sandbox_fusion.url=http://127.0.0.1/run",
+        "actor_rollout_ref.rollout.multi_turn.enable=True",
+        "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
+    ],
+)
+def test_a_job_of_another_kind_is_not_turned_into_a_maths_job(setting):
+    key = setting.partition("=")[0]
+    with pytest.raises(UserError, match=f"add {key}=null"):
+        verl.convert([*JOB, setting])
+    assert verl.convert([*JOB, setting, f"{key}=null"])[0] == verl.convert(JOB)[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ([], "within each micro-batch"),
+        ([f"{ACTOR}ppo_micro_batch_size_per_gpu=4"], "it changes the tokens' weights"),
+        ([f"{ACTOR}loss_agg_mode=seq-mean-token-sum-norm"], "the scale differs"),
+        ([f"{ACTOR}policy_loss.loss_mode=gspo", f"{ACTOR}use_kl_loss=True"], "the KL and entropy terms"),
+        ([f"{ACTOR}policy_loss.loss_mode=sapo", f"{ACTOR}entropy_coeff=0.01"], "the KL and entropy terms"),
+        (["algorithm.adv_estimator=reinforce_plus_plus_baseline"], "whitens the advantages over tokens"),
+        (["algorithm.adv_estimator=gae", f"{ACTOR}loss_agg_mode=seq-mean-token-mean"], "the value loss"),
+    ],
+)
+def test_a_gradient_that_differs_from_verls_is_named(settings, reason):
+    (note,) = (note for note in verl.convert([*JOB, *settings])[1] if reason in note)
+    assert "MAY CHANGE THE RESULT" in note
+
+
+def test_a_gradient_that_is_verls_gets_no_note():
+    assert verl.convert([*JOB, f"{ACTOR}loss_agg_mode=seq-mean-token-mean"])[1] == []

@@ -35,7 +35,7 @@ ALLOWANCES = (
 @dataclass
 class RunConfig:
     dir: str | None = None
-    """The run's folder. Giving a run's folder on the command line resumes it. Unset, a new folder is made under
+    """The run's folder. Repeating a command with the same folder resumes the run. Unset, a new folder is made under
     runs/."""
     steps: Natural = 100
     """The number of training steps. Each step collects a batch and trains on it. It can be raised on resume."""

@@ -145,8 +145,13 @@ class Collector:
 
         They are aligned to finish together, because a lockstep simulator cannot leave a slot waiting. One that
         ends early, as it can if the simulator is not deterministic, starts again.
+
+        Where running actions again is not safe, each of those slots goes on to its next episode instead.
         """
         lane = self._new_lane(acting)
+        if size(self._history) and not self.spec.replay_safe:
+            self._numbers += self._total_slots * torch.isin(self._numbers, self._history["number"])
+            self._history = {}
         if not size(self._history):
             return lane
         owner = self._history["number"] % self._total_slots - self._slots.start

@@ -4,6 +4,7 @@ Any may change, except the task, the model and the algorithm. `run.json` remembe
 the files that they named, and every change with its step.
 """
 
+import os
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -41,7 +42,8 @@ def load(recipe: str, overrides: Sequence[str], new_folder: Path, subfolder: str
     folder = RunFolder(Path(named or new_folder, subfolder))
     if folder.has_results():
         if not (holder and holder.path.samefile(folder.path)):
-            _refuse_unless_typed(recipe, folder, is_typed)
+            if not is_typed:
+                _refuse_unless_own(recipe, folder)
             _refuse_other_recipe(recipe, overrides, folder)
         config = stored_config(folder, _without_repeats(overrides, folder))
     else:
@@ -146,7 +148,7 @@ def begin(config: Config, folder: RunFolder, recipe: str, changes: Sequence[Chan
         id=known["id"] if known and not moves.is_copy(folder) else uuid.uuid4().hex,
         cwd=str(Path.cwd()),
         folder=str(folder.path),
-        recipe=known["recipe"] if is_own_config else recipes.as_written(recipe),
+        recipe=known["recipe"] if is_own_config else {"file": _way_to(recipe, folder), **recipes.as_written(recipe)},
         changes=[inputs.without_secrets(change, config) for change in recorded],
         choices=asdict(choices),
         files={label: named._asdict() for label, named in now.files.items()},
@@ -160,8 +162,14 @@ def begin(config: Config, folder: RunFolder, recipe: str, changes: Sequence[Chan
         progress.say(f"Changed after step {step}: {'; '.join(map(str, changes))}.")
 
 
-def _refuse_unless_typed(recipe: str, folder: RunFolder, is_typed: bool) -> None:
-    if not is_typed:
+def _way_to(recipe: str, folder: RunFolder) -> str:
+    """Return a recipe's path as seen from a run's folder, which stays the same when both are moved."""
+    return os.path.relpath(Path(recipe).expanduser().resolve(), folder.path.resolve())
+
+
+def _refuse_unless_own(recipe: str, folder: RunFolder) -> None:
+    """Refuse a recipe whose `run.dir` holds a run, unless the run has it down as the file that it was trained from."""
+    if (folder.identity()["recipe"] or {}).get("file") != _way_to(recipe, folder):
         raise UserError(
             f"{recipe} has the run.dir {folder.path}, which holds a run. To start another, add run.dir=NEW. To resume "
             f"that one, use `triga train {folder.config_file}`."
@@ -185,7 +193,7 @@ def _refuse_other_recipe(recipe: str, overrides: Sequence[str], folder: RunFolde
         _refuse_different_run(folder, [Change("the recipe", *bases)])
     edited = [
         Change(key, settings.get(key), now.get(key, "unset"))
-        for key in sorted((then.keys() | now.keys()) - typed - {"run.dir"})
+        for key in sorted((then.keys() | now.keys()) - typed - {"run.dir", "file"})
         if inputs.differ(then.get(key), now.get(key)) and inputs.differ(settings.get(key), now.get(key))
     ]
     if edited:

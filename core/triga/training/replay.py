@@ -17,6 +17,7 @@ from triga_envs import UserError
 _FOLDER, _INDEX = "replay", "index.json"
 _FORMAT = 1
 _LENGTHS = "/lengths"
+_FEW_SEGMENTS = 8
 _LONGEST_ROW = 512
 """Each row of a ragged column is given room for this many entries."""
 
@@ -28,8 +29,8 @@ class ReplayBuffer:
     which counts against the limit too.
 
     A checkpoint has a file for each segment of rows. Those that an earlier checkpoint has too are hard links, so a save
-    writes little but the new rows, and yet no checkpoint depends on another. The new rows take in the segments before
-    them that are no larger, which keeps the files to about the logarithm of the saves.
+    writes little but the new rows, and yet no checkpoint depends on another. Beyond a few segments, the new rows
+    take in those before them that are no larger, so that the files grow only with the logarithm of the saves.
     """
 
     def __init__(self, limit_gb: float, extra_row_bytes: int = 0) -> None:
@@ -98,7 +99,7 @@ class ReplayBuffer:
         earlier = sorted(checkpoint.parent.glob(f"step_*/{_FOLDER}"))
         kept = [(start, stop) for start, stop in self._segments if stop > self.start]
         first_new = kept[-1][1] if kept else self.start
-        while kept and self._committed - first_new >= kept[-1][1] - kept[-1][0]:
+        while len(kept) > _FEW_SEGMENTS and self._committed - first_new >= kept[-1][1] - kept[-1][0]:
             first_new = kept.pop()[0]
         segments = []
         for start, stop in (*kept, (first_new, self._committed)):

@@ -49,6 +49,7 @@ class Slots:
             about=dict(first.about),
             departures=list(first.departures),
             held_out=held_out,
+            replay_safe=first.replay_safe,
             upside_down=first.upside_down,
             action_ranges=tuple(first.action_ranges),
             saturation_limits=_saturation_limits(first),

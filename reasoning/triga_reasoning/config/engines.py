@@ -149,8 +149,18 @@ class SGLangConfig(StandaloneConfig):
         }
 
     def serve_command(self, folder: Path, host: str, port: int, api_key: str | None) -> Command:
-        arguments = {"model_path": folder, "host": host, "port": port, "api_key": api_key} | self.arguments()
-        return [sys.executable, "-m", "sglang.launch_server", *_flags(arguments)], self.environment()
+        arguments = {"model_path": folder, "host": host, "port": port} | self.arguments()
+        argv = [sys.executable, "-c", _SGLANG_SERVER, *_flags(arguments)]
+        return argv, self.environment() | ({"TRIGA_API_KEY": api_key} if api_key else {})
+
+
+_SGLANG_SERVER = """
+import os, runpy, sys
+if key := os.environ.get("TRIGA_API_KEY"):
+    sys.argv.append(f"--api-key={key}")
+runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
+"""
+"""SGLang takes its key only as an argument. This adds it after the process has started, where `ps` does not look."""
 
 
 def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:

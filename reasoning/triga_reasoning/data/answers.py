@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from triga_reasoning.data import choices
+from triga_reasoning.data.cells import structure
 from triga_reasoning.data.columns import (
     ANSWERS,
     SOLUTIONS,
@@ -20,7 +21,6 @@ from triga_reasoning.data.columns import (
     among,
     choice_columns,
 )
-from triga_reasoning.data.cells import structure
 from triga_reasoning.grader import Grader, final_answer
 from triga_reasoning.grader.equality import equal
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from triga_reasoning.data import choices
+from triga_reasoning.data.cells import structure
 from triga_reasoning.data.columns import (
     CONTEXTS,
     IMAGES,
@@ -19,7 +20,6 @@ from triga_reasoning.data.columns import (
     Row,
     ambiguous,
 )
-from triga_reasoning.data.cells import structure
 from triga_reasoning.data.problem import IMAGE, as_content
 
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp)\W*$", re.IGNORECASE)

@@ -9,9 +9,9 @@ from typing import Any
 
 from triga import UserError
 from triga_reasoning.data import answers, prompts
+from triga_reasoning.data.cells import structure
 from triga_reasoning.data.columns import STRUCTURED, BadRow, ReadOptions, Row, among
 from triga_reasoning.data.formats import files
-from triga_reasoning.data.cells import structure
 from triga_reasoning.data.problem import Problem, as_text
 from triga_reasoning.grader import final_answer
 

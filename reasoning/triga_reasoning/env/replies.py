@@ -30,8 +30,9 @@ def after_prompt(name: str, reply: dict[str, Any], prompt: str, conversation: st
         text = as_text(reply["content"])
 
     thoughts = _thoughts(reply)
-    has_thoughts = bool(words := re.sub("</?think>", "", thoughts).strip())
-    if has_thoughts and words not in text:
+    words = re.sub("</?think>", "", thoughts).strip()
+    has_thoughts, answer = bool(words), as_text(reply["content"]).rpartition("</think>")[2]
+    if has_thoughts and text.count(words) <= answer.count(words):
         text = thoughts + re.sub(r"^\s*<think>\s*</think>", "", text)
     if not opening:
         return text

@@ -131,6 +131,17 @@ def test_a_save_writes_only_the_new_rows_and_each_checkpoint_is_whole_by_itself(
     assert contents(restored(tmp_path / "step_6")) == list(range(10, 20))
 
 
+@pytest.mark.parametrize("capacity", [40, 10**5])
+def test_memory_and_files_follow_what_is_held_and_not_the_limit_or_the_saves(capacity, tmp_path):
+    buffer = holding(capacity)
+    for step in range(1, 71):
+        buffer.append(rows(step - 1, step))
+        buffer.commit()
+        assert len(save(buffer, tmp_path / f"step_{step}")) <= 15
+    assert contents(restored(tmp_path / "step_70", capacity)) == list(range(70))[-capacity:]
+    assert len(buffer._columns["number"]) <= min(capacity, 140)
+
+
 def test_the_rows_of_a_step_that_did_not_finish_are_not_saved(tmp_path):
     buffer = holding(10)
     for start in (0, 4):

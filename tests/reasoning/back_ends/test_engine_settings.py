@@ -93,11 +93,12 @@ def test_adapters_on_stacked_experts_are_refused(text, tmp_path):
         model.write_adapter(policy.tensors(), tmp_path)
 
 
-def test_a_server_gets_the_engines_settings_and_vllm_its_key_out_of_sight(text, tmp_path):
+def test_a_server_gets_the_engines_settings_and_its_key_out_of_sight(text, tmp_path):
     own = ["engine.tensor_parallel=2", "engine.kwargs.on=true", "engine.kwargs.off=false", "engine.kwargs.deep.a=1"]
     vllm, sglang = (recipes.load(str(text), [f"engine={name}", *own]).engine for name in ("vllm", "sglang"))
     argv, env = vllm.serve_command(tmp_path, "::1", 80, "secret")
     assert {"--host=::1", "--port=80", "--tensor-parallel-size=2", "--on", "--no-off", '--deep={"a": 1}'} <= set(argv)
     assert env["VLLM_API_KEY"] == "secret" and "secret" not in str(argv)
-    argv, env = sglang.serve_command(tmp_path, "::1", 80, None)
-    assert {f"--model-path={tmp_path}", "--tp-size=2", "--on"} <= set(argv) and "api-key" not in str(argv)
+    argv, env = sglang.serve_command(tmp_path, "::1", 80, "secret")
+    assert {f"--model-path={tmp_path}", "--tp-size=2", "--on"} <= set(argv) and "secret" not in str(argv)
+    assert env["TRIGA_API_KEY"] == "secret"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from triga import UserError
-from triga_reasoning.data.columns import ReadOptions
 from triga_reasoning.data import cells
+from triga_reasoning.data.columns import ReadOptions
 from triga_reasoning.data.formats import table
 from triga_reasoning.data.formats.textfile import json_rows
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from triga import UserError
 from triga_reasoning.data.answers import answer_text
-from triga_reasoning.data.columns import STRUCTURED, BadRow, ReadOptions, among
 from triga_reasoning.data.cells import structure
+from triga_reasoning.data.columns import STRUCTURED, BadRow, ReadOptions, among
 from triga_reasoning.data.formats.textfile import open_text
 
 _HEADER_WITHIN = 100
