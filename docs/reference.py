@@ -70,7 +70,7 @@ def table(title: str, prefix: str, variants: Mapping[str, object]) -> str:
     lines = [f"\n{title}\n", "| Key | Values | Default | Meaning |", "|---|---|---|---|"]
     for name, value in vars(section).items():
         if (
-            name not in ("name", "references", "given", "is_stored")
+            name not in ("name", "references", "given", "is_stored", "trains")
             and not dataclasses.is_dataclass(value)
             and (prefix or name not in GROUPS)
         ):

@@ -15,6 +15,7 @@ class Reach(gymnasium.Env):
     action_space = spaces.Box(-0.1, 0.1, (2,))
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
     render_mode = "rgb_array"
+    replay_safe = True  # Its actions may be run again, to bring an episode back. Leave this out for a real robot.
 
     def __init__(self, tolerance: float = 0.05) -> None:
         self.tolerance = tolerance

@@ -65,7 +65,7 @@ def make(
     if hasattr(made, "single_action_space"):
         raise UserError(f"env.id: {name} gave a vector environment. Give one, and Triga runs env.num_envs of them.")
     simulator = Gymnasium(made, target, pixels, camera, cameras_by_name)
-    if "stateful_wrappers" not in allow and (wrapper := wrappers.stateful(made)):
+    if "stateful_wrappers" not in allow and (wrapper := wrappers.stateful(made, may_step=simulator.replay_safe)):
         reason = (
             f"env.id: through the wrapper {wrapper}, an episode of {name} depends on those before it. Each slot would "
             "keep its own state, no checkpoint would have it, and no score would repeat. Leave the wrapper out: "
@@ -181,7 +181,7 @@ class Gymnasium(Simulator):
         first = copy.deepcopy(self._obs)
         for seed in range(HELD_OUT, HELD_OUT + 3):
             self.reset(0, seed)
-            if not data_equivalence(first, self._obs, exact=True):
+            if not data_equivalence(first, self._obs):
                 return True
         return False
 

@@ -161,7 +161,7 @@ def test_a_run_with_lag_shows_its_steps_size_and_its_tail(robot, tmp_path, monke
 
 
 def test_with_one_device_auto_is_collocated(finished):
-    assert recipes.build(str(finished.config_file)).placement.name == "collocated"
+    assert finished.identity()["choices"]["placement"]["name"] == "collocated"
 
 
 def test_a_finished_run_gives_advice_for_any_cluster(finished, capsys):

@@ -255,12 +255,12 @@ def test_grade_prints_a_verdict_for_each_row_in_order(tmp_path, capsys):
     assert not out and 'rows.jsonl:4 has no text under "completion"' in err
 
 
-def test_a_backslash_that_json_would_swallow_is_reported(tmp_path, capsys):
+def test_a_backslash_that_json_would_swallow_is_restored(tmp_path, capsys):
     (tmp_path / "rows.jsonl").write_text(
         '{"completion": "\\\\boxed{1}", "gold": 1}\n{"completion": "\\boxed{1}", "gold": 1}'
     )
     assert cli.main(["grade", str(tmp_path / "rows.jsonl")]) == 0
-    assert "rows.jsonl:2 has \\boxed with one backslash" in capsys.readouterr().err
+    assert capsys.readouterr().out.count('"correct": true') == 2
 
 
 def test_a_number_that_replaces_a_constructors_argument_stays_a_number(tmp_path):

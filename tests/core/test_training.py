@@ -44,7 +44,7 @@ def test_every_algorithm_learns_to_write_fewer_letters(text, algorithm, tmp_path
 
 def test_fine_tuning_teaches_a_language_model_its_answers(text, tmp_path):
     settings = ["warmup.episodes=5", "warmup.epochs=150", "warmup.lr=1e-2", "rollout.max_new_tokens=12", "run.steps=0"]
-    (line,) = train(tmp_path, text, f"data.eval={text.parent / 'train.jsonl'}", *settings)
+    (line,) = train(tmp_path, text, f"data.eval={text.parent / 'train.jsonl'}", "run.allow=[train_on_eval]", *settings)
     assert (line["eval/success"], line["eval/cut_off"], line["warmup/expert_success"]) == (1, 0, 1)
     transcript = json.loads((tmp_path / "episodes/step_0/episode_2.json").read_text())
     assert (transcript["prompt"], transcript["completion"]) == ("train +1+1<turn>A:", "\\boxed{2}")
@@ -59,9 +59,7 @@ def test_the_run_folder_keeps_its_contract(recipe, tmp_path, capsys):
     assert after["success"] == lines[2]["eval/success"]
     assert after["episodes"][0].keys() >= {"task", "seed", "success", "return", "length"}
     assert [(e["task"], e["seed"]) for e in before["episodes"]] == [(e["task"], e["seed"]) for e in after["episodes"]]
-    assert recipes.load(str(tmp_path / "config.yaml")) == recipes.load(
-        str(recipe), [f"run.dir={tmp_path}", "run.keep_checkpoints=1"]
-    )
+    assert recipes.load(str(tmp_path / "config.yaml")) == recipes.load(str(recipe), ["run.keep_checkpoints=1"])
     out, err = capsys.readouterr()
     assert not out and re.search(r"success: [\d.]+% at step 0, [\d.]+% at step 2", err) and str(tmp_path) in err
 
@@ -153,6 +151,7 @@ def test_the_core_names_no_workload():
     found = [
         f"{path.name}: {line.strip()}"
         for path in (ROOT / "core").rglob("*.py")
+        if path.name != "migrations.py"  # It lists the keys that stored runs have.
         for line in path.read_text().splitlines()
         if words.search(line) and "robot policies and language models" not in line
     ]

@@ -86,7 +86,7 @@ def test_an_export_has_the_published_layout_and_gives_the_trainers_actions(name,
     assert not torch.equal(untrained.chunks, actual.chunks)
 
 
-def test_an_exports_conventions_win_with_a_warning_unless_told_otherwise(vla, test_data, tmp_path, caplog):
+def test_an_exports_conventions_win_unless_told_otherwise(vla, test_data, tmp_path, caplog):
     source = copy(test_data, "openvla", tmp_path / "source")
     (source / "modeling_prismatic.py").write_text("raise SystemExit('this was run')")
     train(tmp_path / "run", vla("openvla"), f"policy.path={source}", "policy.resize=pad", "policy.instruction=wave")
@@ -96,7 +96,8 @@ def test_an_exports_conventions_win_with_a_warning_unless_told_otherwise(vla, te
     assert "libero_spatial_no_noops" in json.loads((folder / "config.json").read_text())["norm_stats"]
 
     assert build("libero_ppo_openvla", f"policy.path={folder}").settings.resize == "pad"
-    assert "its own policy.resize=pad (not jpeg_lanczos), policy.crop=1.0 (not 0.9)." in caplog.text
+    with pytest.raises(UserError, match=r"its own policy\.resize=pad \(not bicubic\)"):
+        build("libero_ppo_openvla", f"policy.path={folder}", "policy.resize=bicubic")
     assert build("libero_ppo_openvla", f"policy.path={folder}", "policy.conventions=config").settings.crop == 0.9
     config, compute = recipes.load("libero_ppo_openvla", [f"policy.path={folder}"]), Compute.detect("auto", gpu=False)
     silent = replace(libero(1), shapes={"image": (64, 64, 3)})
@@ -122,7 +123,7 @@ def test_mistakes_in_exporting_and_serving_are_messages_and_nothing_is_lost(robo
         "served from an export": ["serve", tmp_path / "text"],
         "neither an export nor a run": ["serve", tmp_path],
         "has format 99": ["serve", newer],
-        "--api-key is empty": ["serve", run, "--api-key", ""],
+        "the key is empty": ["serve", run, "--api-key", ""],
         "Did you mean policy.width": ["serve", tmp_path / "1", "policy.widht=3"],
         "is an export": ["eval", tmp_path / "1"],
     }.items():

@@ -87,7 +87,9 @@ def test_an_export_has_the_flow_unchanged_and_serves_with_its_actor(vla, family,
     seen = {name: column[0].numpy() for name, column in observations(["lift"]).items() if name != "instruction"}
     asked = request(seen | {"instruction": "lift"})
     ours, exported = (triga.load_policy(path).infer(asked)["actions"] for path in (tmp_path / "run", folder))
-    unsteered = triga.load_policy(folder, {"policy.steer": False}).infer(asked)["actions"]
+    with pytest.raises(triga.UserError, match="holds DSRL's actor"):
+        triga.load_policy(folder, {"policy.steer": False})
+    unsteered = triga.load_policy(folder, {"policy.steer": False, "run.allow": ["unsteered"]}).infer(asked)["actions"]
     assert np.array_equal(ours, exported) and not np.allclose(ours, unsteered, atol=1e-3)
 
 

@@ -105,7 +105,7 @@ def test_the_perceptron_imitates_a_recording_and_is_evaluated_in_the_simulator_a
     assert "4 of the 4 that ran succeeded" in capsys.readouterr().err
 
 
-def test_a_data_set_that_lacks_the_bounds_of_its_actions_is_given_them_or_refused(tmp_path, caplog):
+def test_a_data_set_that_lacks_the_bounds_of_its_actions_is_given_them_or_refused(tmp_path):
     folder = record(tmp_path / "data", *ARENA, "--expert", "--episodes", 5)
     sft = ["metaworld_sft_mlp", f"env.id={folder}", "rollout.groups=16", "env.processes=1", "run.steps=2"]
     sft += ["eval.record=0", "eval.episodes=4"]
@@ -117,8 +117,23 @@ def test_a_data_set_that_lacks_the_bounds_of_its_actions_is_given_them_or_refuse
         train(tmp_path / "given", *sft, *simulator)
     assert train(tmp_path / "given", *sft, *simulator, *bounds) == noted
     train(tmp_path / "raw", *sft, "eval.sets={}")
-    train(tmp_path / "branch", *ARENA, f"run.init_from={tmp_path / 'raw'}", "run.steps=0")
-    assert bounds[0] in caplog.text
+    with pytest.raises(triga.UserError, match=re.escape(bounds[0])):
+        train(tmp_path / "branch", *ARENA, f"run.init_from={tmp_path / 'raw'}", "run.steps=0")
+
+
+@pytest.mark.parametrize(("noted", "message"), [({"task": "far"}, "it shows far"), ({"task": "lift"}, "it shows lift")])
+def test_demonstrations_of_another_task_are_refused(noted, message, tmp_path):
+    file = record(tmp_path / "data", *ARENA, "--expert", "--episodes", 2) / "meta/triga.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | noted))
+    rlpd = [
+        "gymnasium_sac_mlp",
+        *ARENA[1:],
+        "algorithm=rlpd",
+        f"replay.demonstrations={tmp_path / 'data'}",
+        "smoke=true",
+    ]
+    with pytest.raises(triga.UserError, match=rf"{message}, and this run trains on near.*other_task"):
+        train(tmp_path / "run", *rlpd)
 
 
 def test_a_runs_policy_is_recorded_and_only_its_successes_are_kept(tmp_path, capsys):

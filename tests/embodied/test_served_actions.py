@@ -64,13 +64,12 @@ def test_a_client_gets_the_action_that_the_stock_environment_gets(adapter, tmp_p
 
 
 @pytest.mark.slow
-def test_a_format_1_export_is_served_with_a_warning_and_its_run_in_the_robots_units(tmp_path):
+def test_a_format_1_export_and_its_run_are_served_in_the_robots_units(tmp_path):
     """Its task is Pendulum, whose torque runs from -2 to 2."""
     stored = shutil.copytree(ROOT / "tests/stored/format_1/robot", tmp_path / "stored")
-    actions, warned = {}, {}
+    actions = {}
     for target in (stored / "export", stored / "run", export(stored / "run", stored / "again")):
-        with served(target, said=(said := [])) as port, client(port) as connection:
+        with served(target) as port, client(port) as connection:
             actions[target.name] = ask(connection, unpacked(connection.recv())["reads"], {"state": [0.6, 0.8, 3.0]})
-        warned[target.name] = "not in the robot's units" in "".join(said)
-    assert warned == {"export": True, "run": False, "again": False} and actions["export"] != 0
-    np.testing.assert_allclose([actions["run"], actions["again"]], [2 * actions["export"]] * 2, rtol=1e-6)
+    assert actions["export"] != 0
+    np.testing.assert_allclose([actions["run"], actions["again"]], [actions["export"]] * 2, rtol=1e-6)

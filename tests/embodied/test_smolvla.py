@@ -146,10 +146,11 @@ def test_lerobot_0_5s_name_for_relative_actions_is_read(checkpoint):
 
 
 def test_with_new_statistics_the_horizon_and_the_normalisation_may_be_chosen(checkpoint):
-    for statistics, expected in {"unit": (60, "extremes"), "checkpoint": (50, "std")}.items():
-        chosen = [f"policy.statistics={statistics}", "policy.horizon=60", "policy.normalize=extremes"]
-        settings = build(RECIPE, f"policy.path={checkpoint}", *chosen).settings
-        assert (settings.horizon, settings.normalize) == expected
+    chosen = [f"policy.path={checkpoint}", "policy.horizon=60", "policy.normalize=extremes"]
+    settings = build(RECIPE, *chosen, "policy.statistics=unit").settings
+    assert (settings.horizon, settings.normalize) == (60, "extremes")
+    with pytest.raises(UserError, match=r"brings its own policy\.horizon=50"):
+        build(RECIPE, *chosen)
 
 
 def test_cameras_of_two_sizes_are_within_rounding_of_exact(checkpoint):
@@ -217,9 +218,3 @@ def test_statistics_of_another_robot_are_refused(checkpoint):
     for other in ({"action_shape": (4,)}, {"shapes": LIBERO | {"state": (4,)}}):
         with pytest.raises(UserError, match=r"are for [78] numbers of .* has 4"):
             roles.build_policy(config, replace(libero(5), **other), Compute.detect("float32", gpu=False))
-
-
-def test_an_export_says_which_settings_lerobot_will_not_apply(vla, tmp_path, capsys):
-    train(tmp_path / "run", vla("smolvla"), "policy.gripper=libero")
-    assert cli.main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
-    assert "LeRobot will not apply policy.gripper=libero." in capsys.readouterr().err

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from triga import UserError
 from triga_embodied.heads import denoising
 from triga_embodied.heads.bins import from_bins, to_bins
 from triga_embodied.vla.robot import images
@@ -115,11 +116,12 @@ def test_rlinfs_logprobs_values_and_gradients(family, test_data, arrays, cases, 
     same_gradients(policy, scores["logprob"] @ expected["grad_weights"].flatten(), expected)
 
 
-def test_a_separate_adapter_is_merged_only_if_named(test_data, arrays, cases, tmp_path, caplog):
+def test_a_separate_adapter_is_merged_only_if_named(test_data, arrays, cases, tmp_path):
     plain, adapted, base = arrays("openvla_oft/rl"), arrays("openvla_oft/lora"), tmp_path / "c++"
     shutil.copytree(test_data / "vla/openvla_oft/lora_adapter", copy(test_data, "openvla_oft", base) / "lora_adapter")
+    allowed = "run.allow=[unused_weights]"
     for path, expected in ((base, plain), (f"{base}+{base}/lora_adapter", adapted), (f"{base}+{base}", adapted)):
-        policy = build("libero_grpo_openvla_oft", f"policy.path={path}", *RLINF, upside_down=False)
+        policy = build("libero_grpo_openvla_oft", f"policy.path={path}", *RLINF, allowed, upside_down=False)
         inputs = policy.observe(observed(plain["images"], cases("openvla_oft")))
         inputs |= {"frames": plain["resized"][:, None], "bins": plain["tokens"].flatten(1) - 31744}
         close(
@@ -128,7 +130,8 @@ def test_a_separate_adapter_is_merged_only_if_named(test_data, arrays, cases, tm
             2e-3,
         )
         close(policy.score(inputs, 1.6, False)["logprob"].values, expected["logprobs"], 5e-4)
-    assert caplog.text.count("lora_adapter folder, which is not applied") == 1
+    with pytest.raises(UserError, match="lora_adapter that is not merged"):
+        build("libero_grpo_openvla_oft", f"policy.path={base}", *RLINF)
 
 
 def test_the_l1_head_with_wrist_camera_and_state(test_data, arrays, cases):

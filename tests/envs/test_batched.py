@@ -28,6 +28,7 @@ class Counts:
 
     name, time_limit, action_shape, partial_resets = "counts", 7, (2,), True
     about = MappingProxyType({"controller": "steps"})
+    held_out = True
     saturation_limits = state_names = action_names = ()
 
     def __init__(self, slots):

@@ -109,8 +109,13 @@ def test_fine_tuning_is_the_same_from_either_format_and_fits_its_statistics(test
     (tmp_path / "hdf5/task0.hdf5").unlink()
     write_hdf5(tmp_path / "other", demonstrations()[1:]).joinpath("task0.hdf5").rename(tmp_path / "hdf5/task0.hdf5")
     replay.read.cache_clear()
-    assert cli.main(["export", str(tmp_path / "hdf5.run"), "--to", str(tmp_path / "again")]) == 2
-    assert "no longer those that the run trained with" in capsys.readouterr().err and not (tmp_path / "again").exists()
+    assert cli.main(["export", str(tmp_path / "hdf5.run"), "--to", str(tmp_path / "again")]) == 0
+    again = json.loads(next((tmp_path / "again").glob("assets/**/norm_stats.json")).read_text())["norm_stats"]
+    for what, field in (
+        ("actions", "mean"),
+        ("state", "std"),
+    ):  # It keeps those that it was trained with.
+        assert again[what][field] == pytest.approx(figures["norm_stats"][what][field])
 
 
 def test_a_gripper_of_0_and_1_is_not_taken_for_liberos(test_data, tmp_path):

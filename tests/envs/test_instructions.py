@@ -10,7 +10,7 @@ from pyarrow import parquet
 import toy
 from common import write_rows
 from driving import rows
-from triga import UserError, builders, cli
+from triga import UserError, builders
 from triga.config import recipes
 from triga_embodied.simulators import instructions
 from triga_envs import Starts
@@ -39,7 +39,7 @@ def test_each_task_is_observed_with_its_text_from_the_file(name, tmp_path):
         simulator.tasks = TASKS
     slots = Slots(simulators, Rules(instructions=builders.env(config).rules().instructions))
     obs = slots.reset(np.arange(2), Starts(np.array([1, 0]), np.zeros(2, int), {}))
-    assert [row["instruction"] for row in rows(obs)] == TEXTS[::-1] and not list(config.env.warnings(config))
+    assert [row["instruction"] for row in rows(obs)] == TEXTS[::-1]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_file_that_does_not_cover_the_tasks_is_refused(contents, message, tmp_
 
 
 @pytest.mark.parametrize("recipe", ["metaworld_ppo_pi0", "behavior_ppo_openvla_oft"])
-@pytest.mark.parametrize("command", ["train", "eval"])
-def test_a_recipe_warns_when_its_checkpoint_gets_other_wording(recipe, command, tmp_path, capsys):
-    cli.main([command, recipe, f"policy.path={tmp_path}", "smoke=true", "env.id=nowhere", f"run.dir={tmp_path}/run"])
-    assert "trained on other instructions" in (said := capsys.readouterr().err) and "Set env.instructions to" in said
+def test_a_recipe_is_refused_when_its_checkpoint_would_get_other_wording(recipe):
+    with pytest.raises(UserError, match=r"trained on other instructions.*Set env\.instructions to"):
+        builders.env(recipes.load(recipe)).rules()
+    assert builders.env(recipes.load(recipe, ["run.allow=[instructions]"])).rules().instructions is None

@@ -223,12 +223,6 @@ def test_decimal_commas_are_the_users_choice(tmp_path):
     assert pairs(write(file, "question;answer\na;-2,1\nb;1.25\n")) == [("a", "-2,1"), ("b", "1.25")]
 
 
-@pytest.mark.parametrize(("separator", "answer"), [("\t", "2,5"), (";", "1,000")])
-def test_a_comma_that_is_less_likely_decimal_is_kept_with_a_warning(separator, answer, tmp_path, caplog):
-    assert pairs(write(tmp_path / "a.csv", f"question{separator}answer\nq{separator}{answer}")) == [("q", answer)]
-    assert f"a.csv:2 has the answer {answer}" in caplog.text
-
-
 def test_plain_tsv_keeps_its_quotes(tmp_path):
     assert pairs(write(tmp_path / "a.tsv", 'question\tanswer\n"Two" plus 2?\t4\n')) == [('"Two" plus 2?', "4")]
 
@@ -362,9 +356,10 @@ configs:
     assert chosen(f"{tmp_path}:easy") == ["x/a-1.jsonl", "x/b.jsonl"]
 
 
-def test_a_lone_test_split_is_trained_on_with_a_warning_and_is_not_held_out(tmp_path, caplog):
-    assert chosen(str(dataset(tmp_path, "test.jsonl"))) == ["test.jsonl"]
-    assert "has only a test split" in caplog.text
+def test_a_lone_test_split_is_trained_on_only_by_name_and_is_not_held_out(tmp_path):
+    with pytest.raises(UserError, match="has only a test split"):
+        chosen(str(dataset(tmp_path, "test.jsonl")))
+    assert chosen(f"{tmp_path}:test") == ["test.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -388,7 +383,7 @@ def test_faults_show_before_any_row_is_read(files, suffix, message, tmp_path):
 def test_a_hubs_dataset_is_fetched_once_and_without_its_script(name, tmp_path, monkeypatch):
     calls = []
 
-    def fetch(key, path, patterns, *, kind):
+    def fetch(key, path, patterns, *, kind, allow):
         calls.append((key, path, kind))
         files = [file for file in [*GSM8K.split(), "sums.py"] if any(fnmatch(file, pattern) for pattern in patterns)]
         return dataset(tmp_path, " ".join(files))

@@ -21,8 +21,8 @@ def snapshot(tmp_path, monkeypatch):
     return folder
 
 
-def fetch():
-    return pretrained.fetch("data.train", "some/sums", kind="dataset")
+def fetch(*allow):
+    return pretrained.fetch("data.train", "some/sums", kind="dataset", allow=allow)
 
 
 def test_the_rest_is_fetched_where_the_hub_can_be_reached(snapshot, monkeypatch):
@@ -32,11 +32,13 @@ def test_the_rest_is_fetched_where_the_hub_can_be_reached(snapshot, monkeypatch)
         return snapshot
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert len(list(fetch().iterdir())) == 2
+    assert len(list(fetch("cached_data").iterdir())) == 2
 
 
-def test_without_the_hub_a_gap_is_refused_and_a_doubt_is_named(snapshot, caplog):
+def test_without_the_hub_a_gap_is_refused_and_so_is_a_doubt(snapshot):
     with pytest.raises(UserError, match="has only 1 of the 2 files train-"):
         fetch()
     (snapshot / "train-00001-of-00002.parquet").touch()
-    assert fetch() == snapshot and "it may lack files" in caplog.text
+    with pytest.raises(UserError, match="nothing shows that the cached copy has all its files"):
+        fetch()
+    assert fetch("cached_data") == snapshot

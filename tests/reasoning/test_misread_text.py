@@ -45,7 +45,15 @@ def test_latex_with_single_backslashes_keeps_them(latex, read):
     assert (problem.prompt, problem.gold) == (f"Is it ${latex}$?", latex)
 
 
-@pytest.mark.parametrize("text", ["Two lines:\ne is one.\nu is another", "def f():\n\tan = 1\n\text = 2", "a\nequal b"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Two lines:\ne is one.\nu is another",
+        "def f():\n\tan = 1\n\text = 2",
+        "a\nequal b",
+        "For $5:\neq1 = Eq(x, 5)\nmid-way",
+    ],
+)
 def test_real_line_ends_and_tabs_stay(text, read):
     assert read({"question": text, "answer": 1})[0].prompt == text
 
@@ -149,7 +157,10 @@ def test_one_bad_row_among_many_stops_the_start(suffix, text, tmp_path):
     rows = [{"question": f"{n} + 1?", "answer": str(n + 1)} for n in range(60_000)]
     rows[41_234]["answer"] = None
     with pytest.raises(UserError, match=rf"rows\{suffix}:41235 has no answer"):
-        Problems(recipes.load(str(text), [f"data.train={write(tmp_path / f'rows{suffix}', rows)}"]), 1)
+        Problems(
+            recipes.load(str(text), [f"data.train={write(tmp_path / f'rows{suffix}', rows)}", "reward.function=null"]),
+            1,
+        )
 
 
 @pytest.mark.parametrize("most_loaded", [5, 500])
@@ -182,5 +193,5 @@ def test_evaluating_a_run_on_its_training_rows_says_so(text, tmp_path, capsys):
 def test_a_held_out_prompt_that_is_too_long_is_refused_or_named_in_the_report(limit, text, tmp_path):
     with pytest.raises(UserError, match=r"data\.eval: \d of 5 prompts are longer.*has 16 tokens"):
         train(tmp_path, text, f"data.max_prompt_tokens={limit}")
-    train(tmp_path, text, f"data.max_prompt_tokens={limit}", "run.allow=[long_eval_prompts]", "run.steps=0")
+    train(tmp_path, text, f"data.max_prompt_tokens={limit}", "run.allow=[partial_eval]", "run.steps=0")
     assert "left out for their length" in (tmp_path / "eval/step_0.json").read_text()

@@ -19,8 +19,8 @@ MESSAGES = [{"role": "user", "content": "2+2?"}]
 
 
 def test_long_prompts_are_counted_and_dropped(text, tmp_path, caplog):
-    train(tmp_path / "some", text, "data.max_prompt_tokens=12", "run.steps=0")
-    assert "data.train: dropped 3 of 5" in caplog.text
+    train(tmp_path / "some", text, "data.max_prompt_tokens=12", "run.steps=0", "run.allow=[partial_eval]")
+    assert "data.train: 3 of 5 prompts are longer" in caplog.text
     episodes = json.loads((tmp_path / "some/eval/step_0.json").read_text())["episodes"]
     assert [episode["task"] for episode in episodes] == ["test.jsonl:1", "test.jsonl:2", "test.jsonl:3"]
     with pytest.raises(UserError, match="every prompt is longer"):
@@ -54,7 +54,7 @@ def test_a_reward_function_gets_verls_keywords(text, tmp_path):
     [
         ("def scores(**k): return 0", UserError, "Did you mean scores"),
         ("def score(response): return 0", UserError, "solution_str.*missing.*response"),
-        ("import nowhere", UserError, "ModuleNotFoundError"),
+        ("import nowhere", UserError, "imports nowhere, which .* lacks"),
         ("def score(**k): return float('nan')", RunError, r"spoiled every step: \w+\.jsonl:\d.* not a finite number"),
         ("def score(**k): pass", UserError, "returned None"),
         ("def score(**k): return 1 / 0", RunError, r"(?s)test\.jsonl:1.*mine\.py.*ZeroDivisionError"),
@@ -122,7 +122,7 @@ def test_avg_and_pass_at_k(text, tmp_path, monkeypatch):
     assert [episode["task"] for episode in episodes] == [f"test.jsonl:{row}" for row in range(1, 6) for _ in range(8)]
     assert line["eval/pass@8"] == 2 / 5 > line["eval/avg@8"] == sum(episode["success"] for episode in episodes) / 40
     with pytest.raises(UserError, match="needs attempts that differ"):
-        train(tmp_path, text, "eval.samples=2")
+        train(tmp_path / "greedy", text, "eval.samples=2")
 
 
 def test_rows_with_no_answer_are_dropped_only_if_asked(tmp_path, caplog):

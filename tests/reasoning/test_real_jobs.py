@@ -92,12 +92,13 @@ def test_choices_can_stay_hidden_and_an_answer_must_be_one_of_them(read):
         read(row | {"answer": 11})
 
 
-def test_context_goes_before_the_question_or_a_warning_names_its_column(read, caplog):
+def test_context_goes_before_the_question_or_an_error_names_its_column(read):
     story, row = "A baker has 48 rolls and packs them in 6 equal boxes.", {"Question": "How many each?", "Answer": 8.0}
     assert read(row | {"Body": story}).prompt == f"{story}\n\nHow many each?"
     assert read(row | {"tale": story}, context_keys=["tale"]).prompt == f"{story}\n\nHow many each?"
-    assert read(row | {"tale": story}, context_keys=[]).prompt == "How many each?" and not caplog.records
-    assert read(row | {"tale": story}).prompt == "How many each?" and "data.context_keys=[tale]" in caplog.text
+    assert read(row | {"tale": story}, context_keys=[]).prompt == "How many each?"
+    with pytest.raises(UserError, match=r"data\.context_keys=\[tale]"):
+        read(row | {"tale": story})
     assert read({"instruction": "Add them.", "input": "2 and 2", "answer": 4}).prompt == "Add them.\n\n2 and 2"
 
 
@@ -111,7 +112,7 @@ def test_a_system_prompt_a_tool_call_and_the_word_image_are_kept(read):
     assert read({"problem": "Count.\n<image>", "answer": 2}).messages("") == [user("Count.\n<image>")]
 
 
-def test_a_prefill_is_continued_or_a_warning_names_the_setting(job, caplog, capsys):
+def test_a_prefill_is_continued_or_an_error_names_the_setting(job, capsys):
     row = verl_row("3+3? Box it.", "6")
     row["prompt"].append(assistant("<think>"))
     job(row, "data.prefill=true", "run.eval_every=0", reward=SPY)
@@ -119,14 +120,13 @@ def test_a_prefill_is_continued_or_a_warning_names_the_setting(job, caplog, caps
         "u:3+3? Box it.<end>a:<think>",
         "easy</think>\\boxed{6}",
     ]
-    assert "data.prefill" not in caplog.text
-    job(row, "run.steps=0")
-    assert "set data.prefill=true" in caplog.text
+    with pytest.raises(UserError, match=r"set data\.prefill=true"):
+        job(row, "run.steps=0")
 
 
-def test_a_prompt_that_is_already_templated_gets_a_warning(job, caplog):
-    job(verl_row("s:Be brief.<end>u:5+8?<end>a:<think>", "13"), "run.steps=0")
-    assert "holds <end>, a token of the chat template" in caplog.text and "data.chat=false" in caplog.text
+def test_a_prompt_that_is_already_templated_is_refused(job):
+    with pytest.raises(UserError, match=r"holds <end>, a token of the chat template.*data\.chat=false"):
+        job(verl_row("s:Be brief.<end>u:5+8?<end>a:<think>", "13"), "run.steps=0")
 
 
 def test_fine_tuning_trains_on_each_of_the_assistants_turns_as_written(job, parrot, tmp_path):

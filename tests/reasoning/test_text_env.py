@@ -102,9 +102,12 @@ def test_success_and_info_may_be_methods(own, tmp_path):
     assert line["success"] == 0 < line["reward"] and line["info/heard"] == 3
 
 
-def test_an_episode_ends_when_its_turns_or_its_tokens_run_out(own, tmp_path, caplog):
+def test_an_episode_ends_when_its_turns_or_its_tokens_run_out(own, tmp_path):
     (line,) = train(tmp_path / "short", "text_grpo", *own(), "rollout.turns=1", "run.steps=1", "run.eval_every=0")
-    assert line["info/heard"] == 1 and "rollout.turns=1 ends its episodes" in caplog.text
+    assert line["info/heard"] == 1
+    (tmp_path / "bare.yaml").write_text("defaults: [text, policy: causal_lm, env: text, algorithm: grpo]")
+    with pytest.raises(UserError, match=r"was not done after its first turn.*rollout\.turns"):
+        train(tmp_path / "unsaid", tmp_path / "bare.yaml", *own(), "run.eval_every=0")
     wordy = own(
         ECHO.replace('f"<turn>{len(self.heard)}"', '"x" * 5000').replace("self.task = task", "self.success = True")
     )

@@ -63,10 +63,9 @@ def test_a_script_is_read_not_run_and_its_recipe_trains(text, tiny_model, tmp_pa
         "mean",
     )
     assert (algorithm.kl_coef, algorithm.kl_estimator, config.policy.lora_alpha) == (0.001, "k3", 2)
-    assert [note for note in notes if "MAY CHANGE" in note] == [
-        "actor_rollout_ref.rollout.top_p=0.9: MAY CHANGE THE RESULT."
-    ]
-    assert len(notes) == 2
+    changing = [note.partition("=")[0] for note in notes if "MAY CHANGE" in note]
+    assert changing == ["actor_rollout_ref.actor.loss_agg_mode", "actor_rollout_ref.rollout.top_p"]
+    assert len(notes) == 3
     # Five problems fill two steps of two, twice.
     assert [line["step"] for line in train(tmp_path / "run", "recipe.yaml", "rollout.max_new_tokens=2")] == [1, 2, 3, 4]
 
@@ -260,7 +259,6 @@ def test_what_only_a_shell_could_tell_is_refused(command, message, from_script):
 
 
 JOB = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4"]
-ACTOR = "actor_rollout_ref.actor."
 
 
 @pytest.mark.parametrize(
@@ -283,12 +281,12 @@ def test_a_job_of_another_kind_is_not_turned_into_a_maths_job(setting):
     ("settings", "reason"),
     [
         ([], "within each micro-batch"),
-        ([f"{ACTOR}ppo_micro_batch_size_per_gpu=4"], "it changes the tokens' weights"),
-        ([f"{ACTOR}loss_agg_mode=seq-mean-token-sum-norm"], "the scale differs"),
-        ([f"{ACTOR}policy_loss.loss_mode=gspo", f"{ACTOR}use_kl_loss=True"], "the KL and entropy terms"),
-        ([f"{ACTOR}policy_loss.loss_mode=sapo", f"{ACTOR}entropy_coeff=0.01"], "the KL and entropy terms"),
+        ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=4"], "it changes the tokens' weights"),
+        ([f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm"], "the scale differs"),
+        ([f"{ACTOR}.policy_loss.loss_mode=gspo", f"{ACTOR}.use_kl_loss=True"], "the KL and entropy terms"),
+        ([f"{ACTOR}.policy_loss.loss_mode=sapo", f"{ACTOR}.entropy_coeff=0.01"], "the KL and entropy terms"),
         (["algorithm.adv_estimator=reinforce_plus_plus_baseline"], "whitens the advantages over tokens"),
-        (["algorithm.adv_estimator=gae", f"{ACTOR}loss_agg_mode=seq-mean-token-mean"], "the value loss"),
+        (["algorithm.adv_estimator=gae", f"{ACTOR}.loss_agg_mode=seq-mean-token-mean"], "the value loss"),
     ],
 )
 def test_a_gradient_that_differs_from_verls_is_named(settings, reason):
@@ -297,4 +295,4 @@ def test_a_gradient_that_differs_from_verls_is_named(settings, reason):
 
 
 def test_a_gradient_that_is_verls_gets_no_note():
-    assert verl.convert([*JOB, f"{ACTOR}loss_agg_mode=seq-mean-token-mean"])[1] == []
+    assert verl.convert([*JOB, f"{ACTOR}.loss_agg_mode=seq-mean-token-mean"])[1] == []

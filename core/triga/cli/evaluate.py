@@ -79,8 +79,7 @@ def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, co
         )
     recipes.restrict_to_one_device(config, typed_keys(command["overrides"]))
     trainer = TorchTrainerConfig(precision=config.trainer.precision)  # None is built, so none need be installed.
-    untrained = replace(config.run, max_lag=0, steps=0)
-    config = replace(config, run=untrained, warmup=replace(config.warmup, episodes=0), trainer=trainer)
+    config = replace(config, run=replace(config.run, max_lag=0), trainer=trainer, trains=False)
     reports: dict[str, dict[str, Any]] = {}
     with ExitStack() as stack:
         # Those that have finished are kept even if a later one fails. That comes after the session, which takes stdout.

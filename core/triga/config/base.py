@@ -130,7 +130,7 @@ class PolicyConfig(Component):
 
     @property
     def gives_commands(self) -> bool:
-        """Whether its actions are in the robot's own units, whatever bounds an environment scales to."""
+        """Whether its actions are commands in their own units, whatever bounds an environment scales to."""
         return False
 
     def paths(self) -> dict[str, str | None]:
@@ -298,6 +298,8 @@ class Config:
     """The keys that the user typed, or wrote in a recipe of their own."""
     is_stored: bool = field(default=False, kw_only=True, compare=False, metadata=_NOT_A_SETTING)
     """Whether these are the settings of a run that has begun."""
+    trains: bool = field(default=True, kw_only=True, compare=False, metadata=_NOT_A_SETTING)
+    """Whether the command trains under them, and does not only evaluate."""
 
     def is_chosen(self, key: str) -> bool:
         """Whether a setting is known to be meant, and is not merely a default or a shipped recipe's."""

@@ -28,7 +28,7 @@ ALL_ROLES = (*ROLES, "teacher")
 ALLOWANCES = (
     *("names", "units", "turned_frames", "squash", "unsteered", "unused_weights"),
     *("instructions", "other_task", "stateful_wrappers", "edited_files", "cached_data"),
-    *("doubtful_data", "long_eval_prompts", "train_on_eval"),
+    *("doubtful_data", "partial_eval", "train_on_eval"),
 )
 
 

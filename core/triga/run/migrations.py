@@ -1,6 +1,7 @@
 """From each stored format to the next. Files are migrated as they are read, so nothing else knows of old formats.
 
-Every function is pure: it takes a file's contents in one format, and returns them in the next.
+Every function is pure: it takes a file's contents in one format, and returns them in the next. Where format 2 only
+added keys, the step to it is `dict`, and the step to format 3 fills in whichever are missing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,8 +22,8 @@ def _with_missing(config: Json, section: str, values: Json, names: Sequence[str]
     return config | {section: values | dict(written)}
 
 
-def _config_to_2(config: Json) -> Json:
-    """Spell out what format 1 did, wherever a later key has another default."""
+def _with_early_values(config: Json) -> Json:
+    """Spell out what a run did before each of these keys existed. Some came during format 2."""
     config = _with_missing(config, "reward", {"answer": "marked", "success_at": None})
     config = _with_missing(config, "data", {"list_choices": False, "context_keys": [], "max_loaded_rows": None})
     config = _with_missing(config, "policy", {"vision_tower": False}, ["causal_lm"])
@@ -35,8 +36,9 @@ def _config_to_2(config: Json) -> Json:
 
 def _config_to_3(config: Json) -> Json:
     """Keep a run's weights meaning what they meant, and allow what it began with under a warning."""
+    config = _with_early_values(config)
     began_with = ["instructions", "other_task", "turned_frames", "squash", "unsteered", "unused_weights"]
-    began_with += ["stateful_wrappers", "cached_data", "doubtful_data", "long_eval_prompts", "train_on_eval"]
+    began_with += ["stateful_wrappers", "cached_data", "doubtful_data", "partial_eval", "train_on_eval"]
     config = _with_missing(config, "run", {"allow": began_with})
     config = _with_missing(config, "policy", {"action_units": "environment"}, _VLAS)
     if isinstance(data := config.get("data"), dict) and data.get("decimal_comma") is None:
@@ -59,16 +61,13 @@ def _run_to_3(run: Json) -> Json:
     return kept | {"folder": settings.get("run.dir") or ".", "recipe": None, "digests": {}, "choices": choices}
 
 
-def _checkpoint_to_2(state: Json) -> Json:
-    return {"open_groups": [], "evaluation_due": False, "spec": None} | state
-
-
 def _checkpoint_to_3(state: Json) -> Json:
     """It did not list its files, so they are given as patterns."""
     parts = ("policy", "optimizer", "reference", "algorithm", "loss_scale", "episodes")
     files = [f"{part}{shard}.safetensors" for part in parts for shard in ("", ".*-of-*")]
-    spec = state["spec"] and _whole_spec(state["spec"])
-    return state | {"files": [*files, "replay/index.json", "replay/rows_*_*.safetensors"], "spec": spec}
+    files += ["replay/index.json", "replay/rows_*_*.safetensors"]
+    spec = state.get("spec") and _whole_spec(state["spec"])
+    return {"open_groups": [], "evaluation_due": False} | state | {"files": files, "spec": spec}
 
 
 def _whole_spec(spec: Json) -> Json:
@@ -93,7 +92,7 @@ def _migrated(contents: Json, version: int, steps: Sequence[Callable[[Json], Jso
 
 def config(contents: Json, version: int) -> Json:
     """Migrate the `config.yaml` of a run whose `run.json` has this format."""
-    return _migrated(contents, version, [_config_to_2, _config_to_3])
+    return _migrated(contents, version, [dict, _config_to_3])
 
 
 def run(contents: Json, read_config: Callable[[], Json]) -> Json:
@@ -102,7 +101,7 @@ def run(contents: Json, read_config: Callable[[], Json]) -> Json:
 
 
 def checkpoint(state: Json) -> Json:
-    return _migrated(state, state["format"], [_checkpoint_to_2, _checkpoint_to_3])
+    return _migrated(state, state["format"], [dict, _checkpoint_to_3])
 
 
 def export(card: Json) -> Json:

@@ -13,6 +13,6 @@ policy: {head: flow, keypoints: 8, instruction_features: 16, position_octaves: 3
 warmup: {episodes: 8, epochs: 70, lr: 2e-3}
 rollout: {groups: 32, record: 0}
 algorithm: {credit: decision, ratio: decision, gamma: 0.98, gae_lambda: 0.85, value_clip: null}
-optim: {lr: 1.5e-4, value_lr: 2e-3, epochs: 4, minibatch_decisions: 256, beta2: 0.95, warmup_steps: 2, decay: linear, final_lr_fraction: 0.3}
+optim: {lr: 1.5e-4, value_lr: 2e-3, epochs: 4, minibatch_decisions: 256, beta2: 0.95, warmup_steps: 2, decay: linear}
 trainer: {precision: float32}
-run: {steps: 170, eval_every: 170, save_every: 10}
+run: {steps: 218, eval_every: 218, save_every: 10}

@@ -11,10 +11,14 @@ import numpy as np
 _OF_EVERY_ID = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker"}
 
 
-def stateful(env: Any) -> str | None:
-    """Return the name of a wrapper through which an episode depends on those before it, if there is one."""
+def stateful(env: Any, *, may_step: bool) -> str | None:
+    """Return the name of a wrapper through which an episode depends on those before it, if there is one.
+
+    Unless it `may_step`, the environment may be a real robot, and only wrappers that merely transform are tried out.
+    """
     wrappers = [wrapper for wrapper in _wrappers(env) if type(wrapper).__name__ not in _OF_EVERY_ID]
-    found = next(filter(_has_running_statistics, wrappers), None) or next(filter(_drifts, reversed(wrappers)), None)
+    harmless = [wrapper for wrapper in reversed(wrappers) if may_step or _only_transforms(wrapper)]
+    found = next(filter(_has_running_statistics, wrappers), None) or next(filter(_drifts, harmless), None)
     return type(found).__name__ if found else None
 
 
@@ -26,6 +30,12 @@ def _wrappers(env: Any) -> Iterator[Any]:
         env = env.env
 
 
+def _only_transforms(wrapper: Any) -> bool:
+    from gymnasium import ObservationWrapper, RewardWrapper
+
+    return type(wrapper).step in (ObservationWrapper.step, RewardWrapper.step)
+
+
 def _has_running_statistics(wrapper: Any) -> bool:
     is_frozen = vars(wrapper).get("_update_running_mean") is False
     has_any = any(hasattr(held, "mean") and hasattr(held, "update") for held in vars(wrapper).values())
@@ -35,12 +45,11 @@ def _has_running_statistics(wrapper: Any) -> bool:
 def _drifts(wrapper: Any) -> bool:
     """Whether it makes something else of the same first steps, the second time that it sees them.
 
-    The environment under it is reset twice. Its steps are only pretended, since it may be a real robot.
+    The environment under it is reset twice. Its steps are only pretended.
     """
     from gymnasium.utils.env_checker import data_equivalence
 
     inner = wrapper.env
-    starts = [copy.deepcopy(inner.reset(seed=seed)) for seed in (1, 0)]
     wrapper.action_space.seed(0)
     action = wrapper.action_space.sample()
 
@@ -56,7 +65,8 @@ def _drifts(wrapper: Any) -> bool:
             return [copy.deepcopy(wrapper.reset(seed=start)[0]), *copy.deepcopy(wrapper.step(action)[:2])]
 
     try:
+        starts = [copy.deepcopy(inner.reset(seed=seed)) for seed in (1, 0)]
         before, _, after = first_steps(0), first_steps(1), first_steps(0)
-    except (KeyError, AttributeError):  # It needs what only a real step gives.
+    except Exception:  # It needs what only a real step gives, or has a fault that its first episode will show.
         return False
     return not all(map(data_equivalence, before, after))

@@ -145,7 +145,10 @@ def _check_gradable(answer: _Candidate, *, is_solution: bool) -> None:
 
 def _check_payable(gold: str, options: ReadOptions) -> None:
     """Refuse an answer that the grader would mark wrong against itself."""
-    if "doubtful_data" not in options.allow and not gold.isdecimal() and Grader.unusable([gold]):
+    if "doubtful_data" in options.allow or gold.isdecimal():
+        return
+    is_list_of_answers = gold != "[]" and isinstance(structure(gold), list)
+    if is_list_of_answers or Grader.unusable([gold]):
         if options.drop_unanswered:
             raise Undecided
         raise BadRow(
@@ -164,7 +167,7 @@ def _candidates(columns: Mapping[str, Any], hidden_choices: Sequence[Any] = ()) 
     found = []
     for column, value in columns.items():
         held = structure(value)
-        text = answer_text(held[0] if isinstance(held, list) and len(held) == 1 else held)
+        text = answer_text(held[0] if isinstance(held, list) and len(held) == 1 else value)
         if text := text and answer_text(lettered.get(text, text)):
             text = _BARE_BOX.sub(r"\\boxed{\1}", text)  # TeX needs no braces in $\boxed 2$
             found.append(_Candidate(column, text, final_answer(text) or text))

@@ -6,22 +6,22 @@ import re
 from contextlib import suppress
 from typing import Any
 
+_SHORT = 40
 _ESCAPED = {"\b": "b", "\f": "f", "\t": "t", "\r": "r", "\n": "n"}
 _SURELY_LATEX = (
-    r"[\b\f](?=[a-z])"
-    r"|\t(?=(imes|heta|riangle|ilde|anh)(?![a-z])|ext(bf|it|rm)?\s*\{|frac[{\d])"
+    r"\f(?=rac|orall|box)|[\b](?=[a-z])"
+    r"|\t(?=(imes|heta|riangle|ilde|anh)(?![a-z])|ext(bf|it|rm)?\{|frac[{\d])"
     r"|\r(?=(ight(arrow)?|ho|angle|floor|ceil)(?![a-z]))"
-    r"|\n(?=(eq|abla|otin|mid)(?![a-z])\s*[^\s=a-z.(_]|(eq|abla|otin) [a-z](?![a-z]))"
 )
-_LATEX_IN_MATHS = r"\t(?=(an|au|o|op)(?![a-z]))|\n(?=(e|u|ot|eg|eq)(?![a-z]))"
+_LATEX_IN_MATHS = r"\f(?=[a-z])|\t(?=(an|au|o|op|ext)(?![a-z]))|\n(?=(e|u|ot|eg|eq|abla|otin|mid)(?![a-z]))"
 _SWALLOWED = re.compile(f"(?P<sure>{_SURELY_LATEX})|{_LATEX_IN_MATHS}")
 
 
 def with_backslashes(value: Any) -> Any:
     """Restore the LaTeX that JSON has read as a control character, as it does `\\frac12` with one backslash.
 
-    What could also be a tab or a line's end before a word is restored only in a formula: between dollars, or in a
-    text that has no blank before it.
+    What could also be a tab or a line's end before a word is restored only in a formula: between dollars, or near
+    the start of a short text.
     """
     if isinstance(value, dict):
         return {key: with_backslashes(inner) for key, inner in value.items()}
@@ -29,9 +29,9 @@ def with_backslashes(value: Any) -> Any:
         return list(map(with_backslashes, value))
 
     def restored(found: re.Match[str]) -> str:
-        before = value[: found.start()]
-        line = before.rpartition("\n")[2]
-        is_maths = line.count("$") % 2 or (len(value) < 40 and re.fullmatch(r"[^\sa-zA-Z]*[a-z]?", before))
+        before, after = value[: found.start()], value[found.end() :]
+        is_between_dollars = before.rpartition("\n")[2].count("$") % 2 and "$" in after.partition("\n")[0]
+        is_maths = is_between_dollars or (len(value) < _SHORT and re.fullmatch(r"[^\sa-zA-Z]*[a-z]?", before))
         return f"\\{_ESCAPED[found[0]]}" if found["sure"] or is_maths else found[0]
 
     return _SWALLOWED.sub(restored, value) if isinstance(value, str) else value
@@ -47,7 +47,7 @@ def structure(value: Any) -> Any:
 
     Only one with a quoted text in it counts, so `[1, 2]` stays an interval.
     """
-    if not (isinstance(value, str) and re.match(r"\s*([\[{]\s*)+[\"']|\s*(\[]|\{})\s*$", value)):
+    if not (isinstance(value, str) and re.match(r"\s*([\[{]\s*)+[\"']|\[]$", value)):
         return value
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

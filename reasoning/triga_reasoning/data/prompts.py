@@ -170,7 +170,8 @@ def _call(given: Any) -> dict[str, Any]:
         raise BadRow(f"has a call of a tool that is not a JSON object: {given!r:.60}")
     if isinstance(given.get("function"), dict):
         return given | {"function": _call(given["function"])}
-    return given | {"arguments": structure(given.get("arguments") or {})}
+    arguments = given.get("arguments")
+    return given | {"arguments": {} if arguments in (None, "", "{}") else structure(arguments)}
 
 
 def template_options(row: Row) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def resolve(config: TextConfig, shared: int, total: int) -> Overlap:
     """Decide what comes of it that `shared` of the `total` training rows are also evaluated on."""
     if "train_on_eval" in config.run.allow:
         return Overlap(False, is_held_out=bool(total) and not shared)
-    if not (config.run.steps or config.warmup.episodes):
+    if not config.trains:
         # A run that is given other rows to be evaluated on has not kept those out.
         return Overlap(False, is_held_out=not (shared and config.is_stored and "data.eval" in config.given))
     if shared and shared == total:

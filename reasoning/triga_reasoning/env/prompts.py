@@ -104,7 +104,7 @@ class Prompts:
             if key == "data.eval":
                 longest = max(len(prompt.ids) for prompt in prompts.values())
                 advice = f"and the score would leave them out. The longest has {longest} tokens."
-                self._run.refuse_unless("long_eval_prompts", f"{reason}, {advice}")
+                self._run.refuse_unless("partial_eval", f"{reason}, {advice}")
             log.warning(f"{reason}, and are left out.")
         return kept
 
@@ -153,7 +153,7 @@ class Prompts:
         stops = [stop for stop in self.vocabulary.stop_ids if stop not in self.vocabulary.placeholders]
         marks = [self._tokenizer.decode([stop]) for stop in stops]
         marks += [special for special in self._specials() if special in rendered.replace(text, "")]
-        if found := next((mark for mark in marks if mark and "think" not in mark and mark in text), None):
+        if found := next((mark for mark in marks if len(mark) > 1 and "think" not in mark and mark in text), None):
             self._run.refuse_unless(
                 "doubtful_data",
                 f"{problem.name} holds {found}, a token of the chat template, which would be put around it again. If "

@@ -6,4 +6,4 @@ env: {shards: 2}
 rollout: {groups: 64, group_size: 32, max_new_tokens: 2048}
 optim: {lr: 2e-6}
 eval: {temperature: 0.6}
-run: {allow: [long_eval_prompts], steps: 200, save_every: 20, eval_every: 20}
+run: {allow: [partial_eval], steps: 200, save_every: 20, eval_every: 20}

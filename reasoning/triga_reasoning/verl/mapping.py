@@ -91,7 +91,7 @@ def _reinforcement(verl: Settings, launch: Launch, has_lora: bool) -> Ours:
     _refuse_other_jobs(verl)
     ours = verl.take_each(_RL)
     if verl.take("data.filter_overlong_prompts", False):
-        ours["run.allow"] = ["long_eval_prompts"]
+        ours["run.allow"] = ["partial_eval"]
     ours |= _advantages(verl, ours["rollout.group_size"]) | _penalty(verl) | _reward(verl)
     _note_other_gradients(verl, ours)
     ours |= _loss(verl, ours["algorithm"]) | _optimizer(verl, ACTOR + "optim.", lr=1e-6) | _length(verl, epochs=30)

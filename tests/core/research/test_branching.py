@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from arena import ARENA
 from common import ROOT, same, train, weights
 from triga import UserError, cli
+from triga.config import recipes
 from triga.run import exports
 from triga.run.folder import RunFolder
 from triga.runtime import transfer
@@ -48,7 +50,7 @@ def test_a_branch_takes_another_algorithm_and_outlives_its_source(robot, tmp_pat
     assert train(moved, moved / "config.yaml", "run.steps=4") == unbroken
     assert cli.main(["eval", str(moved)]) == cli.main(["export", str(moved), "--to", str(tmp_path / "export")]) == 0
     with pytest.raises(UserError, match=r"different run.*\n.*run.init_from"):
-        train(moved, robot, "policy.width=8", "run.steps=5")
+        train(moved, robot, f"run.init_from={tmp_path / 'unbroken'}", "run.steps=5")
 
 
 def test_layers_that_do_not_fit_a_new_robot_start_afresh_with_a_warning(tmp_path, caplog):
@@ -67,17 +69,27 @@ def test_another_width_is_refused(robot, tmp_path):
         train(tmp_path / "run", robot, f"run.init_from={tmp_path / 'source'}", "policy.width=4")
 
 
-def test_another_controller_or_task_code_is_noticed_in_an_exports_outline(caplog):
+def test_another_controller_or_task_code_is_noticed_in_an_exports_outline(robot):
     def outline(controller, task):
         names = {"state_names": ("state_0", f"task_is_{task}"), "about": {"controller": controller}}
         return Spec([task], range(1), range(0), 0, {"state": (2,)}, (8,), **names)
 
     stored = exports.spec_from_json(json.loads(json.dumps(exports.spec_to_json(outline("pd_joint_pos", "Push")))))
-    transfer.warn_of_differences(stored, outline("pd_joint_pos", "Push"))
-    assert not caplog.records
-    transfer.warn_of_differences(stored, outline("pd_joint_delta_pos", "Pull"))
-    assert "Set env.kwargs.control_mode=pd_joint_pos." in caplog.text
-    assert "number 1 of the state was task_is_Push in training, and is task_is_Pull" in caplog.text
+    config = recipes.load(str(robot))
+    transfer.check(stored, outline("pd_joint_pos", "Push"), config)
+    with pytest.raises(UserError, match=r"Set env\.kwargs\.control_mode=pd_joint_pos\."):
+        transfer.check(stored, outline("pd_joint_delta_pos", "Push"), config)
+    with pytest.raises(UserError, match="number 1 of the state was task_is_Push in training, and is task_is_Pull"):
+        transfer.check(stored, outline("pd_joint_pos", "Pull"), config)
+
+
+def test_a_branchs_adapter_names_its_base_by_a_path_that_holds_from_any_folder(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(Path("first"), text, "run.steps=1", "run.eval_every=0")
+    train(Path("branch"), text, "run.init_from=first", "policy.lora_rank=2", "run.steps=1", "run.eval_every=0")
+    assert cli.main(["export", "branch", "--to", "adapter", "--adapter"]) == 0
+    base = json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert base == str(tmp_path.resolve() / "branch/init_from")
 
 
 def test_another_log_std_replaces_the_learned_one(robot, tmp_path):

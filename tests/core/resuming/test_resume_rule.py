@@ -12,6 +12,7 @@ from triga import UserError, cli
 from triga.cli import commands
 from triga.config import recipes
 from triga.run import fingerprints, resume
+from triga.run.choices import Choices
 from triga.run.folder import RunFolder
 
 
@@ -155,7 +156,7 @@ def test_changed_base_weights_are_refused_by_resume_export_and_eval(project, cap
 @pytest.mark.slow
 def test_a_changed_config_of_the_base_model_is_noticed(project, capsys):
     Path("model/config.json").write_text(Path("model/config.json").read_text().replace('"silu"', '"relu"'))
-    assert cli.main(["export", "runs/a", "--to", "export"]) == 0
+    assert cli.main(["export", "runs/a", "--to", "export"]) == 2
     assert "policy.path's config and tokenizer: model has changed" in capsys.readouterr().err
     commands.train("recipe.yaml", ["run.steps=3"])
     assert changes("runs/a")[-1][:2] == (2, "contents of policy.path's config and tokenizer")
@@ -172,7 +173,9 @@ def test_a_changed_reward_or_data_file_is_noticed(project, capsys):
     Path("reward.py").write_text(Path("reward.py").read_text() + "# mended\n")
     Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("+1+1+1+1", "+4"))
     assert cli.main(["export", "runs/a", "--to", "export"]) == 0
-    assert capsys.readouterr().err.count("has changed since the run was trained") == 2
+    assert cli.main(["eval", "runs/a"]) == 2
+    assert "has changed since the run was trained" in capsys.readouterr().err
+    assert cli.main(["eval", "runs/a", "run.allow=[edited_files]"]) == 0
     commands.train("recipe.yaml", ["run.steps=3"])
     assert [change[:2] for change in changes("runs/a")] == [
         (2, "run.steps"),
@@ -209,19 +212,19 @@ def test_a_model_from_the_hub_has_the_fingerprint_of_its_cached_copy():
 )
 def test_a_run_begun_in_format_1_keeps_its_behaviour_under_a_corrected_recipe(recipe, newer, kept, tmp_path):
     where, folder = f"run.dir={tmp_path}", RunFolder(tmp_path)
-    lines = recipes.dump(recipes.load(recipe, [where])).splitlines(keepends=True)
+    lines = recipes.dump(recipes.load(recipe)).splitlines(keepends=True)
     folder.config_file.write_text("".join(line for line in lines if line.partition(":")[0].strip() not in newer))
     (tmp_path / "run.json").write_text(json.dumps({"format": 1, "id": "0", "cwd": "/"}))
     folder.log({"step": 0})
     for _ in range(2):  # before its first resume under this release, and after
         for config in (
-            resume.load(recipe, [where]),
-            resume.load(str(folder.config_file), []),
+            resume.load(recipe, [where], Path()),
+            resume.load(str(folder.config_file), [], Path()),
             resume.open_run(folder, []),
         ):
             assert {key: getattr(config.env, key) for key in kept} == kept and not resume.check(config, folder)
-        resume.begin(config, folder, [])
+        resume.begin(config, folder, recipe, [], Choices(config.run.steps))
         folder.log({"step": 0})
     offered = getattr(recipes.load(recipe).env, newer[0])
-    (change,) = resume.check(resume.load(recipe, [where, f"env.{newer[0]}={offered}"]), folder)
+    (change,) = resume.check(resume.load(recipe, [where, f"env.{newer[0]}={offered}"], Path()), folder)
     assert change == (f"env.{newer[0]}", kept[newer[0]], offered)

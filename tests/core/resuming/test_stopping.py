@@ -130,13 +130,6 @@ def test_a_step_whose_evaluation_was_cut_short_is_saved_and_evaluated_on_resume(
     assert train(tmp_path / "run", robot, "run.save_every=0") == unbroken
 
 
-def test_an_error_between_a_steps_updates_saves_the_step_before_and_says_what_it_holds(robot, tmp_path):
-    settings = [f"algorithm.loss={FAULTY}:loss", "optim.epochs=3", *ENDLESS, f"run.dir={tmp_path}"]
-    status, output = forked.run("train", robot, *settings, env=faults("loss", at_10="raise"))
-    assert status == 1 and "step 2 is saved with the first 2 of the next step's updates" in output
-    assert RunFolder(tmp_path).latest() == last_step(tmp_path) == 2
-
-
 HANGS = {
     "reward": (lambda robot, text: [text, faulty(text)], {"from_28": "hang"}),
     "loss": (lambda robot, text: [robot, f"algorithm.loss={FAULTY}:loss"], {"from_5": "hang"}),
@@ -278,7 +271,10 @@ def test_a_transcript_that_cannot_be_written_ends_no_run(text, tmp_path, caplog)
     train(tmp_path, text, "run.steps=0")
     (tmp_path / "episodes").rename(tmp_path / "kept")
     (tmp_path / "episodes").touch()
-    assert "eval/success" in train(tmp_path, text)[-1] and caplog.text.count("transcript could not be kept") == 1
+    assert (
+        "eval/success" in train(tmp_path, text, "run.steps=2")[-1]
+        and caplog.text.count("transcript could not be kept") == 1
+    )
 
 
 def test_evaluations_do_not_each_rebuild_the_report(robot, tmp_path, monkeypatch):

@@ -77,6 +77,7 @@ def test_a_forgotten_choice_is_named_and_verls_sizes_are_carried_over(tmp_path):
     with pytest.raises(UserError, match=r"It belongs to trainer=megatron"):
         recipes.load("math_grpo_qwen3", ["trainer.tensor_parallel=2"])
     actor = ["strategy=megatron", "megatron.tensor_model_parallel_size=2", "megatron.expert_model_parallel_size=4"]
+    actor.append("loss_agg_mode=seq-mean-token-mean")
     others = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4", "actor_rollout_ref.model.path=a/b"]
     recipe, notes = verl.convert(
         [*others, "data.train_files=a/b", *(f"actor_rollout_ref.actor.{key}" for key in actor)]

@@ -1,5 +1,6 @@
 """OpenVLA-OFT: OpenVLA's network, attending both ways, gives a whole chunk in one pass."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from triga_embodied.heads.bins import from_bins
 from triga_embodied.vla.nn.linear import Float32Linear, Projector, container
 from triga_embodied.vla.openvla.config import OFTConfig
 from triga_embodied.vla.openvla.model import OpenVLA, OpenVLAInputs
+
+log = logging.getLogger("triga.vla")
 
 _STOP = 2
 
@@ -59,8 +62,7 @@ class OFT(OpenVLA):
                     f"{key}, but {self.checkpoint.path} has no {module} file. Only imitation can start one."
                 )
             if not used and self.checkpoint.has(module):
-                reason = f"{self.checkpoint.path} has its own {module}, which would be left out. Set {key}."
-                config.run.refuse_unless("unused_weights", reason)
+                log.warning(f"{self.checkpoint.path} has its own {module}, which is used only with {key}.")
         if settings.proprio:
             if settings.freeze == "backbone" and not self.checkpoint.has("proprio_projector"):
                 raise UserError(

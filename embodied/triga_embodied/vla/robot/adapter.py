@@ -39,10 +39,9 @@ class Robot(nn.Module):
         super().__init__()
         self._config, self._task, self._rotates = config, spec.tasks[0], spec.upside_down != config.rotate
         self.cameras, self.chunk = tuple(config.observed_cameras), spec.chunk
-        gives_commands = config.action_units == "robot" and config.statistics != "unit"
-        self._bounds = spec.action_ranges if gives_commands else ()
+        self._bounds = spec.action_ranges if config.gives_commands else ()
         is_scaled = spec.action_ranges is None or any(each.span != (-1, 1) for each in spec.action_ranges)
-        self.action_units = "environment" if is_scaled and not gives_commands else "robot"
+        self.action_units = "environment" if is_scaled and not config.gives_commands else "robot"
         """The units that its statistics are really in."""
         self._branches = bool(run_config.run.init_from)
         self.lerobot_files = lerobot.LeRobotFiles.read(folder)
@@ -53,7 +52,7 @@ class Robot(nn.Module):
         self.state_dims = self._check(spec, folder)
         if config.instruction is None and "instruction" in spec.shapes:
             self.reads.append("instruction")
-        elif config.instruction is None:
+        elif config.instruction is None and not (run_config.smoke or self._branches or run_config.algorithm.imitates):
             reason = f"{self._task} has no instruction, so the policy would get its name. Set policy.instruction."
             run_config.run.refuse_unless("instructions", reason)
         warn_of_unread_cameras(config.name, spec, self.reads)

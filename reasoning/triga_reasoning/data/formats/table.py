@@ -52,7 +52,9 @@ def rows(file: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]
     first = list(itertools.islice(records, 1))
     width = max([len(header), *(len(cells) for _, cells in first)])
     for line, cells in itertools.chain(first, records):
-        if cells == header or _is_total(cells):  # A header comes again in files that were joined.
+        if cells == header or (
+            _is_total(cells) and not options.is_raw
+        ):  # A header comes again in files that were joined.
             continue
         row: dict[str, Any] = {}
         try:
@@ -120,7 +122,8 @@ def _has_sound_quotes(file: Path, top: int) -> bool:
 def _is_total(cells: list[str]) -> bool:
     """Whether a row only sums up those above it: a word such as `Total`, and nothing else but figures."""
     labels = [cell for cell in cells if cell and not _FIGURE.fullmatch(cell)]
-    return len(labels) == 1 and _TOTAL.fullmatch(labels[0].strip(" :")) is not None
+    has_figures = sum(map(bool, cells)) > len(labels)
+    return has_figures and len(labels) == 1 and _TOTAL.fullmatch(labels[0].strip(" :")) is not None
 
 
 def _doubt_commas(file: Path, answers: Iterable[tuple[int, str]], separator: str) -> None:

@@ -1,0 +1,2 @@
+def reward(solution_str, **_):
+    return sum(map(ord, solution_str)) % 7
