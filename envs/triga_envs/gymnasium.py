@@ -164,8 +164,9 @@ class Gymnasium(Simulator):
         self.steps_a_second = known_rate or getattr(env, "metadata", {}).get("render_fps") or 20
         named = {role: key for key, role in self._cameras.items() if key}
         self.about = versions("gymnasium") | ({"cameras": named} if len(named) > 1 else {})
-        core = getattr(env, "unwrapped", env)
-        self.replay_safe = getattr(core, "replay_safe", type(core).__module__.startswith(_SIMULATORS))
+        is_known_simulator = type(getattr(env, "unwrapped", env)).__module__.startswith(_SIMULATORS)
+        declared = wrappers.declared(env, "replay_safe")
+        self.replay_safe = is_known_simulator if declared is None else declared
         if pixels:  # Gymnasium aims MuJoCo's camera at its first frame, which must be the same one in every slot
             self.reset(0, 0)
             self.observe()

@@ -44,7 +44,8 @@ def test_a_run_on_its_own_ray_calls_nobody_and_resumes_on_any_ranks(robot, tmp_p
     folder, private = tmp_path / "ray", ["unshare", "--map-root-user", "--net", sys.executable, "-c", EAVESDROPPED]
     run(folder, *settings, "placement.trainer=cpu:2", "env.shards=2", prefix=private)
     run(folder, *settings, "run.steps=4", "placement.trainer=cpu:3", "placement.engine=cpu:2")
-    assert train(folder, *settings, "run.steps=6") == close(expected)
+    alone = ["placement.trainer=null", "placement.engine=null", "env.shards=null"]
+    assert train(folder, *settings, *alone, "run.steps=6") == close(expected)
     assert len(list(folder.glob("checkpoints/step_4/policy.*-of-3.safetensors"))) == 3
     assert {path.name for path in folder.glob("logs/*_*")} == {
         f"{role}_{rank}.log" for role, count in (("trainer", 3), ("engine", 2), ("env", 2)) for rank in range(count)

@@ -127,7 +127,7 @@ def test_a_language_model_that_diverges_keeps_its_last_sound_checkpoint(steps, t
     with pytest.raises(RunError, match=r"diverged.*after step 3.*\nSaved step 2"):
         train(tmp_path, text, *settings, f"run.steps={steps}", "optim.lr=1e30")
     assert RunFolder(tmp_path).saved_steps() == [2]
-    assert train(tmp_path, text, *settings, "run.steps=4")[-1]["grad_norm"] > 0
+    assert train(tmp_path, text, *settings, "run.steps=4", "optim.lr=1e-4")[-1]["grad_norm"] > 0
 
 
 def test_an_evaluation_in_which_every_episode_is_bad_fails(robot, strike, tmp_path):

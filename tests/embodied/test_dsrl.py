@@ -30,7 +30,7 @@ def export(folder, name):
 
 
 @pytest.mark.slow
-def test_it_picks_the_better_of_two_demonstrated_ways_and_leaves_the_flow_as_it_is(tmp_path, monkeypatch, caplog):
+def test_it_picks_the_better_of_two_demonstrated_ways_and_leaves_the_flow_as_it_is(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support"), prepend=":")
     (tmp_path / "minds.py").write_text(TWO_MINDS)
     common = [
@@ -55,8 +55,8 @@ def test_it_picks_the_better_of_two_demonstrated_ways_and_leaves_the_flow_as_it_
         triga.load_policy(path).infer({"state": [0.5, -0.5]})["actions"] for path in (tmp_path / "dsrl", after)
     )
     assert np.array_equal(ours, exported) and ours[0, 0] < -0.5 < 0.5 < ours[0, 1]
-    train(tmp_path / "again", "metaworld_dsrl_flow", *common, *imitating[:3], f"run.init_from={after}")
-    assert "holds DSRL's actor, which only algorithm=dsrl uses" in caplog.text
+    with pytest.raises(triga.UserError, match="holds DSRL's actor, which only algorithm=dsrl uses"):
+        train(tmp_path / "again", "metaworld_dsrl_flow", *common, *imitating[:3], f"run.init_from={after}")
 
 
 @pytest.mark.parametrize("family", ["pi0", "pi05"])

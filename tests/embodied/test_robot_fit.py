@@ -125,7 +125,9 @@ def test_lerobot_cannot_load_an_export_that_it_would_run_otherwise(setting, vla,
     assert lerobot.LeRobotFiles.read(tmp_path / "out").preprocessor[0]["registry_name"].startswith("rename")
 
 
-@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward", "Centred", "Decaying"])
+@pytest.mark.parametrize(
+    "wrapper", ["NormalizeObservation", "NormalizeReward", "Centred", "Decaying", "Curriculum", "Smoothed"]
+)
 def test_a_wrapper_that_carries_state_between_episodes_is_refused(wrapper):
     with pytest.raises(UserError, match=f"through the wrapper {wrapper}"):
         gymnasium.make(f"{RIGS}:wrapped", kwargs={"wrapper": wrapper})
@@ -135,6 +137,11 @@ def test_a_wrapper_that_carries_state_between_episodes_is_refused(wrapper):
 @pytest.mark.parametrize("wrapper", ["RecordEpisodeStatistics", "ClipAction", "frozen", "stacked", "noisy"])
 def test_a_wrapper_that_does_not_is_taken(wrapper):
     assert gymnasium.make(f"{RIGS}:wrapped", kwargs={"wrapper": wrapper}).action_shape == (1,)
+
+
+def test_a_wrapper_can_forbid_replays_on_a_simulator():
+    assert gymnasium.make(f"{RIGS}:wrapped", kwargs={"wrapper": "ClipAction"}).replay_safe
+    assert not gymnasium.make(f"{RIGS}:wrapped", kwargs={"wrapper": "Mirrored"}).replay_safe
 
 
 @pytest.mark.parametrize(("flag", "counts"), [("succeed", True), ("task_success", True), ("collided", False)])

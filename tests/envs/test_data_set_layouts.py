@@ -18,13 +18,13 @@ FRAMES[:, :8] = 255
 ROBOT = {"robot0_eef_pos": 3, "robot0_eef_quat": 4, "robot0_gripper_qpos": 2, "object": 10}
 
 
-def write_hdf5(file, cameras, about=(), lang=None):
+def write_hdf5(file, cameras, about=(), lang=None, robot=ROBOT):
     with h5py.File(file, "w") as opened:
         opened.create_group("data").attrs.update({"env_args": json.dumps({"env_name": "Lift"}), **dict(about)})
         for number in range(2):
             demo = opened.create_group(f"data/demo_{number}")
             demo["actions"] = np.zeros((3, 7))
-            demo.update({f"obs/{name}": np.ones((3, size)) for name, size in ROBOT.items()})
+            demo.update({f"obs/{name}": np.ones((3, size)) for name, size in robot.items()})
             demo.update({f"obs/{name}": FRAMES - index for index, name in enumerate(cameras)})
             if lang:
                 demo.attrs["ep_meta"] = json.dumps({"lang": f"{lang} {number}"})
@@ -39,6 +39,12 @@ def test_a_robomimic_file_is_upright_and_needs_no_columns(tmp_path):
     assert (seen["image"][0, 0, 0], seen["wrist_image"][0, 0, 0], seen["instruction"]) == (255, 254, "Lift")
     assert recording.numbers(0)[1].shape == (3, 9)
     assert demonstrations.read(file, (), False).numbers(0)[1].shape == (3, 19)
+
+
+def test_a_robocasa_state_has_the_base_and_the_hand_as_seen_from_it(tmp_path):
+    mobile = {"robot0_base_pos": 3, "robot0_base_quat": 4, "robot0_base_to_eef_pos": 3, "robot0_base_to_eef_quat": 4}
+    file = write_hdf5(tmp_path / "demo.hdf5", ["robot0_agentview_left_image"], robot=ROBOT | mobile)
+    assert demonstrations.read(file, ()).numbers(0)[1].shape == (3, 16)
 
 
 def test_a_robocasa_file_has_an_instruction_for_each_demonstration(tmp_path):

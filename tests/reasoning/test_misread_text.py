@@ -51,6 +51,9 @@ def test_latex_with_single_backslashes_keeps_them(latex, read):
         "Two lines:\ne is one.\nu is another",
         "def f():\n\tan = 1\n\text = 2",
         "a\nequal b",
+        "Which?\nd) $4\ne) $5",
+        "d) 4$\ne) 5$",
+        "She has $4\nnot $5, or $4\nu = $.50",
         "For $5:\neq1 = Eq(x, 5)\nmid-way",
     ],
 )
@@ -87,9 +90,40 @@ def test_choices_are_shown_however_they_are_held(columns, read):
     assert problem.gold == "B"
 
 
-def test_choices_that_cannot_be_told_apart_are_refused(read):
+@pytest.mark.parametrize("choices", ["three four", "A. Vitamin B. B. Vitamin C.", "x; |x|; -x", "A) 1 C) 2"])
+def test_choices_that_cannot_be_told_apart_are_refused(choices, read):
     with pytest.raises(UserError, match="cannot be told apart"):
-        read({"question": "2+2?", "choices": "three four", "answer": "four"})
+        read({"question": "2+2?", "choices": choices, "answer": "A"})
+
+
+@pytest.mark.parametrize(
+    ("choices", "second"), [("A) 0 C. B) 50 C. C) 100 C.", "50 C."), ("A. Vitamin B.\nB. Vitamin C.", "Vitamin C.")]
+)
+def test_a_letter_inside_a_choice_is_no_mark(choices, second, read):
+    assert f"\nB. {second}\n" in read({"question": "Which?", "choices": choices, "answer": "B"})[0].prompt
+
+
+@pytest.mark.parametrize(
+    ("question", "is_listed_there"),
+    [
+        ("It runs from town A to town B. It takes how long?", False),
+        ("Ann is at A. Bo is at B. How far?", False),
+        ("How long? (A) 3 (B) 4", True),
+        ("How long?\nA. three\nB. four", True),
+    ],
+)
+def test_choices_are_added_unless_the_question_has_them(question, is_listed_there, read):
+    (problem,) = read({"question": question, "choices": ["3", "4"], "answer": "B"})
+    assert (problem.prompt == question) == is_listed_there
+    assert problem.gold == "B"
+
+
+def test_a_gap_among_the_choices_is_refused_and_coefficients_are_no_choices(read):
+    with pytest.raises(UserError, match="an empty choice"):
+        read("question,A,B,C,D,answer\nWhich?,1,,2,3,C", "gap.csv")
+    assert read("question,A,B,C,D,answer\nWhich?,1,2,3,,C", "short.csv")[0].gold == "C"
+    (problem,) = read("question,a,b,c,answer\nSolve it.,1,-3,2,2", "coefficients.csv")
+    assert (problem.prompt, problem.gold) == ("Solve it.", "2")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ ARENA += ["rollout.horizon=8", "optim.epochs=2", "run.steps=2", "run.eval_every=
 class Arena(Simulator):
     """A point that moves up to 0.5 a step, and succeeds near the origin. The task `far` starts twice as far out."""
 
+    replay_safe = True
     trials = 4
 
     def __init__(self, tasks=("near",), dimensions=2, cameras=0, upside_down=False, tolerance=0.3, side=32):

@@ -70,6 +70,30 @@ class Decaying(gymnasium.RewardWrapper):
         return reward / self.steps
 
 
+class Curriculum(gymnasium.Wrapper):
+    ended = 0
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed, options={"x_init": 1 + self.ended})
+
+    def step(self, action):
+        result = self.env.step(action)
+        self.ended += result[2] or result[3]
+        return result
+
+
+class Smoothed(gymnasium.ActionWrapper):
+    last = 0
+
+    def action(self, action):
+        self.last = (self.last + action) / 2
+        return self.last
+
+
+class Mirrored(gymnasium.Wrapper):
+    replay_safe = False
+
+
 def _frozen(env):
     env = gymnasium.wrappers.NormalizeObservation(env)
     env.update_running_mean = False
@@ -79,6 +103,9 @@ def _frozen(env):
 _WRAPPERS = {
     "Centred": Centred,
     "Decaying": Decaying,
+    "Curriculum": Curriculum,
+    "Smoothed": Smoothed,
+    "Mirrored": Mirrored,
     "frozen": _frozen,
     "stacked": lambda env: gymnasium.wrappers.FrameStackObservation(env, 2),
     "noisy": lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: reward + env.np_random.normal()),

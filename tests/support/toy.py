@@ -112,6 +112,7 @@ class Signal(Simulator):
     The best that a policy can do without looking is 0 a step, and the expert earns 1.
     """
 
+    replay_safe = True
     action_shape, trials, upside_down = (7,), 32, True
 
     def __init__(self, steps=1):

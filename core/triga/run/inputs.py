@@ -39,7 +39,7 @@ class Inputs:
     files: dict[str, NamedFile]
     """The files that those name, by the labels of `Config.paths`, such as `tools[1]`."""
     digests: dict[str, str]
-    """A checksum of each reference's value that is a number, or names the task or the model. A secret is neither."""
+    """A checksum of each reference's value. Text among a user's own `kwargs` has none, so that a key can be rotated."""
 
     @classmethod
     def of(cls, config: Config) -> "Inputs":
@@ -57,7 +57,7 @@ class Inputs:
         digests = {
             key: hashlib.sha256(repr(value).encode()).hexdigest()[:16]
             for key, value in values.items()
-            if key in config.identity_keys() or isinstance(value, int | float)
+            if key in config.identity_keys() or isinstance(value, int | float) or "kwargs" not in key
         }
         return cls(settings, named, digests)
 

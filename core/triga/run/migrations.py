@@ -12,6 +12,11 @@ from triga.config.overrides import flatten
 Json = dict[str, Any]
 
 _VLAS = ("openvla", "openvla_oft", "pi0", "pi05", "smolvla")
+_ONCE_WARNINGS = (
+    *("instructions", "other_task", "turned_frames", "squash", "unsteered", "unused_weights"),
+    *("stateful_wrappers", "cached_data", "doubtful_data", "partial_eval", "train_on_eval"),
+)
+"""The words of `run.allow` for what a run of format 2 could begin with."""
 
 
 def _with_missing(config: Json, section: str, values: Json, names: Sequence[str] = ()) -> Json:
@@ -35,11 +40,8 @@ def _with_early_values(config: Json) -> Json:
 
 
 def _config_to_3(config: Json) -> Json:
-    """Keep a run's weights meaning what they meant, and allow what it began with under a warning."""
+    """Keep a run's weights meaning what they meant."""
     config = _with_early_values(config)
-    began_with = ["instructions", "other_task", "turned_frames", "squash", "unsteered", "unused_weights"]
-    began_with += ["stateful_wrappers", "cached_data", "doubtful_data", "partial_eval", "train_on_eval"]
-    config = _with_missing(config, "run", {"allow": began_with})
     config = _with_missing(config, "policy", {"action_units": "environment"}, _VLAS)
     if isinstance(data := config.get("data"), dict) and data.get("decimal_comma") is None:
         config = config | {"data": data | {"decimal_comma": False}}
@@ -58,7 +60,8 @@ def _run_to_3(run: Json) -> Json:
     if settings.get("data.decimal_comma", False) is None:
         kept["settings"] = settings | {"data.decimal_comma": False}
     choices = {"schedule_steps": settings.get("run.steps")}
-    return kept | {"folder": settings.get("run.dir") or ".", "recipe": None, "digests": {}, "choices": choices}
+    kept |= {"folder": settings.get("run.dir") or ".", "recipe": None, "digests": {}, "choices": choices}
+    return kept | {"allowed": list(_ONCE_WARNINGS)}
 
 
 def _checkpoint_to_3(state: Json) -> Json:

@@ -20,6 +20,8 @@ from triga.run.inputs import Change, Inputs, NamedFile
 from triga_envs import UserError
 
 _FIXED_GROUPS = ("policy", "env", "algorithm")
+_SOURCES = ("env.id", "data.train", "data.eval")
+_UNREAD_BY_EVALUATION = ("algorithm.", "replay.", "teacher.", "optim.", "warmup.", "log.", "cluster.", "placement.")
 
 
 def run_of_config(recipe: str) -> RunFolder | None:
@@ -47,7 +49,7 @@ def load(recipe: str, overrides: Sequence[str], new_folder: Path, subfolder: str
             _refuse_other_recipe(recipe, overrides, folder)
         config = stored_config(folder, _without_repeats(overrides, folder))
     else:
-        config = stored_config(holder, overrides) if holder else recipes.build(recipe, overrides)
+        config = _from_config_file(holder, overrides) if holder else recipes.build(recipe, overrides)
     config.run.dir = str(folder.path)
     return config
 
@@ -60,6 +62,21 @@ def refuse_run_config(recipe: str) -> None:
 
 def stored_config(folder: RunFolder, overrides: Sequence[str] = (), *, policy_only: bool = False) -> Config:
     """Return a run's settings with these overrides, unchecked. See `recipes.build` for `policy_only`."""
+    config = _from_config_file(folder, overrides, policy_only=policy_only)
+    config.run.allow = [*config.run.allow, *_allowed_to_this_run(config, folder)]
+    return config
+
+
+def _allowed_to_this_run(config: Config, folder: RunFolder) -> list[str]:
+    """Return what a migration has allowed a run, and the user has not. It does not hold for other tasks or data."""
+    known, settings = folder.identity(), flatten(config.as_written())
+    typed_sources = config.given.intersection(_SOURCES)
+    if any(inputs.differ(known["settings"].get(key), settings[key]) for key in typed_sources):
+        return []
+    return [word for word in known["allowed"] if word not in config.run.allow]
+
+
+def _from_config_file(folder: RunFolder, overrides: Sequence[str] = (), *, policy_only: bool = False) -> Config:
     config = recipes.build(str(folder.config_file), overrides, contents=folder.recipe(), policy_only=policy_only)
     moves.find_moved_files(config, folder, typed_keys(overrides))
     config.run.dir = str(folder.path)
@@ -83,10 +100,20 @@ def open_run(
         validate(config)
     before, now = _stored_inputs(folder), Inputs.of(config)
     _refuse_other_weights(folder, before, now)
-    unread = ("algorithm.", "replay.", "teacher.")
+
+    def is_read_as_stored(key: str) -> bool:
+        is_read = key.startswith("policy.") if policy_only else not key.startswith(_UNREAD_BY_EVALUATION)
+        return is_read and key not in typed
+
+    for change in inputs.changed_settings(before, now, config):
+        is_other_value = change.before == inputs.HIDDEN and not moves.only_moved(change, before, now, folder)
+        if is_other_value and is_read_as_stored(change.key):
+            raise UserError(
+                f"{change.key}={change.after} has another value than {folder.path} was trained with. Set the variable "
+                f"as it was, or type {change.key} to use another."
+            )
     for label in inputs.edited(before, now):
-        is_read = label.startswith("policy.") if policy_only else not label.startswith(unread)
-        if is_read and inputs.key_of(label) not in typed:
+        if is_read_as_stored(inputs.key_of(label)):
             place = now.files[label].place
             config.run.refuse_unless("edited_files", f"{label}: {place} has changed since the run was trained with it.")
     return config
@@ -141,9 +168,11 @@ def begin(config: Config, folder: RunFolder, recipe: str, changes: Sequence[Chan
     earlier = [change | {"step": min(change["step"], step)} for change in known.get("changes", [])]
     recorded = earlier + [{"step": step, **change._asdict()} for change in changes]
     is_own_config = (holder := run_of_config(recipe)) and holder.path.samefile(folder.path)
+    allowed = [word for word in known.get("allowed", ()) if word in config.run.allow]
     now = Inputs.of(config)
+    for_copies = replace(config, run=replace(config.run, allow=[w for w in config.run.allow if w not in allowed]))
     if known:  # First, since an earlier format's config would be misread beside this format's run.json.
-        files.write_atomically(folder.config_file, recipes.dump(config))
+        files.write_atomically(folder.config_file, recipes.dump(for_copies))
     folder.write_identity(
         id=known["id"] if known and not moves.is_copy(folder) else uuid.uuid4().hex,
         cwd=str(Path.cwd()),
@@ -151,12 +180,13 @@ def begin(config: Config, folder: RunFolder, recipe: str, changes: Sequence[Chan
         recipe=known["recipe"] if is_own_config else {"file": _way_to(recipe, folder), **recipes.as_written(recipe)},
         changes=[inputs.without_secrets(change, config) for change in recorded],
         choices=asdict(choices),
+        allowed=allowed,
         files={label: named._asdict() for label, named in now.files.items()},
         digests=now.digests,
         settings=now.settings,
     )
     if not known:  # Last, since only a folder with a run.json is known to be Triga's.
-        files.write_atomically(folder.config_file, recipes.dump(config))
+        files.write_atomically(folder.config_file, recipes.dump(for_copies))
     folder.rewind(folder.latest())
     if changes:
         progress.say(f"Changed after step {step}: {'; '.join(map(str, changes))}.")
@@ -180,22 +210,26 @@ def _refuse_other_recipe(recipe: str, overrides: Sequence[str], folder: RunFolde
     """Refuse a recipe that asks for something else than the run's own did, since a resume would not apply it."""
     known, typed = folder.identity(), typed_keys(overrides)
     then, now, settings = known["recipe"], recipes.as_written(recipe), known["settings"]
-    if then is None:
+    if settings["smoke"] and "smoke" not in typed and not now.get("smoke"):
+        _refuse_other_size(folder)
+    if then is None:  # The run did not note its recipe, so each key that the file sets must be as the run has it.
         offered = recipes.build(recipe, overrides)
         before, wanted = _stored_inputs(folder), Inputs.of(offered)
+        changes = inputs.changed_settings(before, wanted, offered)
+        changes = [change for change in changes if not moves.only_moved(change, before, wanted, folder)]
         keys = offered.identity_keys() - ({f"policy.{offered.policy.weights_key}"} if offered.run.init_from else set())
-        changes = [change for change in inputs.changed_settings(before, wanted, offered) if change.key in keys]
-        if refused := [change for change in changes if not moves.only_moved(change, before, wanted, folder)]:
+        if refused := [change for change in changes if change.key in keys]:
             _refuse_different_run(folder, refused)
-        return
-    if then["defaults"] != now["defaults"]:
+        edited = [change for change in changes if change.key in now.keys() - typed - offered.identity_keys()]
+    elif then["defaults"] != now["defaults"]:
         bases = (", ".join(each["defaults"]) for each in (then, now))
         _refuse_different_run(folder, [Change("the recipe", *bases)])
-    edited = [
-        Change(key, settings.get(key), now.get(key, "unset"))
-        for key in sorted((then.keys() | now.keys()) - typed - {"run.dir", "file"})
-        if inputs.differ(then.get(key), now.get(key)) and inputs.differ(settings.get(key), now.get(key))
-    ]
+    else:
+        edited = [
+            Change(key, settings.get(key), now.get(key, "unset"))
+            for key in sorted((then.keys() | now.keys()) - typed - {"run.dir", "file"})
+            if inputs.differ(then.get(key), now.get(key)) and inputs.differ(settings.get(key), now.get(key))
+        ]
     if edited:
         raise UserError(
             f"{recipe} has changed since {folder.path} was trained from it:{_listed(edited)}\nA resume applies only "
@@ -211,10 +245,20 @@ def _without_repeats(overrides: Sequence[str], folder: RunFolder) -> list[str]:
         key = override.key_or_group
         stored = settings["smoke"] if key == "smoke" else settings.get(f"{key}.name")
         if stored is None or stored != override.value():
+            if key == "smoke":
+                _refuse_other_size(folder)
             if key in _FIXED_GROUPS:
                 _refuse_different_run(folder, [Change(f"{key}.name", stored, override.value())])
             kept.append(str(override.input_line))
     return kept
+
+
+def _refuse_other_size(folder: RunFolder) -> NoReturn:
+    is_smoke = folder.identity()["settings"]["smoke"]
+    raise UserError(
+        f"{folder.path} holds {'a' if is_smoke else 'no'} smoke run, and a run keeps its sizes. Choose another "
+        f"run.dir, or {'add' if is_smoke else 'leave out'} smoke=true."
+    )
 
 
 def _refuse_different_run(folder: RunFolder, changes: Sequence[Change]) -> NoReturn:
@@ -235,6 +279,7 @@ def _stored_inputs(folder: RunFolder) -> Inputs:
     """
     known = folder.identity()
     stored = recipes.build(str(folder.config_file), contents=folder.recipe(), policy_only=True)
+    stored.run.allow = [*stored.run.allow, *known["allowed"]]
     current = flatten(stored.as_written())
     written = flatten(folder.recipe(migrated=False))
     settings = {key: value for key, value in current.items() if key not in written} | known["settings"]

@@ -1,5 +1,6 @@
 """The torch trainer: plain on one device, and under FSDP2 on several."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -26,7 +27,9 @@ from triga.training.protocol import StepResult
 from triga.training.reference import Reference
 from triga.tuning.blocks import recompute_first
 from triga.weights import Bucket, assign, buckets
-from triga_envs import RunError, UserError
+from triga_envs import RunError
+
+log = logging.getLogger(__name__)
 
 _WARMUP_SCHEDULE: dict[str, Any] = {
     "warmup_steps": 0,
@@ -156,9 +159,9 @@ class TorchTrainer(BaseTrainer):
             store.fill(self._reference_tensors, store.load(folder, "reference"))
             self._saves_reference = True
         elif self._saves_reference:
-            raise UserError(
-                f"{folder} does not have the policy as it was after the warm-up, which a KL penalty refers to. To "
-                f"refer to this checkpoint instead, start a run with run.init_from={folder} and warmup.episodes=0."
+            store.fill(self._reference_tensors, store.load(folder, "policy"))
+            log.warning(
+                f"the policy after the warm-up was not kept, so the KL reference is the policy of {folder.name}."
             )
 
     def _models(self) -> dict[str, dict[str, Tensor]]:

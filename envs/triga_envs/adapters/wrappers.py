@@ -18,8 +18,15 @@ def stateful(env: Any, *, may_step: bool) -> str | None:
     """
     wrappers = [wrapper for wrapper in _wrappers(env) if type(wrapper).__name__ not in _OF_EVERY_ID]
     harmless = [wrapper for wrapper in reversed(wrappers) if may_step or _only_transforms(wrapper)]
-    found = next(filter(_has_running_statistics, wrappers), None) or next(filter(_drifts, harmless), None)
+    drifting = (wrapper for wrapper in harmless if _drifts(wrapper, may_reset=may_step))
+    found = next(filter(_has_running_statistics, wrappers), None) or next(drifting, None)
     return type(found).__name__ if found else None
+
+
+def declared(env: Any, name: str) -> Any:
+    """Return an attribute of the outermost wrapper that has it, or else of the environment, or else None."""
+    layers = [*_wrappers(env), getattr(env, "unwrapped", env)]
+    return next((getattr(layer, name) for layer in layers if hasattr(layer, name)), None)
 
 
 def _wrappers(env: Any) -> Iterator[Any]:
@@ -42,30 +49,38 @@ def _has_running_statistics(wrapper: Any) -> bool:
     return has_any and not is_frozen
 
 
-def _drifts(wrapper: Any) -> bool:
-    """Whether it makes something else of the same first steps, the second time that it sees them.
+def _drifts(wrapper: Any, *, may_reset: bool) -> bool:
+    """Whether it passes on something else, in either direction, the second time that it sees the same short episode.
 
-    The environment under it is reset twice. Its steps are only pretended.
+    The steps of the environment under it are only pretended. Its observations are made up unless it `may_reset`.
     """
     from gymnasium.utils.env_checker import data_equivalence
 
     inner = wrapper.env
     wrapper.action_space.seed(0)
-    action = wrapper.action_space.sample()
+    actions = [wrapper.action_space.sample() for _ in range(2)]
 
     def first_steps(start: int) -> list[Any]:
         random.seed(0)
         np.random.seed(0)
         wrapper.unwrapped.np_random = np.random.default_rng(0)
         (obs, info), (later, _) = copy.deepcopy((starts[start], starts[1 - start]))
+        step = (later, 1.0 + start, True, False, info | {"success": True})
         with (
-            patch.object(inner, "reset", return_value=(obs, info)),
-            patch.object(inner, "step", return_value=(later, 1.0 + start, False, False, dict(info))),
+            patch.object(inner, "reset", return_value=(obs, info)) as inner_reset,
+            patch.object(inner, "step", return_value=step) as inner_step,
         ):
-            return [copy.deepcopy(wrapper.reset(seed=start)[0]), *copy.deepcopy(wrapper.step(action)[:2])]
+            first = copy.deepcopy(wrapper.reset(seed=start)[0])
+            stepped = copy.deepcopy(wrapper.step(actions[start])[:2])
+        passed_in = [(call.args, call.kwargs) for call in (*inner_reset.call_args_list, *inner_step.call_args_list)]
+        return [first, *stepped, *copy.deepcopy(passed_in)]
 
     try:
-        starts = [copy.deepcopy(inner.reset(seed=seed)) for seed in (1, 0)]
+        inner.observation_space.seed(0)
+        starts: list[tuple[Any, dict[str, Any]]] = [
+            copy.deepcopy(inner.reset(seed=seed)) if may_reset else (inner.observation_space.sample(), {})
+            for seed in (1, 0)
+        ]
         before, _, after = first_steps(0), first_steps(1), first_steps(0)
     except Exception:  # It needs what only a real step gives, or has a fault that its first episode will show.
         return False

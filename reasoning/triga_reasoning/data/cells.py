@@ -13,8 +13,10 @@ _SURELY_LATEX = (
     r"|\t(?=(imes|heta|riangle|ilde|anh)(?![a-z])|ext(bf|it|rm)?\{|frac[{\d])"
     r"|\r(?=(ight(arrow)?|ho|angle|floor|ceil)(?![a-z]))"
 )
-_LATEX_IN_MATHS = r"\f(?=[a-z])|\t(?=(an|au|o|op|ext)(?![a-z]))|\n(?=(e|u|ot|eg|eq|abla|otin|mid)(?![a-z]))"
+_LATEX_IN_MATHS = r"\f(?=[a-z])|\t(?=(an|au|o|op|ext)(?![a-z]))|\n(?=(e|u|ot|eg|eq|abla|otin|mid)(?![a-z).:]))"
 _SWALLOWED = re.compile(f"(?P<sure>{_SURELY_LATEX})|{_LATEX_IN_MATHS}")
+_CLOSES_FORMULA = re.compile(r"[^$\n]*\$(?!\.?\d)")
+"""A dollar before a number is a price."""
 
 
 def with_backslashes(value: Any) -> Any:
@@ -30,7 +32,7 @@ def with_backslashes(value: Any) -> Any:
 
     def restored(found: re.Match[str]) -> str:
         before, after = value[: found.start()], value[found.end() :]
-        is_between_dollars = before.rpartition("\n")[2].count("$") % 2 and "$" in after.partition("\n")[0]
+        is_between_dollars = before.rpartition("\n")[2].count("$") % 2 and _CLOSES_FORMULA.match(after)
         is_maths = is_between_dollars or (len(value) < _SHORT and re.fullmatch(r"[^\sa-zA-Z]*[a-z]?", before))
         return f"\\{_ESCAPED[found[0]]}" if found["sure"] or is_maths else found[0]
 

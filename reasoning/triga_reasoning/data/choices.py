@@ -1,14 +1,14 @@
 """A multiple-choice row: its choices as lines of the question, and its answer as one of their letters."""
 
 import re
-from string import ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
-from triga_reasoning.data.columns import CHOICES, VERL_ANSWER, BadRow, Row, choice_columns
+from triga_reasoning.data.columns import ANSWERS, CHOICES, VERL_ANSWER, BadRow, Row, choice_columns
 
-_LETTERED = re.compile(r"(?<!\S)\(?B[.):]\s*\S")
+_LETTERED_LINES = re.compile(r"^\s*\(?A[.):].*^\s*\(?B[.):]", re.MULTILINE | re.DOTALL)
+_FIRST_MARK = re.compile(r"(?P<opens>[(\[]?)(?P<letter>[Aa])(?P<closes> ?[.):\]])")
 _OWN_LETTER = re.compile(r"\(?([A-Z])[.):]\s*")
-_SEPARATORS = ("\n", "|", ";")
 
 
 class Choices(NamedTuple):
@@ -19,6 +19,12 @@ class Choices(NamedTuple):
     @property
     def letters(self) -> list[str]:
         return list(ascii_uppercase[: len(self.texts)])
+
+    def are_in(self, question: str) -> bool:
+        """Return whether a question has the first two, each after its letter. "From town A to town B." has not."""
+        squeezed = "".join(question.split())
+        first_two = zip("AB", ("".join(text.split()) for text in self.texts), strict=False)
+        return all(re.search(rf"{letter}[.):]\$?{re.escape(text)}", squeezed) for letter, text in first_two)
 
     def listed(self) -> str:
         lines = (f"{letter}. {text}" for letter, text in zip(self.letters, self.texts, strict=True))
@@ -41,43 +47,64 @@ class Choices(NamedTuple):
         return None
 
 
+def _split_at_letters(text: str, first: re.Match[str]) -> list[str]:
+    """Split at the marks that are written like the `first`. Unless they run A, B, C, there are no parts."""
+    letters = ascii_uppercase if first["letter"] == "A" else ascii_lowercase
+    mark = f"{re.escape(first['opens'])}([{letters}]){re.escape(first['closes'])}"
+    for place in (r"(?m)^\s*", r"(?<![^\s,;|])"):
+        _, *pieces = re.split(place + mark, text)
+        marks, parts = "".join(pieces[::2]), [part.strip().rstrip(",;|").strip() for part in pieces[1::2]]
+        if len(marks) > 1:
+            return parts if letters.startswith(marks) and all(parts) else []
+    return []
+
+
 def _split(text: str) -> list[str]:
     """Return the choices that one text holds, as `A) 1 B) 2`, `a ) 1 , b ) 2` and `1 | 2` do."""
-    for letters in (ascii_uppercase, ascii_uppercase.lower()):
-        parts, rest = [], text
-        for letter in letters:
-            if not (mark := re.search(rf"(?<![^\s,;|])[(\[]?{letter} ?[.):\]]", rest)):
-                break
-            parts.append(rest[: mark.start()])
-            rest = rest[mark.end() :]
-        if len(parts) > 1 and not parts[0].strip():
-            return [part.strip().rstrip(",;|").strip() for part in (*parts[1:], rest)]
-    if re.fullmatch(r"\[[-\d.,\s]+]", text):
+    separators = ["\n"] if "\n" in text else [separator for separator in "|;" if separator in text]
+    if first := _FIRST_MARK.match(text):
+        if parts := _split_at_letters(text, first):
+            return parts
+    elif re.fullmatch(r"\[[-\d.,\s]+]", text):
         return text[1:-1].split(",")
-    if separator := next((separator for separator in _SEPARATORS if separator in text), None):
-        return [part for part in text.split(separator) if part.strip()]
+    elif len(separators) == 1:
+        return [part for part in text.split(separators[0]) if part.strip()]
     raise BadRow(
         f"has the choices {text!r:.60}, which cannot be told apart. Give them as a list, or as `A) 1 B) 2`. To ask the "
         "question without them, set data.list_choices=false."
     )
 
 
+def _from_columns(row: Row) -> list[Any]:
+    """Return the choices that have a column each. Columns `a`, `b` and `c` are variables, unless the answer is one."""
+    names = choice_columns(row.columns)
+    if names[:1] == ["a"] and str(row.get(*ANSWERS, "label")).strip("(). ").lower() not in names:
+        return []
+    values = [row.columns[name] for name in names]
+    while values and values[-1] in (None, ""):
+        values.pop()
+    return values
+
+
 def unlisted(row: Row, question: str, *, are_needed: bool) -> Choices | None:
     """Return a row's choices, unless it has none, or its question already lists them by letter."""
-    if row.get(VERL_ANSWER) or _LETTERED.search(question):
+    if row.get(VERL_ANSWER) or _LETTERED_LINES.search(question):
         return None
     given = row.get(*CHOICES)
     if are_needed and isinstance(given, str) and given.strip():
         given = _split(given.strip())
     elif are_needed and not given:
-        given = [row.columns[name] for name in choice_columns(row.columns) if row.columns[name] not in (None, "")]
+        given = _from_columns(row)
     labels: Any = ascii_uppercase
     if isinstance(given, dict):  # as in ARC, or with each choice under its letter
         labels, given = (given.get("label"), given["text"]) if "text" in given else (list(given), list(given.values()))
     if not isinstance(given, list) or not 1 < len(given) <= 26:
         return None
     texts = [str(choice).strip() for choice in given if choice is not None]
+    if are_needed and any(choice in (None, "") for choice in given[: len(texts)]):
+        raise BadRow("has an empty choice before its last, so its letters are in doubt. Fill it in, or close the gap.")
     own = [_OWN_LETTER.match(text) for text in texts]
     if all(match and match[1] == letter for match, letter in zip(own, ascii_uppercase, strict=False)):
         texts = [_OWN_LETTER.sub("", text, 1) for text in texts]
-    return Choices(texts, [str(label) for label in labels or ascii_uppercase][: len(texts)])
+    found = Choices(texts, [str(label) for label in labels or ascii_uppercase][: len(texts)])
+    return None if found.are_in(question) else found

@@ -47,13 +47,13 @@ def test_no_command_stores_or_prints_a_secret(text, tmp_path):
         (OLD, 0, "plan", *judged),
         (OLD, 0, "train", *judged, "run.dir=a"),
         (NEW, 0, "train", *judged, "run.dir=a", "run.steps=3"),
+        (None, 0, "plan", "a"),
         (NEW, 1, "train", "a/config.yaml", "run.steps=4", "reward.kwargs.refuse=true"),
         (NEW, 2, "train", *judged, "run.steps=${oc.env:KEY}"),
         (NEW, 2, "train", *judged, "reward.answer=(${oc.env:KEY}"),
         (NEW, 0, "eval", "a", "reward.kwargs.refuse=false"),
         (NEW, 0, "eval", *judged, "run.dir=untrained"),
         (None, 0, "export", "a", "--to", "exported"),
-        (None, 0, "plan", "a"),
         (OLD, 0, "train", *robot, "run.dir=b"),
         (NEW, 0, "train", *robot, "run.dir=c", "run.init_from=b"),
         (NEW, 0, "record", "b", "--episodes", 1, "--to", "recorded"),
@@ -111,10 +111,31 @@ def test_a_variable_that_is_unset_or_names_another_task_is_refused(monkeypatch):
     train(Path("a"), "gymnasium_ppo_mlp", "smoke=true", "env.processes=1", "env.id=${oc.env:TASK}", "eval.record=0")
     monkeypatch.setenv("TASK", "CartPole-v0")
     with pytest.raises(UserError, match="a different run"):
-        train(Path("a"), "gymnasium_ppo_mlp", "run.steps=3")
+        train(Path("a"), "gymnasium_ppo_mlp", "smoke=true", "run.steps=3")
     monkeypatch.delenv("TASK")
     with pytest.raises(UserError, match=r"env\.id reads the environment variable TASK"):
-        train(Path("a"), "gymnasium_ppo_mlp", "run.steps=3")
+        train(Path("a"), "gymnasium_ppo_mlp", "smoke=true", "run.steps=3")
+
+
+@pytest.mark.parametrize(
+    ("key", "then", "now"), [("env.id", "CartPole-v1", "CartPole-v0"), ("env.max_steps", "5", "6")]
+)
+def test_an_evaluation_under_another_value_of_a_variable_is_refused(key, then, now, monkeypatch, capsys):
+    monkeypatch.setenv("VALUE", then)
+    train(Path("a"), "gymnasium_ppo_mlp", "smoke=true", "env.processes=1", f"{key}=${{oc.env:VALUE}}", "eval.record=0")
+    assert cli.main(["eval", "a"]) == 0
+    monkeypatch.setenv("VALUE", now)
+    assert cli.main(["eval", "a"]) == 2
+    assert f"type {key} to use another" in capsys.readouterr().err
+    assert cli.main(["eval", "a", f"{key}={now}"]) == 0
+
+
+def test_a_resume_lists_a_text_that_a_variable_has_changed(robot, monkeypatch, capsys):
+    monkeypatch.setenv("DECAY", "linear")
+    train(Path("a"), robot, "optim.decay=${oc.env:DECAY}")
+    monkeypatch.setenv("DECAY", "constant")
+    train(Path("a"), robot, "run.steps=3")
+    assert "optim.decay: an earlier value then" in capsys.readouterr().err
 
 
 def test_a_server_takes_its_key_from_the_environment(monkeypatch):

@@ -1,9 +1,11 @@
 """A resume goes on from the run's own settings, with only what is typed changed."""
 
+import shutil
+
 import pytest
 
 import forked
-from common import contents, metrics, same, train, triga, weights
+from common import ROOT, contents, metrics, same, train, triga, weights
 from forked import FAULTY
 from triga import UserError
 from triga.config import recipes
@@ -30,7 +32,34 @@ def test_what_is_not_typed_again_stays_as_it_was(first, robot, tmp_path):
 def test_a_resume_needs_none_of_the_keys_that_its_recipe_lacks(text, tiny_model, tmp_path):
     needed = [f"policy.path={tiny_model}", f"data.train={text.parent}", "smoke=true", "run.eval_every=0"]
     train(tmp_path, "math_grpo", *needed)
-    assert train(tmp_path, "math_grpo", "run.steps=3")[-1]["step"] == 3
+    assert train(tmp_path, "math_grpo", "smoke=true", "run.steps=3")[-1]["step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [(["smoke=true"], []), (["smoke=true"], ["smoke=false"]), ([], ["smoke=true"])]
+)
+def test_a_smoke_run_and_a_real_one_never_share_a_folder(first, then, robot, tmp_path):
+    train(tmp_path, robot, *first)
+    with pytest.raises(UserError, match="a run keeps its sizes"):
+        train(tmp_path, robot, *then, "run.steps=3")
+
+
+def test_an_edit_of_an_earlier_releases_recipe_is_not_passed_over(tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored/format_2/robot/run", tmp_path / "run")
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text((run / "config.yaml").read_text().replace("  lr: 0.001", "  lr: 0.00001"))
+    with pytest.raises(UserError, match=r"optim\.lr: 0\.001 then, 1e-05 now"):
+        train(run, recipe, "run.steps=3")
+
+
+def test_what_a_migration_allows_a_run_is_allowed_to_no_other(tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored/format_2/robot/run", tmp_path / "run")
+    for steps in (3, 4):
+        assert "stateful_wrappers" in resume.stored_config(RunFolder(run)).run.allow
+        assert resume.stored_config(RunFolder(run), ["env.id=CartPole-v1"]).run.allow == []
+        assert resume.load(str(run / "config.yaml"), [f"run.dir={tmp_path}/new"], tmp_path).run.allow == []
+        train(run, run / "config.yaml", f"run.steps={steps}")
+    assert "run.allow" not in {change["key"] for change in RunFolder(run).identity()["changes"]}
 
 
 def test_an_edit_of_the_recipe_is_neither_applied_nor_passed_over(robot, tmp_path):

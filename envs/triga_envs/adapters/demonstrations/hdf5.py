@@ -18,6 +18,8 @@ _LIBERO_CAMERA = "obs/agentview_rgb"
 _LIBERO_STATE = ("obs/ee_states", "obs/gripper_states")
 _ROBOT_STATE = ("eef_pos", "eef_quat", "gripper_qpos")
 """What robomimic's own policies read of each robot. Without frames they also read `obs/object`."""
+_MOBILE_STATE = ("base_pos", "base_quat", "base_to_eef_pos", "base_to_eef_quat", "gripper_qpos")
+"""The same for RoboCasa, whose robot moves about."""
 
 
 class Hdf5(Recording):
@@ -56,7 +58,8 @@ class Hdf5(Recording):
         if pixels and not self._cameras:
             raise UserError(f"{file} has no frames. Set env.pixels=false, for a policy that reads only the state.")
 
-        robots = [f"obs/robot{robot}_{part}" for robot in range(2) for part in _ROBOT_STATE]
+        parts = _MOBILE_STATE if all(f"obs/robot0_{part}" in offered for part in _MOBILE_STATE) else _ROBOT_STATE
+        robots = [f"obs/robot{robot}_{part}" for robot in range(2) for part in parts]
         usual = [*_LIBERO_STATE, *robots, *(() if self.has_frames else ("obs/object",))]
         self._state = columns.get("state") or [name for name in usual if name in offered]
         if _LIBERO_STATE[0] not in self._state:
