@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from common import ROOT, VARYING_REWARD, write_model, write_rows
+from triga.training import self_check
 from vlas import tiny
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -91,6 +92,12 @@ def vla(tmp_path_factory, test_data):
         return folder / f"{family}.yaml"
 
     return recipe
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_verdicts(monkeypatch, tmp_path_factory):
+    """A test neither reads the self-check's verdicts on this machine, nor leaves its own there."""
+    monkeypatch.setattr(self_check, "cache_folder", cache(partial(tmp_path_factory.mktemp, "verdicts")))
 
 
 @pytest.fixture

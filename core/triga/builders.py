@@ -106,6 +106,10 @@ class EnvBuilder(Builder[EnvSettings]):
         """Estimate the memory that an env worker needs beyond its own process."""
         return 0
 
+    def gpu_bytes(self, slots: int, cores: int) -> int:
+        """Estimate what an env worker's simulators keep on a GPU to draw with."""
+        return 0
+
 
 @dataclass(frozen=True)
 class Footprint:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from triga_envs import UserError
-from triga_envs.machine import gpu_count, without_expandable_segments
+from triga_envs.machine import WHOLE_GPU, gpu_count, without_expandable_segments
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,17 @@ class Compute:
         if precision == "auto":
             native = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
             precision = "bfloat16" if native else "float32"
+        if cuda and precision == "float32":
+            torch.backends.cudnn.allow_tf32 = False  # By default a convolution keeps only 10 bits.
         device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
         return cls(device, getattr(torch, precision))
+
+    @property
+    def name(self) -> str:
+        """The kind of GPU, or a CPU's instruction set."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
 
     def describe(self) -> str:
         if self.device.type != "cuda":
@@ -56,12 +65,14 @@ class Compute:
     def release(self) -> None:
         """Give cached memory back to the device."""
         if self.device.type == "cuda":
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
+            with WHOLE_GPU:
+                torch.cuda.ipc_collect()
+                torch.cuda.empty_cache()
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            with WHOLE_GPU:
+                torch.cuda.synchronize(self.device)
 
     def free_bytes(self) -> int | None:
         """Return the GPU memory that this process can still allocate, or None on a CPU."""
@@ -112,6 +123,13 @@ def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
     return (tensor.pin_memory() if kind == "cuda" else tensor).to(device, non_blocking=True)
 
 
+def rounded(tensor: Tensor) -> Tensor:
+    """Cast a tensor as autocast would, so that several products which read it share one cast."""
+    kind = tensor.device.type
+    is_mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return tensor.to(torch.get_autocast_dtype(kind)) if is_mixed else tensor
+
+
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
@@ -121,6 +139,7 @@ def capture_graph(function: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDA
     graph = torch.cuda.CUDAGraph()
     # The outer context restores the stream, which a failed capture does not. Other threads may use the GPU meanwhile.
     with (
+        WHOLE_GPU,
         torch.cuda.stream(torch.cuda.current_stream()),
         torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
     ):

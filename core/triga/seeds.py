@@ -16,6 +16,7 @@ class Stream(IntEnum):
     AUGMENT = 6
     REPLAY = 7
     TAKE_OVER = 8
+    DITHER = 9
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from triga_envs.host.rules import Rules
 _INSTALL = "`bash requirements/install.sh embodied`"
 _MEASURED_S = 1.5
 _GPU_SLOTS = 16
+_BENCHMARKED = "arithmetic_grpo_smollm"
 
 
 class _Absent(Exception):
@@ -36,12 +37,18 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="check this machine's drivers and simulators")
     parser.add_argument("names", nargs="*", metavar="SIMULATOR", help="check only these")
     parser.add_argument(
+        "--benchmark", action="store_true", help="check and time RECIPE [key=value ...], compiled"
+    )
+    parser.add_argument(
         "--python", metavar="PATH", help="check the simulators of this interpreter, as env.python would"
     )
     parser.set_defaults(run=doctor)
 
 
-def doctor(names: list[str], python: str | None) -> None:
+def doctor(names: list[str], python: str | None, benchmark: bool = False) -> None:
+    if benchmark:
+        _benchmark(names, python)
+        return
     python, gpu = python and interpreter(python), machine.gpu_count() > 0
     simulators = {
         "maniskill": ("mani_skill", partial(maniskill.make, "PushCube-v1", pixels=True)),
@@ -68,6 +75,16 @@ def doctor(names: list[str], python: str | None) -> None:
         print(f"{verdict:<8}{name:<15}{text}", flush=True)
     if broken:
         raise RunError(f"to mend {', '.join(broken)}, see above.")
+
+
+def _benchmark(arguments: list[str], python: str | None) -> None:
+    if python:
+        raise UserError(f"--benchmark takes a recipe's own settings. In place of --python, give env.python={python}.")
+    from triga.cli.benchmark import benchmark
+
+    names_recipe = bool(arguments) and "=" not in arguments[0]
+    recipe, *overrides = arguments if names_recipe else [_BENCHMARKED, *arguments]
+    benchmark(recipe, overrides)
 
 
 def _driver() -> str:

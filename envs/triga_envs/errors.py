@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
@@ -27,7 +28,15 @@ class Fault(RunError):
 
 
 class OutOfMemory(Fault):
-    """The trainer ran out of memory. The restart halves its micro-batches."""
+    """The trainer ran out of memory. The restart halves its micro-batches, unless some size is known to fit."""
+
+    def __init__(self, message: str, fitting_tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.fitting_tokens = fitting_tokens
+
+
+class EngineOutOfMemory(Fault):
+    """An engine ran out of memory. The restart halves its batches."""
 
 
 class Signalled(KeyboardInterrupt):
@@ -99,8 +108,9 @@ def exited(who: str, request: SystemExit) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation has failed. It knows torch's errors without importing torch."""
+    is_gpus = isinstance(error, RuntimeError) and re.search(r"(?i)(CUDA.*out of memory|_ALLOC_FAILED)", str(error))
     is_torchs = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
-    return isinstance(error, MemoryError) or is_torchs
+    return isinstance(error, MemoryError) or is_torchs or bool(is_gpus)
 
 
 def first_line(error: BaseException) -> str:

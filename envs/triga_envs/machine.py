@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import takewhile
@@ -24,6 +25,8 @@ STOP_SIGNALS = (
     signal.SIGXCPU,
 )
 """Those by which terminals and job schedulers ask a program to end."""
+WHOLE_GPU = threading.RLock()
+"""Held to capture a CUDA graph, and to wait for the whole GPU, which would break another thread's capture."""
 GRAPHICS_DRIVER = (
     "Install the graphics part of NVIDIA's driver, libnvidia-gl; in a container, set NVIDIA_DRIVER_CAPABILITIES=all."
 )

@@ -36,11 +36,10 @@ def _validate_policy(config: Config) -> None:
 
 
 def write_export(config: Config, checkpoint: Path, folder: Path, options: ExportOptions) -> None:
-    from triga.training import store
+    from triga.training.dither import WeightsAsRun
 
     spec = _trained_spec(config, checkpoint)
-    tensors = store.JoinedTensors(store.load(checkpoint, "policy"))
-    settings = builders.policy(config).export(spec, tensors, folder, options)
+    settings = builders.policy(config).export(spec, WeightsAsRun(checkpoint), folder, options)
     if "kwargs" in settings:
         settings["kwargs"] = references.unresolved(settings["kwargs"], config.references, ("policy", "kwargs"))
     stored_spec, step = exports.spec_to_json(spec), read_state(checkpoint)["step"]

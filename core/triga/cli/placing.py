@@ -78,8 +78,7 @@ def _costs_from_trial(config: Config, candidate: choice.Candidate, session: Sess
     from triga.runner import trial
 
     progress.say(f"placement=auto: timing a trial of two small steps and two whole ones, with {candidate.settings}.")
-    tried = replace(config, placement=candidate.placement, run=replace(config.run, max_lag=0))
-    tried.replay = replace(config.replay, start_decisions=0)
+    tried = trial.settings(replace(config, placement=candidate.placement))
     with TemporaryDirectory(prefix="triga_trial_") as scratch:
         trial.write_trace(tried, session.launcher(session.plan(tried), folder), path := Path(scratch, "trace.json"))
         return Trace(path).costs(tried)

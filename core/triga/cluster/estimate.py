@@ -14,6 +14,7 @@ from triga.config import Config
 from triga.config.algorithm.off_policy import REPLAY_MINIBATCH, OffPolicyConfig
 from triga_envs import Spec
 from triga_envs.errors import counted
+from triga_envs.machine import cpu_count
 
 PHASES = ("collect", "train", "sync")
 
@@ -23,6 +24,8 @@ _LENGTH_PADDING = 1.5
 """The largest factor by which the tuned path pads the length of a KV cache."""
 _CORES_A_WORKER = 8
 """The cores that an env worker is assumed to have, since the cluster need not exist."""
+_SHARE_AFTER_FIRST_SCENE = 0.6
+"""The share of a simulator's GPU memory that it takes only as it comes to further tasks."""
 
 
 class Memory(NamedTuple):
@@ -49,7 +52,8 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
         slots = math.ceil(config.slots / len(plan.by_role[role]))
         simulators = builders.env(config).host_bytes(slots, _CORES_A_WORKER)
         collected = _collector_bytes(config, plan, size, phase)
-        return Memory(_CUDA_CONTEXT if on_gpu else 0, _PROCESS + simulators + collected)
+        scenes = builders.env(config).gpu_bytes(slots, _CORES_A_WORKER)
+        return Memory(_CUDA_CONTEXT + scenes if on_gpu else 0, _PROCESS + simulators + collected)
 
     precision = config.trainer.precision
     bytes_per_element = 2 if precision.endswith("16") or (precision == "auto" and on_gpu) else 4
@@ -151,7 +155,17 @@ def _decisions_at_once(config: Config, plan: Plan) -> int:
     return min(config.engine.batch_decisions, max(by_engine.values()))
 
 
-def collecting_bytes(config: Config, plan: Plan, spec: Spec) -> float:
+def reserved_bytes(config: Config, plan: Plan, spec: Spec) -> float:
+    """Estimate what others will come to take on a trainer's GPU, after it has measured the memory that is free."""
+    envs = plan.by_role["env"]
+    cores = cpu_count() if plan.in_process else _CORES_A_WORKER
+    scenes = builders.env(config).gpu_bytes(math.ceil(config.slots / len(envs)), cores)
+    neighbours = (sum(bool({*env.devices} & {*rank.devices}) for env in envs) for rank in plan.by_role["trainer"])
+    later_scenes = max(neighbours, default=0) * scenes * _SHARE_AFTER_FIRST_SCENE
+    return later_scenes + (_collecting_bytes(config, plan, spec) if plan.in_process else 0)
+
+
+def _collecting_bytes(config: Config, plan: Plan, spec: Spec) -> float:
     """Estimate the GPU memory that collecting keeps in the trainer's process, beyond the engine's weights."""
     size = builders.policy(config).footprint()
     if size is None:

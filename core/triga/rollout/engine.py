@@ -20,6 +20,7 @@ from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.truncation import Truncation
 from triga.tuning.padding import padded_rows
 from triga.weights import Bucket, assign
+from triga_envs.errors import EngineOutOfMemory, first_line, is_out_of_memory
 
 R = TypeVar("R")
 
@@ -152,7 +153,15 @@ class HFEngine:
         await self._run(self._offloader.reload)
 
     async def _run(self, work: Callable[[], R]) -> R:
-        return await asyncio.wrap_future(self._thread.submit(work))
+        try:
+            return await asyncio.wrap_future(self._thread.submit(work))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise EngineOutOfMemory(
+                f"the engine ran out of memory: {first_line(error)[:200]}\nIt needs less with a lower "
+                "engine.batch_decisions."
+            ) from None
 
     async def _advance(self, arrived: Sequence[Request]) -> dict[int, Decisions]:
         def advance() -> dict[int, Decisions]:

@@ -16,6 +16,8 @@ class Choices:
     microbatch_tokens: int | None = None
     gradient_checkpointing: bool | None = None
     """With `microbatch_tokens`, what the trainer fell back to after it ran out of memory."""
+    batch_decisions: int | None = None
+    """What the engine fell back to after it did."""
 
     def applied_to(self, config: Config) -> Config:
         """Return the settings that the workers run under."""
@@ -28,4 +30,6 @@ class Choices:
             trainer = replace(trainer, microbatch_tokens=self.microbatch_tokens)
         if self.gradient_checkpointing:
             trainer = replace(trainer, gradient_checkpointing=True)
-        return replace(config, optim=optim, trainer=trainer, placement=self.placement or config.placement)
+        engine = replace(config.engine, batch_decisions=self.batch_decisions or config.engine.batch_decisions)
+        placement = self.placement or config.placement
+        return replace(config, optim=optim, trainer=trainer, engine=engine, placement=placement)

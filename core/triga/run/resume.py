@@ -157,9 +157,10 @@ def earlier_choices(config: Config, folder: RunFolder, changes: Sequence[Change]
     begins_to_decay = any(change.key == "optim.decay" and change.before == "constant" for change in changes)
     if not begins_to_decay:
         choices = replace(choices, schedule_steps=stored["schedule_steps"])
-    if any(change.key.startswith(("trainer.", "placement.", "cluster.")) for change in changes):
+    if any(change.key.startswith(("trainer.", "engine.", "placement.", "cluster.")) for change in changes):
         return choices
-    return replace(choices, **{key: stored.get(key) for key in ("microbatch_tokens", "gradient_checkpointing")})
+    fallbacks = ("microbatch_tokens", "gradient_checkpointing", "batch_decisions")
+    return replace(choices, **{key: stored.get(key) for key in fallbacks})
 
 
 def begin(config: Config, folder: RunFolder, recipe: str, changes: Sequence[Change], choices: Choices) -> None:

@@ -22,7 +22,7 @@ from triga.training.memory.fit import MemoryFit
 from triga.training.protocol import Trainer
 from triga.tuning import perf
 from triga.weights import ShapeMismatch
-from triga_envs.errors import Fault, OutOfMemory, RunError, Stopped, UserError
+from triga_envs.errors import EngineOutOfMemory, Fault, OutOfMemory, RunError, Stopped, UserError
 
 log = logging.getLogger(__name__)
 
@@ -89,11 +89,18 @@ class _Supervisor:
                     raise RunError(f"{fault}\nThe run.max_restarts={run.max_restarts} restarts are spent.") from None
                 plan = "the beginning" if latest is None else f"step {latest}"
                 if isinstance(fault, OutOfMemory):
-                    self._use_less_memory()
+                    self._use_less_memory(fault.fitting_tokens)
                     plan += f", with trainer.microbatch_tokens={self._config.trainer.microbatch_tokens}"
+                if isinstance(fault, EngineOutOfMemory):
+                    largest = min(self._config.engine.batch_decisions, self._config.slots)
+                    self._choices = replace(self._choices, batch_decisions=max(1, largest // 2))
+                    plan += f", with engine.batch_decisions={self._choices.batch_decisions}"
                 log.warning(f"{fault}\nRestart {restarts} of {run.max_restarts}, from {plan}.")
 
-    def _use_less_memory(self) -> None:
+    def _use_less_memory(self, fitting_tokens: int | None) -> None:
+        if fitting_tokens and self._config.trainer.microbatch_tokens is None:
+            self._choices = replace(self._choices, microbatch_tokens=fitting_tokens)
+            return
         trainer, fit = self._config.trainer, self._fits[-1] if self._fits else None
         tokens = fit.microbatch_tokens if fit and trainer.microbatch_tokens is None else trainer.planned_tokens
         self._choices = replace(self._choices, microbatch_tokens=max(1, tokens // 2))
@@ -105,7 +112,7 @@ class _Supervisor:
         with watchdog, progress.display(latest or 0, config.run.steps) as display:
             display.doing("starting")
             async with self._launch(config) as runtime:
-                trainers, engines = await runtime.usage()  # before anything is compiled
+                trainers, engines = await runtime.usage()
                 await self._fit_memory(runtime)
                 # Only now is a model from a hub sure to be here. The folder is not changed until its checkpoint fits.
                 changes = await asyncio.to_thread(resume.check, self._settings, folder)

@@ -1,8 +1,10 @@
-"""A few steps that are only timed, for `placement=auto`. Nothing that they learn is kept."""
+"""A few steps that are only timed, for `placement=auto` and `triga doctor`. Nothing that they learn is kept."""
 
 import asyncio
+import time
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,10 +15,66 @@ from triga.runner.collection import Rollout
 from triga.runner.group_queue import Cursor
 from triga.runtime.measured_costs import SMALL_STEP
 from triga.runtime.workers import Launcher, Runtime
+from triga.training import self_check
 from triga.training.protocol import Trainer
 
 _SMALL_SHARE = 4
 """A small step fills one slot in this many."""
+
+
+class Timing(NamedTuple):
+    """What a small step took, after two that compiled what it needs."""
+
+    start_s: float
+    decisions: int
+    collecting_rate: float
+    training_rate: float
+    peak_gb: float
+    verdicts: list[self_check.Verdict]
+    """Those of the first engine and the first trainer rank."""
+
+
+def settings(config: Config) -> Config:
+    """Return the settings under which a trial's first step already trains, and its phases take turns."""
+    return replace(config, run=replace(config.run, max_lag=0), replay=replace(config.replay, start_decisions=0))
+
+
+def time_step(config: Config, launch: Launcher) -> Timing:
+    return asyncio.run(_time_step(config, launch))
+
+
+async def _time_step(config: Config, launch: Launcher) -> Timing:
+    launched = time.perf_counter()
+    async with launch(config) as runtime:
+        await _prepare(runtime)
+        for step in (1, 2, 3):
+            began = time.perf_counter()
+            collected = await _collect(config, runtime, is_small=True)
+            between = time.perf_counter()
+            await _train(config, runtime, collected, step)
+            ended = time.perf_counter()
+            trainers, engines = await runtime.usage()
+        decisions, _ = collected.sizes
+        firsts = (*runtime.engines[:1], *runtime.trainers[:1])
+        return Timing(
+            start_s=began - launched,
+            decisions=decisions,
+            collecting_rate=decisions / (between - began),
+            training_rate=decisions / (ended - between),
+            peak_gb=max(usage.peak_bytes for usage in (*trainers, *engines)) / 1e9,
+            verdicts=[verdict for worker in firsts for verdict in await worker.call(self_check.take_verdicts)],
+        )
+
+
+async def _prepare(runtime: Runtime) -> None:
+    await runtime.on_trainers(Trainer.memory_dry_run, runtime.spec, runtime.reserved_bytes, uses_spare=True)
+    await runtime.publish(0)
+
+
+async def _train(config: Config, runtime: Runtime, collected: Rollout, step: int) -> None:
+    if collected.trainable().any():
+        await runtime.on_batch(Trainer.train_step, _with_random_rewards(config, collected), step)
+    await runtime.publish(step)
 
 
 def write_trace(config: Config, launch: Launcher, path: Path) -> None:
@@ -26,17 +84,14 @@ def write_trace(config: Config, launch: Launcher, path: Path) -> None:
 
 async def _write_trace(config: Config, launch: Launcher, path: Path) -> None:
     async with launch(config) as runtime:
-        await runtime.on_trainers(Trainer.memory_dry_run, runtime.spec, runtime.reserved_bytes, uses_spare=True)
-        await runtime.publish(0)
+        await _prepare(runtime)
         tracer = runtime.monitor.tracer
         # The first of each size compiles what that size needs.
         for step, name in enumerate(["warm-up", SMALL_STEP, "warm-up", "step"], 1):
             with tracer.span(name):
                 collected = await _collect(config, runtime, is_small=step <= 2)
                 tracer.note_rollout(*collected.sizes)
-                if collected.trainable().any():
-                    await runtime.on_batch(Trainer.train_step, _with_random_rewards(config, collected), step)
-                await runtime.publish(step)
+                await _train(config, runtime, collected, step)
         await runtime.monitor.busy()
         runtime.monitor.write_trace(path)
 

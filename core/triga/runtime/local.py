@@ -18,6 +18,7 @@ from triga.runtime.handle import Local
 from triga.runtime.monitor import Monitor
 from triga.runtime.trace import Heartbeat, Tracer
 from triga.runtime.workers import ObjectRef, Runtime, T
+from triga.training import self_check
 from triga_envs import Env, Spec
 from triga_envs.machine import cpu_count
 
@@ -50,6 +51,7 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
                 sampler = roles.build_engine_policy(config, spec, compute)
             else:
                 sampler = roles.policy_beside_trainer(policy, compute)
+                self_check.acting(sampler, spec, compute)
             engine = tracers["engine"].watch(builders.engine(config).build(sampler, compute))
         teacher = None
         if "teacher" in plan.by_role:
@@ -85,7 +87,7 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
             takes_turns=bool(plan.sleepers),
             transfer=transfer,
             monitor=monitor,
-            reserved_bytes=estimate.collecting_bytes(config, plan, spec) if trainer and on_gpu else 0,
+            reserved_bytes=estimate.reserved_bytes(config, plan, spec) if trainer and on_gpu else 0,
             eval_sets=await eval_sets.start_all(config, spec, Local(engine), start_eval_set),
             teachers=[Local(teacher)] if teacher else [],
         )

@@ -20,7 +20,7 @@ from triga.rollout.teacher import TeacherEngine
 from triga.run import exports
 from triga.runtime import transfer
 from triga.runtime.trace import Tracer
-from triga.training import store
+from triga.training import self_check, store
 from triga.tuning.compiler import Compiler
 from triga_envs import Env, Spec, UserError
 
@@ -76,7 +76,8 @@ def build_engine_policy(config: Config, spec: Spec, compute: Compute) -> Policy:
     policy = _build(config, spec, compute, compute.device)
     for weight in policy.autocast_weights():
         weight.data = weight.detach().to(compute.dtype)
-    return _moved(policy, compute.device)
+    self_check.acting(_moved(policy, compute.device), spec, compute)
+    return policy
 
 
 def load_trained(policy: Policy, folder: Path) -> None:

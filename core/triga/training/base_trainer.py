@@ -128,6 +128,7 @@ class BaseTrainer(ABC):
     def memory_dry_run(self, spec: Spec, reserved_bytes: float = 0, *, uses_spare: bool = True) -> MemoryFit:
         if self.algorithm.scoring is None and not self._config.warmup.episodes:
             return self._fit
+        self._check_compiled_path(spec)
 
         def dry_run(decisions: int, recomputed: int) -> None:
             self._recompute(recomputed)
@@ -141,11 +142,16 @@ class BaseTrainer(ABC):
             most_decisions=dummy_inputs.most_decisions(self._config, spec, self._replica.count),
             dry_run=dry_run,
             hold_optimizer_state=self._hold_optimizer_state,
+            adds_filler_rows=self.policy.compiler.enabled and not self.policy.shares_groups,
         )
         fit = trial.run(reserved_bytes)
         self._fit = fit if uses_spare else fit._replace(spare_bytes=0)
         self._recompute(self._fit.recomputed_layers)
         return self._fit
+
+    def _check_compiled_path(self, spec: Spec) -> None:
+        """Leave the compiled path if it disagrees with the plain one. A back end that compiles nothing has no check."""
+        return
 
     def _hold_optimizer_state(self) -> None:
         """Allocate for a moment what `_dry_run` adds for the optimiser."""

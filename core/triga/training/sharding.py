@@ -80,6 +80,14 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def first_row(tensor: Tensor) -> int:
+    """Return the index in the whole tensor of this rank's first row."""
+    if not is_sharded(tensor):
+        return 0
+    mesh = tensor.device_mesh
+    return mesh.get_local_rank(mesh.ndim - 1) * math.ceil(len(tensor) / mesh.size(mesh.ndim - 1))
+
+
 def full_tensor(tensor: Tensor, device: torch.device) -> Tensor:
     """Gather all the rows of a sharded tensor. Every rank must call this."""
     tensor = tensor.to(device)
@@ -96,9 +104,7 @@ def put(target: Tensor, rows: Tensor, start: int) -> None:
     if not mine.dim():
         mine.copy_(rows)
         return
-    if is_sharded(target):
-        mesh = target.device_mesh
-        start -= mesh.get_local_rank(mesh.ndim - 1) * math.ceil(len(target) / mesh.size(mesh.ndim - 1))
+    start -= first_row(target)
     first, last = max(0, start), min(len(mine), start + len(rows))
     if first < last:
         mine[first:last].copy_(rows[first - start : last - start])

@@ -15,9 +15,11 @@ from triga.batch import Batch
 from triga.config import Config, TorchTrainerConfig
 from triga.device import Compute
 from triga.policy import Policy
-from triga.training import algorithm, ranks, sharding, store
+from triga.ragged import Columns
+from triga.training import algorithm, ranks, self_check, sharding, store
 from triga.training.algorithm import Terms, likelihood_loss
 from triga.training.base_trainer import BaseTrainer, CurrentStep, Microbatches, UpdateStats, catch_oom
+from triga.training.dither import Dither
 from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.loss_scale import LossScale
 from triga.training.memory.frozen_cache import FrozenCache
@@ -27,7 +29,7 @@ from triga.training.protocol import StepResult
 from triga.training.reference import Reference
 from triga.tuning.blocks import recompute_first
 from triga.weights import Bucket, assign, buckets
-from triga_envs import RunError
+from triga_envs import RunError, Spec
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +56,9 @@ class TorchTrainer(BaseTrainer):
             policy.to(compute.device)
         elif sharding.is_needed(config.trainer):
             sharding.shard(config.trainer, compute, *self._modules)
+        self._dither = Dither(config.run.seed)
+        if compute.dtype == torch.bfloat16:
+            self._dither_weights()
         self._optimizer = Optimizer(config.optim, policy.tensors(), replicated=self._is_replicated)
         self._reference_tensors = self._reference.tensors() if self._reference else {}
         self._saves_reference = bool(self._reference_tensors and config.warmup.episodes)
@@ -63,6 +68,30 @@ class TorchTrainer(BaseTrainer):
         if config.trainer.gradient_checkpointing:
             self._recompute(len(policy.blocks()))
         self.algorithm = algorithm.build(config, self)
+
+    def _dither_weights(self) -> None:
+        """Dither the weights that train and are rounded before each use. The others, such as norms', need none."""
+        rounded = self.policy.autocast_weights()
+        weights = {name: weight for name, weight in self.policy.tensors().items() if weight in rounded}
+        for name, weight in weights.items():
+            first_index = sharding.first_row(weight) * weight.shape[1:].numel()
+            self._dither.spread(name, sharding.local(weight), first_index)
+        self._dither.agree(weights)
+
+    def _check_compiled_path(self, spec: Spec) -> None:
+        def backward(inputs: Columns) -> Tensor:
+            logprobs = []
+
+            def loss(index: int, scores: Columns) -> Tensor:
+                logprobs.append(scores["logprob"].values)
+                every = torch.cat([column.values for column in scores.values()])
+                return (every * torch.linspace(-1, 2, len(every), device=every.device)).sum() / (self._scale() or 1)
+
+            self._run(Microbatches(1, lambda index: inputs, loss, entropy=self._scoring.entropy))
+            return logprobs[0]
+
+        self._recompute(len(self._layers()) if self._settings.may_recompute else 0)
+        self_check.training(self.policy, spec, self.compute, backward)
 
     @catch_oom()
     def warm_up(self, demonstrations: Batch) -> StepResult:
@@ -140,6 +169,7 @@ class TorchTrainer(BaseTrainer):
     def _write(self, folder: Path, files: dict[Path, dict[str, Tensor]]) -> None:
         for path, tensors in files.items():
             store.write(path, tensors, lambda name, tensors=tensors: self._offloader.read(tensors[name]))  # type: ignore[misc]
+        self._dither.save(folder)
         self._save_replay(folder)
 
     def restore(self, folder: Path, *, resume: bool) -> None:

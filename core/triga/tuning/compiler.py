@@ -88,6 +88,7 @@ class Compiler:
             self._mark_sizes_dynamic(tree_leaves((args, kwargs)))
             # The backward pass is compiled at once, while a failure can still be caught.
             with (
+                no_autocast_cache(),
                 torch._dynamo.config.patch(settings),
                 torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             ):
@@ -111,6 +112,21 @@ def uncompiled() -> Iterator[None]:
         yield
     finally:
         _paused.reset(token)
+
+
+@contextmanager
+def no_autocast_cache() -> Iterator[None]:
+    """Turn off autocast's cache of cast weights.
+
+    A CUDA graph must cast its weights itself, since a cached cast would be freed, or outdated by new weights. Every
+    compiled call does the same, or else it would be compiled once for inside a graph and once for outside.
+    """
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def _keep_cache_between_runs() -> None:

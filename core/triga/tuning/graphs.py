@@ -5,8 +5,7 @@ where it was at the capture. On a CPU the function is simply called, on the same
 """
 
 import logging
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from triga.device import capture_graph, has_graphs
 from triga.tuning import perf
-from triga.tuning.compiler import Compiler
+from triga.tuning.compiler import Compiler, no_autocast_cache
 from triga_envs.errors import first_line, is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ class Graphs:
             graph, outputs = self._captured[key]
             graph.replay()
             return outputs
-        with _no_autocast_cache():
+        with no_autocast_cache():
             outputs = function()
             if has_graphs(device) and self._compiler.captures:
                 self._capture(key, function)
@@ -79,17 +78,3 @@ class Graphs:
             log.warning(f"a CUDA graph could not be captured, so the run goes on without, more slowly ({cause}).")
         else:
             perf.count_capture()
-
-
-@contextmanager
-def _no_autocast_cache() -> Iterator[None]:
-    """Turn off autocast's cache of cast weights.
-
-    A graph must cast its weights itself. A cached cast would be freed, or outdated by new weights.
-    """
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)

@@ -108,6 +108,7 @@ SimulatorSettings = TypeVar("SimulatorSettings", bound=SimulatorConfig)
 class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
     process_mb: ClassVar[int] = 100
     slot_mb: ClassVar[int] = 5
+    process_gpu_mb: ClassVar[int] = 0
     """Roughly the memory that a simulator's process takes, and that each slot adds."""
 
     def factory(self) -> Callable[[], Simulator]:
@@ -143,6 +144,9 @@ class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
     def host_bytes(self, slots: int, cores: int) -> int:
         processes = min(slots, self.settings.processes or cores)
         return (processes * self.process_mb + slots * self.slot_mb) * 2**20
+
+    def gpu_bytes(self, slots: int, cores: int) -> int:
+        return min(slots, self.settings.processes or cores) * self.process_gpu_mb * 2**20
 
     def _check_instructions(self) -> None:
         settings, config = self.settings, self.config

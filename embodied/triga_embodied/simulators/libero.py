@@ -78,6 +78,7 @@ class LiberoConfig(SimulatorConfig):
 class LiberoBuilder(SimulatorBuilder[LiberoConfig]):
     process_mb = 2000
     slot_mb = 1
+    process_gpu_mb = 900  # A suite's ten scenes take at most this much when they are drawn in software.
 
     def factory(self) -> Callable[[], Simulator]:
         protocol = self.config.env_settings

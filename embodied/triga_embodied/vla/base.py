@@ -32,7 +32,7 @@ from triga_envs import Spec
 RL_HEADS = ("value_head", "noise_head", "log_std")
 """What RL adds to a network. They are trained whole, and the authors' loaders never see them."""
 _PROMPT_MULTIPLE = 16
-"""On the tuned path, prompts of unequal lengths are padded to a multiple of this."""
+"""On the tuned path, prompts are padded to a multiple of this."""
 
 
 Inputs = TypeVar("Inputs", bound=VLAInputs)

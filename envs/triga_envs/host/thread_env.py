@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from triga_envs.errors import RunError, UserError
+from triga_envs.machine import WHOLE_GPU
 from triga_envs.output import Nonessential
 from triga_envs.protocol import Array, Obs, Spec, Starts, Step
 
@@ -47,8 +48,12 @@ class ThreadEnv:
 
     @staticmethod
     async def _run(work: Callable[..., Any], *args: Any) -> Any:
+        def outside_any_capture() -> Any:
+            with WHOLE_GPU:  # ManiSkill waits for the whole GPU at every frame.
+                return work(*args)
+
         try:
-            return await asyncio.wrap_future(_THREAD.submit(work, *args))
+            return await asyncio.wrap_future(_THREAD.submit(outside_any_capture))
         except UserError:
             raise
         except Exception as error:

@@ -20,6 +20,7 @@ from triga.device import Compute
 from triga.policy import Policy
 from triga.training import algorithm, ranks, store
 from triga.training.base_trainer import BaseTrainer, Microbatches
+from triga.training.dither import Dither
 from triga.training.memory.offload import CpuOffloader
 from triga.training.protocol import StepResult
 from triga.tuning.blocks import recompute_first
@@ -85,8 +86,11 @@ class MegatronTrainer(BaseTrainer):
         self._model = self._marked(build().to(compute.device))
         self._optimizer = Optimizer(self._model, config.optim, offload=trainer.offload_optimizer)
         self._reference = build().to(compute.device).requires_grad_(False) if config.algorithm.keeps_reference else None
-        for model in self._models():
-            self._fill(model, published)
+        self._dither = Dither(config.run.seed)
+        self._fill(self._model, self._dithered(published) if compute.dtype == torch.bfloat16 else published)
+        self._dither.agree(self._outline)
+        if self._reference is not None:
+            self._fill(self._reference, published)
         if trainer.gradient_checkpointing:
             self._recompute(len(self._layers()))
         self._scorer = Scorer(outline.model.rotary_emb, outline.config.vocab_size, compute.device)
@@ -121,6 +125,7 @@ class MegatronTrainer(BaseTrainer):
         store.save_part(folder, "optimizer", state)
         if (own := self.algorithm.state()) and ranks.rank() == 0:
             store.write(folder / "algorithm.safetensors", own)
+        self._dither.save(folder)
         self._save_replay(folder)
 
     def restore(self, folder: Path, *, resume: bool) -> None:
@@ -174,6 +179,17 @@ class MegatronTrainer(BaseTrainer):
                     allreduce=tensor_mapping.split != "experts", tensor_model_parallel=tensor_mapping.split != "whole"
                 )
         return model
+
+    def _dithered(self, published: mapping.Reader) -> mapping.Reader:
+        """Dither every parameter as it is read, since Megatron rounds even the norms' weights."""
+
+        def read(name: str, expert: int | None) -> Tensor:
+            weights = published(name, expert).to(self.compute.device, torch.float32, copy=True)
+            if isinstance(self._outline[name], nn.Parameter):
+                self._dither.spread(name, weights, (expert or 0) * weights.numel())
+            return weights
+
+        return read
 
     @torch.no_grad()
     def _fill(self, model: Any, read: mapping.Reader) -> None:

@@ -73,7 +73,7 @@ class CausalLM(Policy):
         self._dtype = dtype
         self._fixed_decoder = FixedCacheDecoder(self, dtype) if self.shares_groups else None
         if not config.lora_rank:
-            self.model.get_input_embeddings().register_forward_hook(_as_float32)
+            self.model.get_input_embeddings().register_forward_hook(partial(_rounded, dtype))
 
     @property
     def packs_trees(self) -> bool:
@@ -325,12 +325,9 @@ def _in_chunks(
     return torch.cat(parts, 1)[:, original_order]
 
 
-def _as_float32(module: nn.Module, ids: Any, embeddings: Tensor) -> Tensor:
-    """Cast the embeddings to float32.
-
-    The residual stream of an engine with 16-bit weights is float32, as the trainer's is.
-    """
-    return embeddings.float()
+def _rounded(dtype: torch.dtype, module: nn.Module, ids: Any, embeddings: Tensor) -> Tensor:
+    """Give a trainer the embeddings that an engine with 16-bit weights has, and both a float32 residual stream."""
+    return embeddings.to(dtype).float()
 
 
 def _images(columns: Columns) -> Sequence[Tensor]:

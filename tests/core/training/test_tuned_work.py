@@ -87,7 +87,7 @@ def test_the_draw_in_two_levels_takes_the_plain_draws_token(seed, vocabulary):
     logits[:, 0] = logits[:, -1] = logits[:, 256:384] = -torch.inf
     uniforms = torch.rand(16, generator=generator, dtype=torch.float64)
     uniforms[:2] = torch.tensor([2**-53, 1 - 2**-53], dtype=torch.float64)
-    tokens = head.invert_distribution(logits.softmax(1), uniforms)
+    tokens = head.invert_distribution(logits, lambda some: some - logits.logsumexp(1, keepdim=True), uniforms)
     assert logits.gather(1, tokens[:, None]).isfinite().all()
     assert torch.equal(tokens[2:], causal_lm._sample(logits.log_softmax(1), uniforms)[2:])
 

@@ -92,7 +92,8 @@ class Host:
         if isinstance(error, UserError) or getattr(error, "located", False):
             return error
         if isinstance(error, RunError):
-            return _located(type(error)(f"{self._name}: {error}"))
+            error.args = (f"{self._name}: {error}",)
+            return _located(error)
         # Trouble with a peer or a GPU may pass. Any other exception would only be raised again.
         passing = {"RayError", "DistError", "AcceleratorError"} & {kind.__name__ for kind in type(error).__mro__}
         lost_peer = isinstance(error, RuntimeError) and "gloo" in str(error).lower()

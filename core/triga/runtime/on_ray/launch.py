@@ -11,6 +11,7 @@ from pathlib import Path
 import ray
 
 from triga import builders
+from triga.cluster import estimate
 from triga.cluster.placement import Plan, WorkerPlacement
 from triga.cluster.reservation import Reservation, reserve
 from triga.config import ROLES, Config
@@ -137,6 +138,7 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
         takes_turns=bool(plan.sleepers),
         transfer=transfer,
         monitor=monitor,
+        reserved_bytes=estimate.reserved_bytes(config, plan, spec),
         sleepers=plan.sleepers,
         asleep=asleep,
         eval_sets=await eval_sets.start_all(config, spec, engines[0].at("engine"), start_eval_set),

@@ -1,4 +1,4 @@
-"""The largest micro-batches that a run can meet, made up before there is any data."""
+"""Inputs that are made up before there is any data: the largest that a run can meet, and a few short ones."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 
 from triga.config import Config
 from triga.policy import Policy
-from triga.ragged import Column, Columns, Ragged
+from triga.ragged import Column, Columns, Ragged, size, take
 from triga_envs import Spec
 
 _MOST_DECISIONS = 2**16
@@ -14,22 +14,42 @@ _MOST_DECISIONS = 2**16
 
 def longest_inputs(spec: Spec, policy: Policy, device: torch.device, count: int) -> Columns:
     """Make this many of the longest decisions, all different, as `Policy.score` takes them."""
-    generator = torch.Generator().manual_seed(0)
-
-    def column(shape: tuple[int, ...], longest: int) -> Column:
-        if shape:
-            return torch.zeros(count, *shape)
-        # Both printable bytes and the ids of any vocabulary.
-        return Ragged.of(torch.randint(32, 96, (count * longest,), generator=generator), torch.full((count,), longest))
-
     lengths = {name: spec.longest.get(name, 1) for name, shape in spec.shapes.items() if not shape}
     output_tokens = policy.max_tokens
     if policy.shares_groups and policy.compiler.enabled:
         # A group's observation is packed once, so a micro-batch is nearly all output tokens, which take more memory.
         output_tokens += sum(lengths.values()) - len(lengths)
         lengths = {}
-    obs = {name: column(shape, lengths.get(name, 1)) for name, shape in spec.shapes.items()}
-    chunks = column(spec.action_shape and (spec.chunk, *spec.action_shape), output_tokens)
+    generator = torch.Generator().manual_seed(0)
+    obs = {name: _column(name, shape, count, lengths.get(name, 1), generator) for name, shape in spec.shapes.items()}
+    return _encoded(spec, policy, device, obs, output_tokens)
+
+
+def short_inputs(spec: Spec, policy: Policy, device: torch.device, count: int, tokens: int) -> Columns:
+    return _encoded(spec, policy, device, observations(spec, count, tokens, 0), min(tokens, policy.max_tokens))
+
+
+def observations(spec: Spec, count: int, tokens: int, seed: int) -> Columns:
+    """Make random observations. The first two are the same, as in a group. Each text is `tokens` long."""
+    generator = torch.Generator().manual_seed(seed)
+    distinct = {name: _column(name, shape, count - 1, tokens, generator) for name, shape in spec.shapes.items()}
+    return take(distinct, torch.tensor([0, *range(count - 1)]))
+
+
+def _column(name: str, shape: tuple[int, ...], count: int, tokens: int, generator: torch.Generator) -> Column:
+    if not shape:  # Both printable bytes and the ids of any vocabulary.
+        return Ragged.of(torch.randint(32, 96, (count * tokens,), generator=generator), torch.full((count,), tokens))
+    if name.endswith("image"):
+        return torch.randint(256, (count, *shape), generator=generator, dtype=torch.uint8)
+    return torch.rand(count, *shape, generator=generator) - 0.5
+
+
+def _encoded(spec: Spec, policy: Policy, device: torch.device, obs: Columns, output_tokens: int) -> Columns:
+    count, generator = size(obs), torch.Generator().manual_seed(1)
+    if spec.action_shape:
+        chunks: Column = torch.zeros(count, spec.chunk, *spec.action_shape)
+    else:
+        chunks = _column("completion", (), count, output_tokens, generator)
     made = policy.encode(policy.to_device(obs, device), chunks.to(device)).inputs
     return policy.to_device(made, torch.device("cpu") if policy.scores_from_host else device)
 

@@ -8,6 +8,7 @@ import psutil
 from torch import nn
 
 from triga.config import DEFAULT_MICROBATCH_TOKENS, TrainerConfig
+from triga.tuning.padding import TRAINING_SIZES, bucket_size, bucket_step
 
 Measure = Callable[[int, int], float]
 """From a micro-batch's decisions and the number of recomputed layers, to the share of the free memory that it takes."""
@@ -24,17 +25,21 @@ class MemoryFit(NamedTuple):
     """The device memory that is left for the frozen layers' outputs."""
 
 
-def choose(config: TrainerConfig, measure: Measure, cost: int, most_decisions: int, layers: int) -> MemoryFit:
+def choose(
+    config: TrainerConfig, measure: Measure, cost: int, most_decisions: int, layers: int, *, bucketed: bool = False
+) -> MemoryFit:
     """Fill in what `config` leaves unset. `cost` is the tokens in one decision.
 
     Recomputing costs a third more arithmetic, and a micro-batch beyond a few thousand tokens gains little. So memory
     goes first to a micro-batch of the default size, then to keeping activations, and only then to a larger one.
+
+    If `bucketed`, only sizes that need no filler rows are tried, since others take the memory of the next such size.
     """
     recomputed = 0 if config.gradient_checkpointing is False else layers
     wanted = min(most_decisions, max(1, (config.microbatch_tokens or DEFAULT_MICROBATCH_TOKENS) // cost))
-    decisions = wanted
+    wanted = decisions = _bucket_below(wanted) if bucketed else wanted
     if config.microbatch_tokens is None:
-        decisions = _largest_fitting(lambda count: measure(count, recomputed), 1, wanted)
+        decisions = _largest_fitting(lambda count: measure(count, recomputed), 1, wanted, bucketed)
     if config.gradient_checkpointing is None and (floor := measure(decisions, layers)) < 1:
 
         def share_with_kept(kept: int) -> float:
@@ -44,11 +49,15 @@ def choose(config: TrainerConfig, measure: Measure, cost: int, most_decisions: i
     if config.microbatch_tokens is not None:
         return MemoryFit(config.microbatch_tokens, recomputed)
     if decisions == wanted:
-        decisions = _largest_fitting(lambda count: measure(count, recomputed), decisions, most_decisions)
+        decisions = _largest_fitting(lambda count: measure(count, recomputed), decisions, most_decisions, bucketed)
     return MemoryFit(decisions * cost, recomputed)
 
 
-def _largest_fitting(share: Callable[[int], float], least: int, most: int) -> int:
+def _bucket_below(count: int) -> int:
+    return count - count % bucket_step(count, TRAINING_SIZES)
+
+
+def _largest_fitting(share: Callable[[int], float], least: int, most: int, bucketed: bool = False) -> int:
     """Return the largest count whose `share` of the memory is at most 1, or else `least`.
 
     It climbs from below, and tries only counts that would fit if the memory grew in proportion. A rank that ran out
@@ -61,6 +70,8 @@ def _largest_fitting(share: Callable[[int], float], least: int, most: int) -> in
     while count < most and used < 1:
         predicted = math.floor(count / used) if used > 0 else most
         larger = min(most, max(1, 2 * count), predicted)
+        if bucketed and (larger < most or bucket_size(larger, TRAINING_SIZES) > predicted):
+            larger = _bucket_below(larger)
         if larger < most and larger <= count * _WORTHWHILE_GROWTH:
             break
         if (used := share(larger)) > 1:

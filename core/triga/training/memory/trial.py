@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-import torch
 from torch import nn
 
 from triga.config import TrainerConfig
 from triga.device import Compute
 from triga.training import ranks, sharding
 from triga.training.memory.fit import MemoryFit, choose, on_a_cpu
+from triga_envs.errors import OutOfMemory, is_out_of_memory
 
 _USABLE_MEMORY = 0.85
 """The share of a GPU's free memory that the trial fills. The rest is for fragmentation and weight sync."""
@@ -31,6 +31,7 @@ class MemoryTrial:
     """It runs a micro-batch of this many decisions, with this many layers recomputed."""
     hold_optimizer_state: Callable[[], None]
     """It allocates for a moment what `dry_run` adds for the optimiser."""
+    adds_filler_rows: bool
 
     def run(self, reserved_bytes: float) -> MemoryFit:
         if self.compute.free_bytes() is not None:
@@ -53,15 +54,22 @@ class MemoryTrial:
         # Gradients and Adam's moments take the same memory for any micro-batch, so they are set apart.
         fixed = ranks.all_reduce_max(compute.peak_growth(self.hold_optimizer_state) / room)
 
+        passed = [1]
+
         def share_of_the_rest(decisions: int, recomputed: int) -> float:
             try:
-                return (share_of_room(decisions, recomputed) - fixed) / (1 - fixed) if fixed < 1 else math.inf
-            except torch.OutOfMemoryError:
-                if sharding.is_needed(config):  # A sharded model cannot go on from the middle of a pass.
+                share = share_of_room(decisions, recomputed)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
                     raise
+                if sharding.is_needed(config):  # A sharded model cannot go on from the middle of a pass.
+                    message = f"the trainer's memory trial went too far, at {decisions * self.cost} tokens."
+                    raise OutOfMemory(message, fitting_tokens=self.cost * max(passed)) from None
                 return math.inf
+            passed.append(decisions)
+            return (share - fixed) / (1 - fixed) if fixed < 1 else math.inf
 
-        fit = choose(config, share_of_the_rest, self.cost, self.most_decisions, layers)
+        fit = choose(config, share_of_the_rest, self.cost, self.most_decisions, layers, bucketed=self.adds_filler_rows)
         used = share_of_room(self._decisions_in(fit.microbatch_tokens), fit.recomputed_layers)
         compute.release()
         measured = None in (config.microbatch_tokens, config.gradient_checkpointing) and layers > 0

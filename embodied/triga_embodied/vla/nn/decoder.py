@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, pad, rms_norm, scaled_dot_product_attention, silu
 
+from triga.device import rounded
 from triga_embodied.vla.nn.block import Block
 from triga_embodied.vla.nn.linear import Linear, container
 from triga_embodied.vla.sizes import DecoderSizes
@@ -87,6 +88,7 @@ class Layer(Block):
         """Return the output, and the new keys and values, as far as `options` asks for them."""
         size, attention = self._size, self.self_attn
         normed, gate = self.input_layernorm(x, condition)
+        normed = rounded(normed)
         keys, values = (p(normed).unflatten(-1, (size.kv_heads, -1)) for p in (attention.k_proj, attention.v_proj))
         keys = _rotate(keys, options.rope_cos_sin)
         new = torch.stack([keys, values], 2)
@@ -117,6 +119,7 @@ class Layer(Block):
         attended = _attend(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), options)
         x = _add(x, attention.o_proj(attended.transpose(1, 2).flatten(2)), gate)
         normed, gate = self.post_attention_layernorm(x, condition)
+        normed = rounded(normed)
         activated = self.mlp.gate_proj(normed)
         activated = silu(activated) if self._llama else gelu(activated, approximate="tanh")
         return _add(x, self.mlp.down_proj(activated * self.mlp.up_proj(normed)), gate)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from triga.device import full_precision
+from triga.device import full_precision, rounded
 
 
 class Linear(nn.Linear):
@@ -33,6 +33,7 @@ class Linear(nn.Linear):
         self.scale = self._scale if on else 0.0
 
     def forward(self, input: Tensor) -> Tensor:
+        input = rounded(input)
         output = linear(input, self.weight.flatten(1), self.bias)
         return output + self.lora_B(self.lora_A(input) * self.scale) if self.scale else output
 

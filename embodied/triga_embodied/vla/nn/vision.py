@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from triga.device import rounded
 from triga_embodied.vla.nn.block import Block
 from triga_embodied.vla.nn.linear import Linear, Projector, container
 from triga_embodied.vla.sizes import PATCH, PATCHES, SIDE, VisionSizes
@@ -77,7 +78,7 @@ class SiglipBlock(Block):
         self.mlp = Projector(size.width, size.inner, size.width, approximate="tanh")
 
     def forward(self, x: Tensor) -> Tensor:
-        attention, normed = self.self_attn, self.layer_norm1(x)
+        attention, normed = self.self_attn, rounded(self.layer_norm1(x))
         projections = (layer(normed) for layer in (attention.q_proj, attention.k_proj, attention.v_proj))
         x = x + attention.out_proj(_attend(self._heads, *projections))
         return x + self.mlp(self.layer_norm2(x))

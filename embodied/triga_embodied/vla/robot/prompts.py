@@ -31,11 +31,11 @@ def pack(rows: Sequence[Sequence[int]]) -> Ragged:
 def pad(
     rows: Ragged | Padded, device: torch.device, *, left: bool = False, multiple: int = 1, width: int | None = None
 ) -> Padded:
-    """Pad to `width` if it is given. Otherwise rows of one length stay as they are, and others go to a `multiple`."""
+    """Pad to `width`, or else to a `multiple`. Without either, rows of one length need no mask."""
     if isinstance(rows, Padded):
         return rows
     shortest, longest = map(int, rows.lengths.aminmax())
-    if width is None and shortest == longest:
+    if width is None and multiple == 1 and shortest == longest:
         return Padded(upload(rows.values.unflatten(0, (len(rows), longest)), device), None)
     values, valid = rows.padded(width or round_up(longest, multiple), left=left)
     return Padded(upload(values, device), upload(valid, device))

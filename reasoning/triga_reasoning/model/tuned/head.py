@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -90,22 +91,31 @@ def _draw_tokens(
     truncation: Truncation | None,
 ) -> tuple[Tensor, Columns]:
     states = norm(states)
-    logprobs = truncate((lm_head(states).float() / temperature).log_softmax(1), truncation)
-    tokens = logprobs.argmax(1) if uniforms is None else invert_distribution(logprobs.exp(), uniforms[:, 0])
-    return tokens, {"logprob": logprobs.gather(1, tokens[:, None])[:, 0]} | _value(value_head, states)
+    logits = lm_head(states)
+    if truncation:
+        logits = truncate((logits.float() / temperature).log_softmax(1), truncation)
+        temperature = torch.ones_like(temperature)
+    log_total = (logits.float() / temperature).logsumexp(1, keepdim=True)
+
+    def logprobs_of(some: Tensor) -> Tensor:
+        return some.float() / temperature - log_total
+
+    tokens = logits.argmax(1) if uniforms is None else invert_distribution(logits, logprobs_of, uniforms[:, 0])
+    return tokens, {"logprob": logprobs_of(logits.gather(1, tokens[:, None]))[:, 0]} | _value(value_head, states)
 
 
-def invert_distribution(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+def invert_distribution(logits: Tensor, logprobs_of: Callable[[Tensor], Tensor], uniforms: Tensor) -> Tensor:
     """Find where each row's cumulative sum reaches its uniform draw: first the block of tokens, then the token in it.
 
-    That takes two short cumulative sums in float64, in place of one over the whole vocabulary.
+    That takes two short cumulative sums in float64, in place of one over the whole vocabulary. The chosen block's
+    probabilities are worked out again from its logits, so that the others' need not be kept.
     """
-    blocks = pad(probabilities, (0, -probabilities.shape[1] % _DRAW_BLOCK)).unflatten(1, (-1, _DRAW_BLOCK))
-    masses = blocks.sum(2).double()
+    padded = pad(logits, (0, -logits.shape[1] % _DRAW_BLOCK), value=-math.inf)
+    masses = logprobs_of(padded).exp().unflatten(1, (-1, _DRAW_BLOCK)).sum(2).double()
     block, share_of_block = _locate(masses, uniforms)
-    rows = torch.arange(blocks.shape[0], device=blocks.device)
-    token, _ = _locate(blocks[rows, block].double(), share_of_block)
-    return (block * _DRAW_BLOCK + token).clamp(max=probabilities.shape[1] - 1)
+    in_block = block[:, None] * _DRAW_BLOCK + torch.arange(_DRAW_BLOCK, device=logits.device)
+    token, _ = _locate(logprobs_of(padded.gather(1, in_block)).exp().double(), share_of_block)
+    return (block * _DRAW_BLOCK + token).clamp(max=logits.shape[1] - 1)
 
 
 def _locate(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
