@@ -131,6 +131,8 @@ class Policy(nn.Module, ABC):
     """Another name for `eval_batch_size`."""
     shares_groups = False
     """Whether a group's decisions cost less together. Micro-batches then keep groups whole where they can."""
+    packs_prefixes = False
+    """Whether a micro-batch is one row without padding, which holds each of its `shared_prefixes` once."""
     scores_from_host = False
     """Whether `score` takes its inputs on the host, to lay them out there before it moves them."""
     host_columns: tuple[str, ...] = ()

@@ -106,7 +106,33 @@ Columns = dict[str, Any]
 
 
 def take(table: Mapping[str, Any], rows: Tensor | slice) -> Columns:
-    return {name: column[rows] for name, column in table.items()}
+    return {name: _rows_of(column, rows) for name, column in table.items()}
+
+
+def take_from_all(tables: Sequence[Mapping[str, Any]], rows: Tensor) -> Columns:
+    """Return `take(concat(tables), rows)`, and copy each frame only once."""
+    present = [table for table in tables if table]
+    taken = {}
+    for name, first in present[0].items() if present else ():
+        parts = [table[name] for table in present]
+        if _are_frames(first) and len(rows):
+            frames = [frame for part in parts for frame in part]
+            taken[name] = torch.stack([frames[row] for row in rows.tolist()])
+        else:
+            taken[name] = _cat(parts)[rows]
+    return taken
+
+
+def _rows_of(column: Any, rows: Tensor | slice) -> Column:
+    """Indexing would copy a frame byte by byte, which takes several times as long as `index_select`."""
+    if not (_are_frames(column) and isinstance(rows, Tensor) and rows.is_cpu and rows.dim() == 1):
+        return column[rows]
+    return column.index_select(0, rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows)
+
+
+def _are_frames(column: Any) -> bool:
+    """Whether a column holds frames on the host."""
+    return isinstance(column, Tensor) and column.is_cpu and column.dtype == torch.uint8 and column.dim() > 2
 
 
 def move(table: Mapping[str, Any], device: torch.device | str) -> Columns:

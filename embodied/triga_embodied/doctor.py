@@ -36,9 +36,7 @@ class _Absent(Exception):
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="check this machine's drivers and simulators")
     parser.add_argument("names", nargs="*", metavar="SIMULATOR", help="check only these")
-    parser.add_argument(
-        "--benchmark", action="store_true", help="check and time RECIPE [key=value ...], compiled"
-    )
+    parser.add_argument("--benchmark", action="store_true", help="check and time RECIPE [key=value ...], compiled")
     parser.add_argument(
         "--python", metavar="PATH", help="check the simulators of this interpreter, as env.python would"
     )

@@ -64,7 +64,7 @@ def test_it_does_so_under_fsdp2_too(case, gpus, request, tmp_path):  # noqa: F81
 def test_flex_attentions_gradient_is_the_dense_masks_at_any_width(dtype):
     compiler = Compiler(enabled=True)
     for seed in range(3):
-        mask = tree.TreeMask.of(tree.pack_trees(*groups(1 + seed, 140, 100, seed), GPU), GPU)
+        mask = tree.TreeMask.of(tree.pack_trees(*groups(1 + seed, 140, 100, seed), GPU), GPU, dtype, compiled=True)
         inputs = [
             torch.randn(1, n, len(mask.ends), 128, device=GPU, dtype=dtype, requires_grad=True) for n in (12, 2, 2)
         ]

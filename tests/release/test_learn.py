@@ -98,6 +98,15 @@ def test_grpo_teaches_the_minimum_in_float16(seed, tmp_path):
     assert before < 0.5 and after >= 0.92
 
 
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_grpo_teaches_the_minimum_in_bfloat16(seed, tmp_path):
+    command = [sys.executable, "-m", "triga", "train", "arithmetic_grpo_smollm"]
+    run(tmp_path, *command, "trainer.precision=bfloat16", f"run.seed={seed}")
+    scores = {line["step"]: line.get("eval/success") for line in metrics(tmp_path)}
+    assert scores[50] >= 0.8
+    assert scores[75] >= 0.93
+
+
 def test_ppo_pushes_the_cube(tmp_path):
     before, after = run(tmp_path, sys.executable, "-m", "triga", "train", "maniskill_ppo_mlp")
     assert before < 0.1 and after >= 0.9
@@ -145,7 +154,8 @@ def test_sac_and_dagger_solve_their_tasks(recipe, tmp_path):
 def test_ppo_lifts_the_small_vla_on_libero(tmp_path):
     command = [sys.executable, "-m", "triga", "train", "libero_ppo_smallvla", "policy.compile=true"]
     before, after = run(tmp_path, *command, advice="Success is flat, but")
-    assert after >= before + 0.15
+    assert before <= 0.55
+    assert after >= 0.85
 
 
 @pytest.mark.parametrize("recipe", ["metaworld_ppo_flow", "metaworld_grpo_tokens"])

@@ -9,7 +9,7 @@ from triga import bad_values
 from triga.bad_values import Flaw
 from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable, TokenTable
 from triga.policy import Decisions
-from triga.ragged import Columns, Ragged, concat, offsets_of, segment_sum, take, with_same_columns
+from triga.ragged import Columns, Ragged, concat, offsets_of, segment_sum, take, take_from_all, with_same_columns
 
 _FORGOTTEN = -1
 _EPISODE_COLUMNS = ("number", "group", "task", "seed", "end", "bootstrap", "flaw", "length", "success")
@@ -124,7 +124,7 @@ def assemble(log: TurnLog) -> Batch:
         decisions=DecisionTable(executed, decisions["version"]),
         actions=ActionTable(tokens_per_action.repeat_interleave(executed), rewards, actions),
         tokens=_token_table(tokens) if tokens else None,
-        inputs=take(concat(log.inputs), order),
+        inputs=take_from_all(log.inputs, order),
     )
     return _with_policy_flaws(batch, list(tokens.values()))
 

@@ -142,7 +142,7 @@ class BaseTrainer(ABC):
             most_decisions=dummy_inputs.most_decisions(self._config, spec, self._replica.count),
             dry_run=dry_run,
             hold_optimizer_state=self._hold_optimizer_state,
-            adds_filler_rows=self.policy.compiler.enabled and not self.policy.shares_groups,
+            adds_filler_rows=self.policy.compiler.enabled and not self.policy.packs_prefixes,
         )
         fit = trial.run(reserved_bytes)
         self._fit = fit if uses_spare else fit._replace(spare_bytes=0)

@@ -47,10 +47,11 @@ class Graphs:
             graph, outputs = self._captured[key]
             graph.replay()
             return outputs
+        if not (has_graphs(device) and self._compiler.captures):
+            return function()
         with no_autocast_cache():
             outputs = function()
-            if has_graphs(device) and self._compiler.captures:
-                self._capture(key, function)
+            self._capture(key, function)
         return outputs
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -71,7 +71,7 @@ class MegatronTrainer(BaseTrainer):
                 "Transformer Engine is not installed, so Megatron uses its slower plain layers. Install "
                 "transformer-engine[pytorch], or set trainer.transformer_engine=false."
             )
-        policy.compiler.enabled = False  # Megatron has its own layers, and its rows are padded
+        policy.compiler.enabled = policy.packs_prefixes = False  # Megatron has its own layers, and its rows are padded
         super().__init__(config, policy, compute, _join(config, trainer))
         self._pipeline, self._outline = parallel_state.get_pipeline_model_parallel_group(), policy.tensors()
         self._tensor_mappings = mapping.tensor_mappings(

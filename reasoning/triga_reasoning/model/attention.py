@@ -1,9 +1,9 @@
-"""Attention for the architectures that share prompts, and the caches that it fills while they decode."""
+"""Attention for the architectures that share prompts, and the cache that it fills while they decode."""
 
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -12,33 +12,9 @@ from triga_reasoning.model.tree import TreeMask
 NAME = "triga"
 """With no function for its masks, transformers builds none, and so never reads a tensor to choose one."""
 
-_SPARE = 64
-
-
-class Cache:
-    """Each layer's keys and values, [rows, heads, tokens, size], with room to spare: a new token copies no others."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self._layers: dict[int, list[Tensor]] = {}
-
-    def extend(self, layer: int, *new: Tensor) -> list[Tensor]:
-        """Append keys and values after a layer's first `length`, and return all that the layer then has."""
-        end, held = self.length + new[0].shape[2], self._layers.get(layer) or [part[:, :, :0] for part in new]
-        if end > held[0].shape[2]:
-            held = self._layers[layer] = [pad(part, (0, 0, 0, end + _SPARE - part.shape[2])) for part in held]
-        for part, addition in zip(held, new, strict=True):
-            part[:, :, self.length : end] = addition
-        return [part[:, :, :end] for part in held]
-
-    def reorder_cache(self, rows: Tensor) -> None:
-        """Keep these rows. The name is that of transformers' caches."""
-        for held in self._layers.values():
-            held[:] = (part[rows] for part in held)
-
 
 class FixedCache(NamedTuple):
-    """One layer's part of the tuned path's cache. It is given to the layer in place of a mask."""
+    """One layer's part of the decoder's cache. It is given to the layer in place of a mask."""
 
     keys: Tensor
     """The cached keys, as [sequences, heads, cache length, size]. The values have the same shape."""
@@ -79,12 +55,7 @@ def _attend(
     scale = options.get("scaling")
     if isinstance(mask, TreeMask | FixedCache):
         return mask.attend(query.to(value.dtype), key.to(value.dtype), value, scale).transpose(1, 2), None
-    if (cache := options.pop("triga_cache", None)) is not None:
-        # Under autocast, rotary embeddings widen the keys to float32.
-        key, value = cache.extend(module.layer_idx, key.to(value.dtype), value)
-    if cache is None or query.shape[2] > 1:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    return _attend_one_token(query, key, value, mask, scale).transpose(1, 2), None
+    return sdpa_attention_forward(module, query, key, value, mask, **options)
 
 
 AttentionInterface.register(NAME, _attend)

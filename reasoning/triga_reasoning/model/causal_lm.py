@@ -64,21 +64,17 @@ class CausalLM(Policy):
             and settings._attn_implementation == "sdpa"
             and not getattr(settings, "sliding_window", None)
         )
+        self.packs_prefixes = self.shares_groups
         if self.shares_groups:
             settings._attn_implementation = attention.NAME
         self._image_processor = (
             images.ImageProcessor(config, settings) if settings.model_type in images.VLM_TYPES else None
         )
-        self._accepts = set(inspect.signature(self.model.forward).parameters) | {"triga_cache"}
+        self._accepts = set(inspect.signature(self.model.forward).parameters)
         self._dtype = dtype
         self._fixed_decoder = FixedCacheDecoder(self, dtype) if self.shares_groups else None
         if not config.lora_rank:
             self.model.get_input_embeddings().register_forward_hook(partial(_rounded, dtype))
-
-    @property
-    def packs_trees(self) -> bool:
-        """Whether it trains on `TreeRow`s and decodes on a fixed cache. Other models are only compiled."""
-        return self.compiler.enabled and self.shares_groups
 
     def use_compiler(self, compiler: Compiler) -> None:
         super().use_compiler(compiler)
@@ -122,7 +118,7 @@ class CausalLM(Policy):
         return turns.tokens(inputs)
 
     def shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
-        return turns.shared_prompts(inputs) if self.packs_trees else None
+        return turns.shared_prompts(inputs) if self.packs_prefixes else None
 
     def continues(self, inputs: Columns) -> Tensor:
         return turns.continues(inputs)
@@ -138,41 +134,63 @@ class CausalLM(Policy):
         return Decisions(chunks, obs | {"completion": chunks}, chunks.lengths, {})
 
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
-        sequences, completions = turns.merge(inputs), inputs["completion"]
-        if self.packs_trees:
-            return self._score_trees(sequences, completions, temperature, entropy)
+        sequences, completions = turns.merge(inputs), inputs["completion"].to(self.model.device)
+        if not self.shares_groups:
+            columns = self._score_rows(sequences, _images(inputs), completions.values, temperature, entropy)
+        else:
+            columns = self._score_trees(sequences, completions.values, temperature, entropy)
+        return {name: Ragged(column, completions.offsets) for name, column in columns.items()}
+
+    def _score_trees(self, sequences: turns.Sequences, token_ids: Tensor, temperature: float, entropy: bool) -> Columns:
+        device, body = self.model.device, self.model.model
+        row = pack_trees(sequences.prompts, sequences.completions, device)
+        ids, positions = upload(torch.stack([row.ids, row.positions]), device)
+        mask = TreeMask.of(row, device, self._dtype, compiled=self.compiler.enabled)
+        states = self.run_layers(ids[None], positions[None], [mask] * len(body.layers))[0]
+        predictors = row.predictors[sequences.own_tokens]
+        if self.compiler.enabled:
+            states = states[upload(predictors, device)]
+            return head.score(self, states, token_ids, temperature, entropy=entropy, dtype=self._dtype)
+        prefixes, prefix_of_token = predictors.unique(return_inverse=True)
+        states = body.norm(states[upload(prefixes, device)])
+        log_probs = partial(_log_probs, self.model.lm_head, temperature, entropy)
+        return self._columns(log_probs, states, self._values(states), prefix_of_token, token_ids)
+
+    def _score_rows(
+        self,
+        sequences: turns.Sequences,
+        all_images: Sequence[Tensor],
+        token_ids: Tensor,
+        temperature: float,
+        entropy: bool,
+    ) -> Columns:
+        """Score each sequence in a row of its own, by the model's own forward pass."""
         from_hidden = self.model.config.model_type in PLAIN_LOGITS
         output_layer = self.model.get_output_embeddings() if from_hidden else nn.Identity()
-        all_images = _images(inputs)
         seen = [all_images[decision] for decision in sequences.last_decisions] if all_images else ()
         states, values, prefix_of_token = self.predict(
             sequences.prompts, sequences.completions, seen, own_tokens=sequences.own_tokens, hidden=from_hidden
         )
-        vocabulary = self.model.get_output_embeddings().weight.shape[0]
-        token_ids = upload(completions.values, states.device)
         log_probs = partial(_log_probs, output_layer, temperature, entropy)
-        scores = _in_chunks(log_probs, states, prefix_of_token, token_ids, chunk_size=max(1, LOGITS // vocabulary))
-        columns = {"logprob": scores[0]}
-        if entropy:
-            columns["entropy"] = scores[1]
-        if values is not None:
-            columns["value"] = values[upload(prefix_of_token, states.device)]
-        offsets = upload(completions.offsets, states.device)
-        return {name: Ragged(column, offsets) for name, column in columns.items()}
+        return self._columns(log_probs, states, values, prefix_of_token, token_ids)
 
-    def _score_trees(
-        self, sequences: turns.Sequences, completions: Ragged, temperature: float, entropy: bool
+    def _columns(
+        self,
+        log_probs: Callable[..., Tensor],
+        states: Tensor,
+        values: Tensor | None,
+        prefix_of_token: Tensor,
+        token_ids: Tensor,
     ) -> Columns:
-        device = self.model.device
-        row = pack_trees(sequences.prompts, sequences.completions, device)
-        ids, positions = upload(torch.stack([row.ids, row.positions]), device)
-        masks = [TreeMask.of(row, device)] * len(self.model.model.layers)
-        states = self.run_layers(ids[None], positions[None], masks)[
-            0, upload(row.predictors[sequences.own_tokens], device)
-        ]
-        targets = completions.to(device)
-        columns = head.score(self, states, targets.values, temperature, entropy=entropy, dtype=self._dtype)
-        return {name: Ragged(column, targets.offsets) for name, column in columns.items()}
+        """Return each token's scores, from the states and the values of the distinct prefixes."""
+        vocabulary = self.model.get_output_embeddings().weight.shape[0]
+        scores = _in_chunks(log_probs, states, prefix_of_token, token_ids, chunk_size=max(1, LOGITS // vocabulary))
+        columns: Columns = dict(zip(("logprob", "entropy"), scores, strict=False))
+        return columns if values is None else columns | {"value": values[upload(prefix_of_token, states.device)]}
+
+    @full_precision()
+    def _values(self, states: Tensor) -> Tensor | None:
+        return self.value_head(states.float())[:, 0] if self.value_head else None
 
     def run_layers(self, ids: Tensor, positions: Tensor, masks: Sequence[TreeMask | attention.FixedCache]) -> Tensor:
         """Return the states before the last norm, for a model of `SHARES_PROMPTS`. Each layer has its own mask.
@@ -195,7 +213,7 @@ class CausalLM(Policy):
         Each distinct prompt is read once, and a finished sequence leaves the batch.
         """
         draws = seeds.uniform(keys, self.max_tokens)
-        if self._fixed_decoder and self.packs_trees:
+        if self._fixed_decoder:
             ids, lengths, columns = self._fixed_decoder.generate(obs["prompt"].tuples(), draws, temperature, truncation)
         else:
             with uncompiled():  # A cache that grows would need new graphs for each layer.
@@ -248,13 +266,11 @@ class CausalLM(Policy):
 
         The last is on the host. Only `own_tokens` among the completions' tokens are predicted.
         """
-        device, hidden_size = self.model.device, self.model.get_output_embeddings().weight.shape[1]
-        multiple = _WIDTH_MULTIPLE if self.compiler.enabled else 1
-        sizes = {"hidden_size": hidden_size, "multiple": multiple}
-        packing = pack(prompts, completions, share=self.shares_groups, device=device, **sizes)
+        device, multiple = self.model.device, _WIDTH_MULTIPLE if self.compiler.enabled else 1
+        packing = pack(prompts, completions, share=False, device=device, multiple=multiple)
         cells, predictor = packing.predictors[own_tokens].unique(return_inverse=True)
-        options: dict[str, Any] = {"attention_mask": packing.mask, "position_ids": packing.positions}
-        if packed_images:  # then each row is one sequence.
+        options: dict[str, Any] = {}
+        if packed_images:
             lengths = torch.tensor([len(p) + len(c) - 1 for p, c in zip(prompts, completions, strict=True)])
             mask = (torch.arange(packing.ids.shape[1]) < lengths[:, None]).to(packing.ids)
             options |= self.vision_inputs(packing.ids, mask, packed_images) | {"attention_mask": mask}
@@ -290,9 +306,7 @@ class CausalLM(Policy):
         options = {name: value for name, value in options.items() if name in self._accepts}
         with self.model.get_output_embeddings().register_forward_pre_hook(choose):
             output = self.model(input_ids=ids, use_cache=use_cache, **options)
-        with full_precision():
-            values = self.value_head(states[0].float())[:, 0] if self.value_head else None
-        return states[0] if hidden else output.logits[0].float(), values, output.get("past_key_values")
+        return states[0] if hidden else output.logits[0].float(), self._values(states[0]), output.get("past_key_values")
 
 
 def _log_probs(

@@ -1,4 +1,7 @@
-"""Stepping a language model through its completions, a token at a time."""
+"""Stepping a model that `FixedCacheDecoder` cannot serve through its completions, on transformers' own cache.
+
+transformers' `generate` would read a group's prompt once for each completion, and gives no critic's values.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from triga.device import upload
-from triga_reasoning.model import attention
 from triga_reasoning.model.packing import Ids
 from triga_reasoning.model.protocol import LanguageModel
 
@@ -42,7 +44,7 @@ class CachedDecoder:
         distinct = {question: row for row, question in enumerate(dict.fromkeys(asked))}
         rows = [torch.tensor([(token, 1) for token in prompt]) for prompt, _ in distinct]
         self._ids, self._mask = upload(pad_sequence(rows, batch_first=True, padding_side="left"), device).unbind(2)
-        self._cache: Any = attention.Cache() if policy.shares_groups else None
+        self._cache: Any = None
         seen = [images[asked.index(question)] for question in distinct] if images else []
         self._options = policy.vision_inputs(self._ids, self._mask, seen)
         self._options.setdefault("position_ids", (self._mask.cumsum(1) - 1).clamp(min=0))
@@ -52,17 +54,8 @@ class CachedDecoder:
     def predict(self) -> tuple[Tensor, Tensor | None]:
         count, width = self._ids.shape
         last = torch.arange(1, count + 1, device=self._ids.device) * width - 1
-        if isinstance(self._cache, attention.Cache):
-            mask = self._mask.bool()[:, None, None]
-            if width > 1:  # padding sees itself, so that its softmax is defined
-                own = torch.eye(width, dtype=torch.bool, device=mask.device)
-                mask = (mask | own).tril()
-            options: dict[str, Any] = {"attention_mask": mask, "triga_cache": self._cache}
-            logits, values, _ = self._policy.run(last, self._ids, **options, **self._options)
-            self._cache.length += width
-        else:
-            options = {"attention_mask": self._mask, "past_key_values": self._cache}
-            logits, values, self._cache = self._policy.run(last, self._ids, True, **options, **self._options)
+        options = {"attention_mask": self._mask, "past_key_values": self._cache}
+        logits, values, self._cache = self._policy.run(last, self._ids, True, **options, **self._options)
         if len(self._row) == count:
             return logits, values
         return logits[self._row], None if values is None else values[self._row]

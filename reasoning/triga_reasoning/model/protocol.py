@@ -14,7 +14,6 @@ class LanguageModel(Protocol):
     model: Any
     """The transformers model that the policy wraps."""
     compiler: Compiler
-    shares_groups: bool
     stop_strings: StopStrings
 
     @property

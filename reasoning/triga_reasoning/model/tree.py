@@ -1,6 +1,6 @@
-"""The tuned path's layout: one row that holds each prompt once, followed by its completions, and its attention mask."""
+"""One row that holds each prompt once, followed by its completions, and its attention mask."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from triga_reasoning.model.packing import Ids
 
 BLOCK = 128
 """FlexAttention skips or computes squares of this many tokens a side."""
+_QUERIES_AT_ONCE = {"cpu": 256, "cuda": 2048}
+"""Without FlexAttention, this many queries attend together to the keys that any of them sees."""
 
 
 class TreeRow(NamedTuple):
@@ -77,36 +79,81 @@ def pack_trees(prompts: Sequence[Ids], completions: Sequence[Ids], device: torch
     return TreeRow(*map(torch.tensor, (ids, positions, ends, in_order)))
 
 
+class _Span(NamedTuple):
+    """Neighbouring queries, the keys that any of them sees, and what is added to their scores."""
+
+    queries: slice
+    keys: slice | Tensor
+    bias: Tensor | None
+    """It is None for a row that is one plain sequence."""
+
+
 class TreeMask(NamedTuple):
-    """Who attends to whom in a `TreeRow`. It holds only tensors, so that one compiled graph serves every row."""
+    """Who attends to whom in a `TreeRow`.
+
+    For compiled code it holds only tensors, so that one graph serves every row.
+    """
 
     ends: Tensor
     blocks: tuple[Tensor, ...]
     """The tables of a `BlockMask`, in the order of its arguments. There are none where FlexAttention is not used."""
+    spans: tuple[_Span, ...] = ()
+    """For code that is not compiled."""
 
     @classmethod
-    def of(cls, row: TreeRow, device: torch.device) -> "TreeMask":
+    def of(cls, row: TreeRow, device: torch.device, dtype: torch.dtype, *, compiled: bool) -> "TreeMask":
+        ends = upload(row.ends, device)
+        if not compiled:
+            return cls(ends, (), tuple(_spans(row, ends, dtype)))
         tables = block_tables(row.ends) if device.type != "cpu" else ()
-        return cls(upload(row.ends, device), tuple(upload(table, device) for table in tables))
+        return cls(ends, tuple(upload(table, device) for table in tables))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Attend within a packed row of trees. Query, key and value are [1, heads, tokens, size].
 
-        A CPU has no backward pass for FlexAttention, and so fills in a dense mask.
+        A CPU has no backward pass for FlexAttention, so its compiled code fills in a dense mask.
         """
         ends, width = self.ends, query.shape[2]
 
         def is_visible(batch: Any, head: Any, query_index: Tensor, key_index: Tensor) -> Tensor:
-            return (key_index <= query_index) & (query_index < ends[key_index])
+            return _sees(query_index, key_index, ends)
 
         if self.blocks and torch.compiler.is_compiling():
             mask = BlockMask((width, width), *self.blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=is_visible)  # type: ignore[misc, arg-type]
             return flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
-        index = torch.arange(width, device=query.device)
-        dense = is_visible(None, None, index[:, None], index)
         # With shared heads and a mask, a GPU could fall back to a kernel that holds every score.
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        return scaled_dot_product_attention(query, key, value, dense, scale=scale)
+        if not self.spans:
+            index = torch.arange(width, device=query.device)
+            return scaled_dot_product_attention(query, key, value, _sees(index[:, None], index, ends), scale=scale)
+        attended = [
+            scaled_dot_product_attention(
+                query[:, :, queries], key[:, :, keys], value[:, :, keys], bias, is_causal=bias is None, scale=scale
+            )
+            for queries, keys, bias in self.spans
+        ]
+        return torch.cat(attended, 2) if len(attended) > 1 else attended[0]
+
+
+def _sees(query_index: Tensor, key_index: Tensor, ends: Tensor) -> Tensor:
+    return (key_index <= query_index) & (query_index < ends[key_index])
+
+
+def _spans(row: TreeRow, ends_on_device: Tensor, dtype: torch.dtype) -> Iterator[_Span]:
+    """Divide a row's attention, so that it costs about what its sequences would cost apart."""
+    device, width, last = ends_on_device.device, len(row.ends), int(row.predictors.max())
+    if row.positions[last] == last:
+        yield _Span(slice(None), slice(None), None)
+        return
+    step = _QUERIES_AT_ONCE.get(device.type, _QUERIES_AT_ONCE["cuda"])
+    for start in range(0, width, step):
+        stop = min(start + step, width)
+        seen = (row.ends[:stop] > start).nonzero()[:, 0]
+        keys = upload(seen, device)
+        is_hidden = ~_sees(torch.arange(start, stop, device=device)[:, None], keys, ends_on_device)
+        bias = torch.zeros(is_hidden.shape, dtype=dtype, device=device).masked_fill_(is_hidden, -torch.inf)
+        is_unbroken = len(seen) == stop - int(seen[0])  # A slice is not copied.
+        yield _Span(slice(start, stop), slice(int(seen[0]), stop) if is_unbroken else keys, bias)
 
 
 def block_tables(ends: Tensor) -> tuple[Tensor, ...]:

@@ -16,7 +16,7 @@ def longest_inputs(spec: Spec, policy: Policy, device: torch.device, count: int)
     """Make this many of the longest decisions, all different, as `Policy.score` takes them."""
     lengths = {name: spec.longest.get(name, 1) for name, shape in spec.shapes.items() if not shape}
     output_tokens = policy.max_tokens
-    if policy.shares_groups and policy.compiler.enabled:
+    if policy.packs_prefixes:
         # A group's observation is packed once, so a micro-batch is nearly all output tokens, which take more memory.
         output_tokens += sum(lengths.values()) - len(lengths)
         lengths = {}

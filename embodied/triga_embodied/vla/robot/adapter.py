@@ -78,8 +78,10 @@ class Robot(nn.Module):
 
         def prepare(frames: Tensor) -> Tensor:
             frames = frames.to(torch.uint8)
-            frames = frames.flip(1, 2) if self._rotates else frames
-            frames = images.jpeg(frames) if self.host_cameras else frames
+            if self.host_cameras:
+                frames = images.jpeg(frames, turn=self._rotates)
+            elif self._rotates:
+                frames = frames.flip(1, 2)
             frames = images.RESIZES[self._config.resize](upload(frames, device))
             return images.crop(frames, crop) if crop < 1 else frames
 

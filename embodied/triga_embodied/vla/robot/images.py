@@ -19,14 +19,15 @@ from triga_embodied.vla.robot import resample
 from triga_embodied.vla.sizes import SIDE
 
 
-def jpeg(frames: Tensor) -> Tensor:
-    """Encode frames as JPEG and decode them again, as TensorFlow does.
+def jpeg(frames: Tensor, *, turn: bool = False) -> Tensor:
+    """Encode frames as JPEG and decode them again, as TensorFlow does. With `turn`, first turn them by 180°.
 
     Pillow's own decoder lacks its fast transform, and is a level off.
     """
     import simplejpeg
 
     def trip(image: Image.Image) -> np.ndarray:
+        image = image.transpose(Image.Transpose.ROTATE_180) if turn else image  # sooner than torch's `flip`
         image.save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling="4:2:0")
         return simplejpeg.decode_jpeg(encoded.getvalue(), fastdct=True, fastupsample=False)
 

@@ -2,6 +2,7 @@
 
 A graph is for one number of sequences and one length of cache. Both come from a short ladder of sizes. Every few
 tokens the host looks at which sequences have stopped, and moves to fewer rows or a longer cache if that is due.
+Where nothing is compiled, the ladders have finer steps.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from triga.device import upload
 from triga.ragged import Columns, take
 from triga.truncation import Truncation
 from triga.tuning.graphs import Graphs
-from triga.tuning.padding import bucket_size, padded_rows
+from triga.tuning.padding import bucket_size, padded_rows, round_up
 from triga_reasoning.model.attention import FixedCache
 from triga_reasoning.model.packing import Ids
 from triga_reasoning.model.protocol import LanguageModel
@@ -28,6 +29,7 @@ from triga_reasoning.model.tuned import head
 TOKENS_BETWEEN_CHECKS = 8
 _FEWEST_ROWS = 8
 _SHORTEST_CACHE = 128
+_PLAIN_LENGTH_MULTIPLE = 32
 _PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384}
 """The most prompt tokens in one forward pass. A CPU's attention costs the square of it."""
 
@@ -165,15 +167,18 @@ class FixedCacheDecoder:
         (count, max_tokens), sampling = uniforms.shape, Sampling(temperature, truncation)
         self.start(count, max_tokens)
         self.add(range(count), prompts, uniforms, sampling)
-        while self.live:
-            self.decode(sampling)
+        is_plain = not self._policy.compiler.enabled
+        while self.live:  # Looking for stops makes a GPU wait, and costs a CPU nothing.
+            self.decode(sampling, 1 if is_plain and uniforms.is_cpu else TOKENS_BETWEEN_CHECKS)
         _, progress = self._memory
+        if is_plain:  # No graph needs the cache to stay.
+            self.free()
         columns = {name: column[:count, :max_tokens] for name, column in progress.columns.items()}
         return progress.ids[:count, :max_tokens], progress.lengths[:count].clone(), columns
 
     def start(self, capacity: int, max_tokens: int) -> None:
         """Forget all sequences, and make room for this many."""
-        rows = _rows_for(capacity)
+        rows = self._rows_for(capacity)
         if self._held is None or self._held[1].capacity < rows or self._held[1].max_tokens != max_tokens:
             self.free()
             columns = ["logprob"] if self._policy.value_head is None else ["logprob", "value"]
@@ -210,16 +215,17 @@ class FixedCacheDecoder:
 
         cache.clear_rows(places)
         states = self._read_prompts(cache, contexts, rows)
-        padded = upload(padded_rows(len(rows), _rows_for(len(rows))), device)  # A single row would be compiled apart.
+        # A single row would be compiled apart.
+        padded = upload(padded_rows(len(rows), self._rows_for(len(rows))), device)
         tokens, columns = self._draw(progress, places[padded], states[padded], sampling)
         self._record(progress, places, tokens[: len(rows)], take(columns, slice(len(rows))))
         self._retire(sequences, new_tokens=1)
 
-    def decode(self, sampling: Sampling) -> None:
+    def decode(self, sampling: Sampling, tokens: int = TOKENS_BETWEEN_CHECKS) -> None:
         """Sample a few more tokens for each live sequence, and find those that have stopped."""
         cache, progress = self._memory
         self._make_room(())
-        coming = min(TOKENS_BETWEEN_CHECKS, progress.max_tokens - min(self._made[sequence] for sequence in self.live))
+        coming = min(tokens, progress.max_tokens - min(self._made[sequence] for sequence in self.live))
         next_token = partial(self._next_token, cache, progress, sampling)
         for _ in range(coming):
             self._graphs.replay((cache.rows, cache.length, sampling), progress.token.device, next_token)
@@ -248,7 +254,7 @@ class FixedCacheDecoder:
             self._prompt_lengths[sequence] + min(progress.max_tokens, self._made[sequence] + TOKENS_BETWEEN_CHECKS)
             for sequence in (*self.live, *joining)
         )
-        rows, length = _rows_for(len(self.live) + len(joining)), _length_for(needed)
+        rows, length = self._rows_for(len(self.live) + len(joining)), self._length_for(needed)
         # Moving the cache costs a copy of it, so it is shortened only if that gains much.
         if self.live and not (may_shorten and 2 * length <= cache.length):
             length = max(length, cache.length)
@@ -297,7 +303,8 @@ class FixedCacheDecoder:
             ids, positions, owner_rows, places = (
                 upload(column, device) for column in (packed.ids, packed.positions, owner_rows, places)
             )
-            layers = cache.layers(owner_rows, places, TreeMask.of(packed, device))
+            mask = TreeMask.of(packed, device, self._dtype, compiled=self._policy.compiler.enabled)
+            layers = cache.layers(owner_rows, places, mask)
             states = self._policy.run_layers(ids[None], positions[None], layers)
             last_states.append(states[0, upload(packed.predictors, device)])
         if repeats := [(row, source) for row, source in zip(rows, sources, strict=True) if row != source]:
@@ -340,13 +347,15 @@ class FixedCacheDecoder:
         is_stop_token = (tokens[:, None] == self._policy.get_buffer("stop_ids")).any(1)
         progress.stopped[rows] = stopped | is_stop_token | (length + going >= progress.max_tokens)
 
+    def _rows_for(self, sequences: int) -> int:
+        if not self._policy.compiler.enabled:
+            return bucket_size(sequences, per_doubling=8)
+        return max(_FEWEST_ROWS, bucket_size(sequences, per_doubling=1))
 
-def _rows_for(sequences: int) -> int:
-    return max(_FEWEST_ROWS, bucket_size(sequences, per_doubling=1))
-
-
-def _length_for(tokens: int) -> int:
-    return max(_SHORTEST_CACHE, bucket_size(tokens, per_doubling=2))
+    def _length_for(self, tokens: int) -> int:
+        if not self._policy.compiler.enabled:
+            return bucket_size(round_up(tokens, _PLAIN_LENGTH_MULTIPLE), per_doubling=8)
+        return max(_SHORTEST_CACHE, bucket_size(tokens, per_doubling=2))
 
 
 def _in_parts(prompts: Sequence[Ids], most_tokens: int) -> Iterator[list[Ids]]:
