@@ -29,7 +29,6 @@ from tuned import CASES, TEXTS, check, live, prepare, prompts
 pytestmark = pytest.mark.gpu
 
 GPU = torch.device("cuda")
-MIXTURES = ("qwen3_moe", "deepseek_v3")
 
 
 @contextmanager
@@ -47,7 +46,7 @@ def test_the_tuned_path_decides_and_trains_as_the_plain_one_does(case, request, 
     plain, tuned, data = prepare(case, request, tmp_path)
     result = live(tuned, *data, tmp_path / "tuned", gpu=True)
     check(result, live(plain, *data, tmp_path / "plain", gpu=True), 1e-2)
-    assert result["captures"] or case in MIXTURES  # In float32, torch reads where each expert's tokens end.
+    assert result["captures"]
 
 
 @pytest.mark.parametrize("case", ["llama, LoRA", "openvla_oft", "pi0"])
@@ -91,7 +90,7 @@ def test_long_completions_are_the_plain_decoders(text, tmp_path):
     obs = {"prompt": prompts([tuple(range(10, 12 + row // 8 * 9)) for row in range(40)])}
     for tuned in (True, False):
         config = recipes.load(str(text), [*settings, f"policy.compile={tuned}"])
-        engine = HFEngine(config.engine, roles.build_engine_policy(config, None, compute), compute)
+        engine = HFEngine(config.engine, roles.build_policy(config, None, compute), compute)
         made.append(asyncio.run(engine.act(obs, seeds.key(torch.arange(40)), 1.0)).chunks.tuples())
         assert engine._policy.compiler.captures == tuned
     assert sum(ours == plain for ours, plain in zip(*made, strict=True)) >= 38 and max(map(len, made[0])) > 128

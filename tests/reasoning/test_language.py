@@ -31,6 +31,7 @@ from triga_reasoning.model import causal_lm
 from triga_reasoning.model.causal_lm import SHARES_PROMPTS, CausalLM
 from triga_reasoning.model.packing import pack
 from triga_reasoning.model.tokens import Vocabulary
+from triga_reasoning.model.tuned import head
 
 PROMPTS = [(5, 6, 7)] * 3 + [tuple(range(10, 22))] * 3 + [(9,)]
 STOPS = list(range(1, 16))
@@ -89,7 +90,10 @@ def test_only_a_chunk_of_logits_ever_exists(tiny_model, monkeypatch):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda x: x):
         logprobs = policy.score(inputs, 1.0, True)["logprob"].values
     logprobs.sum().backward()
-    assert max(rows) == 4 < len(logprobs) / 8 and not [t for t in kept if t.shape[-1:] == (99,) and t.shape != (32, 99)]
+    assert max(rows) == 4 < len(logprobs) / 8
+    held = [t for t in kept if t.shape[-1:] == (99,) and t.shape != (32, 99)]
+    assert len({t.data_ptr() for t in held}) <= 2  # one chunk's log-probs and probabilities
+    assert {len(t) for t in held} == {4}
 
 
 @pytest.mark.slow
@@ -266,10 +270,19 @@ def test_mixed_precision_trains_float32_weights(text, lora_rank, tmp_path):
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
-def test_the_samplers_rounding_is_not_clipped(text, epochs, tmp_path):
+def test_the_samplers_rounding_is_not_clipped(text, epochs, tmp_path, monkeypatch):
+    draw = head.draw
+
+    def draw_with_other_rounding(*arguments):
+        tokens, columns = draw(*arguments)
+        return tokens, {"logprob": columns["logprob"].bfloat16().float()}
+
+    monkeypatch.setattr(head, "draw", draw_with_other_rounding)
     settings = ["trainer.precision=bfloat16", "optim.lr=0", f"optim.epochs={epochs}", "rollout.max_new_tokens=40"]
     lines = train(tmp_path, text, "algorithm=gspo", "algorithm.clip_low=0", "algorithm.clip_high=0", *settings)[1:]
-    assert all(line["logprob_gap"] > 0 and line["clip_fraction"] == 0 and line["grad_norm"] > 0 for line in lines)
+    assert [line["clip_fraction"] for line in lines] == [0, 0]
+    assert min(line["grad_norm"] for line in lines) > 0
+    assert min(line["logprob_gap"] for line in lines) > 0
 
 
 def test_weights_have_their_hugging_face_names(tiny_model):

@@ -229,3 +229,8 @@ def test_a_held_out_prompt_that_is_too_long_is_refused_or_named_in_the_report(li
         train(tmp_path, text, f"data.max_prompt_tokens={limit}")
     train(tmp_path, text, f"data.max_prompt_tokens={limit}", "run.allow=[partial_eval]", "run.steps=0")
     assert "left out for their length" in (tmp_path / "eval/step_0.json").read_text()
+
+
+def test_an_answer_with_its_minus_last_is_refused(read):
+    with pytest.raises(UserError, match="would never mark right"):
+        read("question,answer\n3-10?,7-", "ledger.csv")

@@ -148,7 +148,8 @@ def _check_payable(gold: str, options: ReadOptions) -> None:
     if "doubtful_data" in options.allow or gold.isdecimal():
         return
     is_list_of_answers = gold != "[]" and isinstance(structure(gold), list)
-    if is_list_of_answers or Grader.unusable([gold]):
+    has_minus_last = re.fullmatch(r"[\d.,]+-", gold)
+    if is_list_of_answers or has_minus_last or Grader.unusable([gold]):
         if options.drop_unanswered:
             raise Undecided
         raise BadRow(

@@ -321,7 +321,9 @@ def _log_probs(
 def _in_chunks(
     log_probs: Callable[..., Tensor], states: Tensor, prefix_of_token: Tensor, ids: Tensor, chunk_size: int
 ) -> Tensor:
-    """Call `log_probs` on `chunk_size` prefixes at a time. Each chunk's logits are recomputed in the backward pass.
+    """Call `log_probs` on `chunk_size` prefixes at a time. Only one chunk's logits exist at any time.
+
+    The first chunk goes last, and keeps its logits for the backward pass. The others' are computed again there.
 
     Two completions of one prompt share prefix 0, so their tokens have the prefixes [0, 1, 0, 2]. With chunks of 2,
     the first chunk scores tokens [0, 2, 1] and the second token [3]. The results then go back into the tokens' order.
@@ -332,11 +334,10 @@ def _in_chunks(
     tokens_per_chunk = (prefix_of_token // chunk_size).bincount().tolist()
     indices = torch.stack([prefix_of_token % chunk_size, by_prefix, by_prefix.argsort()])
     row_in_chunk, by_prefix, original_order = upload(indices, states.device)
-    parts = [
-        checkpoint(log_probs, chunk, row_in_chunk[tokens], ids[tokens], use_reentrant=False)
-        for chunk, tokens in zip(states.split(chunk_size), by_prefix.split(tokens_per_chunk), strict=True)
-    ]
-    return torch.cat(parts, 1)[:, original_order]
+    pairs = zip(states.split(chunk_size), by_prefix.split(tokens_per_chunk), strict=True)
+    first, *others = ((chunk, row_in_chunk[tokens], ids[tokens]) for chunk, tokens in pairs)
+    recomputed = [checkpoint(log_probs, *chunk, use_reentrant=False) for chunk in others]
+    return torch.cat([log_probs(*first), *recomputed], 1)[:, original_order]
 
 
 def _rounded(dtype: torch.dtype, module: nn.Module, ids: Any, embeddings: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """One row that holds each prompt once, followed by its completions, and its attention mask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,13 +79,21 @@ def pack_trees(prompts: Sequence[Ids], completions: Sequence[Ids], device: torch
     return TreeRow(*map(torch.tensor, (ids, positions, ends, in_order)))
 
 
-class _Span(NamedTuple):
-    """Neighbouring queries, the keys that any of them sees, and what is added to their scores."""
+class _Spans(NamedTuple):
+    """A row's queries in runs, each with the keys that any of them sees."""
 
-    queries: slice
-    keys: slice | Tensor
-    bias: Tensor | None
-    """It is None for a row that is one plain sequence."""
+    keys: Tensor | None
+    """The indices of each run's keys, end to end. It is None for a row that is one plain sequence."""
+    biases: list[Tensor]
+    """For each run, [queries, keys]: what is added to their scores."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if self.keys is None:
+            return _attend(query, key, value, None, scale)
+        query_counts, key_counts = zip(*(bias.shape for bias in self.biases), strict=True)
+        keys, values = (part.index_select(2, self.keys).split(key_counts, 2) for part in (key, value))
+        runs = zip(query.split(query_counts, 2), keys, values, self.biases, strict=True)
+        return torch.cat([_attend(*run, scale).transpose(1, 2) for run in runs], 1).transpose(1, 2)
 
 
 class TreeMask(NamedTuple):
@@ -97,14 +105,14 @@ class TreeMask(NamedTuple):
     ends: Tensor
     blocks: tuple[Tensor, ...]
     """The tables of a `BlockMask`, in the order of its arguments. There are none where FlexAttention is not used."""
-    spans: tuple[_Span, ...] = ()
+    spans: _Spans | None = None
     """For code that is not compiled."""
 
     @classmethod
     def of(cls, row: TreeRow, device: torch.device, dtype: torch.dtype, *, compiled: bool) -> "TreeMask":
         ends = upload(row.ends, device)
         if not compiled:
-            return cls(ends, (), tuple(_spans(row, ends, dtype)))
+            return cls(ends, (), _spans(row, ends, dtype))
         tables = block_tables(row.ends) if device.type != "cpu" else ()
         return cls(ends, tuple(upload(table, device) for table in tables))
 
@@ -121,39 +129,36 @@ class TreeMask(NamedTuple):
         if self.blocks and torch.compiler.is_compiling():
             mask = BlockMask((width, width), *self.blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=is_visible)  # type: ignore[misc, arg-type]
             return flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
-        # With shared heads and a mask, a GPU could fall back to a kernel that holds every score.
+        if self.spans:
+            return self.spans.attend(query, key, value, scale)
+        index = torch.arange(width, device=query.device)
+        return _attend(query, key, value, _sees(index[:, None], index, ends), scale)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Without a mask, attention is causal."""
+    if not query.is_cpu:  # With shared heads and a mask, a GPU could fall back to a kernel that holds every score.
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        if not self.spans:
-            index = torch.arange(width, device=query.device)
-            return scaled_dot_product_attention(query, key, value, _sees(index[:, None], index, ends), scale=scale)
-        attended = [
-            scaled_dot_product_attention(
-                query[:, :, queries], key[:, :, keys], value[:, :, keys], bias, is_causal=bias is None, scale=scale
-            )
-            for queries, keys, bias in self.spans
-        ]
-        return torch.cat(attended, 2) if len(attended) > 1 else attended[0]
+    options = {"is_causal": mask is None, "enable_gqa": query.shape[1] != key.shape[1]}
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, **options)
 
 
 def _sees(query_index: Tensor, key_index: Tensor, ends: Tensor) -> Tensor:
     return (key_index <= query_index) & (query_index < ends[key_index])
 
 
-def _spans(row: TreeRow, ends_on_device: Tensor, dtype: torch.dtype) -> Iterator[_Span]:
+def _spans(row: TreeRow, ends_on_device: Tensor, dtype: torch.dtype) -> _Spans:
     """Divide a row's attention, so that it costs about what its sequences would cost apart."""
     device, width, last = ends_on_device.device, len(row.ends), int(row.predictors.max())
     if row.positions[last] == last:
-        yield _Span(slice(None), slice(None), None)
-        return
-    step = _QUERIES_AT_ONCE.get(device.type, _QUERIES_AT_ONCE["cuda"])
+        return _Spans(None, [])
+    step, keys, biases = _QUERIES_AT_ONCE.get(device.type, _QUERIES_AT_ONCE["cuda"]), [], []
     for start in range(0, width, step):
         stop = min(start + step, width)
-        seen = (row.ends[:stop] > start).nonzero()[:, 0]
-        keys = upload(seen, device)
-        is_hidden = ~_sees(torch.arange(start, stop, device=device)[:, None], keys, ends_on_device)
-        bias = torch.zeros(is_hidden.shape, dtype=dtype, device=device).masked_fill_(is_hidden, -torch.inf)
-        is_unbroken = len(seen) == stop - int(seen[0])  # A slice is not copied.
-        yield _Span(slice(start, stop), slice(int(seen[0]), stop) if is_unbroken else keys, bias)
+        keys.append(upload((row.ends[:stop] > start).nonzero()[:, 0], device))
+        is_seen = _sees(torch.arange(start, stop, device=device)[:, None], keys[-1], ends_on_device)
+        biases.append(torch.where(is_seen, 0, -torch.inf).to(dtype))
+    return _Spans(torch.cat(keys), biases)
 
 
 def block_tables(ends: Tensor) -> tuple[Tensor, ...]:

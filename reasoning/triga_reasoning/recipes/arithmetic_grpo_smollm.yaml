@@ -5,6 +5,6 @@ data: {train: "generated:min/train", eval: "generated:min/test", chat: false, in
 reward: {answer: whole}
 rollout: {groups: 8, group_size: 8, max_new_tokens: 2}
 optim: {lr: 4e-6}
-trainer: {precision: float32} # bfloat16 is too coarse for steps of 4e-6
+trainer: {precision: float32} # the same arithmetic on any device
 eval: {record: 8}
 run: {steps: 75, eval_every: 25, save_every: 25, keep_checkpoints: 1}

@@ -1,7 +1,10 @@
 """Memory is measured and kept: the start-up trial, the frozen cache, sleep, and checkpoints in the background."""
 
+import asyncio
 import json
+import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,10 +23,15 @@ from triga.ragged import Ragged
 from triga.rollout.collector import Collector
 from triga.runtime import roles
 from triga.training import store
-from triga.training.memory import fit
+from triga.training.memory import fit, trial
 from triga.training.memory.frozen_cache import FrozenCache
 from triga.training.memory.offload import CpuOffloader
 from triga.training.torch_trainer import TorchTrainer
+from triga.tuning.padding import TRAINING_SIZES, bucket_size
+from triga_envs.errors import is_out_of_memory
+from triga_envs.host.thread_env import ThreadEnv
+from triga_envs.machine import WHOLE_GPU
+from triga_reasoning.model.causal_lm import CausalLM
 
 CPU = Compute(torch.device("cpu"), torch.float32)
 COST, LAYERS = 512, 32
@@ -59,6 +67,18 @@ def test_the_trial_tries_at_most_a_layer_more_than_fits_and_takes_few_passes(roo
     _, tried = choose(room, most)
     one_kept_layer = 9 / 52  # the only step whose size it cannot foresee
     assert max(tried) < 1 + one_kept_layer and len(tried) < 25
+
+
+@given(st.integers(100, 10**6), st.integers(1, 3000))
+def test_with_filler_rows_the_trial_tries_no_micro_batch_that_would_be_padded_past_the_memory(room, most):
+    tried = []
+
+    def measure(decisions, recomputed):
+        tried.append(52 * bucket_size(decisions, TRAINING_SIZES) / room)
+        return tried[-1]
+
+    fit.choose(TorchTrainerConfig(gradient_checkpointing=True), measure, COST, most, LAYERS, bucketed=True)
+    assert max(tried, default=0) <= 1
 
 
 def imitate_a_gpu(monkeypatch, free_bytes):
@@ -109,6 +129,59 @@ def test_out_of_memory_later_halves_what_the_trial_chose(text, tmp_path, monkeyp
     assert len(train(tmp_path, text, "algorithm.entropy_coef=0.01")) == 3
     assert f"with trainer.microbatch_tokens={chosen // 2}" in caplog.text
     assert spares[0] > 0 == spares[-1]  # The frozen cache does not take what was saved.
+
+
+@pytest.mark.parametrize(
+    ("message", "is_memory"),
+    [
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_each_librarys_way_to_say_out_of_memory_is_known(message, is_memory):
+    assert is_out_of_memory(RuntimeError(message)) == is_memory
+
+
+def test_a_sharded_trial_that_overshoots_restarts_at_the_largest_size_that_passed(text, tmp_path, monkeypatch, caplog):
+    imitate_a_gpu(monkeypatch, 1e9)
+    monkeypatch.setattr(trial, "sharding", SimpleNamespace(is_needed=lambda config: True))
+    sizes = limit_memory(monkeypatch, 200)
+    train(tmp_path, text, "rollout.groups=100", "rollout.max_new_tokens=2", "run.steps=1", "run.eval_every=0")
+    too_far = next(index for index, size in enumerate(sizes) if size > 200)
+    tried, chosen = map(int, re.findall(r"at (\d+) tokens\.\n.*microbatch_tokens=(\d+)", caplog.text)[0])
+    assert chosen == tried // sizes[too_far] * max(sizes[:too_far])
+
+
+def test_an_engine_that_runs_out_of_memory_halves_its_batches_for_good(text, tmp_path, monkeypatch, caplog):
+    def sampling(policy, obs, keys, *_):
+        if len(keys) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    spy(monkeypatch, CausalLM, "act_truncated", sampling)
+    train(tmp_path, text)
+    assert re.findall(r"with engine.batch_decisions=(\d+)", caplog.text) == ["4", "2"]
+    assert train(tmp_path, text, "run.steps=3")[-1]["grad_norm"] > 0
+    assert caplog.text.count("the engine ran out of memory") == 2
+
+
+def test_liberos_scenes_are_counted_on_a_gpu_and_the_trainer_leaves_them_room():
+    config = recipes.load("libero_ppo_pi0", ["env.processes=4"])
+    plan, size = place(config, Cluster(1, 8)), builders.policy(config).footprint()
+    assert estimate.memory(config, plan, size, "env", "collect").gpu > 4 * 0.9e9
+    assert estimate.reserved_bytes(config, plan, None) > 4 * 0.5e9
+
+
+def test_a_simulator_on_the_gpu_waits_while_a_graph_is_captured():
+    async def start_during_a_capture():
+        with WHOLE_GPU:
+            starting = asyncio.ensure_future(ThreadEnv.start(lambda: SimpleNamespace(spec="made")))
+            await asyncio.sleep(0.1)
+            assert not starting.done()
+        return (await starting).spec
+
+    assert asyncio.run(start_during_a_capture()) == "made"
 
 
 def test_no_shipped_recipe_fixes_the_micro_batch_and_the_plan_says_so():

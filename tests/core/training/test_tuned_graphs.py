@@ -20,7 +20,7 @@ from triga.config import HFEngineConfig, recipes
 from triga.device import Compute
 from triga.rollout.engine import HFEngine
 from triga.runtime import roles
-from triga.tuning import compiler, graphs
+from triga.tuning import compiler, graphs, perf
 from triga.tuning.padding import bucket_size
 from triga_embodied.vla.nn import decoder
 from triga_reasoning.model.tuned import fixed_decoding
@@ -83,6 +83,24 @@ def test_a_whole_decision_is_one_graph_that_replays_on_new_inputs(name, vla, unt
     for ours, expected in follow([engine_of(tuned), engine_of(plain)], plain, questions):
         torch.testing.assert_close((ours.chunks, ours.tokens), (expected.chunks, expected.tokens), atol=1e-3, rtol=0)
     assert [graph.replays for graph in captured] == [2, 1]  # The sleep moved the weights.
+
+
+def test_prompts_of_nearby_lengths_share_one_graph(vla, untraced, monkeypatch):
+    captured = cpu_graphs.imitate(monkeypatch)
+    engine = engine_of(vlas.build(vla("pi0"), "policy.compile=true", "policy.cameras=1"))
+    for text in ("go", "go on", "go on up"):
+        asyncio.run(engine.act(vlas.observations([text]), torch.arange(1), 1.0))
+    assert [graph.replays for graph in captured] == [2]
+
+
+def test_a_function_is_compiled_once_for_inside_a_graph_and_outside(traced, monkeypatch):
+    cpu_graphs.imitate(monkeypatch)
+    monkeypatch.setattr(graphs, "capture_graph", lambda function, pool: (cpu_graphs.Graph(), function()))
+    tuned, layer, before = compiler.Compiler(enabled=True), torch.nn.Linear(2, 2), perf.read_usage().compilations
+    with torch.no_grad(), torch.autocast("cpu"):
+        tuned.call(layer.forward, torch.ones(3, 2))
+        graphs.Graphs(tuned).call(lambda x: tuned.call(layer.forward, x), torch.ones(3, 2))
+    assert perf.read_usage().compilations - before == 2  # one compiled graph, and one capture
 
 
 def test_filler_rows_change_no_decision(vla, untraced):

@@ -52,6 +52,18 @@ def test_the_worked_example_of_a_tree_row(monkeypatch):
     assert [column.tolist() for column in row] == expected
 
 
+@pytest.mark.parametrize(("count", "members"), [(1, 1), (1, 8), (3, 24)])
+def test_attention_in_spans_gives_the_dense_masks_outputs_and_gradients(count, members):
+    row = tree.pack_trees(*(rows[:members] for rows in groups(count, 150, 60)), CPU)
+    inputs = [torch.randn(1, heads, len(row.ids), 8, requires_grad=True) for heads in (4, 2, 2)]
+    results = []
+    for compiled in (False, True):
+        attended = tree.TreeMask.of(row, CPU, torch.float32, compiled=compiled).attend(*inputs, 0.3)
+        read = attended[:, :, row.predictors]
+        results.append((read, torch.autograd.grad(read.square().sum(), inputs)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("prompt", [3, 300])
 def test_the_block_tables_are_those_that_torch_finds_from_the_dense_mask(prompt):
     ends = tree.pack_trees(*groups(2, prompt, 150), GPU).ends

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -92,16 +93,19 @@ def _draw_tokens(
 ) -> tuple[Tensor, Columns]:
     states = norm(states)
     logits = lm_head(states)
-    if truncation:
+    logprobs_of: Callable[[Tensor], Tensor]
+    if truncation or not torch.compiler.is_compiling():
         logits = truncate((logits.float() / temperature).log_softmax(1), truncation)
-        temperature = torch.ones_like(temperature)
-    log_total = (logits.float() / temperature).logsumexp(1, keepdim=True)
-
-    def logprobs_of(some: Tensor) -> Tensor:
-        return some.float() / temperature - log_total
-
+        logprobs_of = Tensor.float
+    else:  # A kernel works them out from the 16-bit logits, each time that it needs some.
+        log_total = (logits.float() / temperature).logsumexp(1, keepdim=True)
+        logprobs_of = partial(_normalised, temperature, log_total)
     tokens = logits.argmax(1) if uniforms is None else invert_distribution(logits, logprobs_of, uniforms[:, 0])
     return tokens, {"logprob": logprobs_of(logits.gather(1, tokens[:, None]))[:, 0]} | _value(value_head, states)
+
+
+def _normalised(temperature: Tensor, log_total: Tensor, logits: Tensor) -> Tensor:
+    return logits.float() / temperature - log_total
 
 
 def invert_distribution(logits: Tensor, logprobs_of: Callable[[Tensor], Tensor], uniforms: Tensor) -> Tensor:
