@@ -112,7 +112,7 @@ def take(table: Mapping[str, Any], rows: Tensor | slice) -> Columns:
 def take_from_all(tables: Sequence[Mapping[str, Any]], rows: Tensor) -> Columns:
     """Return `take(concat(tables), rows)`, and copy each frame only once."""
     present = [table for table in tables if table]
-    taken = {}
+    taken: Columns = {}
     for name, first in present[0].items() if present else ():
         parts = [table[name] for table in present]
         if _are_frames(first) and len(rows):

@@ -22,8 +22,8 @@ MODELS = {
         **_SIZES | {"num_key_value_heads": 2}, q_lora_rank=None, kv_lora_rank=32, first_k_dense_replace=1
     ),
 }
-_WITH_WHOLE_SQUARES = 260
-"""A prompt of this length fills a square of FlexAttention's mask that is wholly seen."""
+_WITH_WHOLE_SQUARES = 130
+"""With prompts and completions of this length, a wholly seen square of FlexAttention's mask has a gradient."""
 
 
 def gaps(gpu, name, precision, *, acts=True):
@@ -39,5 +39,6 @@ def gaps(gpu, name, precision, *, acts=True):
                 roles.build_engine_policy(config, spec, compute)
             self_check._DECISIONS, self_check._TOKENS = 2, _WITH_WHOLE_SQUARES
             trainer = builders.trainer(config).build(roles.build_policy(config, spec, compute), compute)
+            trainer.policy.max_tokens = _WITH_WHOLE_SQUARES
             trainer._check_compiled_path(spec)
     return {name: gap for verdict in self_check.take_verdicts() for name, gap in verdict.gaps.items()}
