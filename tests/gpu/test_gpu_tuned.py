@@ -77,6 +77,7 @@ def test_flex_attentions_gradient_is_the_dense_masks_at_any_width(dtype):
 def test_a_decision_is_one_replay(family, vla, monkeypatch):
     config, compute, replays = recipes.load(str(vla(family))), Compute.detect("auto", gpu=True), []
     engine = HFEngine(config.engine, roles.build_engine_policy(config, vlas.libero(config.env.chunk), compute), compute)
+    engine._is_checked = True  # The self-check would replay a graph of its own.
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     first, again = (asyncio.run(engine.act(vlas.observations(TEXTS), torch.arange(3), 1.0)) for _ in range(2))

@@ -33,12 +33,14 @@ def gaps(gpu, name, precision, *, acts=True):
         sizes, own = workload.TextSizes(1, 2, 8, 4), [f"policy.tokenizer={work.MODEL}", "trainer.microbatch_tokens=99"]
         config = recipes.load("math_grpo", ours_text._settings(Job(folder, folder, True, own, {}), sizes))
         spec, compute = ours_text._spec(sizes), Compute.detect(precision, gpu=True)
-        self_check._verdict_file = lambda role, *_: Path(folder, role)
+        self_check.cache_folder = lambda: Path(folder)
+        self_check.begin_report()
         with gpu:
             if acts:
-                roles.build_engine_policy(config, spec, compute)
+                prompts = ours_text._ragged([range(5, 25), range(40, 70)])
+                self_check.acting(roles.build_engine_policy(config, spec, compute), {"prompt": prompts}, compute)
             self_check._DECISIONS, self_check._TOKENS = 2, _WITH_WHOLE_SQUARES
             trainer = builders.trainer(config).build(roles.build_policy(config, spec, compute), compute)
             trainer.policy.max_tokens = _WITH_WHOLE_SQUARES
             trainer._check_compiled_path(spec)
-    return {name: gap for verdict in self_check.take_verdicts() for name, gap in verdict.gaps.items()}
+    return {name: gap for verdict in self_check.end_report() for name, gap in verdict.gaps.items()}

@@ -33,8 +33,8 @@ def benchmark(recipe: str, overrides: Sequence[str]) -> None:
                 timings.append(trial.time_step(tried, cluster.launcher(cluster.plan(tried), folder)))
     compiled, plain = timings
     print("\n".join(_report(recipe, config, compiled, plain)))
-    if not compiled.verdicts or any(verdict.faults for verdict in compiled.verdicts):
-        raise RunError("the compiled path failed here, so runs take the plain one. Please report the lines above.")
+    if any(verdict.faults or verdict.failure for verdict in compiled.verdicts):
+        raise RunError("the compiled path failed here, so runs are slower. Please report the lines above.")
 
 
 def _report(recipe: str, config: Config, compiled: trial.Timing, plain: trial.Timing) -> Iterator[str]:
@@ -46,6 +46,10 @@ def _report(recipe: str, config: Config, compiled: trial.Timing, plain: trial.Ti
         for name, gap in verdict.gaps.items():
             outcome = "ok" if gap <= verdict.tolerance else "WRONG"
             yield f"| The {verdict.role}'s {name} | {verdict.compute} | {gap:.1e} | {verdict.tolerance} | {outcome} |"
+        if verdict.failure:
+            yield f"| The {verdict.role} at the end | {verdict.compute} | | | {verdict.failure} |"
+    if not compiled.verdicts:
+        yield "| Nothing was checked | | | | |"
     yield f"\n| A step of {plain.decisions} decisions | Compiled | Plain | Compiled over plain |\n|---|---|---|---|"
     for title, figure in (
         ("Start and first two steps, seconds", "start_s"),

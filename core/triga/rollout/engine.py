@@ -15,7 +15,7 @@ from triga.device import Compute
 from triga.policy import Decisions, Policy, Request
 from triga.ragged import Column, Columns, take
 from triga.rollout.batching import Gate, MergingBatcher, RequestQueue
-from triga.training import store
+from triga.training import dither, self_check
 from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.truncation import Truncation
 from triga.tuning.padding import padded_rows
@@ -80,6 +80,7 @@ class HFEngine:
     def __init__(self, config: EngineConfig, policy: Policy, compute: Compute) -> None:
         self._config, self._policy, self._compute = config, policy, compute
         self._version = 0
+        self._is_checked = not policy.compiler.enabled
         self._offloader = CpuOffloader(compute)
         self._thread = ThreadPoolExecutor(1, "engine")
         own_batcher = policy.batcher(config.batch_decisions)
@@ -97,6 +98,7 @@ class HFEngine:
         batch_invariant: bool = False,
         truncation: Truncation | None = None,
     ) -> Decisions:
+        await self._check_once(obs)
         rows = self._policy.eval_batch_size if batch_invariant else None
         fixed_rows = rows and (1 if self._compute.device.type == "cpu" else min(rows, self._config.batch_decisions))
         act = partial(self._policy.act, temperature=temperature)
@@ -110,6 +112,7 @@ class HFEngine:
         return await self._run(decide)
 
     async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+        await self._check_once(obs)
         return await self._requests.ask(obs, keys, temperature)
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
@@ -131,7 +134,7 @@ class HFEngine:
         await self._run(copy)
 
     async def restore(self, checkpoint: Path, version: int) -> None:
-        await self._run(lambda: store.fill(self._policy.tensors(), store.load(checkpoint, "policy")))
+        await self._run(lambda: dither.fill_as_run(self._policy.tensors(), checkpoint))
         self._version = version
 
     async def pause(self) -> None:
@@ -151,6 +154,12 @@ class HFEngine:
 
     async def wake(self) -> None:
         await self._run(self._offloader.reload)
+
+    async def _check_once(self, obs: Columns) -> None:
+        """Hold the compiled path to the plain one, now that there are real weights and real observations."""
+        if not self._is_checked:
+            self._is_checked = True  # The one thread keeps other calls waiting.
+            await self._run(partial(self_check.acting, self._policy, obs, self._compute))
 
     async def _run(self, work: Callable[[], R]) -> R:
         try:

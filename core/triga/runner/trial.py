@@ -31,7 +31,6 @@ class Timing(NamedTuple):
     training_rate: float
     peak_gb: float
     verdicts: list[self_check.Verdict]
-    """Those of the first engine and the first trainer rank."""
 
 
 def settings(config: Config) -> Config:
@@ -46,6 +45,8 @@ def time_step(config: Config, launch: Launcher) -> Timing:
 async def _time_step(config: Config, launch: Launcher) -> Timing:
     launched = time.perf_counter()
     async with launch(config) as runtime:
+        workers = (*runtime.engines, *runtime.trainers)
+        await asyncio.gather(*(worker.call(self_check.begin_report) for worker in workers))
         await _prepare(runtime)
         for step in (1, 2, 3):
             began = time.perf_counter()
@@ -55,14 +56,13 @@ async def _time_step(config: Config, launch: Launcher) -> Timing:
             ended = time.perf_counter()
             trainers, engines = await runtime.usage()
         decisions, _ = collected.sizes
-        firsts = (*runtime.engines[:1], *runtime.trainers[:1])
         return Timing(
             start_s=began - launched,
             decisions=decisions,
             collecting_rate=decisions / (between - began),
             training_rate=decisions / (ended - between),
             peak_gb=max(usage.peak_bytes for usage in (*trainers, *engines)) / 1e9,
-            verdicts=[verdict for worker in firsts for verdict in await worker.call(self_check.take_verdicts)],
+            verdicts=[verdict for worker in workers for verdict in await worker.call(self_check.end_report)],
         )
 
 

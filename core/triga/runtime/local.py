@@ -18,7 +18,6 @@ from triga.runtime.handle import Local
 from triga.runtime.monitor import Monitor
 from triga.runtime.trace import Heartbeat, Tracer
 from triga.runtime.workers import ObjectRef, Runtime, T
-from triga.training import self_check
 from triga_envs import Env, Spec
 from triga_envs.machine import cpu_count
 
@@ -51,7 +50,6 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
                 sampler = roles.build_engine_policy(config, spec, compute)
             else:
                 sampler = roles.policy_beside_trainer(policy, compute)
-                self_check.acting(sampler, spec, compute)
             engine = tracers["engine"].watch(builders.engine(config).build(sampler, compute))
         teacher = None
         if "teacher" in plan.by_role:

@@ -20,7 +20,7 @@ from triga.rollout.teacher import TeacherEngine
 from triga.run import exports
 from triga.runtime import transfer
 from triga.runtime.trace import Tracer
-from triga.training import self_check, store
+from triga.training import dither, store
 from triga.tuning.compiler import Compiler
 from triga_envs import Env, Spec, UserError
 
@@ -76,16 +76,14 @@ def build_engine_policy(config: Config, spec: Spec, compute: Compute) -> Policy:
     policy = _build(config, spec, compute, compute.device)
     for weight in policy.autocast_weights():
         weight.data = weight.detach().to(compute.dtype)
-    self_check.acting(_moved(policy, compute.device), spec, compute)
-    return policy
+    return _moved(policy, compute.device)
 
 
 def load_trained(policy: Policy, folder: Path) -> None:
     """Fill a policy from a `policy.safetensors`, which may also hold parameters that do not train."""
     stored = store.load(folder, "policy")
-    store.fill(
-        {name: weight for name, weight in policy.named_parameters() if name in stored} | policy.tensors(), stored
-    )
+    frozen = {name: weight for name, weight in policy.named_parameters() if name in stored}
+    dither.fill_as_run(frozen | policy.tensors(), folder)
 
 
 def build_teacher(config: Config, spec: Spec, compute: Compute) -> TeacherEngine:

@@ -6,7 +6,7 @@ the same, and from then on its rounded weights follow the float32 ones on averag
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -55,12 +55,24 @@ class Dither:
             store.write(folder / f"{_FILE}.safetensors", dict.fromkeys(sorted(self._names), torch.zeros(())))
 
 
+def _dithered_in(checkpoint: Path) -> Collection[str]:
+    return store.load(checkpoint, _FILE).keys() if store.exists(checkpoint, _FILE) else ()
+
+
+@torch.no_grad()
+def fill_as_run(targets: Mapping[str, Tensor], checkpoint: Path) -> None:
+    """Fill an engine's tensors with a checkpoint's `WeightsAsRun`."""
+    store.fill(targets, store.load(checkpoint, "policy"))
+    for name in _dithered_in(checkpoint):
+        targets[name].copy_(targets[name].bfloat16())
+
+
 class WeightsAsRun(store.JoinedTensors):
     """A checkpoint's policy as it acted: its dithered tensors are rounded, so that no loader's precision matters."""
 
     def __init__(self, checkpoint: Path) -> None:
         super().__init__(store.load(checkpoint, "policy"))
-        self._dithered = store.load(checkpoint, _FILE).keys() if store.exists(checkpoint, _FILE) else ()
+        self._dithered = _dithered_in(checkpoint)
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = super().__getitem__(name)

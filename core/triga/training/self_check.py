@@ -19,10 +19,11 @@ from torch import Tensor
 from triga import seeds
 from triga.device import Compute
 from triga.policy import Decisions, Policy
-from triga.ragged import Columns
+from triga.ragged import Column, Columns, size
 from triga.run import files
 from triga.training import ranks, sharding
 from triga.training.memory import dummy_inputs
+from triga.tuning.compiler import Compiler
 from triga_envs import RunError, Spec, UserError
 from triga_envs.machine import cache_folder
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _DECISIONS = 3
 _TOKENS = 24
-"""The length of a made-up prompt, instruction or completion."""
+"""The length of a made-up prompt or instruction, and the most that is sampled of a completion."""
 _GRADIENT_SAMPLE = 4096
 """The most numbers that are kept of each parameter's gradient, since a second whole gradient might not fit."""
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
@@ -44,30 +45,54 @@ class Verdict(NamedTuple):
     compute: str
     gaps: Gaps
     tolerance: float
+    failure: str = ""
+    """For a report, whether compiling or capturing has failed, in the check or after it."""
 
     @property
     def faults(self) -> list[str]:
         return [f"{name}, by {gap:.2g}" for name, gap in self.gaps.items() if not gap <= self.tolerance]
 
 
-_verdicts: list[Verdict] = []
+class _Inconclusive(Exception):
+    """The plain path's own numbers are not finite, so nothing can be held to them."""
 
 
-def take_verdicts(worker: object = None) -> list[Verdict]:
-    """Return this process's verdicts since the last call. It has the form of a call to a worker."""
-    taken, _verdicts[:] = list(_verdicts), []
-    return taken
+_report: list[tuple[Verdict, Compiler]] | None = None
 
 
-def acting(policy: Policy, spec: Spec, compute: Compute) -> None:
-    """Check two calls to `act`. The first is compiled and captured, and the second replays that on other inputs."""
+def begin_report(worker: object = None) -> None:
+    """Have this process measure even what it remembers, and keep the verdicts. It has the form of a worker's call."""
+    global _report
+    _report = []
+
+
+def end_report(worker: object = None) -> list[Verdict]:
+    global _report
+    entries, _report = _report or [], None
+    verdicts = []
+    for verdict, compiler in entries:
+        failure = "" if compiler.captures else "capturing failed" if compiler.enabled else "on the plain path"
+        verdicts.append(verdict._replace(failure=failure))
+    return verdicts
+
+
+def acting(policy: Policy, obs: Columns, compute: Compute) -> None:
+    """Check two calls to `act` on a few of these. The first is compiled and captured, and the second replays that."""
+    first, last = 0, size(obs) - 1
+    calls = {"compiled decisions": [first, first, last], "replayed decisions": [last, last, first]}
+
+    def gap(rows: list[int], seed: int) -> float:
+        chosen = {name: column[torch.tensor(rows, device=_device_of(column))] for name, column in obs.items()}
+        if seed:  # All may be of one group, and a replay must be seen to read its own frames.
+            chosen |= {name: column.flip(1) for name, column in chosen.items() if name.endswith("image")}
+        keys = seeds.key(seed, torch.arange(len(rows))).to(compute.device)
+        return _acting_gap(policy, policy.to_device(chosen, compute.device), keys)
 
     @torch.no_grad()
     def measure() -> Gaps:
         try:
-            with compute.autocast(), _short_completions(policy, spec):
-                calls = enumerate(("compiled decisions", "replayed decisions"))
-                return {name: _acting_gap(policy, spec, compute.device, seed) for seed, name in calls}
+            with compute.autocast(), _short_completions(policy):
+                return {name: gap(rows, seed) for seed, (name, rows) in enumerate(calls.items())}
         finally:
             policy.free_graphs()
 
@@ -93,9 +118,11 @@ def training(policy: Policy, spec: Spec, compute: Compute, backward: Callable[[C
         with _plain(policy):
             expected_logprobs, expected_gradient = scored(inputs)
         logprobs, gradient = scored(inputs)
-        squares = torch.stack([(gradient - expected_gradient).square().sum(), expected_gradient.square().sum()])
-        error, size = ranks.all_reduce_sum(squares.cpu()).sqrt().tolist()
-        return {"log-probs": _logprob_gap(logprobs, expected_logprobs), "gradient": error / max(size, 1e-20)}
+        squares = [(gradient - expected_gradient).square().sum(), expected_gradient.square().sum()]
+        error, length = ranks.all_reduce_sum(torch.stack(squares).cpu()).sqrt().tolist()
+        if ranks.all_reduce_max(not (math.isfinite(length) and expected_logprobs.isfinite().all())):
+            raise _Inconclusive
+        return {"log-probs": _logprob_gap(logprobs, expected_logprobs), "gradient": error / max(length, 1e-20)}
 
     _judge("trainer", policy, compute, measure, any_rank=lambda flag: bool(ranks.all_reduce_max(flag)))
 
@@ -107,24 +134,36 @@ def _judge(
     compiler = policy.compiler
     if any_rank(not compiler.enabled):
         return
-    file = _verdict_file(role, policy, compute)
-    gaps = json.loads(file.read_bytes()) if file.exists() else None
+    # A small policy is quick to check, and its weights' shapes say little of its code.
+    file = _verdict_file(role, policy, compute) if policy.autocast_weights() else None
+    gaps, could_capture = _remembered(file), compiler.captures
     if any_rank(gaps is None):
-        gaps = measure()
-        if any_rank(not compiler.enabled):  # Compiling has failed, and has said so.
+        try:
+            gaps = measure()
+        except _Inconclusive:
             return
-        with suppress(RunError):
-            files.write_atomically(file, json.dumps(gaps))
-    assert gaps is not None
-    verdict = Verdict(role, f"{compute.name}, {compute.dtype}", gaps, _TOLERANCES[compute.dtype])
-    _verdicts.append(verdict)
+        if any_rank(not compiler.enabled):  # Compiling has failed, and has said so.
+            gaps = {}
+        elif file and compiler.captures == could_capture:
+            with suppress(RunError):
+                files.write_atomically(file, json.dumps(gaps))
+    verdict = Verdict(role, f"{compute.name}, {compute.dtype}", gaps or {}, _TOLERANCES[compute.dtype])
+    if _report is not None:
+        _report.append((verdict, compiler))
     if any_rank(bool(verdict.faults)):
         compiler.enabled = compiler.captures = False
     if verdict.faults:
         log.warning(
             f"the compiled {role} disagrees with the plain one ({'; '.join(verdict.faults)}), so the run takes the "
-            f"plain path, more slowly. `triga doctor --benchmark` gives a report. To check again, remove {file}."
+            "plain path, more slowly. `triga doctor --benchmark` checks again, and gives a report."
         )
+
+
+def _remembered(file: Path | None) -> Gaps | None:
+    if file and _report is None:
+        with suppress(OSError, ValueError):
+            return json.loads(file.read_bytes())
+    return None
 
 
 def _verdict_file(role: str, policy: Policy, compute: Compute) -> Path:
@@ -134,23 +173,44 @@ def _verdict_file(role: str, policy: Policy, compute: Compute) -> Path:
     return cache_folder() / "self_check" / f"{hashlib.sha256(described.encode()).hexdigest()[:16]}.json"
 
 
-def _acting_gap(policy: Policy, spec: Spec, device: torch.device, seed: int) -> float:
-    """Score the decisions again on the plain path, since rounding may have made its own draws differ.
+def _acting_gap(policy: Policy, obs: Columns, keys: Tensor) -> float:
+    """Score sampled decisions again on the plain path, whose own draws may differ by a rounding.
 
-    Where the policy has no log-probs to give, compare the actions themselves.
+    Compare the likeliest actions too if there are no log-probs, or if the policy is small. An untrained one's actions
+    are so near zero that its log-probs would hide a fault.
     """
-    obs = policy.to_device(dummy_inputs.observations(spec, _DECISIONS, _TOKENS, seed), device)
-    keys = seeds.key(seed, torch.arange(_DECISIONS)).to(device)
+    gap = 0.0
     with suppress(UserError, NotImplementedError):
         sampled = policy.act(obs, keys, 1.0)
         with _plain(policy):
-            return _logprob_gap(sampled.tokens["logprob"], _scored_again(policy, sampled, device))
+            expected = _scored_again(policy, sampled, keys.device)
+        if sampled.tokens["logprob"].isnan().any() and expected.isnan().any():
+            return _nan_gap(policy, obs, keys)
+        gap = _logprob_gap(sampled.tokens["logprob"], expected)
+        if policy.autocast_weights():
+            return gap
     chunks = policy.act(obs, keys, 0.0).chunks
     with _plain(policy):
-        expected = policy.act(obs, keys, 0.0).chunks
-    assert isinstance(chunks, Tensor) and isinstance(expected, Tensor)
+        likeliest = policy.act(obs, keys, 0.0).chunks
+    if not (isinstance(chunks, Tensor) and isinstance(likeliest, Tensor)):
+        return gap
+    if not likeliest.isfinite().all():
+        raise _Inconclusive
     # The median passes over a gripper that rounding has flipped.
-    return float((chunks - expected).abs().median() / expected.abs().mean().clamp(min=1e-6))
+    distance = (chunks - likeliest).abs().median() / likeliest.abs().float().mean().clamp(min=1e-6)
+    return max(float(distance.nan_to_num(math.inf)), gap)
+
+
+def _nan_gap(policy: Policy, obs: Columns, keys: Tensor) -> float:
+    """Judge sampled NaNs, which are the compiled path's fault only if the plain one samples none."""
+    with _plain(policy):
+        if policy.act(obs, keys, 1.0).tokens["logprob"].isnan().any():
+            raise _Inconclusive
+    return math.inf
+
+
+def _device_of(column: Column) -> torch.device:
+    return (column if isinstance(column, Tensor) else column.values).device
 
 
 def _scored_again(policy: Policy, sampled: Decisions, device: torch.device) -> Tensor:
@@ -181,9 +241,9 @@ def _plain(policy: Policy) -> Iterator[None]:
 
 
 @contextmanager
-def _short_completions(policy: Policy, spec: Spec) -> Iterator[None]:
+def _short_completions(policy: Policy) -> Iterator[None]:
     most = policy.max_tokens
-    policy.max_tokens = most if spec.action_shape else min(most, _TOKENS)
+    policy.max_tokens = min(most, _TOKENS) if policy.packs_prefixes else most
     try:
         yield
     finally:

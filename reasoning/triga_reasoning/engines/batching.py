@@ -15,7 +15,7 @@ from triga import seeds
 from triga.policy import Decisions
 from triga.ragged import Column, Columns, Ragged
 from triga.rollout.batching import Gate
-from triga.training import store
+from triga.training.dither import WeightsAsRun
 from triga.truncation import Truncation
 from triga.weights import Bucket, buckets
 from triga_envs import RunError
@@ -136,7 +136,7 @@ class BatchingEngine:
             self._version = version
 
     async def restore(self, checkpoint: Path, version: int) -> None:
-        stored, device = store.JoinedTensors(store.load(checkpoint, "policy")), self._model.compute.device
+        stored, device = WeightsAsRun(checkpoint), self._model.compute.device
         tensors = ((name, stored[name].to(device)) for name in stored)
         await self.load(buckets(tensors, _BUCKET_BYTES), version)
 

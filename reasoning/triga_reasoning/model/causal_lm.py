@@ -73,6 +73,8 @@ class CausalLM(Policy):
         self._accepts = set(inspect.signature(self.model.forward).parameters)
         self._dtype = dtype
         self._fixed_decoder = FixedCacheDecoder(self, dtype) if self.shares_groups else None
+        if self.shares_groups and dtype != torch.float32:  # transformers' own would not round float32 weights.
+            self._use_own_experts()
         if not config.lora_rank:
             self.model.get_input_embeddings().register_forward_hook(partial(_rounded, dtype))
 
@@ -82,8 +84,11 @@ class CausalLM(Policy):
         compiler.any_length = not any(hasattr(module, "A_log") for module in self.modules())
         if self.shares_groups:
             self._fixed_decoder = FixedCacheDecoder(self, self._dtype)
-            if any(weight.dim() == 3 for weight in self.parameters()):
-                self.model.config._experts_implementation = experts.NAME
+            self._use_own_experts()
+
+    def _use_own_experts(self) -> None:
+        if any(weight.dim() == 3 for weight in self.parameters()):
+            self.model.config._experts_implementation = experts.NAME
 
     def free_graphs(self) -> None:
         if self._fixed_decoder:

@@ -12,8 +12,9 @@ from common import same, train, weights, write_model
 from ranks import build, collect, on_ranks
 from triga import cli
 from triga.config import recipes
+from triga.runtime import roles
 from triga.training import sharding
-from triga.training.dither import Dither
+from triga.training.dither import Dither, WeightsAsRun, fill_as_run
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,26 @@ def test_a_run_starts_as_the_published_model_and_exports_the_one_that_acted(narr
     name = "model.layers.0.mlp.up_proj.weight"
     assert torch.equal(moved[name], weights(tmp_path / "moved", 2)[name].bfloat16().float())
     assert (moved[name] - still[name]).abs().mean() > 5e-6
+
+
+def test_an_evaluation_in_float32_has_the_weights_that_acted(narrow, tmp_path):
+    train(tmp_path, *narrow)
+    targets = {name: torch.zeros_like(weight) for name, weight in weights(tmp_path, 2).items()}
+    fill_as_run(targets, tmp_path / "checkpoints/step_2")
+    assert same(targets, dict(WeightsAsRun(tmp_path / "checkpoints/step_2")))
+    assert not same(targets, weights(tmp_path, 2))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "deepseek_v3"])
+def test_dithering_changes_no_log_prob(architecture, narrow, tmp_path):
+    model = write_model(tmp_path, architecture, dtype=torch.bfloat16)
+    config = recipes.load(str(narrow[0]), [*narrow[1:], f"policy.path={model}"])
+    spec, batch = collect(config)
+    trainer = build(config, spec)
+    with trainer.compute.autocast():
+        policies = (trainer.policy, roles.build_policy(config, spec, trainer.compute))
+        dithered, published = (policy.score(batch.inputs, 1.0, False)["logprob"].values for policy in policies)
+    assert torch.equal(dithered, published)
 
 
 def test_a_resumed_run_is_the_unbroken_one(narrow, tmp_path):

@@ -34,7 +34,9 @@ def language_model(text, *settings):
 
 
 def engine_of(policy):
-    return HFEngine(HFEngineConfig(), policy, CPU)
+    engine = HFEngine(HFEngineConfig(), policy, CPU)
+    engine._is_checked = True  # The self-check would capture graphs of its own.
+    return engine
 
 
 def follow(engines, policy, questions):

@@ -6,7 +6,7 @@ import torch
 
 from triga.config import Config
 from triga.policy import Policy
-from triga.ragged import Column, Columns, Ragged, size, take
+from triga.ragged import Column, Columns, Ragged, take
 from triga_envs import Spec
 
 _MOST_DECISIONS = 2**16
@@ -21,35 +21,40 @@ def longest_inputs(spec: Spec, policy: Policy, device: torch.device, count: int)
         output_tokens += sum(lengths.values()) - len(lengths)
         lengths = {}
     generator = torch.Generator().manual_seed(0)
-    obs = {name: _column(name, shape, count, lengths.get(name, 1), generator) for name, shape in spec.shapes.items()}
-    return _encoded(spec, policy, device, obs, output_tokens)
+
+    def column(shape: tuple[int, ...], tokens: int) -> Column:
+        return torch.zeros(count, *shape) if shape else _texts(count, tokens, generator)
+
+    obs = {name: column(shape, lengths.get(name, 1)) for name, shape in spec.shapes.items()}
+    chunks = column(spec.action_shape and (spec.chunk, *spec.action_shape), output_tokens)
+    return _encoded(policy, device, obs, chunks)
 
 
 def short_inputs(spec: Spec, policy: Policy, device: torch.device, count: int, tokens: int) -> Columns:
-    return _encoded(spec, policy, device, observations(spec, count, tokens, 0), min(tokens, policy.max_tokens))
+    """Make decisions whose texts are `tokens` long. The first two have one observation, as in a group."""
+    generator, distinct = torch.Generator().manual_seed(0), count - 1
+
+    def column(name: str, shape: tuple[int, ...]) -> Column:
+        if not shape:
+            return _texts(distinct, tokens, generator)
+        if name.endswith("image"):
+            return torch.randint(256, (distinct, *shape), generator=generator, dtype=torch.uint8)
+        # A single 1 among zeros suits nearly any observation, even one that stands for a choice.
+        return torch.eye(distinct, math.prod(shape)).view(distinct, *shape)
+
+    obs = take({name: column(name, shape) for name, shape in spec.shapes.items()}, torch.tensor([0, *range(distinct)]))
+    if not spec.action_shape:
+        return _encoded(policy, device, obs, _texts(count, min(tokens, policy.max_tokens), generator))
+    chunks = torch.full((count, spec.chunk, *spec.action_shape), 0.0 if any(spec.choices) else 0.5)
+    return _encoded(policy, device, obs, chunks)
 
 
-def observations(spec: Spec, count: int, tokens: int, seed: int) -> Columns:
-    """Make random observations. The first two are the same, as in a group. Each text is `tokens` long."""
-    generator = torch.Generator().manual_seed(seed)
-    distinct = {name: _column(name, shape, count - 1, tokens, generator) for name, shape in spec.shapes.items()}
-    return take(distinct, torch.tensor([0, *range(count - 1)]))
+def _texts(count: int, tokens: int, generator: torch.Generator) -> Ragged:
+    """They are both printable bytes and the ids of any vocabulary."""
+    return Ragged.of(torch.randint(32, 96, (count * tokens,), generator=generator), torch.full((count,), tokens))
 
 
-def _column(name: str, shape: tuple[int, ...], count: int, tokens: int, generator: torch.Generator) -> Column:
-    if not shape:  # Both printable bytes and the ids of any vocabulary.
-        return Ragged.of(torch.randint(32, 96, (count * tokens,), generator=generator), torch.full((count,), tokens))
-    if name.endswith("image"):
-        return torch.randint(256, (count, *shape), generator=generator, dtype=torch.uint8)
-    return torch.rand(count, *shape, generator=generator) - 0.5
-
-
-def _encoded(spec: Spec, policy: Policy, device: torch.device, obs: Columns, output_tokens: int) -> Columns:
-    count, generator = size(obs), torch.Generator().manual_seed(1)
-    if spec.action_shape:
-        chunks: Column = torch.zeros(count, spec.chunk, *spec.action_shape)
-    else:
-        chunks = _column("completion", (), count, output_tokens, generator)
+def _encoded(policy: Policy, device: torch.device, obs: Columns, chunks: Column) -> Columns:
     made = policy.encode(policy.to_device(obs, device), chunks.to(device)).inputs
     return policy.to_device(made, torch.device("cpu") if policy.scores_from_host else device)
 
