@@ -112,7 +112,9 @@ class HFEngine:
         return await self._run(decide)
 
     async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
-        await self._check_once(obs)
+        if not self._is_checked:
+            await self._gate.passed()  # A paused engine may be asleep.
+            await self._check_once(obs)
         return await self._requests.ask(obs, keys, temperature)
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
