@@ -10,6 +10,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from triga.device import Compute
 from triga.runtime import session
@@ -162,6 +163,10 @@ class CpuAsCuda:
             with CudaRules(self.faults, self._thread):
                 run(thread)
 
+        def recompute_under_rules(function, *args):  # A mode is off inside `backward`, which it is itself handling.
+            with CudaRules(self.faults, self._thread):
+                return function(*args)
+
         def replay(_, key, device, function):
             self._thread.is_capturing, self.replays = True, self.replays + 1
             try:
@@ -184,6 +189,7 @@ class CpuAsCuda:
         for name, member in members.items():
             monkeypatch.setattr(Compute, name, member)
         monkeypatch.setattr(threading.Thread, "run", run_under_rules)
+        monkeypatch.setattr(checkpoint, "_run_fn_with_dynamo_disabled", recompute_under_rules)
         monkeypatch.setattr(graphs.Graphs, "replay", replay)
         monkeypatch.setattr(session, "gpu_count", lambda: 1)
         monkeypatch.setattr(torch, "compile", lambda function, **options: function)

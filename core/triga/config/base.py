@@ -361,6 +361,10 @@ class Config:
         keys |= {f"policy.{key}" for key in self.policy.identity}
         return keys | {"run.seed"} if self.policy.frozen_from_seed else keys
 
+    def task_keys(self) -> set[str]:
+        """Return the keys that say where the tasks for training and evaluation come from."""
+        return {"env.id"}
+
     def smoke_limits(self) -> dict[str, int]:
         """Return the most that `smoke=true` leaves of each size."""
         return {

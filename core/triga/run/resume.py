@@ -20,7 +20,6 @@ from triga.run.inputs import Change, Inputs, NamedFile
 from triga_envs import UserError
 
 _FIXED_GROUPS = ("policy", "env", "algorithm")
-_SOURCES = ("env.id", "data.train", "data.eval")
 _UNREAD_BY_EVALUATION = ("algorithm.", "replay.", "teacher.", "optim.", "warmup.", "log.", "cluster.", "placement.")
 
 
@@ -70,7 +69,7 @@ def stored_config(folder: RunFolder, overrides: Sequence[str] = (), *, policy_on
 def _allowed_to_this_run(config: Config, folder: RunFolder) -> list[str]:
     """Return what a migration has allowed a run, and the user has not. It does not hold for other tasks or data."""
     known, settings = folder.identity(), flatten(config.as_written())
-    typed_sources = config.given.intersection(_SOURCES)
+    typed_sources = config.given & config.task_keys()
     if any(inputs.differ(known["settings"].get(key), settings[key]) for key in typed_sources):
         return []
     return [word for word in known["allowed"] if word not in config.run.allow]

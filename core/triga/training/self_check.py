@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _DECISIONS = 3
 _TOKENS = 24
-"""The length of a made-up prompt or instruction, and the most that is sampled of a completion."""
+"""The length of a made-up text input, and the most that is sampled of a completion."""
 _GRADIENT_SAMPLE = 4096
 """The most numbers that are kept of each parameter's gradient, since a second whole gradient might not fit."""
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}

@@ -91,6 +91,9 @@ class TextConfig(Config):
     def identity_keys(self) -> set[str]:
         return super().identity_keys() | {"data.train"}
 
+    def task_keys(self) -> set[str]:
+        return super().task_keys() | {"data.train", "data.eval"}
+
     def smoke_limits(self) -> dict[str, int]:
         return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8, "reward.overlong_tokens": 8}
 

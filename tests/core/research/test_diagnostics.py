@@ -112,7 +112,7 @@ def test_text_is_reported_by_file_and_by_data_source_and_can_keep_every_completi
     for name, rows in {"easy": [0, 1, 2], "hard": [3, 4, 5], "sums": [0, 2, 3, 5], "words": [1, 4]}.items():
         assert last[f"eval/{name}/return"] == pytest.approx(rewards[rows].mean()) and f"task/{name}/success" in last
     assert "success on hard, from starts that training also sees: 0.0% at step 0" in capsys.readouterr().err
-    assert "hard: held-out success" in (tmp_path / "run/report.html").read_text()
+    assert "hard: evaluated success" in (tmp_path / "run/report.html").read_text()
     assert [len(list(folder.iterdir())) for folder in sorted(tmp_path.glob("run/episodes/train/*"))] == [1, 1]
 
 

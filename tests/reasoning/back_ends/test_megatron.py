@@ -18,6 +18,7 @@ from test_sharding import EXACT, SEVEN
 from triga import UserError
 from triga.config import recipes
 from triga.training import store
+from triga.training.dither import WeightsAsRun
 
 pytestmark = pytest.mark.megatron
 
@@ -188,6 +189,26 @@ def test_bfloat16_keeps_float32_weights_in_its_checkpoints(bench, tmp_path):
     assert 0 < max(float((weights[name] - start).abs().max()) for name, start in expected["before"].items()) < 2e-6
     assert same({name: weights[name].to(tensor.dtype) for name, tensor in result["after"].items()}, result["after"])
     assert (result["logprobs"] - expected["logprobs"]).abs().mean() < 0.1
+
+
+def first_checkpoint(config, spec, folder):
+    folder.mkdir(exist_ok=True)
+    build(config, spec).save(folder)
+
+
+@pytest.mark.parametrize(("model", "layout"), [("qwen2", "PP=2"), ("qwen3_moe", "EP=2"), ("llama", "TP=2")])
+def test_every_layout_dithers_as_the_torch_trainer_does(model, layout, bench, tmp_path):
+    (spec, _), (architecture, sizes) = bench.data(model), MODELS[model]
+    published = write_model(tmp_path / "model", architecture, sizes=sizes, dtype=torch.bfloat16)
+    narrow = [f"policy.path={published}", "trainer.precision=bfloat16"]
+    first_checkpoint(bench.config(model, *narrow), spec, tmp_path / "torch")
+    config = bench.config(model, *narrow, "trainer=megatron", *LAYOUTS[layout])
+    on_ranks(2, {"": partial(first_checkpoint, config, spec, tmp_path / "megatron")}, tmp_path / "ranks")
+    ours, theirs = (stored({"folder": tmp_path / name}, "policy") for name in ("megatron", "torch"))
+    matrices = [name for name in theirs if theirs[name].dim() > 1]
+    assert all(torch.equal(ours[name], theirs[name]) for name in matrices)
+    assert not any(torch.equal(ours[name], ours[name].bfloat16().float()) for name in matrices)
+    assert same(*(dict(WeightsAsRun(tmp_path / name)) for name in ("megatron", "torch")))
 
 
 def kept_after_backward(config, spec):
