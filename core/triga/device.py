@@ -137,6 +137,8 @@ def has_graphs(device: torch.device) -> bool:
 def capture_graph(function: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
     """Record a function's kernels without running them. Each replay fills the outputs that are returned here."""
     graph = torch.cuda.CUDAGraph()
+    # A parameter's node in autograd keeps the stream of an earlier pass for as long as anything refers to that pass.
+    torch.autograd.graph.set_override_stale_capture_stream(True)
     # The outer context restores the stream, which a failed capture does not. Other threads may use the GPU meanwhile.
     with (
         WHOLE_GPU,

@@ -15,6 +15,7 @@ from gpu import checkpoints, ours_text, ours_vla, shapes, workload
 from gpu.job import Job
 
 from triga.training import self_check
+from triga.training.memory.fit import MemoryFit
 from triga_embodied.vla.pi0.model import Pi0
 from triga_embodied.vla.smolvla import sizes as smolvla_sizes
 from triga_embodied.vla.smolvla.smolvlm import SmolVLM
@@ -148,7 +149,8 @@ def count(gpu, name, overrides=()):
     checkpoints._write_weights = write_hollow_weights
     load = loading.load
     loading.load = lambda config, dtype, meta_init: load(config, dtype, meta_init=True)
-    self_check._judge = lambda *args, **kwargs: None  # There are no numbers to compare.
+    self_check.acting = self_check.training = lambda *args, **kwargs: True  # There are no numbers to compare.
+    MemoryFit.graph_bytes = math.inf  # Nor is memory counted.
     model = MODELS[name]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as scratch:
         model.write(Job(folder, scratch, False, [], {}))

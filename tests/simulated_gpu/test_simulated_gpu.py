@@ -12,6 +12,7 @@ pytestmark = pytest.mark.simulated_gpu
 ON_EVERY_CARD = ("qwen2", "moonlight", "pi0")
 """Their kernels are those that depend on the card: FlexAttention's, the experts', and a VLA's attention and norms."""
 MODELS = {"H100": ("openvla", "oft", "smolvla", "pi05", *ON_EVERY_CARD), "A100": ON_EVERY_CARD, "L40S": ON_EVERY_CARD}
+REPLAYED = ("replayed decisions", "replayed log-probs", "replayed gradient")
 
 
 def simulate(*arguments):
@@ -22,7 +23,7 @@ def simulate(*arguments):
 
 
 @pytest.mark.parametrize(("card", "model"), [(card, model) for card, models in MODELS.items() for model in models])
-def test_a_full_size_model_acts_by_replays_and_trains_with_kernels_that_fit_the_card(card, model):
+def test_a_full_size_model_acts_and_trains_by_replays_with_kernels_that_fit_the_card(card, model):
     rows = simulate(card, "count", model)
     assert rows.pop("cubins") > 20
     assert rows
@@ -31,14 +32,16 @@ def test_a_full_size_model_acts_by_replays_and_trains_with_kernels_that_fit_the_
             assert counts["launches"] < 100 < 1000 < counts["kernels"], title
         elif "decoding" in title:
             assert counts["launches"] < counts["kernels"] / 4, title
+        elif model == "moonlight":  # It has only two layers, and before Hopper its experts cannot be captured.
+            assert (counts["launches"] < counts["kernels"]) == (card == "H100"), title
         else:
-            assert counts["launches"] > 100, title
+            assert counts["launches"] < counts["kernels"] / 4, title
 
 
 @pytest.mark.parametrize(("model", "precision", "limit"), [("qwen2", "float16", 2e-2), ("deepseek", "float32", 1e-4)])
 def test_the_generated_kernels_give_the_plain_paths_numbers(model, precision, limit):
     gaps = simulate("H100", "numbers", model, precision)
-    assert gaps.keys() == {"compiled decisions", "replayed decisions", "log-probs", "gradient"}
+    assert gaps.keys() == {"compiled decisions", "log-probs", "gradient", *REPLAYED}
     assert 0 < max(gaps.values()) < limit
 
 

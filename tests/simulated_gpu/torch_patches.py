@@ -12,6 +12,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _foreach_utils
 from triton.backends.compiler import GPUTarget
 
 
@@ -32,6 +33,7 @@ def _patch_tensors():
     FakeTensor.data_ptr = lambda tensor: tensor.storage_offset() * tensor.itemsize
     FakeTensor.tolist = lambda tensor: tensor.cpu().tolist()
     FakeTensor.__deepcopy__ = lambda tensor, memo: _in_place_of(tensor, tensor.detach().clone())
+    _foreach_utils._foreach_supported_types.append(FakeTensor)  # or else clipping takes each gradient by itself
     torch.nn.Module._apply = _replace_tensors
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
+import cpu_graphs
 from triga.device import Compute
 from triga.runtime import session
 from triga.tuning import graphs
@@ -154,7 +155,7 @@ class CpuAsCuda:
     """Inside it, Triga finds one GPU. Nothing is compiled, and what would be a graph's replay is run and watched."""
 
     def __init__(self, monkeypatch):
-        self.faults, self.replays = Counter(), 0
+        self.faults, self.replays, self.training_captures = Counter(), 0, 0
         self._thread = threading.local()
         self._rules = CudaRules(self.faults, self._thread)
         run = threading.Thread.run
@@ -167,12 +168,20 @@ class CpuAsCuda:
             with CudaRules(self.faults, self._thread):
                 return function(*args)
 
-        def replay(_, key, device, function):
-            self._thread.is_capturing, self.replays = True, self.replays + 1
+        def watched(function):
+            self._thread.is_capturing = True
             try:
                 return function()
             finally:
                 self._thread.is_capturing = False
+
+        def replay(_, key, device, function):
+            self.replays += 1
+            return watched(function)
+
+        def capture_training_pass(function, pool):
+            self.training_captures += 1
+            return cpu_graphs.capture(lambda: watched(function))
 
         def detect(precision, *, gpu):
             return Compute(CUDA if gpu else CPU, getattr(torch, "bfloat16" if precision == "auto" else precision))
@@ -191,6 +200,7 @@ class CpuAsCuda:
         monkeypatch.setattr(threading.Thread, "run", run_under_rules)
         monkeypatch.setattr(checkpoint, "_run_fn_with_dynamo_disabled", recompute_under_rules)
         monkeypatch.setattr(graphs.Graphs, "replay", replay)
+        monkeypatch.setattr(graphs, "capture_graph", capture_training_pass)
         monkeypatch.setattr(session, "gpu_count", lambda: 1)
         monkeypatch.setattr(torch, "compile", lambda function, **options: function)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))

@@ -35,7 +35,7 @@ class Graph(TorchDispatchMode):
     def replay(self):
         assert all(tensor.data_ptr() == address for tensor, address in self.addresses), "a tensor has moved"
         self.replays += 1
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), torch._C.DisableTorchFunction():
             for operator, args, kwargs, result in self.steps:
                 if not operator.is_view:
                     for old, new in zip(tensors_in(result), tensors_in(operator(*args, **kwargs)), strict=True):
@@ -45,21 +45,27 @@ class Graph(TorchDispatchMode):
         return None
 
 
+def capture(function):
+    graph = Graph()
+    try:
+        with graph:
+            outputs = function()
+    finally:  # A real capture runs nothing.
+        with torch.no_grad():
+            for tensor, before in reversed(graph.overwritten):
+                tensor.copy_(before)
+    return graph, outputs
+
+
 def imitate(monkeypatch):
     """Returns the list to which each captured graph is added."""
     captured = []
 
-    def capture(function, pool):
-        graph = Graph()
-        try:
-            with graph:
-                outputs = function()
-        finally:  # A real capture runs nothing.
-            for tensor, before in reversed(graph.overwritten):
-                tensor.copy_(before)
+    def capture_and_keep(function, pool):
+        graph, outputs = capture(function)
         captured.append(graph)
         return graph, outputs
 
     monkeypatch.setattr(graphs, "has_graphs", lambda device: True)
-    monkeypatch.setattr(graphs, "capture_graph", capture)
+    monkeypatch.setattr(graphs, "capture_graph", capture_and_keep)
     return captured

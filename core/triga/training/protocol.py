@@ -38,7 +38,7 @@ class Trainer(Protocol):
     def memory_dry_run(self, spec: Spec, reserved_bytes: float = 0, *, uses_spare: bool = True) -> MemoryFit:
         """Choose the largest micro-batch, leaving `reserved_bytes` of a GPU free, and try it. No weight changes.
 
-        If it `uses_spare` memory, it keeps the frozen layers' outputs there.
+        If it `uses_spare` memory, it keeps CUDA graphs and the frozen layers' outputs there.
         """
         ...
 

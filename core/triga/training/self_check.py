@@ -24,6 +24,8 @@ from triga.run import files
 from triga.training import ranks, sharding
 from triga.training.memory import dummy_inputs
 from triga.tuning.compiler import Compiler
+from triga.tuning.graphs import can_capture
+from triga.tuning.training_graphs import TrainingGraphs
 from triga_envs import RunError, Spec, UserError
 from triga_envs.machine import cache_folder
 
@@ -38,6 +40,13 @@ _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 Gaps = dict[str, float]
 """The mean distance of log-probs from the plain path's, in nats, and the relative distance of anything else."""
+Backward = Callable[[Columns, TrainingGraphs | None], Tensor]
+"""Scores some inputs, with these graphs if any, adds a gradient, and returns the log-probs."""
+
+
+class _Scored(NamedTuple):
+    logprobs: Tensor
+    gradient: Tensor
 
 
 class Verdict(NamedTuple):
@@ -82,7 +91,7 @@ def acting(policy: Policy, obs: Columns, compute: Compute) -> None:
     calls = {"compiled decisions": [first, first, last], "replayed decisions": [last, last, first]}
 
     def gap(rows: list[int], seed: int) -> float:
-        chosen = {name: column[torch.tensor(rows, device=_device_of(column))] for name, column in obs.items()}
+        chosen = _rows(obs, rows)
         if seed:  # All may be of one group, and a replay must be seen to read its own frames.
             chosen |= {name: column.flip(1) for name, column in chosen.items() if name.endswith("image")}
         keys = seeds.key(seed, torch.arange(len(rows))).to(compute.device)
@@ -99,41 +108,60 @@ def acting(policy: Policy, obs: Columns, compute: Compute) -> None:
     _judge("engine", policy, compute, measure, any_rank=bool)
 
 
-def training(policy: Policy, spec: Spec, compute: Compute, backward: Callable[[Columns], Tensor]) -> None:
-    """Check log-probs and their gradient. `backward` scores some inputs, adds a gradient, and returns the log-probs.
+def training(policy: Policy, spec: Spec, compute: Compute, backward: Backward, *, tries_graphs: bool) -> bool:
+    """Check log-probs and their gradient, and return whether CUDA graphs were seen to give them too.
 
     Every rank must call it.
     """
 
-    def scored(inputs: Columns) -> tuple[Tensor, Tensor]:
-        logprobs = backward(inputs).detach()
+    def scored(inputs: Columns, graphs: TrainingGraphs | None = None) -> _Scored:
+        logprobs = backward(inputs, graphs).detach()
         trained = (weight for weight in policy.parameters() if weight.requires_grad)
         samples = [_gradient_sample(weight).to(logprobs.device) for weight in trained]
         policy.zero_grad()
-        return logprobs, torch.cat(samples)
+        return _Scored(logprobs, torch.cat(samples))
 
     def measure() -> Gaps:
         with compute.autocast(), torch.no_grad():
             inputs = dummy_inputs.short_inputs(spec, policy, compute.device, _DECISIONS, _TOKENS)
         with _plain(policy):
-            expected_logprobs, expected_gradient = scored(inputs)
-        logprobs, gradient = scored(inputs)
-        squares = [(gradient - expected_gradient).square().sum(), expected_gradient.square().sum()]
-        error, length = ranks.all_reduce_sum(torch.stack(squares).cpu()).sqrt().tolist()
-        if ranks.all_reduce_max(not (math.isfinite(length) and expected_logprobs.isfinite().all())):
-            raise _Inconclusive
-        return {"log-probs": _logprob_gap(logprobs, expected_logprobs), "gradient": error / max(length, 1e-20)}
+            expected = scored(inputs)
+        may_capture = tries_graphs and can_capture(policy.compiler, compute.device)
+        graphs = TrainingGraphs(policy.parameters(), compute, math.inf) if may_capture else None
+        gaps = _training_gaps(scored(inputs, graphs), expected)
+        if graphs and graphs.is_used and policy.compiler.enabled:
+            scored(_in_reverse(inputs), graphs)  # The capture has other inputs, so a replay must read its own.
+            replayed = _training_gaps(scored(inputs, graphs), expected)
+            gaps |= {f"replayed {name}": gap for name, gap in replayed.items() if graphs.replays == 2}
+        return gaps
 
-    _judge("trainer", policy, compute, measure, any_rank=lambda flag: bool(ranks.all_reduce_max(flag)))
+    gaps = _judge("trainer", policy, compute, measure, any_rank=lambda flag: bool(ranks.all_reduce_max(flag)))
+    return tries_graphs and policy.compiler.captures and "replayed gradient" in gaps
+
+
+def _training_gaps(scored: _Scored, expected: _Scored) -> Gaps:
+    squares = [(scored.gradient - expected.gradient).square().sum(), expected.gradient.square().sum()]
+    error, length = ranks.all_reduce_sum(torch.stack(squares).cpu()).sqrt().tolist()
+    if ranks.all_reduce_max(not (math.isfinite(length) and expected.logprobs.isfinite().all())):
+        raise _Inconclusive
+    return {"log-probs": _logprob_gap(scored.logprobs, expected.logprobs), "gradient": error / max(length, 1e-20)}
+
+
+def _in_reverse(inputs: Columns) -> Columns:
+    return _rows(inputs, list(reversed(range(size(inputs)))))
+
+
+def _rows(columns: Columns, rows: list[int]) -> Columns:
+    return {name: column[torch.tensor(rows, device=_device_of(column))] for name, column in columns.items()}
 
 
 def _judge(
     role: str, policy: Policy, compute: Compute, measure: Callable[[], Gaps], any_rank: Callable[[bool], bool]
-) -> None:
-    """Measure, unless the gaps are remembered. If one is too large, leave the compiled path."""
+) -> Gaps:
+    """Return the gaps, as they are remembered or else measured. If one is too large, leave the compiled path."""
     compiler = policy.compiler
     if any_rank(not compiler.enabled):
-        return
+        return {}
     # A small policy is quick to check, and its weights' shapes say little of its code.
     file = _verdict_file(role, policy, compute) if policy.autocast_weights() else None
     gaps, could_capture = _remembered(file), compiler.captures
@@ -141,7 +169,7 @@ def _judge(
         try:
             gaps = measure()
         except _Inconclusive:
-            return
+            return {}
         if any_rank(not compiler.enabled):  # Compiling has failed, and has said so.
             gaps = {}
         elif file and compiler.captures == could_capture:
@@ -157,6 +185,7 @@ def _judge(
             f"the compiled {role} disagrees with the plain one ({'; '.join(verdict.faults)}), so the run takes the "
             "plain path, more slowly. `triga doctor --benchmark` checks again, and gives a report."
         )
+    return verdict.gaps
 
 
 def _remembered(file: Path | None) -> Gaps | None:

@@ -22,12 +22,14 @@ from triga.training.base_trainer import BaseTrainer, CurrentStep, Microbatches, 
 from triga.training.dither import Dither
 from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.loss_scale import LossScale
+from triga.training.memory.fit import MemoryFit
 from triga.training.memory.frozen_cache import FrozenCache
 from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.training.optimizer import Optimizer, lr_scale
 from triga.training.protocol import StepResult
 from triga.training.reference import Reference
 from triga.tuning.blocks import recompute_first
+from triga.tuning.training_graphs import TrainingGraphs
 from triga.weights import Bucket, assign, buckets
 from triga_envs import RunError, Spec
 
@@ -64,6 +66,8 @@ class TorchTrainer(BaseTrainer):
         self._saves_reference = bool(self._reference_tensors and config.warmup.episodes)
         self._offloader = CpuOffloader(compute)
         self._loss_scale = LossScale() if compute.dtype == torch.float16 else None
+        self._replays_rightly = False
+        self._graphs: TrainingGraphs | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         if config.trainer.gradient_checkpointing:
             self._recompute(len(policy.blocks()))
@@ -78,8 +82,16 @@ class TorchTrainer(BaseTrainer):
             self._dither.spread(name, sharding.local(weight), first_index)
         self._dither.agree(weights)
 
+    def memory_dry_run(self, spec: Spec, reserved_bytes: float = 0, *, uses_spare: bool = True) -> MemoryFit:
+        self._graphs = None
+        fit = super().memory_dry_run(spec, reserved_bytes, uses_spare=uses_spare)
+        if self._replays_rightly and fit.graph_bytes:
+            self._graphs = TrainingGraphs(self.policy.parameters(), self.compute, fit.graph_bytes)
+            self._fit = fit._replace(spare_bytes=fit.spare_bytes - fit.graph_bytes)
+        return fit
+
     def _check_compiled_path(self, spec: Spec) -> None:
-        def backward(inputs: Columns) -> Tensor:
+        def backward(inputs: Columns, graphs: TrainingGraphs | None) -> Tensor:
             logprobs = []
 
             def loss(index: int, scores: Columns) -> Tensor:
@@ -87,11 +99,13 @@ class TorchTrainer(BaseTrainer):
                 every = torch.cat([column.values for column in scores.values()])
                 return (every * torch.linspace(-1, 2, len(every), device=every.device)).sum() / (self._scale() or 1)
 
-            self._run(Microbatches(1, lambda index: inputs, loss, entropy=self._scoring.entropy))
+            self._run_microbatch(self.policy, Microbatches(1, lambda _: inputs, loss, entropy=entropy), 0, graphs)
             return logprobs[0]
 
+        entropy = self._scoring.entropy
+        is_whole = not sharding.is_needed(self._settings)  # FSDP gathers each layer's weights into new memory.
         self._recompute(len(self._layers()) if self._settings.may_recompute else 0)
-        self_check.training(self.policy, spec, self.compute, backward)
+        self._replays_rightly = self_check.training(self.policy, spec, self.compute, backward, tries_graphs=is_whole)
 
     @catch_oom()
     def warm_up(self, demonstrations: Batch) -> StepResult:
@@ -140,6 +154,8 @@ class TorchTrainer(BaseTrainer):
         self.compute.release()
 
     def sleep(self) -> None:
+        if self._graphs:
+            self._graphs.clear()
         changing, frozen = changing_and_frozen(*self._modules)
         changing += [*self._optimizer.state().values(), *self.algorithm.state().values()]
         self._offloader.offload(map(sharding.local, changing), map(sharding.local, frozen))
@@ -233,15 +249,23 @@ class TorchTrainer(BaseTrainer):
 
     def _run(self, microbatches: Microbatches, *, reference: bool = False) -> None:
         with self._reference.policy() if reference and self._reference else nullcontext(self.policy) as policy:
+            # A graph would not notice that the reference has its adapters switched off.
+            graphs = self._graphs if self.policy.compiler.enabled and not reference else None
             for index in range(microbatches.count):
-                inputs = microbatches.inputs(index)
-                with self.compute.autocast():
-                    scores = policy(inputs, microbatches.temperature, microbatches.entropy)
-                loss = microbatches.loss_fn(index, scores)
-                if torch.is_grad_enabled():
-                    (loss * self._loss_scale.value if self._loss_scale else loss).backward()
+                self._run_microbatch(policy, microbatches, index, graphs)
             if not torch.is_grad_enabled():
                 sharding.reshard(policy)
+
+    def _run_microbatch(
+        self, policy: Policy, microbatches: Microbatches, index: int, graphs: TrainingGraphs | None
+    ) -> None:
+        with graphs.offered() if graphs else nullcontext():
+            inputs = microbatches.inputs(index)
+            with self.compute.autocast():
+                scores = policy(inputs, microbatches.temperature, microbatches.entropy)
+        loss = microbatches.loss_fn(index, scores)
+        if torch.is_grad_enabled():
+            (loss * self._loss_scale.value if self._loss_scale else loss).backward()
 
     def _apply(self, scale: float, *, critic_only: bool) -> Tensor:
         return self._optimizer.step(scale, critic_only=critic_only, loss_scale=self._scale())

@@ -32,7 +32,9 @@ class BlockForward:
         def call(forward: Function) -> Any:
             if not (self.recomputed and torch.is_grad_enabled()):
                 return forward(*args, **kwargs)
-            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, early_stop=self.early_stop)
+            # Randomness is keyed, so torch's own generator need not be read, which a CUDA graph would forbid.
+            options = {"use_reentrant": False, "preserve_rng_state": False, "early_stop": self.early_stop}
+            return checkpoint(partial(forward, **kwargs), *args, **options)
 
         return self.compiler.run(self._plain, call)
 

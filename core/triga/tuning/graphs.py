@@ -47,7 +47,7 @@ class Graphs:
             graph, outputs = self._captured[key]
             graph.replay()
             return outputs
-        if not (has_graphs(device) and self._compiler.captures):
+        if not can_capture(self._compiler, device):
             return function()
         with no_autocast_cache():
             outputs = function()
@@ -56,26 +56,52 @@ class Graphs:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Return `function(*arguments)`, by a graph for each set of shapes and of arguments that are not tensors."""
-        leaves, structure = tree_flatten(arguments)
-        described = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-        key = (function, structure, described)
-        if key not in self._inputs:
-            self._inputs[key] = tree_map_only(Tensor, lambda tensor: tensor.new_empty(tensor.shape), arguments)
+        key = signature(function, arguments)
+        if key in self._inputs:
+            copy_into(self._inputs[key], arguments)
+        else:
+            self._inputs[key] = copy_of(arguments)
         fixed = self._inputs[key]
-        for target, leaf in zip(tree_leaves(fixed), leaves, strict=True):
-            if isinstance(leaf, Tensor):
-                target.copy_(leaf)
-        device = next(leaf.device for leaf in leaves if isinstance(leaf, Tensor))
+        device = next(leaf.device for leaf in tree_leaves(fixed) if isinstance(leaf, Tensor))
         outputs = self.replay(key, device, lambda: function(*fixed))
         return tree_map_only(Tensor, Tensor.clone, outputs)
 
     def _capture(self, key: Hashable, function: Callable[[], Any]) -> None:
         pool = next((graph.pool() for graph, _ in self._captured.values()), None)
         try:
-            self._captured[key] = capture_graph(function, pool)
+            self._captured[key] = capture(function, pool)
         except RuntimeError as error:
             self._compiler.captures = False
-            cause = "there is no memory for it" if is_out_of_memory(error) else first_line(error)[:200]
-            log.warning(f"a CUDA graph could not be captured, so the run goes on without, more slowly ({cause}).")
-        else:
-            perf.count_capture()
+            warn_of_failed_capture(error)
+
+
+def can_capture(compiler: Compiler, device: torch.device) -> bool:
+    return has_graphs(device) and compiler.captures
+
+
+def capture(function: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+    captured = capture_graph(function, pool)
+    perf.count_capture()
+    return captured
+
+
+def warn_of_failed_capture(error: RuntimeError) -> None:
+    cause = "there is no memory for it" if is_out_of_memory(error) else first_line(error)[:200]
+    log.warning(f"a CUDA graph could not be captured, so the run goes on without, more slowly ({cause}).")
+
+
+def signature(function: Callable[..., Any], arguments: Any) -> Hashable:
+    """Return what two calls must have in common for one graph to serve both."""
+    leaves, structure = tree_flatten(arguments)
+    described = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    return function, structure, described
+
+
+def copy_of(arguments: T) -> T:
+    return tree_map_only(Tensor, lambda tensor: tensor.new_empty(tensor.shape).copy_(tensor), arguments)
+
+
+def copy_into(fixed: Any, arguments: Any) -> None:
+    for target, leaf in zip(tree_leaves(fixed), tree_leaves(arguments), strict=True):
+        if isinstance(leaf, Tensor):
+            target.copy_(leaf)

@@ -18,6 +18,7 @@ from triga.tuning.blocks import compile_blocks
 from triga.tuning.compiler import Compiler
 from triga.tuning.graphs import Graphs
 from triga.tuning.padding import ACTING_SIZES, TRAINING_SIZES, bucket_size, padded_rows
+from triga.tuning.training_graphs import replayable
 from triga.weights import check_fit
 from triga_embodied.misfits import warn_of_fresh_layers
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE, Checkpoint
@@ -132,6 +133,10 @@ class VLA(Policy, Generic[Inputs]):
         decide = self._decide_in_one_graph if self.compiler.enabled else self._decide_on_columns
         return decide(inputs, keys, temperature)
 
+    def pad_columns(self, inputs: Columns) -> Columns:
+        """Pad the ragged columns, since a CUDA graph takes only dense tensors on the device."""
+        return inputs | {"prompt": self.pad_prompts(inputs["prompt"], inputs["frames"].device)}
+
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
         assert isinstance(chunks, Tensor)
         labels = self.imitation_columns(self.robot.targets(chunks, obs, self.horizon))
@@ -144,8 +149,8 @@ class VLA(Policy, Generic[Inputs]):
 
     def score(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         count = len(inputs["frames"])
-        padded = self.inputs_type(**self._with_filler_rows(inputs, TRAINING_SIZES))
-        scored = self.log_probs(padded, temperature, entropy)
+        dense = self.pad_columns(self._with_filler_rows(inputs, TRAINING_SIZES))
+        scored = replayable(self._log_probs_of_columns, dense, temperature, entropy)
         tokens = self._executed({name: column[:count] for name, column in scored.items()})
         return {name: Ragged.of(column, self._lengths(inputs["frames"])) for name, column in tokens.items()}
 
@@ -161,8 +166,9 @@ class VLA(Policy, Generic[Inputs]):
 
     def frozen_features(self, inputs: Columns) -> Columns:
         count = len(inputs["frames"])
-        outputs = self.run_frozen_modules(self.inputs_type(**self._with_filler_rows(inputs, TRAINING_SIZES)))
-        return {name: _first_rows(column, count) for name, column in outputs.items()}
+        dense = self.pad_columns(self._with_filler_rows(inputs, TRAINING_SIZES))
+        outputs = replayable(self._run_frozen_on_columns, dense)
+        return {name: column[:count] for name, column in outputs.items()}
 
     def model_flops(self, inputs: Columns) -> ModelFlops:
         """Count the arithmetic of scoring these decisions.
@@ -246,6 +252,12 @@ class VLA(Policy, Generic[Inputs]):
             if adapted and isinstance(module, Linear) and module not in frozen:
                 module.add_adapter(rank, alpha or rank)
 
+    def _log_probs_of_columns(self, inputs: Columns, temperature: float, entropy: bool) -> Columns:
+        return self.log_probs(self.inputs_type(**inputs), temperature, entropy)
+
+    def _run_frozen_on_columns(self, inputs: Columns) -> Columns:
+        return self.run_frozen_modules(self.inputs_type(**inputs))
+
     def _decide_on_columns(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
         return self.decide(self.inputs_type(**inputs), keys, temperature)
 
@@ -253,8 +265,7 @@ class VLA(Policy, Generic[Inputs]):
         self, inputs: Columns, keys: Tensor, temperature: float
     ) -> tuple[Tensor, Columns, Columns]:
         """Give `decide` dense tensors of a few shapes, so that all its tokens or denoising steps are one CUDA graph."""
-        dense = self._with_filler_rows(inputs | {"keys": keys}, ACTING_SIZES)
-        dense["prompt"] = self.pad_prompts(dense["prompt"], keys.device)
+        dense = self.pad_columns(self._with_filler_rows(inputs | {"keys": keys}, ACTING_SIZES))
         padded_keys = dense.pop("keys")
         outputs = self._graphs.call(self._decide_on_columns, dense, padded_keys, temperature)
         return tree_map_only(Tensor, lambda column: column[: len(keys)], outputs)
@@ -278,12 +289,6 @@ class VLA(Policy, Generic[Inputs]):
         """Keep the tokens of the actions that run and of the dimensions that the robot has, end to end."""
         chunk, dims = self.robot.chunk, self.robot.action_dims
         return {name: column[:, :chunk, :dims].expand(-1, chunk, dims).flatten() for name, column in tokens.items()}
-
-
-def _first_rows(column: Column, count: int) -> Column:
-    if isinstance(column, Ragged):
-        return Ragged(column.values[: int(column.offsets[count])], column.offsets[: count + 1])
-    return column[:count]
 
 
 def root(name: str) -> str:

@@ -15,7 +15,7 @@ class VLAInputs:
     frames: Tensor
     """[decisions, cameras, height, width, 3] bytes, as `Robot.frames` gives them."""
     prompt: Ragged | Padded
-    """The prompt's token ids. They are padded only on their way into a CUDA graph."""
+    """The prompt's token ids. They are padded on their way into the network."""
     state: Tensor | None = None
     """[decisions, dimensions]: the robot's normalised state, for a network that reads it as a token."""
     image_features: Tensor | None = None

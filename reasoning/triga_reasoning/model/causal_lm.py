@@ -16,6 +16,7 @@ from triga.policy import Batcher, Decisions, ModelFlops, Policy, SharedPrefixes,
 from triga.ragged import Column, Columns, Ragged, move
 from triga.truncation import Truncation
 from triga.tuning.compiler import Compiler, uncompiled
+from triga.tuning.training_graphs import replayable
 from triga_reasoning.config.text import LOGITS, CausalLMConfig
 from triga_reasoning.model import attention, flops, images, loading, turns
 from triga_reasoning.model.decoding import CachedDecoder, Decoder
@@ -72,6 +73,7 @@ class CausalLM(Policy):
         )
         self._accepts = set(inspect.signature(self.model.forward).parameters)
         self._dtype = dtype
+        self._has_experts = any(weight.dim() == 3 for weight in self.parameters())
         self._fixed_decoder = FixedCacheDecoder(self, dtype) if self.shares_groups else None
         if self.shares_groups and dtype != torch.float32:  # transformers' own would not round float32 weights.
             self._use_own_experts()
@@ -87,7 +89,7 @@ class CausalLM(Policy):
             self._use_own_experts()
 
     def _use_own_experts(self) -> None:
-        if any(weight.dim() == 3 for weight in self.parameters()):
+        if self._has_experts:
             self.model.config._experts_implementation = experts.NAME
 
     def free_graphs(self) -> None:
@@ -151,7 +153,10 @@ class CausalLM(Policy):
         row = pack_trees(sequences.prompts, sequences.completions, device)
         ids, positions = upload(torch.stack([row.ids, row.positions]), device)
         mask = TreeMask.of(row, device, self._dtype, compiled=self.compiler.enabled)
-        states = self.run_layers(ids[None], positions[None], [mask] * len(body.layers))[0]
+        if self._has_experts and not experts.groups_on_device(device, self._dtype):
+            states = self._run_tree(ids, positions, mask)
+        else:
+            states = replayable(self._run_tree, ids, positions, mask)
         predictors = row.predictors[sequences.own_tokens]
         if self.compiler.enabled:
             states = states[upload(predictors, device)]
@@ -160,6 +165,9 @@ class CausalLM(Policy):
         states = body.norm(states[upload(prefixes, device)])
         log_probs = partial(_log_probs, self.model.lm_head, temperature, entropy)
         return self._columns(log_probs, states, self._values(states), prefix_of_token, token_ids)
+
+    def _run_tree(self, ids: Tensor, positions: Tensor, mask: TreeMask) -> Tensor:
+        return self.run_layers(ids[None], positions[None], [mask] * len(self.model.model.layers))[0]
 
     def _score_rows(
         self,

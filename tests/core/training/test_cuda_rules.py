@@ -16,6 +16,7 @@ def faults_of(folder, monkeypatch, recipe, *settings, captures=True):
         train(folder / "run", recipe, *ON_ONE_GPU, "run.save_every=1", *settings)
     assert not same(weights(folder / "run", 1), weights(folder / "run", 2))
     assert bool(gpu.replays) == captures
+    assert bool(gpu.training_captures) == (captures and "trainer.precision=float32" not in settings)  # experts wait
     return list(gpu.faults)
 
 

@@ -1,5 +1,6 @@
 """Inputs that are made up before there is any data: the largest that a run can meet, and a few short ones."""
 
+import logging
 import math
 
 import torch
@@ -55,7 +56,11 @@ def _texts(count: int, tokens: int, generator: torch.Generator) -> Ragged:
 
 
 def _encoded(policy: Policy, device: torch.device, obs: Columns, chunks: Column) -> Columns:
-    made = policy.encode(policy.to_device(obs, device), chunks.to(device)).inputs
+    logging.disable(logging.WARNING)  # A made-up text may be too long, which is nothing for the user to mend.
+    try:
+        made = policy.encode(policy.to_device(obs, device), chunks.to(device)).inputs
+    finally:
+        logging.disable(logging.NOTSET)
     return policy.to_device(made, torch.device("cpu") if policy.scores_from_host else device)
 
 

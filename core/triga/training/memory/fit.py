@@ -14,6 +14,7 @@ Measure = Callable[[int, int], float]
 """From a micro-batch's decisions and the number of recomputed layers, to the share of the free memory that it takes."""
 
 _WORTHWHILE_GROWTH = 1.05
+_GRAPH_OVERHEAD_BYTES = 5e8
 
 
 class MemoryFit(NamedTuple):
@@ -22,7 +23,18 @@ class MemoryFit(NamedTuple):
     measured: bool = False
     """Whether trial passes on a GPU chose any of it."""
     spare_bytes: float = 0
-    """The device memory that is left for the frozen layers' outputs."""
+    """The device memory that is left, for CUDA graphs and for the frozen layers' outputs."""
+    microbatch_bytes: float = 0
+    """The device memory that the largest micro-batch takes, apart from gradients."""
+
+    @property
+    def graph_bytes(self) -> float:
+        """The spare memory that a trainer's CUDA graphs may keep. They hold a micro-batch's activations for good.
+
+        There is none if a micro-batch fills the GPU, and then its kernels take far longer than their launches.
+        """
+        wanted = 2 * self.microbatch_bytes + _GRAPH_OVERHEAD_BYTES
+        return min(self.spare_bytes, wanted) if self.spare_bytes > self.microbatch_bytes else 0
 
 
 def choose(

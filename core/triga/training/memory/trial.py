@@ -73,7 +73,8 @@ class MemoryTrial:
         used = share_of_room(self._decisions_in(fit.microbatch_tokens), fit.recomputed_layers)
         compute.release()
         measured = None in (config.microbatch_tokens, config.gradient_checkpointing) and layers > 0
-        return fit._replace(measured=measured, spare_bytes=max(0.0, 1 - used) * room)
+        spare_bytes, microbatch_bytes = max(0.0, 1 - used) * room, max(0.0, used - fixed) * room
+        return fit._replace(measured=measured, spare_bytes=spare_bytes, microbatch_bytes=microbatch_bytes)
 
     def _decisions_in(self, tokens: int) -> int:
         return min(self.most_decisions, max(1, tokens // self.cost))

@@ -33,7 +33,7 @@ class FlowInputs(VLAInputs):
     """[decisions]: the index of the denoising step at which the `chain` begins."""
     actions: Tensor | None = None
     """[decisions, horizon, 32]: a demonstration's normalised actions."""
-    prefix_cache: Ragged | None = None
+    prefix_cache: prompts.Padded | None = None
     """Rows of [tokens, layers, 2, kv heads, head size]: a frozen prefix's keys and values, if they are cached."""
     prefix_mean: Tensor | None = None
     """[decisions, width]: that prefix's mean hidden state, for a critic that reads it."""
@@ -91,23 +91,33 @@ class FlowPolicy(VLA[FlowInputs]):
     def pad_prompts(self, prompt: Ragged | prompts.Padded, device: torch.device) -> prompts.Padded:
         return prompts.pad(prompt, device, multiple=self.prompt_multiple)
 
+    def pad_columns(self, inputs: Columns) -> Columns:
+        dense = super().pad_columns(inputs)
+        if (cache := inputs.get("prefix_cache")) is not None:
+            dense["prefix_cache"] = prompts.pad(cache, inputs["frames"].device, multiple=self.prompt_multiple)
+        return dense
+
     def imitation_columns(self, targets: Tensor) -> Columns:
         return {"actions": pad_dimensions(targets)}
 
     def run_frozen_modules(self, inputs: FlowInputs) -> Columns:
         if self.settings.freeze == "vision":
             return {"image_features": self.encode_images(inputs.frames)}
-        assert isinstance(inputs.prompt, Ragged)
         context, prefix_mean = self.run_prefix(inputs)
         layers = torch.stack(list(context.layers), 2)
-        # The valid tokens are worked out again on the host, where finding them does not wait for the device.
-        prompt_lengths = inputs.prompt.lengths.cpu()[:, None]
+        return {"prefix_cache": layers} | ({} if prefix_mean is None else {"prefix_mean": prefix_mean})
+
+    def frozen_features(self, inputs: Columns) -> Columns:
+        """Keep only the prefix's valid tokens. They are worked out again on the host, where that does not wait."""
+        features = super().frozen_features(inputs)
+        if (layers := features.get("prefix_cache")) is None:
+            return features
+        prompt_lengths = inputs["prompt"].lengths.cpu()[:, None]
         text_start = self.prompt_start()
         places = torch.arange(layers.shape[1])
         valid = (places < self.image_tokens) | ((places >= text_start) & (places < text_start + prompt_lengths))
         rows, tokens = upload(valid.nonzero().T, layers.device)
-        cache = Ragged.of(layers[rows, tokens], valid.sum(1))
-        return {"prefix_cache": cache} | ({} if prefix_mean is None else {"prefix_mean": prefix_mean})
+        return features | {"prefix_cache": Ragged.of(layers[rows, tokens], valid.sum(1))}
 
     def draw_noise(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Return [decisions, count, horizon, 32] normal draws, and a uniform one for each decision."""
@@ -168,7 +178,7 @@ class FlowPolicy(VLA[FlowInputs]):
         if inputs.prefix_cache is None:
             prefix, prefix_mean = self.run_prefix(inputs)
         else:
-            cache, valid = prompts.pad(inputs.prefix_cache, inputs.frames.device, multiple=self.prompt_multiple)
+            cache, valid = inputs.prefix_cache
             prefix, prefix_mean = KVCache(valid, cache.unbind(2)), inputs.prefix_mean
         return self.extend_prefix(prefix, inputs), prefix_mean
 

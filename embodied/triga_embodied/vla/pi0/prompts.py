@@ -41,7 +41,7 @@ class GemmaPrompts:
             ids = tokenizer.encode(text, add_bos=True) + tokenizer.encode("\n")
         else:
             ids = tokenizer.encode(instruction.removesuffix("\n") + "\n", add_bos=True)
-        if len(ids) > self.longest and not self._warned:
+        if len(ids) > self.longest and not self._warned and log.isEnabledFor(logging.WARNING):
             self._warned = True
             log.warning(f"the prompt for {text[:40]!r} has {len(ids)} tokens. As in openpi, {self.longest} are read.")
         return ids[: self.longest]

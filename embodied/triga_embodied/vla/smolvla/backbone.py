@@ -45,7 +45,7 @@ class Backbone:
     def tokenize(self, instruction: str, longest: int) -> list[int]:
         text = instruction.removesuffix("\n") + "\n"
         ids = open_tokenizer(self._folder / "tokenizer.json").encode(text).ids
-        if len(ids) > longest and not self._warned:
+        if len(ids) > longest and not self._warned and log.isEnabledFor(logging.WARNING):
             self._warned = True
             log.warning(f"the prompt {text[:40]!r} has {len(ids)} tokens. As in LeRobot, {longest} are read.")
         return ids[-longest:] if self._truncates_left else ids[:longest]

@@ -48,9 +48,9 @@ def _is_captured(inputs: Tensor) -> bool:
     return inputs.is_cuda and not torch.is_grad_enabled() and inputs.shape[0] <= _MOST_DECODED_ROWS
 
 
-def _groups_on_device(inputs: Tensor) -> bool:
+def groups_on_device(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `grouped_mm` has a kernel. Otherwise it reads on the host where each expert's tokens end."""
-    return inputs.dtype == torch.bfloat16 and _generation(inputs.device) in (9, 10)
+    return device.type == "cuda" and dtype == torch.bfloat16 and _generation(device) in (9, 10)
 
 
 @torch.compiler.assume_constant_result
@@ -73,7 +73,7 @@ def _forward(experts: Any, states: Tensor, chosen: Tensor, shares: Tensor) -> Te
     """
     inputs = rounded(states)
     dtype = inputs.dtype
-    if _is_captured(inputs) and not _groups_on_device(inputs):
+    if _is_captured(inputs) and not groups_on_device(inputs.device, dtype):
         return (_through_every_expert(experts, inputs, chosen) * shares[..., None]).sum(1).to(states.dtype)
     expert_of_pair, order = chosen.flatten().sort(stable=True)
     numbers = torch.arange(experts.num_experts, device=states.device)
