@@ -21,7 +21,7 @@ from ours import HERE, SYNTHETIC, step_seconds
 from triga.cluster import choice, ray_node
 from triga.cluster.placement import Cluster
 from triga.config import recipes
-from triga.run.folder import RunFolder
+from triga.results.folder import RunFolder
 
 SIZES = ["rollout.groups=48", "env.steps=4", "run.steps=5", "run.max_lag=1", "trainer.microbatch_tokens=100000"]
 TIMES = ("env.gpu_call_s", "env.gpu_row_s", "policy.act_s", "policy.act_row_s", "policy.score_s", "policy.score_row_s")

@@ -25,8 +25,9 @@ from gpu.still_libero import StillLibero
 from triga import builders
 from triga.device import Compute
 from triga.rollout.collector import Collector
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import training_episodes
-from triga.runtime import roles
+from triga.workers import roles
 from triga_embodied.vla.robot import adapter, images
 from triga_envs.host.process_env import ProcessEnv
 from triga_envs.host.rules import Rules
@@ -72,9 +73,9 @@ async def milliseconds(recipe: str, job: Job) -> float:
         policy.robot._rotates &= bool(policy.robot.host_cameras)  # Other frames are turned on the GPU.
         collector = Collector(env, builders.engine(config).build(policy, compute), range(SLOTS), SLOTS)
         episodes = training_episodes(env.spec, 0, 1, torch.arange(SLOTS))
-        await collector.run(episodes, 1.0)
+        await collector.run(episodes, Acting(1.0))
         began = processor_seconds()
-        await collector.run(episodes, 1.0)
+        await collector.run(episodes, Acting(1.0))
         spent = processor_seconds() - began
     await env.close()
     return 1e3 * spent / (SLOTS * TURNS)

@@ -17,7 +17,7 @@ import work
 from work import Trial
 
 from triga import builders
-from triga.run.folder import RunFolder
+from triga.results.folder import RunFolder
 
 HERE = Path(__file__).parent
 SYNTHETIC = str(HERE / "synthetic.yaml")

@@ -17,10 +17,10 @@ from triga import seeds
 from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
 from triga.stored_inputs import Places, StoredInputs, Workload
 from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.ranks import Replica
+from triga.workers import roles
 
 DECISIONS, RANKS, TURNS, MINIBATCH = 65_536, 1_024, 8, 16_384
 

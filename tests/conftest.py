@@ -102,14 +102,14 @@ def no_earlier_verdicts(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def traced(monkeypatch):
-    """The tuned path with its graphs traced and run as they are. Generating their kernels takes minutes."""
+    """The compiled path with its graphs traced and run as they are. Generating their kernels takes minutes."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     torch._dynamo.reset()
 
 
 @pytest.fixture
 def untraced(monkeypatch):
-    """The tuned path's layouts and caches, with nothing compiled, so that each operation can be watched."""
+    """The compiled path's layouts and caches, with nothing compiled, so that each operation can be watched."""
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
 
 

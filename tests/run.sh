@@ -7,7 +7,7 @@
 #   simulators   instead runs every LIBERO and MetaWorld task, and watches their memory
 #   vla          instead has each published VLA's tiny checkpoint learn, run its recipes and serve openpi's client
 #   lerobot      instead installs LeRobot in a venv of its own, and exchanges checkpoints and data sets with it
-#   tuned        instead holds every policy's tuned path to its plain one, with the real compiler
+#   tuned        instead holds every policy's compiled path to its plain one, with the real compiler
 #   cluster      instead tries every way to start and to fail on Ray
 #   vllm, sglang instead installs that engine in a venv of its own, and checks its log-probs, its runs and its learning
 #   megatron     instead installs megatron-core and SGLang in one venv, and checks each layout against the torch trainer

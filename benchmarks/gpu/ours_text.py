@@ -18,7 +18,7 @@ from triga.cli import commands
 from triga.config import recipes
 from triga.device import Compute
 from triga.ragged import Columns, Ragged
-from triga.runtime import roles
+from triga.workers import roles
 from triga_envs import End, Spec
 
 RECIPE = "math_grpo"

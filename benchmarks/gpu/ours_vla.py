@@ -16,8 +16,9 @@ from triga.device import Compute
 from triga.ragged import Columns, Ragged
 from triga.rollout.collector import Collector
 from triga.rollout.engine import Engine
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import training_episodes
-from triga.runtime import roles
+from triga.workers import roles
 from triga_envs import Packed, Spec
 
 LORA = f"policy.lora_rank={workload.LORA_RANK}"
@@ -101,7 +102,7 @@ def _update(job: Job, recipe: tuple[str, ...], rows: int, epochs: int) -> Timing
 
         def collect(call: Call) -> Batch:
             collector = Collector(FramesEnv(spec, call), engine, range(rows), rows)
-            return loop.run(collector.run(episodes, config.rollout.temperature))
+            return loop.run(collector.run(episodes, Acting(config.rollout.temperature)))
 
         return time_calls(workload.calls(job), collect, update)
 

@@ -97,6 +97,16 @@ def without_far_readings(measurements: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(far.view_as(measurements), median.view(shape).to(measurements), measurements), far.any(1)
 
 
+def check_policy(episodes: EpisodeTable, version: int, precision: str) -> None:
+    """Raise `Diverged` if the policy's own outputs were not finite in most episodes.
+
+    In float16 the same signs come from an overflow, which leaves the weights as good as they were.
+    """
+    broken = (episodes.flaw == Flaw.POLICY).double().mean() > 0.5
+    if broken and version > 0 and precision != "float16":
+        raise Diverged(version)
+
+
 class BadValueLog:
     """Names the first bad value of each kind, and counts the steps in a row that bad values have spoiled."""
 

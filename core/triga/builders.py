@@ -156,7 +156,7 @@ class Address:
 
 class PolicyBuilder(Builder[PolicySettings]):
     def build(self, spec: Spec, compute: Compute) -> Policy:
-        """Build the policy on the CPU. If `compute` names the `meta` device, see `Policy.pretrained`."""
+        """Build the policy on the CPU. If `compute` names the `meta` device, see `LoadsLazily`."""
         raise NotImplementedError
 
     @staticmethod

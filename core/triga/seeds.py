@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Stream(IntEnum):
+class SeedStream(IntEnum):
     TRAIN = 0
     EVAL = 1
     WARMUP = 2

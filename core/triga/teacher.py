@@ -14,8 +14,8 @@ from triga.config.algorithm import PRESETS
 from triga.config.overrides import assign, flatten, instantiate, parse, to_override, typed_section
 from triga.config.schema import validate_values
 from triga.config.sections import TeacherConfig, WarmupConfig
-from triga.run import exports
-from triga.run.folder import RunFolder, is_checkpoint
+from triga.results import exports
+from triga.results.folder import RunFolder, is_checkpoint
 from triga_envs import UserError
 
 

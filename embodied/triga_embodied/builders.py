@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from triga.builders import Address, ExportOptions, Footprint, PolicyBuilder, PolicySettings
 from triga.config import Config, PolicyConfig
-from triga.run import exports
+from triga.policy import is_critic
+from triga.results import exports
 from triga_embodied.config import CNNConfig, GaussianConfig, MLPConfig, OwnConfig, SmallConfig, SmallVLAConfig
-from triga_embodied.misfits import check_squashed_range
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
+from triga_embodied.validation import check_squashed_range
 from triga_embodied.vla import footprint
 from triga_embodied.vla.checkpoints import files, lerobot
 from triga_embodied.vla.config import VLAConfig
@@ -85,7 +86,7 @@ class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
         return Footprint(trainable=4 * width**2, activations_per_token=width, cache_per_decision=4 * width)
 
     def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
-        without_critic = {name: tensor for name, tensor in trained.items() if not name.startswith("value_head.")}
+        without_critic = {name: tensor for name, tensor in trained.items() if not is_critic(name)}
         _write_whole(self.settings, without_critic, folder, options)
         left_out = ("compile", "weights") if self.resolved.squash else ("compile", "weights", "squash")
         return {key: value for key, value in asdict(self.resolved).items() if key not in left_out}
@@ -174,7 +175,7 @@ class OwnBuilder(GaussianBuilder[OwnConfig]):
     def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
         """Export its frozen parameters too, since they may have been drawn from the run's seed."""
         from triga.device import Compute
-        from triga.runtime.roles import build_policy
+        from triga.workers.roles import build_policy
 
         built = build_policy(self.config, spec, Compute.detect("float32", gpu=False))
         return super().export(spec, {**dict(built.named_parameters()), **trained}, folder, options)

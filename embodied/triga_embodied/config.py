@@ -49,7 +49,7 @@ class GaussianConfig(PolicyConfig):
     trained_by: ClassVar[tuple[Family, ...]] = ("policy gradient", "imitation", "distillation", "dagger", "sac")
     identity: ClassVar[tuple[str, ...]] = ("name", "width")
     weights_key: ClassVar[str] = "weights"
-    remedies: ClassVar[Mapping[str, str]] = {
+    advice: ClassVar[Mapping[str, str]] = {
         "saturation": "Check that the action space of env.id is wide enough for the task, or explore less, with a "
         "lower policy.log_std or rollout.temperature"
     }

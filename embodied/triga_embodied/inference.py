@@ -48,7 +48,7 @@ class RobotPolicy:
         self._config, self._spec, self._engine = config, spec, engine
         self._resizes_itself = isinstance(policy.flow if isinstance(policy, Steered) else policy, VLA)
         self._scale = ActionScale(spec.action_ranges, spec.choices) if spec.action_ranges else None
-        reads = getattr(policy, "reads", spec.shapes)
+        reads = spec.shapes if policy.reads is None else policy.reads
         self._keys = {"prompt" if key == "instruction" else f"observation/{key}": key for key in reads}
         self._numbers = itertools.count()
 
@@ -91,7 +91,7 @@ class RobotPolicy:
 
     async def act(self, obs: Columns, number: int) -> np.ndarray:
         """Return the commands for an observation. Any noise is keyed by `number`, which counts a client's requests."""
-        key = seeds.key(self._config.run.seed, seeds.Stream.EVAL, number).reshape(1)
+        key = seeds.key(self._config.run.seed, seeds.SeedStream.EVAL, number).reshape(1)
         chunks = (await self._engine.act(obs, key, self._config.eval_temperature)).chunks
         assert isinstance(chunks, torch.Tensor)
         if not chunks.isfinite().all():

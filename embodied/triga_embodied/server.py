@@ -22,8 +22,8 @@ from triga.builders import Address
 from triga.config import Config
 from triga.policy import Policy
 from triga.ragged import Columns
+from triga.results import progress
 from triga.rollout.engine import Engine
-from triga.run import progress
 from triga_embodied.inference import RobotPolicy
 from triga_envs import Spec
 

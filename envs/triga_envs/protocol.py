@@ -75,13 +75,13 @@ class Spec:
     """The most decisions in an episode, if that is known."""
     choices: tuple[int, ...] = ()
     """How many values each dimension of an action can take, from 0; 0 for a real number. Empty if all are real."""
-    together: bool = False
+    lockstep: bool = False
     """Whether a reset may come only when no episode is open. Slots that finish early then wait for the others."""
     horizons: Sequence[int | None] = ()
     """Each task's time limit in an evaluation, in steps."""
     about: Mapping[str, Any] = field(default_factory=dict)
     """The simulator's versions and its renderer, for an evaluation's report."""
-    departures: Sequence[str] = ()
+    benchmark_differences: Sequence[str] = ()
     """What is known to make this simulator differ from the one behind published figures."""
     held_out: bool = field(default=True, kw_only=True)
     """Whether training keeps away from the evaluation's starts."""
@@ -103,7 +103,7 @@ class Spec:
     """For each task, the names under which its results are also reported, such as its data file. Empty for none."""
     repeats: Mapping[int, int] = field(default_factory=dict)
     """Each held-out task that only repeats an earlier one, with that one. Its episodes are further attempts at it."""
-    lanes: Sequence[range] = ()
+    partitions: Sequence[range] = ()
     """Runs of slots that can each be called while a call on another is under way. Empty if calls must take turns."""
 
     def names(self, what: str) -> list[str]:

@@ -48,9 +48,9 @@ class Simulator(ABC):
     steps_a_frame: int = 1
     """The environment steps between two frames of a video."""
     about: Mapping[str, Any] = MappingProxyType({})
-    departures: Sequence[str] = ()
+    benchmark_differences: Sequence[str] = ()
     upside_down: bool = False
-    """Whether its frames are turned by 180°. This, `about` and `departures` are passed on to `Spec`."""
+    """Whether its frames are turned by 180°. This, `about` and `benchmark_differences` are passed on to `Spec`."""
     replay_safe: bool = False
     """See `Spec.replay_safe`. It must stay false for a real robot."""
 

@@ -17,11 +17,11 @@ from triga.cluster import choice
 from triga.cluster.costs import CallCost, Costs, predict
 from triga.cluster.placement import Cluster, place
 from triga.config import recipes
-from triga.run.folder import RunFolder
+from triga.results.folder import RunFolder
 from triga.runner import trial
-from triga.runtime import local
-from triga.runtime.measured_costs import Trace
 from triga.training.torch_trainer import TorchTrainer
+from triga.workers import local
+from triga.workers.measured_costs import Trace
 from walk import InlineEnv
 
 FREE = CallCost(0, 0)

@@ -17,7 +17,7 @@ from triga import RunError
 from triga.bad_values import outliers, without_far_readings
 from triga.cli.evaluate import evaluate as evaluate_command
 from triga.config import RunConfig
-from triga.run.folder import RunFolder
+from triga.results.folder import RunFolder
 
 OWN_LOSS = f"algorithm.loss={FAULTY}:loss"
 
@@ -119,10 +119,10 @@ def test_weights_that_have_diverged_are_not_resumed_from(robot, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", [3, 6])
-@pytest.mark.parametrize("tuned", ["false", "true"])
-def test_a_language_model_that_diverges_keeps_its_last_sound_checkpoint(steps, tuned, text, untraced, tmp_path):
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_a_language_model_that_diverges_keeps_its_last_sound_checkpoint(steps, compiled, text, untraced, tmp_path):
     """With 3 steps the run ends there, and only its evaluation can notice."""
-    settings = ["run.keep_checkpoints=1", f"policy.compile={tuned}"]
+    settings = ["run.keep_checkpoints=1", f"policy.compile={compiled}"]
     train(tmp_path, text, *settings)
     with pytest.raises(RunError, match=r"diverged.*after step 3.*\nSaved step 2"):
         train(tmp_path, text, *settings, f"run.steps={steps}", "optim.lr=1e30")

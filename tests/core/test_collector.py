@@ -13,6 +13,7 @@ from triga.config.algorithm import OnPolicyConfig
 from triga.device import Compute
 from triga.rollout.collector import Collector
 from triga.rollout.engine import HFEngine
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import training_episodes
 from triga_embodied.config import MLPConfig
 from triga_embodied.policies.mlp import MLP
@@ -55,7 +56,7 @@ def returns(batch, credit):
 
 def test_returns_for_a_termination_and_a_truncation_inside_a_chunk():
     env = InlineEnv(Count, 1)
-    batch = asyncio.run(collector(env, 1, Timekeeper).run(with_seeds(3, 103), 1.0))
+    batch = asyncio.run(collector(env, 1, Timekeeper).run(with_seeds(3, 103), Acting(1.0)))
     assert batch.episodes.end.tolist() == [End.TERMINATED, End.TRUNCATED]
     assert batch.episodes.success.tolist() == [True, True]  # at the first step, and remembered
     assert batch.decisions.num_actions.tolist() == [2, 1, 2, 1]  # the action after the end is not stored
@@ -94,7 +95,7 @@ def test_open_episodes_survive_an_evaluation_and_a_restore():
         for _ in range(4):
             batches.append(await worker.advance(partial(training_episodes, InlineEnv(Walk, 1).spec, 0, 1), 2, 1.0))
             if interruption == "evaluation":
-                await worker.run(with_seeds(1, 2), 0.0, train=False)
+                await worker.run(with_seeds(1, 2), Acting(0.0, train=False))
             if interruption == "restore":
                 state, worker = worker.state(), collector(InlineEnv(Walk, 5), 5)
                 worker.restore(*state)
@@ -122,7 +123,7 @@ def test_episodes_do_not_depend_on_slots_or_processes_and_a_group_shares_only_it
     async def collect(slots, processes):
         env = await ProcessEnv.start(Walk, Rules(2), slots, processes)
         try:
-            return await collector(env, slots).run(episodes, 1.0)
+            return await collector(env, slots).run(episodes, Acting(1.0))
         finally:
             await env.close()
 
@@ -138,5 +139,5 @@ def test_a_reward_that_is_not_a_number_marks_its_episode_and_is_not_kept():
         def step(self, action):
             return Outcome(float("nan"), End.TERMINATED, False)
 
-    batch = asyncio.run(collector(InlineEnv(Broken, 1), 1).run(with_seeds(1), 1.0))
+    batch = asyncio.run(collector(InlineEnv(Broken, 1), 1).run(with_seeds(1), Acting(1.0)))
     assert batch.episodes.flaw.tolist() == [Flaw.REWARD] and batch.actions.reward.tolist() == [0]

@@ -14,9 +14,9 @@ from triga.cli.evaluate import evaluate as evaluate_command
 from triga.cluster.placement import Cluster, place
 from triga.config import HFEngineConfig, recipes
 from triga.device import Compute
+from triga.results.intervals import wilson
 from triga.rollout.engine import HFEngine
 from triga.rollout.schedule import evaluation_episodes
-from triga.run.intervals import wilson
 from triga_embodied.config import MLPConfig
 from triga_embodied.policies.mlp import MLP
 from triga_envs import Spec
@@ -95,9 +95,11 @@ def test_liberos_protocols(protocol, settle, seed, limit, temperature, ending):
     rules, options = builders.env(config).rules(), builders.env(config).factory().keywords
     assert (options["settle_steps"], options["script_seed"], options["image_size"]) == (settle, seed, 256)
     assert (rules.max_steps, config.eval_temperature, rules.eval_early_end) == (limit, temperature, ending)
-    assert config.protocol.name == (protocol or "openvla") and not list(config.env.departures(config.protocol))
+    assert config.protocol.name == (protocol or "openvla") and not list(
+        config.env.benchmark_differences(config.protocol)
+    )
     config.env.settle_steps = 3
-    assert config.env_settings["settle_steps"] == 3 and [*config.env.departures(config.protocol)] == [
+    assert config.env_settings["settle_steps"] == 3 and [*config.env.benchmark_differences(config.protocol)] == [
         "env.settle_steps=3"
     ]
 

@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import train
-from triga import cli
-from triga.run.folder import RunFolder
-from triga.run.report import advice, charts, curves, page
-from triga.run.report.runs import Run
-from triga.runtime.workers import Runtime
-from triga.tuning import perf
+from triga import cli, perf
+from triga.results.folder import RunFolder
+from triga.results.report import advice, charts, curves, page
+from triga.results.report.runs import RunSummary
+from triga.workers.runtime import Runtime
 
 HOSTILE = "</pre><script>document.title = 'run'</script><img src=x onerror=alert(1)>"
 
@@ -80,7 +79,7 @@ def test_runs_are_compared_and_a_failing_report_stops_no_run(robot, tmp_path, mo
     ],
 )
 def test_each_warning_names_the_key_that_helps(key, values, settings, advised):
-    said = list(advice.warnings(Run("", None, settings, [{key: value} for value in values], [], [])))
+    said = list(advice.warnings(RunSummary("", None, settings, [{key: value} for value in values], [], [])))
     assert len(said) == bool(advised) and all(re.search(advised, warning) for warning in said)
 
 
@@ -90,7 +89,7 @@ def test_each_warning_names_the_key_that_helps(key, values, settings, advised):
 )
 def test_every_point_lies_inside_its_chart(values, repeats):
     lines = [{"step": step, "reward": value} for step, value in enumerate(values * repeats)]
-    drawn = charts.chart("", [curves.points([Run("", None, {}, lines, [], [])], "reward")])
+    drawn = charts.chart("", [curves.points([RunSummary("", None, {}, lines, [], [])], "reward")])
     points = [tuple(map(float, pair.split(","))) for pair in re.search(r'polyline points="(.*?)"', drawn)[1].split()]
     assert 0 < len(points) <= 300 and all(50 <= x <= 360 and 9 <= y <= 177 for x, y in points)
 

@@ -20,9 +20,9 @@ from triga.device import Compute
 from triga.ragged import move
 from triga.rollout.collector import Collector
 from triga.rollout.engine import HFEngine
-from triga.runtime import roles
 from triga.training.memory.dummy_inputs import longest_inputs
 from triga.training.torch_trainer import TorchTrainer
+from triga.workers import roles
 from triga_envs import Spec
 from triga_reasoning.model.causal_lm import CausalLM
 from walk import InlineEnv

@@ -1,4 +1,4 @@
-"""Collection under lag: one queue of groups, lanes that go at their own pace, and new weights in mid-completion."""
+"""Collection under lag: one queue of groups, slots that go at their own pace, and new weights in mid-completion."""
 
 import asyncio
 import json
@@ -13,22 +13,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import metrics, same, train, weights, write_model
+from compiled_path import prompts
 from jobs import Job
 from ranks import collect
 from test_runtime import spy
 from triga import RunError, seeds
 from triga.config import recipes
 from triga.device import Compute
-from triga.rollout.engine import HFEngine
-from triga.run.folder import read_state
+from triga.results.folder import read_state
+from triga.rollout.engine import ActOptions, Batching, HFEngine
 from triga.runner.group_queue import Cursor, GroupQueue
-from triga.runtime import roles, trace
-from triga.runtime.session import Session
 from triga.training.torch_trainer import TorchTrainer
+from triga.workers import roles, trace
+from triga.workers.session import Session
 from triga_embodied.policies.mlp import MLP
-from tuned import prompts
 from walk import InlineEnv
 
+MERGED = ActOptions(Batching.MERGED)
 CPU = Compute(torch.device("cpu"), torch.float32)
 
 
@@ -115,7 +116,7 @@ def test_a_run_trains_each_group_once_within_its_lag(recipe, algorithm, timing, 
 
 
 def test_at_learning_rate_0_lag_changes_no_episode(recipe, batches, tmp_path, monkeypatch):
-    """So lanes, merged calls and refilled rows all give each episode what it gets in lockstep."""
+    """So partitions, merged calls and refilled rows all give each episode what it gets in lockstep."""
     monkeypatch.setattr(MLP, "adapt", lambda *_: None)  # Running statistics move at any learning rate.
     episodes = []
     simulators = ["env.processes=2", "env.num_envs=4"] if "robot" in recipe.name else ["engine.batch_decisions=3"]
@@ -132,25 +133,25 @@ def test_at_learning_rate_0_lag_changes_no_episode(recipe, batches, tmp_path, mo
     torch.testing.assert_close(streamed.tokens.logprob, lockstep.tokens.logprob, atol=1e-4, rtol=0)
 
 
-def test_steps_go_on_while_one_lane_is_stuck(robot, batches, tmp_path, monkeypatch):
+def test_steps_go_on_while_one_partition_is_stuck(robot, batches, tmp_path, monkeypatch):
     step, start = InlineEnv.step, InlineEnv.__init__
 
-    def in_lanes(env, make, slots, rules):
+    def in_partitions(env, make, slots, rules):
         start(env, make, slots, rules)
-        env.spec = replace(env.spec, lanes=[range(slot, slot + 1) for slot in range(slots)])
+        env.spec = replace(env.spec, partitions=[range(slot, slot + 1) for slot in range(slots)])
 
     async def held(env, slots, chunks):
         while slots[0] == 0 and len(batches) < 3:
             await asyncio.sleep(0.001)
         return await step(env, slots, chunks)
 
-    monkeypatch.setattr(InlineEnv, "__init__", in_lanes)
+    monkeypatch.setattr(InlineEnv, "__init__", in_partitions)
     monkeypatch.setattr(InlineEnv, "step", held)
     train(tmp_path, robot, "run.max_lag=3", "run.steps=5", "run.eval_every=0", "run.timeout_s=20")
     assert [0 in batch.episodes.group for _, batch in batches] == [False, False, False, True, False]
 
 
-def test_an_error_in_a_lane_or_in_the_engine_ends_the_run(robot, tmp_path, monkeypatch):
+def test_an_error_in_a_partition_or_in_the_engine_ends_the_run(robot, tmp_path, monkeypatch):
     def fail(*_, **__):
         raise RunError("it broke")
 
@@ -169,7 +170,7 @@ def test_the_engine_makes_one_call_for_the_requests_that_wait(robot, monkeypatch
 
     async def ask():
         parts = torch.arange(6).split([1, 2, 1, 2])
-        return await asyncio.gather(*(engine.submit({"state": states[rows]}, rows, 1.0) for rows in parts))
+        return await asyncio.gather(*(engine.act({"state": states[rows]}, rows, 1.0, MERGED) for rows in parts))
 
     merged = whole.concat(asyncio.run(ask()))
     torch.testing.assert_close((merged.chunks, merged.tokens), (whole.chunks, whole.tokens))
@@ -191,7 +192,9 @@ ROWS = [tuple(range(10, 11 + row // 2 * 7)) for row in range(24)]
 
 def submit_each(engine):
     keys = seeds.key(torch.arange(len(ROWS)))
-    asked = (engine.submit({"prompt": prompts([row])}, key[None], 0.9) for row, key in zip(ROWS, keys, strict=True))
+    asked = (
+        engine.act({"prompt": prompts([row])}, key[None], 0.9, MERGED) for row, key in zip(ROWS, keys, strict=True)
+    )
     return asyncio.gather(*asked)
 
 
@@ -284,13 +287,13 @@ def test_a_paused_request_is_neither_work_nor_overdue(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(trace, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: 0.0))
     tracer, seen = trace.Tracer(), []
-    with tracer.span("submit"):
+    with tracer.span("act"):
         for call, seconds in (("pause", 100), ("resume", 2)):
             with tracer.span(call):
                 clock.now += 1
             clock.now += seconds
             seen.append(tracer.heartbeat()[1:3])
-    assert seen == [(1, []), (4, [("submit", 2)])]
+    assert seen == [(1, []), (4, [("act", 2)])]
 
 
 def test_a_reward_that_takes_lists_gets_whole_groups(text, tmp_path):

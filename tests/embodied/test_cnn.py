@@ -9,7 +9,7 @@ from common import train, weights
 from triga import UserError, cli, load_policy
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
+from triga.workers import roles
 from triga_envs.host.rules import Rules
 from vlas import libero
 

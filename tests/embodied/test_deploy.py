@@ -22,8 +22,8 @@ from toy import Signal
 from triga import UserError, builders, cli, seeds
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
 from triga.training import store
+from triga.workers import roles
 from triga_embodied.server import MOST_BYTES
 from vlas import L1, build, copy, libero, observations, words
 

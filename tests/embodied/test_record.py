@@ -35,7 +35,7 @@ def experts_steps(episodes, **options):
     """What the expert sees and does in a recording's episodes, worked out without Triga's host."""
     arena = Arena(**options)
     spec = Spec(arena.tasks, range(len(arena.tasks)), range(0), 0)
-    schedule = training_episodes(spec, 0, 1, torch.arange(episodes), seeds.Stream.RECORD)
+    schedule = training_episodes(spec, 0, 1, torch.arange(episodes), seeds.SeedStream.RECORD)
     for task, seed in zip(schedule["task"].tolist(), schedule["seed"].tolist(), strict=True):
         arena.reset(task, seed)
         for _ in range(4):

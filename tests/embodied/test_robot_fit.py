@@ -15,7 +15,7 @@ from triga import UserError, cli
 from triga.cli.evaluate import evaluate
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
+from triga.workers import roles
 from triga_embodied.vla.checkpoints import checkpoint, lerobot, statistics
 from triga_envs import End, Spec, gymnasium
 from triga_envs.actions import ActionRange, ActionScale

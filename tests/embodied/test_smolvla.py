@@ -14,7 +14,7 @@ from common import same, train, weights
 from triga import UserError, cli, load_policy
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
+from triga.workers import roles
 from triga_embodied.vla.smolvla.smolvlm import pixel_shuffle
 from vlas import LIBERO, build, libero, observations
 

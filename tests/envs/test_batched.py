@@ -13,6 +13,7 @@ from driving import driving, same
 from test_collector import assert_same, collector, with_seeds
 from toy import Count
 from triga.batch import Batch
+from triga.rollout.live_episodes import Acting
 from triga_envs import End
 from triga_envs.adapters import maniskill
 from triga_envs.adapters.maniskill.batched import Batched
@@ -79,8 +80,8 @@ class Limited(Count):
 def test_lockstep_slots_give_the_batch_that_separate_ones_do(lengths, chunk, early_end):
     rules = Rules(chunk, early_end=early_end)
     with driving(ThreadEnv.start(partial(Batched, Counts(3), rules))) as driver:
-        ours = driver.run(collector(driver.env, 3).run(with_seeds(*lengths), 1.0))
-        assert_same(ours, driver.run(collector(InlineEnv(Limited, 3, rules), 3).run(with_seeds(*lengths), 1.0)))
+        ours = driver.run(collector(driver.env, 3).run(with_seeds(*lengths), Acting(1.0)))
+        assert_same(ours, driver.run(collector(InlineEnv(Limited, 3, rules), 3).run(with_seeds(*lengths), Acting(1.0))))
 
 
 def test_a_partial_reset_leaves_other_controllers_alone_and_unequal_groups_are_named(caplog):
@@ -102,7 +103,9 @@ def test_a_task_that_resets_only_as_a_whole_is_never_reset_under_an_open_episode
         worker, batches = collector(driver.env, 3), []
         for _ in range(3):
             batches.append(driver.run(worker.advance(schedule, 3, 1.0)))
-            assert driver.run(worker.run(with_seeds(3, 1, 2, 4), 0.0, train=False)).episodes.length.tolist() == [
+            assert driver.run(
+                worker.run(with_seeds(3, 1, 2, 4), Acting(0.0, train=False))
+            ).episodes.length.tolist() == [
                 3,
                 1,
                 2,
@@ -226,7 +229,7 @@ class Doubled(Counts):
 def test_slots_move_freely_between_the_scenes_of_several_tasks(episodes, chunk):
     tasks, seeds = map(torch.tensor, zip(*episodes, strict=True))
     with driving(ThreadEnv.start(partial(BatchedMultiTask, [Counts(3), Doubled(3)], Rules(chunk), Batched))) as driver:
-        batch = driver.run(collector(driver.env, 3).run(with_seeds(*seeds.tolist()) | {"task": tasks}, 1.0))
+        batch = driver.run(collector(driver.env, 3).run(with_seeds(*seeds.tolist()) | {"task": tasks}, Acting(1.0)))
     lengths = seeds.minimum(torch.tensor([7, 3])[tasks])
     assert torch.equal(batch.episodes.length, lengths)
     assert torch.equal(batch.episodes.total_reward.long(), (1 + tasks) * lengths * (lengths + 1) // 2)

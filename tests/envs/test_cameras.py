@@ -10,8 +10,8 @@ from test_gymnasium import Echo
 from triga import UserError
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
-from triga_embodied.misfits import _warn_once
+from triga.workers import roles
+from triga_embodied.validation import _warn_once
 from triga_envs.adapters import cameras
 from triga_envs.gymnasium import Gymnasium
 from triga_envs.host.rules import Rules

@@ -23,6 +23,7 @@ from test_collector import assert_same, collector, with_seeds
 from toy import Fails, Spawns, Unrepeatable, Walk
 from triga import RunError, UserError
 from triga.batch import Batch
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import training_episodes
 from triga_envs import End, Packed, machine
 from triga_envs.host.channel import Channel, unnamed_file
@@ -49,7 +50,7 @@ def collect(driver, mode):
     schedule = partial(training_episodes, driver.env.spec, 0, 2)
     if mode == "horizon":
         return Batch.concat([driver.run(worker.advance(schedule, turns, 1.0)) for turns in (1, 4, 3)])
-    return driver.run(worker.run(schedule(torch.arange(6)), None if mode == "expert" else 1.0))
+    return driver.run(worker.run(schedule(torch.arange(6)), Acting(None if mode == "expert" else 1.0)))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_episodes_that_cannot_be_replayed_start_again(mode, tmp_path):
 )
 def test_a_task_that_always_fails_ends_the_run_with_its_own_traceback(kind, how, cause):
     with hosted(partial(kind, how), Rules(1), 2, 1, Launch(timeout_s=1)) as driver, pytest.raises(RunError) as error:
-        driver.run(collector(driver.env, 2).run(with_seeds(1, 3), 0.0))
+        driver.run(collector(driver.env, 2).run(with_seeds(1, 3), Acting(0.0)))
     assert type(error.value) is RunError  # not a Fault, which would restart the run
     assert all(
         text in str(error.value) for text in ("4 times in a row on walk with seed 1", cause, "toy.py", "in fail")

@@ -86,7 +86,9 @@ def test_missing_assets_are_named_and_initial_states_run_no_code(tmp_path, monke
 
 
 def test_mujoco_versions_that_change_libero_are_named():
-    assert [len(tasks.departures(version)) for version in ("2.3.7", "3.3.0", "3.3.3", "3.4.0", "3.10.1")] == [
+    assert [
+        len(tasks.benchmark_differences(version)) for version in ("2.3.7", "3.3.0", "3.3.3", "3.4.0", "3.10.1")
+    ] == [
         0,
         0,
         1,

@@ -11,6 +11,7 @@ import stock
 from driving import apart, hosted, same
 from test_collector import collector
 from triga import UserError
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import evaluation_episodes
 from triga_envs.adapters import metaworld
 from triga_envs.adapters.metaworld.instructions import INSTRUCTIONS
@@ -23,7 +24,7 @@ def test_the_scripted_experts_score_what_they_do_without_triga(tasks, each):
     with hosted(partial(metaworld.make, tasks), Rules(5), slots=2) as driver:
         spec = driver.env.spec
         episodes = evaluation_episodes(spec, each * len(spec.tasks))
-        ended = driver.run(collector(driver.env, 2).run(episodes, None, train=False)).episodes
+        ended = driver.run(collector(driver.env, 2).run(episodes, Acting(None, train=False))).episodes
     starts = [(spec.tasks[task], seed) for task, seed in torch.stack([episodes["task"], episodes["seed"]], 1).tolist()]
     successes, lengths, returns = zip(*apart(stock.metaworld_experts, starts), strict=True)
     print(f"The experts solve {sum(successes)} of {len(successes)} episodes.")

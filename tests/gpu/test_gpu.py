@@ -26,9 +26,9 @@ from triga import seeds
 from triga.config import recipes
 from triga.device import Compute
 from triga.ragged import move
+from triga.results.folder import RunFolder
 from triga.rollout.engine import HFEngine
-from triga.run.folder import RunFolder
-from triga.runtime import roles
+from triga.workers import roles
 from triga_embodied.vla.robot.augmentation import AUGMENTATIONS
 from triga_envs import End
 from triga_envs.adapters import libero, maniskill, metaworld
@@ -52,12 +52,12 @@ def gpus():
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("tuned", ["null", "false"])
-def test_one_process_trains_on_the_gpu(recipe, precision, tuned, tmp_path, caplog):
-    train(tmp_path, recipe, "placement=single", f"trainer.precision={precision}", f"policy.compile={tuned}")
+@pytest.mark.parametrize("compiled", ["null", "false"])
+def test_one_process_trains_on_the_gpu(recipe, precision, compiled, tmp_path, caplog):
+    train(tmp_path, recipe, "placement=single", f"trainer.precision={precision}", f"policy.compile={compiled}")
     lines = RunFolder(tmp_path).metrics()[1:]
     assert all(line["perf/peak_gpu_gb"] > 0 for line in lines) and "goes on without" not in caplog.text
-    assert (lines[0]["perf/compilations"] > 0) == (tuned == "null")
+    assert (lines[0]["perf/compilations"] > 0) == (compiled == "null")
     assert all(
         line["grad_norm"] > 0 and line["logprob_gap"] < (1e-4 if precision == "float32" else 0.05) for line in lines
     )

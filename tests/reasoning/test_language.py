@@ -20,18 +20,17 @@ from transformers.utils import cached_file
 from common import ARCHITECTURES, same, train, weights, write_model
 from ranks import build, collect, moments, relative_error
 from triga import UserError, seeds
+from triga.compilation.compiler import Compiler
 from triga.config import recipes
 from triga.ragged import Ragged
 from triga.truncation import Truncation
-from triga.tuning.compiler import Compiler
 from triga_envs import Packed, Starts
 from triga_reasoning.config.text import CausalLMConfig
 from triga_reasoning.env.problems import Problems
-from triga_reasoning.model import causal_lm
+from triga_reasoning.model import causal_lm, head
 from triga_reasoning.model.causal_lm import SHARES_PROMPTS, CausalLM
 from triga_reasoning.model.packing import pack
 from triga_reasoning.model.tokens import Vocabulary
-from triga_reasoning.model.tuned import head
 
 PROMPTS = [(5, 6, 7)] * 3 + [tuple(range(10, 22))] * 3 + [(9,)]
 STOPS = list(range(1, 16))
@@ -203,12 +202,12 @@ def test_any_stop_token_ends_a_completion_and_is_trained_on(text, tmp_path):
     assert step.success.tolist() == [True] * 3 and step.measures["cut_off"].tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize("tuned", [False, True])
-def test_a_completion_ends_with_the_token_that_completes_a_stop_string(tuned, tiny_model, untraced):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_completion_ends_with_the_token_that_completes_a_stop_string(compiled, tiny_model, untraced):
     def completions(stop):
         policy = load(tiny_model, stop=stop)
         policy.max_tokens = 30
-        if tuned:
+        if compiled:
             policy.use_compiler(Compiler(enabled=True))
         return list(map(tokenizer.decode, act(policy).chunks.tuples()))
 
@@ -219,14 +218,14 @@ def test_a_completion_ends_with_the_token_that_completes_a_stop_string(tuned, ti
     assert completions(stops) == [text[:end] for text, end in zip(free, ends, strict=True)] != free
 
 
-@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("top_p", "top_k"), [(1.0, 3), (0.4, None), (0.6, 10)])
-def test_top_k_and_top_p_sample_as_transformers_does(top_p, top_k, tuned, tiny_model, untraced):
+def test_top_k_and_top_p_sample_as_transformers_does(top_p, top_k, compiled, tiny_model, untraced):
     policy, count = load(tiny_model), 4000
     policy.max_tokens = 1
     logits = policy.model(torch.tensor(PROMPTS[:1])).logits[:, -1].detach() / 0.7
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 99)(None, logits))[0].softmax(0)
-    if tuned:
+    if compiled:
         policy.use_compiler(Compiler(enabled=True))
     obs = {"prompt": Ragged.of(torch.tensor(PROMPTS[0] * count), torch.full((count,), 3))}
     with torch.no_grad():

@@ -10,7 +10,7 @@ from parrot import CALL
 from ranks import collect
 from triga import RunError, UserError
 from triga.config import recipes
-from triga.run.intervals import wilson
+from triga.results.intervals import wilson
 from triga_reasoning import grader
 from triga_reasoning.data import DataConfig
 from triga_reasoning.grader import places

@@ -13,6 +13,7 @@ from triga.config import recipes
 from triga.policy import Decisions
 from triga.ragged import Ragged
 from triga.rollout.collector import Collector
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import evaluation_episodes
 from triga_reasoning.env import tools
 from triga_reasoning.env.problems import Problems
@@ -40,7 +41,7 @@ class Script:
     def __init__(self, tokenizer, *turns):
         self.turns = [[*tokenizer.encode(turn), 1] for turn in turns]
 
-    async def act(self, obs, keys, temperature, **_):
+    async def act(self, obs, keys, temperature, options):
         ids = Ragged.of(torch.tensor(turn := self.turns.pop(0)), torch.tensor([len(turn)]))
         return Decisions(ids, obs | {"completion": ids}, ids.lengths, {"logprob": torch.zeros(len(turn))})
 
@@ -48,7 +49,7 @@ class Script:
 def play(text, settings, *turns):
     env = Problems(recipes.load(str(text), [*settings, "reward.function=null", "rollout.max_new_tokens=200"]), 1)
     collector, episode = Collector(env, Script(env._tokenizer, *turns), range(1), 1), evaluation_episodes(env.spec, 1)
-    return asyncio.run(collector.run(episode, 1.0)), env._tokenizer
+    return asyncio.run(collector.run(episode, Acting(1.0))), env._tokenizer
 
 
 def test_a_tools_reply_is_in_the_next_prompt_and_never_in_the_loss(text, settings):

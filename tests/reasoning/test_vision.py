@@ -19,7 +19,7 @@ from test_sharding import EXACT, check, update
 from triga import UserError, cli
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
+from triga.workers import roles
 from triga_reasoning.env.problems import Problems
 from triga_reasoning.model import images
 

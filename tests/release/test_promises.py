@@ -23,7 +23,7 @@ from jobs import close
 from triga import cli
 from triga.cli import deploy
 from triga.config.overrides import GROUPS
-from triga.run.folder import FORMAT
+from triga.results.folder import FORMAT
 
 API, STORED = ROOT / "tests/api.txt", ROOT / "tests/stored"
 PUBLIC = {

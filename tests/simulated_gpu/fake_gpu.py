@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_patches
+from triga.compilation import compiler, graphs
 from triga.device import Compute
-from triga.tuning import compiler, graphs
 
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "set_", "sym_", "is_", "device", "lift_fresh", "resize_")
 _GATHERS = ("index", "embedding", "gather", "index_select")

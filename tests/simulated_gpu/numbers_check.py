@@ -12,8 +12,8 @@ from gpu.job import Job
 from triga import builders
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
 from triga.training import self_check
+from triga.workers import roles
 
 _SIZES = shapes._decoder(width=64, inner=64, depth=1, heads=2, kv_heads=1, vocabulary=300) | {"initializer_range": 0.1}
 MODELS = {

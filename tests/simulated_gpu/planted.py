@@ -8,10 +8,9 @@ import cubins
 import numbers_check
 from fake_gpu import FakeGPU
 from interpreted_gpu import InterpretedGPU
-from triga.tuning.compiler import Compiler
-from triga.tuning.graphs import Graphs
-from triga_reasoning.model import tree
-from triga_reasoning.model.tuned import experts
+from triga.compilation.compiler import Compiler
+from triga.compilation.graphs import Graphs
+from triga_reasoning.model import experts, tree
 
 
 def captured(function):

@@ -106,7 +106,7 @@ def weights(folder, step, name="policy"):
 
 
 def trace(folder):
-    """Each worker's spans. Those in one lane never overlap, as Perfetto requires."""
+    """Each worker's spans. Those on one track never overlap, as Perfetto requires."""
     events = json.loads((folder / "trace.json").read_text())
     names = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
     spans, ends = {}, {}

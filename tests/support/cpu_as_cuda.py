@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 import cpu_graphs
+from triga.compilation import graphs
 from triga.device import Compute
-from triga.runtime import session
-from triga.tuning import graphs
+from triga.workers import session
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _PLAIN = {"__len__", "dim", "size", "numel", "untyped_storage", "__hash__", "device", "_parse_to"}

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from triga.tuning import graphs
+from triga.compilation import graphs
 
 READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 

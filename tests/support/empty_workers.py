@@ -9,7 +9,7 @@ from pathlib import Path
 
 import walk  # noqa: F401  registers env=walk
 from triga.config import recipes
-from triga.runtime.session import session
+from triga.workers.session import session
 
 
 def where(_):
@@ -22,7 +22,7 @@ async def locate(config, plan, folder):
     import ray
 
     from triga.cluster import reservation
-    from triga.runtime.on_ray import launch
+    from triga.workers.on_ray import launch
 
     async with (
         reservation.reserve(plan, config, folder, lambda: None, ranked=False) as reserved,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from triga.run.folder import RunFolder
+from triga.results.folder import RunFolder
 
 FAULTY = Path(__file__).with_name("faulty.py")
 _CONTEXT = multiprocessing.get_context("forkserver")

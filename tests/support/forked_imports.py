@@ -3,8 +3,5 @@
 import torch._dynamo  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-import triga.runner.supervisor
-import triga.runtime.local
-import triga.training.torch_trainer  # noqa: F401
 import triga_embodied.policies.mlp  # noqa: F401
 import walk  # noqa: F401

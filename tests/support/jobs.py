@@ -17,7 +17,7 @@ import pytest
 
 from common import ROOT, metrics
 from triga.cluster import ray_node
-from triga.run.folder import RunFolder
+from triga.results.folder import RunFolder
 
 WITH_TESTS = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")]))}
 

@@ -13,8 +13,8 @@ from triga.cluster.placement import Cluster, place
 from triga.device import Compute
 from triga.runner import collection
 from triga.runner.group_queue import Cursor
-from triga.runtime import local, roles
 from triga.training import sharding
+from triga.workers import local, roles
 
 
 def collect(config):

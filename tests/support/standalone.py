@@ -14,8 +14,9 @@ from triga import builders, seeds
 from triga.config import recipes
 from triga.device import Compute
 from triga.ragged import Ragged
-from triga.runtime import roles
+from triga.rollout.engine import ActOptions
 from triga.weights import buckets
+from triga.workers import roles
 
 ENGINES = [pytest.param("vllm", marks=pytest.mark.vllm), pytest.param("sglang", marks=pytest.mark.sglang)]
 GPU = torch.cuda.is_available()
@@ -66,9 +67,8 @@ class Pair:
     def acting(self, prompts, temperature=1.0, keys=None, **options):
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         obs = {"prompt": Ragged.of(torch.tensor([token for prompt in prompts for token in prompt]), lengths)}
-        return self.engine.act(
-            obs, seeds.key(torch.arange(len(prompts))) if keys is None else keys, temperature, **options
-        )
+        keys = seeds.key(torch.arange(len(prompts))) if keys is None else keys
+        return self.engine.act(obs, keys, temperature, ActOptions(**options))
 
     def act(self, *arguments, **options):
         return self.run(self.acting(*arguments, **options))

@@ -9,7 +9,7 @@ import smolvlm
 from triga.config import recipes
 from triga.device import Compute
 from triga.ragged import Ragged
-from triga.runtime import roles
+from triga.workers import roles
 from triga_envs import Spec
 
 WITH_STORED_CHECKPOINTS = ("openvla", "openvla_oft", "pi0", "pi05")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
-from triga.policy import CriticEncoder
+from triga.capabilities import CriticEncoder
 from triga.ragged import Columns
 
 

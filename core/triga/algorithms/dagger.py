@@ -21,7 +21,7 @@ class DAgger(Algorithm):
 
     def train_step(self, batch: Batch, step: int) -> dict[str, float]:
         self._keep(batch)
-        generator = seeds.generator(self.config.run.seed, seeds.Stream.REPLAY, step)
+        generator = seeds.generator(self.config.run.seed, seeds.SeedStream.REPLAY, step)
         decisions = torch.arange(update_schedule.minibatch_size(self.config))
         for _ in range(update_schedule.update_count(self.config, self.buffer, len(batch.decisions))):
             inputs = self.buffer.rows(self.buffer.draw(len(decisions), generator))

@@ -13,6 +13,7 @@ from triga.algorithms import critics, update_schedule
 from triga.algorithms.critics import Critics
 from triga.algorithms.transitions import TransitionBuffer, Transitions
 from triga.batch import Batch
+from triga.capabilities import HasSquashedActor, KeepsStatistics
 from triga.config import Config
 from triga.config.algorithm import SACConfig
 from triga.device import upload
@@ -51,10 +52,12 @@ class SAC(Algorithm):
         super().__init__(config, learner)
         assert isinstance(config.algorithm, SACConfig)
         settings = self.settings = config.algorithm
+        if not isinstance(learner.policy, HasSquashedActor):
+            raise UserError(f"SAC cannot train a {type(learner.policy).__name__}, which has no `squashed_actor`.")
         self.actor = learner.policy.squashed_actor()
         self._actor_weights = [weight for weight in learner.policy.parameters() if weight.requires_grad]
         device = learner.compute.device
-        torch.manual_seed(int(seeds.key(config.run.seed, seeds.Stream.REPLAY)))
+        torch.manual_seed(int(seeds.key(config.run.seed, seeds.SeedStream.REPLAY)))
         sizes = (self.actor.action_size, settings.critics, settings.critic_width)
         self.critics = Critics(self.actor.critic_encoder(), *sizes, normalized=settings.critic_layer_norm).to(device)
         self.targets = self.critics.target_copy()
@@ -74,7 +77,7 @@ class SAC(Algorithm):
 
     def train_step(self, batch: Batch, step: int) -> dict[str, float]:
         count = update_schedule.update_count(self.config, self.buffer, self.transitions.add(batch))
-        generator = seeds.generator(self.config.run.seed, seeds.Stream.REPLAY, step)
+        generator = seeds.generator(self.config.run.seed, seeds.SeedStream.REPLAY, step)
         for number in range(1, count + 1):
             trains_actor = number % self.settings.actor_every == 0 or number == count
             self.update(self.draw(generator), trains_actor=trains_actor)
@@ -172,6 +175,7 @@ class SAC(Algorithm):
                 raise UserError(f"replay.demonstrations need more than replay.limit_gb={config.replay.limit_gb:g}.")
         evenly_spaced = torch.arange(0, len(buffer.rows), math.ceil(len(buffer.rows) / _STATISTICS_ROWS))
         inputs = policy.to_device(buffer.rows.rows(evenly_spaced, buffer.input_names), device)
-        policy.adapt(inputs)
+        if isinstance(policy, KeepsStatistics):
+            policy.adapt(inputs)
         self.adapt(inputs)
         return buffer

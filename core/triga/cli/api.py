@@ -17,7 +17,7 @@ from typing import Any
 
 from triga.cli import commands, deploy
 from triga.config.overrides import to_override
-from triga.run.folder import RunFolder, Step, new_path
+from triga.results.folder import RunFolder, Step, new_path
 from triga_envs import RunError, UserError
 
 Overrides = Mapping[str, Any] | None

@@ -125,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.add_argument(
         "--to", metavar="FILE", help="default: the run's or the sweep's own, or comparison.html for several"
     )
-    report.set_defaults(run=lazy("command", "triga.run.report.page"))
+    report.set_defaults(run=lazy("command", "triga.results.report.page"))
     commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=lazy("list_recipes"))
     for plugin in entry_points(group="triga.commands"):
         plugin.load()(commands)

@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 from triga.cli import branching, commands
 from triga.config import Config
 from triga.config.overrides import to_override, typed_keys
-from triga.run import progress
-from triga.run.folder import RunFolder
+from triga.results import progress
+from triga.results.folder import RunFolder
 from triga.runner import trial
-from triga.runtime.session import session
+from triga.workers.session import session
 from triga_envs import RunError, UserError
 
 

@@ -15,8 +15,9 @@ from triga.builders import ExportOptions
 from triga.cli import deploy
 from triga.config import Config, recipes
 from triga.config.overrides import to_override
-from triga.run import exports, moves, progress, resume
-from triga.run.folder import RunFolder, is_checkpoint
+from triga.policy import is_critic
+from triga.results import exports, moves, progress, resume
+from triga.results.folder import RunFolder, is_checkpoint
 from triga_envs import UserError
 
 
@@ -125,6 +126,6 @@ def _write_critic(checkpoint: Path, folder: Path) -> None:
     from triga.training import store
 
     stored = store.JoinedTensors(store.load(checkpoint, "policy"))
-    if critic := {name: stored[name] for name in stored if name.startswith("value_head.")}:
+    if critic := {name: stored[name] for name in stored if is_critic(name)}:
         folder.mkdir()
         store.write(folder / "critic.safetensors", critic)

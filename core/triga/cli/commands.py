@@ -11,11 +11,11 @@ from triga.cli import branching, placing
 from triga.cluster import estimate, multinode
 from triga.config import Config, recipes
 from triga.config.overrides import sweep, typed_keys
-from triga.run import progress, resume
-from triga.run.folder import RunFolder, new_path
-from triga.run.report import advice, page
-from triga.run.report.runs import Run
-from triga.runtime.session import Session, session
+from triga.results import progress, resume
+from triga.results.folder import RunFolder, new_path
+from triga.results.report import advice, page
+from triga.results.report.runs import RunSummary
+from triga.workers.session import Session, session
 from triga_envs.errors import UserError
 from triga_envs.output import Nonessential
 
@@ -90,7 +90,7 @@ def load(recipe: str, overrides: Sequence[str], fallback: Path, subfolder: str =
 def _conclude(folder: RunFolder) -> None:
     progress.summarize(folder)
     with Nonessential("no advice could be given").attempt():
-        for text in advice.warnings(Run.read(folder)):
+        for text in advice.warnings(RunSummary.read(folder)):
             progress.say(f"advice: {text}")
 
 

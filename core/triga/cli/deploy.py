@@ -12,8 +12,8 @@ from triga import builders
 from triga.builders import Address, ExportOptions
 from triga.config import Config, recipes, references
 from triga.config.overrides import typed_keys
-from triga.run import claims, exports, moves, progress, resume
-from triga.run.folder import RunFolder, Step, is_checkpoint, read_state
+from triga.results import claims, exports, moves, progress, resume
+from triga.results.folder import RunFolder, Step, is_checkpoint, read_state
 from triga_envs import RunError, Spec, UserError
 from triga_envs.errors import first_line
 
@@ -87,7 +87,7 @@ def load_engine(config: Config, spec: Spec, trained: Path | None) -> tuple[Any, 
     """Build the policy on one device, with the weights in `trained`, if any. Return it, and an engine around it."""
     from triga.device import Compute
     from triga.rollout.engine import HFEngine
-    from triga.runtime.roles import build_engine_policy, load_trained
+    from triga.workers.roles import build_engine_policy, load_trained
 
     compute = Compute.detect(config.trainer.precision, gpu=True)
     policy = build_engine_policy(config, spec, compute)

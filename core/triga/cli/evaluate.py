@@ -13,12 +13,12 @@ from typing import Any
 from triga.cli import branching
 from triga.config import Config, TorchTrainerConfig, recipes
 from triga.config.overrides import typed_keys
-from triga.run import exports, files, moves, progress, resume
-from triga.run.folder import RunFolder, Step, new_path
-from triga.run.report import page
-from triga.run.report.runs import Run
-from triga.runtime.session import session
-from triga.runtime.stopping import Watchdog
+from triga.results import exports, files, moves, progress, resume
+from triga.results.folder import RunFolder, Step, new_path
+from triga.results.report import page
+from triga.results.report.runs import RunSummary
+from triga.workers.session import session
+from triga.workers.stopping import Watchdog
 from triga_envs.errors import RunError, UserError, suggest
 from triga_envs.output import Nonessential
 
@@ -39,7 +39,7 @@ def evaluate(target: str, overrides: Sequence[str], step: Step = None) -> None:
             name = f"step_{step}_{hashlib.sha256(os.fsencode(' '.join(overrides))).hexdigest()[:8]}"
             _evaluate(resume.open_run(folder, overrides), folder, step, name, {"overrides": list(overrides)})
         with Nonessential(f"{folder.report_file} could not be written").attempt():
-            page.write([Run.read(folder)], folder.report_file)
+            page.write([RunSummary.read(folder)], folder.report_file)
     elif len(folder.path.parts) > 1 and not folder.path.exists():
         runs = [str(path) for path in RunFolder(folder.path.parent).inner_runs()]
         raise UserError(f"there is no run folder or recipe file {target}. {suggest(target, runs)}".strip())
@@ -90,7 +90,7 @@ def _evaluate(config: Config, folder: RunFolder, step: int | None, name: str, co
         launch = cluster.launcher(cluster.plan(config).without_trainer(), folder)
         from triga import bad_values
         from triga.runner import checkpoint, evaluation
-        from triga.runtime import transfer
+        from triga.workers import transfer
 
         trained_on = transfer.source_spec(config) if step is None else checkpoint.spec(folder.checkpoint(step))
 

@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 from triga.cluster import choice
 from triga.cluster.costs import Costs
 from triga.config import ALL_ROLES, Config, PlacementConfig, recipes
-from triga.run import progress, resume
-from triga.run.folder import RunFolder
-from triga.runtime.measured_costs import Trace
-from triga.runtime.session import Session
+from triga.results import progress, resume
+from triga.results.folder import RunFolder
+from triga.workers.measured_costs import Trace
+from triga.workers.session import Session
 from triga_envs.errors import UserError
 from triga_envs.machine import gpu_bytes
 

@@ -21,7 +21,7 @@ PHASES = ("collect", "train", "sync")
 _PROCESS = 0.4e9
 _CUDA_CONTEXT = 0.6e9
 _LENGTH_PADDING = 1.5
-"""The largest factor by which the tuned path pads the length of a KV cache."""
+"""The largest factor by which the compiled path pads the length of a KV cache."""
 _CORES_A_WORKER = 8
 """The cores that an env worker is assumed to have, since the cluster need not exist."""
 _SHARE_AFTER_FIRST_SCENE = 0.6
@@ -88,8 +88,8 @@ def _engine_needs(config: Config, plan: Plan, size: Footprint, phase: str, bytes
     cache = bytes_per_element * size.cache_per_decision * decisions
     if phase == "collect":
         return _Needs(weights, cache)
-    tuned = bool(plan.by_role["engine"][0].gpus) if config.policy.compile is None else config.policy.compile
-    working = cache if plan.in_process and tuned else 0  # CUDA graphs hold their memory until the engine sleeps.
+    compiled = bool(plan.by_role["engine"][0].gpus) if config.policy.compile is None else config.policy.compile
+    working = cache if plan.in_process and compiled else 0  # CUDA graphs hold their memory until the engine sleeps.
     if phase == "sync" and not shares_weights:
         working += 2 * _bucket_bytes(config, size)  # It also converts what it gets.
     return _Needs(weights, working)

@@ -33,7 +33,7 @@ from typing import Any
 from triga.cluster import ray_node
 from triga.cluster.placement import spans
 from triga.config.references import redact
-from triga.run.progress import say
+from triga.results.progress import say
 from triga_envs.errors import RunError, Stopped, UserError, first_line
 from triga_envs.machine import STOP_SIGNALS, gpu_count
 

@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from triga.cluster.placement import Cluster, Plan
 from triga.cluster.ray_node import RANK_LABEL, VISIBLE_S, restore_surroundings
 from triga.config import Config
-from triga.run.progress import say
+from triga.results.progress import say
 from triga_envs.errors import RunError, UserError, counted
 from triga_envs.machine import cpu_count
 

@@ -48,8 +48,8 @@ class Component:
     """`module:Class` of the `triga.builders.Builder` that makes the part. It is imported only when it is needed."""
     identity: ClassVar[tuple[str, ...]] = ("name",)
     """For an environment or a policy, the keys that say which task or model it is. A resume cannot change them."""
-    remedies: ClassVar[Mapping[str, str]] = {}
-    """For an environment or a policy, what helps here with each kind of `triga.run.report.advice`, naming its keys."""
+    advice: ClassVar[Mapping[str, str]] = {}
+    """For an environment or a policy, what helps with each kind of the report's advice, naming its keys."""
 
     def validate(self, config: Config) -> Iterator[str]:
         """Yield what is wrong with this section, as far as can be told without loading anything."""
@@ -105,7 +105,7 @@ class EnvConfig(Component):
         """Whether, on a machine with GPUs, it steps in processes of its own, which can work while the engine does."""
         return False
 
-    def departures(self, protocol: EvalProtocol) -> Iterator[str]:
+    def benchmark_differences(self, protocol: EvalProtocol) -> Iterator[str]:
         """Yield the settings here that make an evaluation differ from the protocol."""
         yield from ()
 
@@ -116,8 +116,8 @@ class EnvConfig(Component):
 @dataclass
 class PolicyConfig(Component):
     compile: bool | None = None
-    """Whether the policy takes the tuned path: compiled layers, few shapes, and on a GPU, CUDA graphs. Unset, it is on
-    for a GPU and off for a CPU."""
+    """Whether the policy takes the compiled path: compiled layers, few shapes, and on a GPU, CUDA graphs. Unset, it
+    is on for a GPU and off for a CPU."""
 
     frozen_from_seed: ClassVar[bool] = False
     """Whether it may have frozen weights that are drawn from `run.seed`, which a resume then cannot change."""

@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable
 import torch
 from torch import Tensor
 
-from triga.policy import Batcher, Decisions, Request
+from triga.capabilities import Batcher, Request
+from triga.policy import Decisions
 from triga.ragged import Columns, concat
 
 Act = Callable[[Columns, Tensor, float], Decisions]

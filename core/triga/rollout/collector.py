@@ -1,6 +1,6 @@
 """A collector drives one environment against an engine, and turns what happens into a batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +12,12 @@ from triga.batch import Batch
 from triga.config.algorithm import Collecting
 from triga.ragged import Columns, concat, move, offsets_of, size, take
 from triga.rollout.engine import Engine
-from triga.rollout.lane import Acting, Lane, lost_numbers
-from triga.rollout.stream import Stream
+from triga.rollout.live_episodes import Acting, LiveEpisodes
+from triga.rollout.sources import Schedule, SlotSequences, WaitingEpisodes
+from triga.rollout.stream import EpisodeStream
 from triga.rollout.teacher import Teacher
 from triga.rollout.turn_log import TurnLog, assemble
-from triga.truncation import Truncation
-from triga_envs import End, Env, Spec
-
-Schedule = Callable[[Tensor], Columns]
-"""A function from episode numbers to their rows of `triga.rollout.schedule`."""
+from triga_envs import Env, Spec
 
 State = tuple[Columns, Columns]
 """The episodes in flight, as two tables that concatenate across collectors: slots, and their chunks so far."""
@@ -40,7 +37,7 @@ class Sample(NamedTuple):
 class Collector:
     """Runs episodes in one environment, which holds the `slots` of a run's `total_slots`.
 
-    `run` and `advance` step all the slots as one lane, so that nothing depends on timing. A `stream` lets them part.
+    `run` and `advance` step all the slots together, so that nothing depends on timing. A `stream` lets them part.
     """
 
     def __init__(
@@ -53,15 +50,15 @@ class Collector:
         teacher: Teacher | None = None,
     ) -> None:
         self._env, self._slots, self._total_slots = env, slots, total_slots
-        self._make_lane = partial(Lane, env, engine, collecting or Collecting(), teacher)
+        self._live_in = partial(LiveEpisodes, env, engine, collecting or Collecting(), teacher)
         self._device = torch.device(env.spec.device)
-        self.stream = Stream(env, self._make_lane, len(slots))
+        self.stream = EpisodeStream(env, self._live_in, len(slots))
         # For `advance`: each slot's current episode, and the chunks it has run so far (number, turn, chunk).
         self._numbers = torch.arange(slots.start, slots.stop, device=self._device)
         self._history: Columns = {}
         self._to_record: dict[int, str] = {}
-        self._lane: Lane | None = None
-        """The lane of those episodes. Without one, they have to be replayed."""
+        self._open: LiveEpisodes | None = None
+        """Those episodes, as they run. Without it, they have to be replayed."""
 
     @property
     def spec(self) -> Spec:
@@ -71,32 +68,12 @@ class Collector:
     def restarts(self) -> int:
         return self._env.restarts
 
-    async def run(
-        self,
-        episodes: Columns,
-        temperature: float | None,
-        *,
-        train: bool = True,
-        augment: bool = True,
-        record: Mapping[int, str] | None = None,
-        truncation: Truncation | None = None,
-    ) -> Batch:
-        """Run each of `episodes` to its end. A temperature of None lets the environment's expert decide.
-
-        Without `train` this is an evaluation, and nothing is kept to learn from.
-        Without `augment`, the policy leaves the expert's observations as they are.
-        `record` maps episode numbers to paths (see `Starts`).
-        """
-        self._lane = None
-        lane = self._new_lane(Acting(temperature, train, augment, truncation))
-        episodes, log = move(episodes, self._device), TurnLog()
-        waiting = torch.arange(size(episodes), device=self._device)
-        while len(waiting) or size(lane.live):
-            slots = lane.free_slots()[: len(waiting)]
-            await lane.start(slots, take(episodes, waiting[: len(slots)]), record or {})
-            waiting, ended = waiting[len(slots) :], await lane.turn(log)
-            if ended and len(lost := lost_numbers(ended)):
-                waiting = torch.cat([torch.isin(episodes["number"], lost).nonzero().flatten(), waiting])
+    async def run(self, episodes: Columns, acting: Acting, record: Mapping[int, str] | None = None) -> Batch:
+        """Run each of `episodes` to its end. `record` maps episode numbers to paths (see `Starts`)."""
+        self._open = None
+        waiting, log = WaitingEpisodes(), TurnLog()
+        waiting.add(move(episodes, self._device))
+        await self._in_all_slots(acting).drive(waiting, log, record or {})
         return assemble(log)
 
     async def advance(
@@ -113,15 +90,12 @@ class Collector:
         """
         if sample:
             self._to_record = sample.paths(self._next_to_start())
-        lane = self._lane = self._lane or await self._replay(schedule, Acting(temperature))
+        running = self._open = self._open or await self._replay(schedule, Acting(temperature))
         log = TurnLog(history=[self._history])
-        while log.count - log.final_observations < turns * len(self._slots):
-            if size(lane.live) < len(self._slots) and len(free := lane.free_slots()):
-                await lane.start(free, schedule(self._numbers[free]), self._to_record)
-            if ended := await lane.turn(log):
-                self._numbers[ended["slot"][ended["end"] != End.LOST]] += self._total_slots  # A lost one starts again.
-        if size(lane.live):
-            log.episodes.append(lane.live | {"bootstrap": await lane.value(lane.obs)})
+        sequences = SlotSequences(schedule, self._numbers, self._total_slots, log, turns * len(self._slots))
+        await running.drive(sequences, log, self._to_record)
+        if size(running.live):
+            log.episodes.append(running.live | {"bootstrap": await running.value(running.obs)})
         self._history = self._still_open(concat(log.history))
         return assemble(log)
 
@@ -132,15 +106,15 @@ class Collector:
         """Take this collector's share of the states of all of them."""
         self._numbers = slots["number"][self._slots.start : self._slots.stop].to(self._device, copy=True)
         self._history = self._still_open(move(history, self._device))
-        self._lane = None
+        self._open = None
 
     def _next_to_start(self) -> Tensor:
         """Return, for each slot, the number of the episode that it will next run from its beginning."""
-        if not self._lane or not self._lane.live:
+        if not self._open or not self._open.live:
             return self._numbers
-        return self._numbers + self._total_slots * torch.isin(self._numbers, self._lane.live["number"])
+        return self._numbers + self._total_slots * torch.isin(self._numbers, self._open.live["number"])
 
-    async def _replay(self, schedule: Schedule, acting: Acting) -> Lane:
+    async def _replay(self, schedule: Schedule, acting: Acting) -> LiveEpisodes:
         """Bring the open episodes back, by their seeds and chunks.
 
         They are aligned to finish together, because a lockstep simulator cannot leave a slot waiting. One that
@@ -148,12 +122,12 @@ class Collector:
 
         Where running actions again is not safe, each of those slots goes on to its next episode instead.
         """
-        lane = self._new_lane(acting)
+        running = self._in_all_slots(acting)
         if size(self._history) and not self.spec.replay_safe:
             self._numbers += self._total_slots * torch.isin(self._numbers, self._history["number"])
             self._history = {}
         if not size(self._history):
-            return lane
+            return running
         owner = self._history["number"] % self._total_slots - self._slots.start
         chunks = self._history["chunk"][owner.argsort(stable=True)]
         turns = owner.bincount(minlength=len(self._slots))
@@ -161,14 +135,14 @@ class Collector:
         for remaining in range(int(turns.max()), 0, -1):
             slots = (turns == remaining).nonzero().flatten()
             if len(slots):
-                await lane.start(slots, schedule(self._numbers[slots]), self._to_record)
-            if size(lane.live):
-                await lane.replay(chunks[first[lane.live["slot"]] + lane.live["turn"]])
-        self._history = take(self._history, torch.isin(self._history["number"], lane.live["number"]))
-        return lane
+                await running.start(slots, schedule(self._numbers[slots]), self._to_record)
+            if size(running.live):
+                await running.replay(chunks[first[running.live["slot"]] + running.live["turn"]])
+        self._history = take(self._history, torch.isin(self._history["number"], running.live["number"]))
+        return running
 
     def _still_open(self, history: Columns) -> Columns:
         return take(history, torch.isin(history["number"], self._numbers)) if history else {}
 
-    def _new_lane(self, acting: Acting) -> Lane:
-        return self._make_lane(range(len(self._slots)), acting)
+    def _in_all_slots(self, acting: Acting) -> LiveEpisodes:
+        return self._live_in(range(len(self._slots)), acting)

@@ -3,47 +3,64 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from triga import capabilities
+from triga.capabilities import AugmentsDemonstrations, HasBatcher, Request, TruncatesSampling
+from triga.compilation.padding import padded_rows
 from triga.config import EngineConfig
 from triga.device import Compute
-from triga.policy import Decisions, Policy, Request
+from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, take
 from triga.rollout.batching import Gate, MergingBatcher, RequestQueue
 from triga.training import dither, self_check
 from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.truncation import Truncation
-from triga.tuning.padding import padded_rows
 from triga.weights import Bucket, assign
 from triga_envs.errors import EngineOutOfMemory, first_line, is_out_of_memory
 
 R = TypeVar("R")
 
 
+class Batching(Enum):
+    """What else may be in the batch in which a decision is made, and so may change its rounding."""
+
+    ALONE = auto()
+    """Only the call's own decisions, so that nothing depends on timing."""
+    INVARIANT = auto()
+    """Not even those may change it: see `Policy.eval_batch_size`."""
+    MERGED = auto()
+    """Whatever is waiting. Such a call is held while the engine is paused."""
+
+
+class ActOptions(NamedTuple):
+    """How an engine is to sample, beside the temperature."""
+
+    batching: Batching = Batching.ALONE
+    truncation: Truncation | None = None
+    """Narrows the sampling of an evaluation, which is never merged."""
+
+
+USUAL = ActOptions()
+
+
 class Engine(Protocol):
-    """No call blocks the event loop. Decisions come back on the device that the observations were on."""
+    """What makes a collector's decisions, with the newest weights that it was given.
 
-    async def act(
-        self,
-        obs: Columns,
-        keys: Tensor,
-        temperature: float,
-        batch_invariant: bool = False,
-        truncation: Truncation | None = None,
-    ) -> Decisions:
-        """Sample a decision for each observation.
+    No call blocks the event loop. Decisions come back on the device that the observations were on.
+    """
 
-        With `batch_invariant`, no decision's rounding may depend on the others: see `Policy.eval_batch_size`.
-        """
-        ...
+    reads: Sequence[str] | None
+    """The observations that its policy reads, or None if it may read any."""
 
-    async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
-        """Sample as `act` does, in a batch with whatever else is waiting. The rounding then depends on timing."""
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = USUAL) -> Decisions:
+        """Sample a decision for each observation."""
         ...
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
@@ -53,7 +70,7 @@ class Engine(Protocol):
     async def load(self, buckets: Iterable[Bucket], version: int) -> None:
         """Take new weights. Iterating may block, and a bucket lasts until the next.
 
-        Nothing is sampled meanwhile. A submitted decision that is half made keeps its tokens, and goes on afterwards.
+        Nothing is sampled meanwhile. A merged decision that is half made keeps its tokens, and goes on afterwards.
         """
         ...
 
@@ -62,7 +79,7 @@ class Engine(Protocol):
         ...
 
     async def pause(self) -> None:
-        """Stop working on what has been submitted, until `resume`. No token is lost."""
+        """Stop working on merged calls, until `resume`. No token is lost."""
         ...
 
     async def resume(self) -> None: ...
@@ -75,7 +92,7 @@ class Engine(Protocol):
 
 
 class HFEngine:
-    """Works in one thread. Calls to `act` take turns and are never merged, so their results do not depend on timing."""
+    """The engine that runs a `Policy` as it is, in one thread."""
 
     def __init__(self, config: EngineConfig, policy: Policy, compute: Compute) -> None:
         self._config, self._policy, self._compute = config, policy, compute
@@ -83,27 +100,22 @@ class HFEngine:
         self._is_checked = not policy.compiler.enabled
         self._offloader = CpuOffloader(compute)
         self._thread = ThreadPoolExecutor(1, "engine")
-        own_batcher = policy.batcher(config.batch_decisions)
+        own_batcher = policy.batcher(config.batch_decisions) if isinstance(policy, HasBatcher) else None
         self._batcher = MergingBatcher(self._act, config.batch_decisions) if own_batcher is None else own_batcher
         self._requests = RequestQueue(self._batcher, self._advance)
         self._gate = Gate()
-        self.reads: Sequence[str] | None = getattr(policy, "reads", None)
-        """The observations that the policy reads, if it says."""
+        self.reads = policy.reads
 
-    async def act(
-        self,
-        obs: Columns,
-        keys: Tensor,
-        temperature: float,
-        batch_invariant: bool = False,
-        truncation: Truncation | None = None,
-    ) -> Decisions:
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = USUAL) -> Decisions:
+        if options.batching == Batching.MERGED:
+            return await self._act_with_others(obs, keys, temperature)
         await self._check_once(obs)
-        rows = self._policy.eval_batch_size if batch_invariant else None
+        rows = self._policy.eval_batch_size if options.batching == Batching.INVARIANT else None
         fixed_rows = rows and (1 if self._compute.device.type == "cpu" else min(rows, self._config.batch_decisions))
         act = partial(self._policy.act, temperature=temperature)
-        if truncation:
-            act = partial(self._policy.act_truncated, temperature=temperature, truncation=truncation)
+        if options.truncation:
+            assert isinstance(self._policy, TruncatesSampling)
+            act = partial(self._policy.act_truncated, temperature=temperature, truncation=options.truncation)
 
         def decide() -> Decisions:
             self._batcher.interrupt()  # It may share a cache with `act`.
@@ -111,7 +123,7 @@ class HFEngine:
 
         return await self._run(decide)
 
-    async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
+    async def _act_with_others(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
         if not self._is_checked:
             await self._gate.passed()  # A paused engine may be asleep.
             await self._check_once(obs)
@@ -119,7 +131,9 @@ class HFEngine:
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
         def encode() -> Decisions:
-            seen = obs if keys is None else self._policy.augment_demonstrations(obs, keys)
+            seen = obs
+            if keys is not None and isinstance(self._policy, AugmentsDemonstrations):
+                seen = self._policy.augment_demonstrations(obs, keys)
             return self._decide(seen, chunks, self._policy.encode)
 
         await self._gate.passed()
@@ -149,7 +163,7 @@ class HFEngine:
     async def sleep(self) -> None:
         def leave() -> None:
             self._batcher.interrupt()
-            self._policy.free_graphs()
+            capabilities.free_graphs(self._policy)
             self._offloader.offload(*changing_and_frozen(self._policy))
 
         await self._run(leave)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triga import seeds
 from triga.ragged import Columns
-from triga.seeds import Stream
+from triga.seeds import SeedStream
 from triga_envs import Spec
 from triga_envs.protocol import HELD_OUT
 
@@ -20,7 +20,7 @@ def training_episodes(
     run_seed: int,
     group_size: int,
     numbers: Tensor,
-    stream: Stream = Stream.TRAIN,
+    stream: SeedStream = SeedStream.TRAIN,
     *,
     shuffle: bool = True,
     multiple: int = 1,
@@ -42,7 +42,7 @@ def training_episodes(
 
 
 @lru_cache(maxsize=1)
-def _orders(run_seed: int, stream: Stream, epochs: tuple[int, ...], tasks: int) -> Tensor:
+def _orders(run_seed: int, stream: SeedStream, epochs: tuple[int, ...], tasks: int) -> Tensor:
     """Return [epochs, tasks], each epoch's shuffle. It is kept, since millions of tasks take a while to shuffle."""
     return seeds.permutations(seeds.key(run_seed, stream, 0, torch.tensor(epochs, dtype=torch.int64)), tasks)
 
@@ -60,5 +60,5 @@ def evaluation_episodes(spec: Spec, count: int, samples: int = 1) -> Columns:
         "group": numbers,
         "task": spec.eval.start + drawn % len(spec.eval),
         "seed": drawn // len(spec.eval),
-        "key": seeds.key(numbers % samples, Stream.EVAL, 2, drawn),
+        "key": seeds.key(numbers % samples, SeedStream.EVAL, 2, drawn),
     }

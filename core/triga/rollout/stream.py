@@ -1,4 +1,4 @@
-"""Collecting under lag. Episodes are submitted as slots come free, and each lane goes on at its own pace."""
+"""Collecting under lag. Episodes are submitted as slots come free, and each partition goes on at its own pace."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from triga.bad_values import Flaw
 from triga.batch import Batch
-from triga.ragged import Columns, concat, move, size, take
-from triga.rollout.lane import Acting, Lane
+from triga.ragged import Columns, move
+from triga.rollout.live_episodes import Acting, LiveEpisodes
+from triga.rollout.sources import WaitingEpisodes
 from triga.rollout.turn_log import TurnLog, assemble
-from triga_envs import End, Env
+from triga_envs import Env
 
 
 class Ended(NamedTuple):
@@ -23,14 +24,16 @@ class Ended(NamedTuple):
     is_sound: bool
 
 
-class Stream:
-    def __init__(self, env: Env, make_lane: Callable[[range, Acting], Lane], slots: int) -> None:
-        self._env, self._make_lane = env, make_lane
+class EpisodeStream:
+    """A collector's episodes under lag: those that wait, those that run, and those that no step has taken yet."""
+
+    def __init__(self, env: Env, live_in: Callable[[range, Acting], LiveEpisodes], slots: int) -> None:
+        self._env, self._live_in = env, live_in
         self._device = torch.device(env.spec.device)
-        self._idle = list(env.spec.lanes or [range(slots)])
-        """The slots of the lanes that have no episode."""
+        self._idle = list(env.spec.partitions or [range(slots)])
+        """The partitions of the slots that have no episode."""
         self._driving: set[asyncio.Task[None]] = set()
-        self._waiting: Columns = {}
+        self._waiting = WaitingEpisodes(on_finished=self._note)
         self._to_record: dict[int, str] = {}
         self._log = TurnLog()
         self._news: list[Ended] = []
@@ -40,9 +43,9 @@ class Stream:
 
     async def submit(self, episodes: Columns, temperature: float | None, record: Mapping[int, str]) -> None:
         """Queue some rows of the schedule. Each starts in the first slot that is free."""
-        self._waiting = concat([self._waiting, move(episodes, self._device)])
+        self._waiting.add(move(episodes, self._device))
         self._to_record |= record
-        unclaimed = size(self._waiting)
+        unclaimed = len(self._waiting)
         while self._idle and unclaimed > 0:
             slots = self._idle.pop(0)
             unclaimed -= len(slots)
@@ -50,7 +53,7 @@ class Stream:
             task.add_done_callback(self._driving.discard)
 
     async def news(self) -> list[Ended]:
-        """Wait for an episode to end, and return all that have since the last call. Cancelling it stops every lane."""
+        """Wait for an episode to end, and return all that have since the last call. Cancelling it stops them all."""
         try:
             while not (self._news or self._failure):
                 self._changed.clear()
@@ -75,17 +78,9 @@ class Stream:
             task.cancel()
 
     async def _drive(self, slots: range, acting: Acting) -> None:
-        """Run one lane for as long as it has work."""
-        lane = self._make_lane(slots, acting)
+        """Run one partition for as long as it has work."""
         try:
-            while size(self._waiting) or size(lane.live):
-                if size(self._waiting) and size(lane.live) < len(slots):
-                    free = lane.free_slots()[: size(self._waiting)]
-                    starting = take(self._waiting, slice(len(free)))
-                    self._waiting = take(self._waiting, slice(len(free), None))
-                    await lane.start(free, starting, self._to_record)
-                if ended := await lane.turn(self._log):
-                    self._note(ended)
+            await self._live_in(slots, acting).drive(self._waiting, self._log, self._to_record)
         except Exception as error:
             self._failure = self._failure or error
             self._changed.set()
@@ -93,10 +88,6 @@ class Stream:
         self._idle.append(slots)
 
     def _note(self, ended: Columns) -> None:
-        is_lost = ended["end"] == End.LOST
-        if is_lost.any():
-            self._waiting = concat([{name: ended[name][is_lost] for name in self._waiting}, self._waiting])
-            ended = take(ended, ~is_lost)
         self._news += map(
             Ended, ended["group"].tolist(), ended["return"].tolist(), (ended["flaw"] == Flaw.NONE).tolist()
         )

@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from triga.capabilities import ScoresGivenChunks
 from triga.config import EngineConfig
 from triga.device import Compute
 from triga.policy import Policy
@@ -42,9 +43,13 @@ class TeacherEngine(HFEngine):
     @torch.no_grad()
     def _score(self, obs: Columns, chunks: Column, temperature: float) -> Tensor:
         policy, home = self._policy, (chunks if isinstance(chunks, Tensor) else chunks.values).device
-        device = torch.device("cpu") if policy.scores_from_host else self._compute.device
+        device = policy.scoring_device(self._compute.device)
         with self._compute.autocast():
-            inputs = policy.inputs_as_sampled(policy.to_device(obs, device), chunks.to(device))
+            given = policy.to_device(obs, device), chunks.to(device)
+            if isinstance(policy, ScoresGivenChunks):
+                inputs = policy.inputs_as_sampled(*given)
+            else:
+                inputs = policy.encode(*given).inputs
             longest = int(torch.as_tensor(policy.cost(inputs)).max())
             parts = torch.arange(len(chunks)).split(max(1, self._microbatch_tokens // longest))
             scores = [policy(take(inputs, rows), temperature, False)["logprob"].values for rows in parts]

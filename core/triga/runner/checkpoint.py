@@ -12,15 +12,15 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from triga.ragged import Columns, Ragged, concat, size
+from triga.results import exports
+from triga.results.folder import RunFolder, read_state, write_state
 from triga.rollout.collector import Collector, State
 from triga.rollout.engine import Engine
-from triga.run import exports
-from triga.run.folder import RunFolder, read_state, write_state
 from triga.runner.group_queue import Cursor
-from triga.runtime.stopping import protected_task
-from triga.runtime.workers import Runtime
 from triga.training import store
 from triga.training.protocol import Trainer
+from triga.workers.runtime import Runtime
+from triga.workers.stopping import protected_task
 from triga_envs import Spec
 
 

@@ -1,7 +1,6 @@
 """Gathering one step's batch from the collectors. The runner sees its episodes' rows, and never its frames."""
 
 import asyncio
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,23 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triga.algorithms.advantages import in_flat_group
 from triga.bad_values import Flaw
 from triga.batch import Batch, EpisodeTable
 from triga.config import Config
 from triga.ragged import Columns, segment_sum, take
-from triga.rollout.collector import Collector, Sample, Schedule, State
+from triga.rollout.collector import Collector, Sample, State
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import training_episodes
-from triga.runner import outcomes
+from triga.rollout.sources import Schedule
+from triga.runner import outcomes, resampling
 from triga.runner.group_queue import Cursor
 from triga.runner.outcomes import ActionSums
-from triga.runtime.handle import Worker
-from triga.runtime.workers import Runtime
 from triga.table import Table
-from triga.truncation import Truncation
+from triga.workers.handle import Worker
+from triga.workers.runtime import Runtime
 from triga_envs import End, Spec
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -126,20 +123,11 @@ Store = Callable[[Batch], Batch]
 
 
 async def _run(
-    collector: Collector,
-    store: Store,
-    episodes: Columns,
-    temperature: float | None,
-    train: bool,
-    augment: bool,
-    record: Mapping[int, str],
-    truncation: Truncation | None,
+    collector: Collector, store: Store, episodes: Columns, acting: Acting, record: Mapping[int, str] | None
 ) -> Rollout:
     """Run episodes, and store their batch. This runs in the collector's worker, as does `_advance`."""
     restarts = collector.restarts
-    batch = await collector.run(
-        episodes, temperature, train=train, augment=augment, record=record, truncation=truncation
-    )
+    batch = await collector.run(episodes, acting, record)
     return summarize(batch, collector.spec, store, collector.restarts - restarts)
 
 
@@ -173,12 +161,8 @@ def _version_sums(batch: Batch) -> Tensor:
 async def run_episodes(
     runtime: Runtime,
     episodes: Columns,
-    temperature: float | None,
-    *,
-    train: bool = True,
-    augment: bool = True,
+    acting: Acting,
     record: Mapping[int, str] | None = None,
-    truncation: Truncation | None = None,
     collectors: Sequence[Worker[Collector]] = (),
 ) -> Rollout:
     """Call `Collector.run`, with the groups shared out in order among the run's own collectors, or these."""
@@ -187,7 +171,7 @@ async def run_episodes(
     shares = episodes["group"].unique().tensor_split(len(collectors or runtime.collectors))
     for index, groups in enumerate(filter(len, shares)):
         share = take(episodes, torch.isin(episodes["group"], groups))
-        arguments = (runtime.store, share, temperature, train, augment, record or {}, truncation)
+        arguments = (runtime.store, share, acting, record)
         if collectors:
             calls.append(collectors[index].call(_run, *arguments))
         else:
@@ -212,52 +196,40 @@ def episode_numbers(groups: Sequence[int], group_size: int) -> Tensor:
     return (torch.tensor(groups)[:, None] * group_size + torch.arange(group_size)).flatten()
 
 
-def warn_of_flat_groups(config: Config, useful: int, drawn: int) -> None:
-    log.warning(
-        f"resampling gave up after algorithm.resample_rounds={config.collecting.resample_rounds}: the returns "
-        f"differed in {useful} of {drawn} groups, and {config.rollout.groups} were wanted. The step goes on with "
-        "those."
-    )
-
-
 async def gather(
     config: Config, runtime: Runtime, cursor: Cursor, sample: Sample | None = None
 ) -> tuple[Rollout, Cursor]:
     """Collect a step's training data, in an order that does not depend on timing. Also return the cursor after it."""
-    rollout, resample_rounds = config.rollout, config.collecting.resample_rounds
-    schedule = schedule_of(config, runtime.spec)
-    temperature = temperature_of(config)
-    if rollout.horizon:
-        turns = math.ceil(rollout.horizon / runtime.spec.chunk)
-        await runtime.wake_engines()
-        calls = [
-            runtime.on_collector(
-                index, _advance, runtime.store, schedule, turns, temperature, None if index else sample
-            )
-            for index in range(len(runtime.collectors))
-        ]
-        return Rollout.concat(await asyncio.gather(*calls)), cursor
+    if config.rollout.horizon:
+        return await _gather_turns(
+            config, runtime, math.ceil(config.rollout.horizon / runtime.spec.chunk), sample
+        ), cursor
+    collected, cursor = await _gather_groups(config, runtime, cursor, config.rollout.groups, sample)
+    if not config.collecting.resample_rounds:
+        return collected, cursor
+    for _ in range(config.collecting.resample_rounds):
+        if count := resampling.next_round_size(config, collected.episodes):
+            more, cursor = await _gather_groups(config, runtime, cursor, count, None)
+            collected = Rollout.concat([collected, more])
+    return replace(collected, kept_groups=resampling.kept_groups(config, collected.episodes)), cursor
 
-    rounds: list[Rollout] = []
-    drawn, wanted = 0, rollout.groups
-    while True:
-        groups, cursor = cursor.draw(wanted)
-        numbers = episode_numbers(groups, rollout.group_size)
-        one_of_each_group_first = numbers.view(wanted, -1).T.flatten()
-        record = sample.paths(one_of_each_group_first) if sample and not rounds else None
-        rounds.append(await run_episodes(runtime, schedule(numbers), temperature, record=record))
-        drawn += wanted
-        result = Rollout.concat(rounds)
-        if not resample_rounds:
-            return result, cursor
-        sound = result.episodes[result.trainable()]
-        group = sound.group
-        useful = group[~in_flat_group(sound.total_reward, group)].unique()
-        missing = rollout.groups - len(useful)
-        if missing <= 0 or len(rounds) > resample_rounds:
-            break
-        # As many as should fill the batch, at the rate seen so far.
-        wanted = min(rollout.groups, math.ceil(missing * drawn / max(1, len(useful))))
-    if missing > 0:
-        warn_of_flat_groups(config, len(useful), drawn)
-    return replace(result, kept_groups=useful[: rollout.groups] if len(useful) else group[:1]), cursor
+
+async def _gather_turns(config: Config, runtime: Runtime, turns: int, sample: Sample | None) -> Rollout:
+    arguments = (runtime.store, schedule_of(config, runtime.spec), turns, temperature_of(config))
+    await runtime.wake_engines()
+    calls = [
+        runtime.on_collector(index, _advance, *arguments, None if index else sample)
+        for index in range(len(runtime.collectors))
+    ]
+    return Rollout.concat(await asyncio.gather(*calls))
+
+
+async def _gather_groups(
+    config: Config, runtime: Runtime, cursor: Cursor, count: int, sample: Sample | None
+) -> tuple[Rollout, Cursor]:
+    groups, cursor = cursor.draw(count)
+    numbers = episode_numbers(groups, config.rollout.group_size)
+    one_of_each_group_first = numbers.view(count, -1).T.flatten()
+    record = sample.paths(one_of_each_group_first) if sample else None
+    episodes = schedule_of(config, runtime.spec)(numbers)
+    return await run_episodes(runtime, episodes, Acting(temperature_of(config)), record), cursor

@@ -7,14 +7,15 @@ from typing import Any
 from triga.bad_values import BadValueLog, Flaw
 from triga.batch import EpisodeTable
 from triga.config import Config, EvalProtocol
+from triga.results.folder import EVALUATION_FORMAT
+from triga.results.intervals import wilson
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import evaluation_episodes
-from triga.run.folder import EVALUATION_FORMAT
-from triga.run.intervals import wilson
 from triga.runner import outcomes
 from triga.runner.collection import Rollout, run_episodes
-from triga.runtime.workers import EvalSet, Runtime
 from triga.training.protocol import Trainer
 from triga.truncation import Truncation
+from triga.workers.runtime import EvalSet, Runtime
 from triga_envs import Spec
 
 _HELD_OUT_DECISIONS = 1024
@@ -42,15 +43,8 @@ async def evaluate(
     shown = (attempt * count + episodes["seed"]).argsort(stable=True).tolist()
     shown = shown if config.eval.record_all else shown[: config.eval.record]
     record = {number: str(recordings.resolve() / f"episode_{number}") for number in shown}
-    rollout = await run_episodes(
-        runtime,
-        episodes,
-        config.eval_temperature,
-        train=False,
-        record=record,
-        truncation=config.eval_truncation,
-        collectors=eval_set.collectors,
-    )
+    acting = Acting(config.eval_temperature, train=False, truncation=config.eval_truncation)
+    rollout = await run_episodes(runtime, episodes, acting, record, eval_set.collectors)
     bad_value_log.note_episodes(f"evaluating step {step}", rollout.episodes, spec)
     return {"format": EVALUATION_FORMAT, "step": step, **_report(config, spec, count, rollout)}, rollout.episodes
 
@@ -67,7 +61,7 @@ async def held_out_loss(config: Config, runtime: Runtime) -> float | None:
     spec = runtime.spec
     fitting = max(config.rollout.groups * config.rollout.group_size, _HELD_OUT_DECISIONS // (spec.max_decisions or 256))
     episodes = evaluation_episodes(spec, min(config.eval.episodes or spec.eval_episodes, fitting))
-    demonstrations = await run_episodes(runtime, episodes, None, augment=False)
+    demonstrations = await run_episodes(runtime, episodes, Acting(None, augment=False))
     if not demonstrations.trainable().any():
         return None
     return await runtime.on_batch(Trainer.imitation_loss, demonstrations.batch())
@@ -140,15 +134,15 @@ def _score(attempts: Collection[Sequence[bool]]) -> dict[str, Any]:
 def _protocol(config: Config, spec: Spec, count: int) -> dict[str, Any]:
     """Return how this was measured, and each way in which that differs from what the protocol's name promises."""
     protocol = config.protocol or EvalProtocol("default")
-    departures = [*config.env.departures(protocol), *spec.departures]
+    differences = [*config.env.benchmark_differences(protocol), *spec.benchmark_differences]
     if count != spec.eval_episodes:
-        departures.append(f"eval.episodes={count} in place of {spec.eval_episodes}")
+        differences.append(f"eval.episodes={count} in place of {spec.eval_episodes}")
     if config.eval_temperature != protocol.temperature:
-        departures.append(f"eval.temperature={config.eval_temperature}")
+        differences.append(f"eval.temperature={config.eval_temperature}")
     if truncation := config.eval_truncation:
         changed = {key: value for key, value in vars(truncation).items() if value != getattr(Truncation(), key)}
-        departures += [f"eval.{key}={value}" for key, value in changed.items()]
+        differences += [f"eval.{key}={value}" for key, value in changed.items()]
     if not spec.held_out:
-        departures.append("starts that training also sees, so it is not held out")
+        differences.append("starts that training also sees, so it is not held out")
     settings = {"held_out": spec.held_out, "chunk": spec.chunk, **config.env_settings}
-    return {"name": protocol.name, "departures": departures, **settings}
+    return {"name": protocol.name, "departures": differences, **settings}

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from triga.config import Config
-from triga.run import progress, trackers
-from triga.run.folder import RunFolder
-from triga.run.progress import Display
-from triga.run.report import advice, page
-from triga.run.report.runs import Run
-from triga.runtime.monitor import Monitor
+from triga.results import progress, trackers
+from triga.results.folder import RunFolder
+from triga.results.progress import Display
+from triga.results.report import advice, page
+from triga.results.report.runs import RunSummary
+from triga.workers.monitor import Monitor
 from triga_envs.output import Nonessential
 
 _REPORT_SHARE = 0.004
@@ -62,7 +62,7 @@ class Outputs:
     def _advise(self) -> None:
         """Say each kind of advice once while the run goes on. Its last lines say what still holds."""
         with self._advising.attempt(), self._monitor.tracer.span("report"):
-            for kind, text in advice.by_kind(Run.read(self._folder)).items():
+            for kind, text in advice.by_kind(RunSummary.read(self._folder)).items():
                 if kind not in self._advised:
                     self._advised.add(kind)
                     progress.say(f"advice: {text}")
@@ -74,5 +74,5 @@ class Outputs:
     def _write_report(self) -> None:
         started = time.monotonic()
         with self._reporting.attempt(), self._monitor.tracer.span("report"):
-            page.write([Run.read(self._folder)], self._folder.report_file)
+            page.write([RunSummary.read(self._folder)], self._folder.report_file)
         self._report_due = started + (time.monotonic() - started) / _REPORT_SHARE

@@ -7,12 +7,12 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Protocol
 
 from triga.config import Config
+from triga.results.folder import TRAINING_SAMPLES, RunFolder
 from triga.rollout.collector import Sample
-from triga.run.folder import TRAINING_SAMPLES, RunFolder
 from triga.runner import collection
 from triga.runner.collection import Rollout
 from triga.runner.group_queue import Cursor
-from triga.runtime.workers import Runtime
+from triga.workers.runtime import Runtime
 
 
 class Pipeline(Protocol):

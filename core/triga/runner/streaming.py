@@ -7,19 +7,18 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from triga.config import Config
 from triga.ragged import Columns
+from triga.results.folder import RunFolder
 from triga.rollout.collector import Collector
 from triga.rollout.stream import Ended
-from triga.run.folder import RunFolder
-from triga.runner import collection
+from triga.runner import collection, resampling
 from triga.runner.collection import Rollout, Store
 from triga.runner.group_queue import Cursor, GroupQueue, Selection
 from triga.runner.pipeline import sample_of
-from triga.runtime.workers import Runtime
+from triga.workers.runtime import Runtime
 
 T = TypeVar("T")
 
@@ -116,7 +115,6 @@ class StreamingPipeline:
 
     async def _fetch(self, selection: Selection) -> Rollout:
         config, runtime = self._config, self._runtime
-        useful = [group for group in selection.groups if not self._is_flat(group)]
         by_collector: dict[int, list[int]] = defaultdict(list)
         for group in (*selection.groups, *selection.filtered):
             by_collector[self._collector_of.pop(group)].append(group)
@@ -130,9 +128,7 @@ class StreamingPipeline:
         rollout = Rollout.concat(await asyncio.gather(*calls))
         if not config.collecting.resample_rounds:
             return rollout
-        if len(useful) < len(selection.groups):
-            collection.warn_of_flat_groups(config, len(useful), len(selection.groups) + len(selection.filtered))
-        return replace(rollout, kept_groups=torch.tensor(useful or selection.groups[:1]))
+        return replace(rollout, kept_groups=resampling.kept_groups(config, rollout.episodes))
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         def note_ending(task: asyncio.Task[None]) -> None:

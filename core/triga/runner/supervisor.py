@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from triga import perf
 from triga.config import Config
-from triga.run import progress, resume
-from triga.run.choices import Choices
-from triga.run.folder import RunFolder
-from triga.run.inputs import Change
+from triga.results import progress, resume
+from triga.results.choices import Choices
+from triga.results.folder import RunFolder
+from triga.results.inputs import Change
 from triga.runner import checkpoint
 from triga.runner.loop import Runner
 from triga.runner.outputs import Outputs
-from triga.runtime import transfer
-from triga.runtime.stopping import Watchdog
-from triga.runtime.workers import Launcher, Runtime
 from triga.training.memory.fit import MemoryFit
 from triga.training.protocol import Trainer
-from triga.tuning import perf
 from triga.weights import ShapeMismatch
+from triga.workers import transfer
+from triga.workers.runtime import Launcher, Runtime
+from triga.workers.stopping import Watchdog
 from triga_envs.errors import EngineOutOfMemory, Fault, OutOfMemory, RunError, Stopped, UserError
 
 log = logging.getLogger(__name__)

@@ -10,13 +10,14 @@ import torch
 
 from triga.batch import Batch
 from triga.config import Config
+from triga.rollout.live_episodes import Acting
 from triga.runner import collection
 from triga.runner.collection import Rollout
 from triga.runner.group_queue import Cursor
-from triga.runtime.measured_costs import SMALL_STEP
-from triga.runtime.workers import Launcher, Runtime
 from triga.training import self_check
 from triga.training.protocol import Trainer
+from triga.workers.measured_costs import SMALL_STEP
+from triga.workers.runtime import Launcher, Runtime
 
 _SMALL_SHARE = 4
 """A small step fills one slot in this many."""
@@ -102,7 +103,7 @@ async def _collect(config: Config, runtime: Runtime, *, is_small: bool) -> Rollo
     group_size = config.rollout.group_size
     groups = max(len(runtime.collectors), config.slots // group_size // _SMALL_SHARE)
     episodes = collection.schedule_of(config, runtime.spec)(collection.episode_numbers(range(groups), group_size))
-    return await collection.run_episodes(runtime, episodes, collection.temperature_of(config))
+    return await collection.run_episodes(runtime, episodes, Acting(collection.temperature_of(config)))
 
 
 def _with_random_rewards(config: Config, collected: Rollout) -> Batch:

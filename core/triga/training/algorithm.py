@@ -122,7 +122,7 @@ class Algorithm(ABC):
         return
 
     def adapt(self, inputs: Columns) -> None:
-        """Update any running statistics of its own, when the policy does. See `Policy.adapt`."""
+        """Update any running statistics of its own, when the policy does. See `KeepsStatistics`."""
         return
 
     def state(self) -> dict[str, Tensor]:

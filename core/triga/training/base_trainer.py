@@ -11,11 +11,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from triga import bad_values, seeds
+from triga import bad_values, capabilities, seeds
 from triga.batch import Batch
+from triga.capabilities import HasMeasurements, KeepsStatistics
 from triga.config import Config
 from triga.device import Compute, upload
-from triga.policy import Policy
+from triga.policy import Policy, is_critic
 from triga.ragged import Columns, segment_elements, segment_sum
 from triga.stored_inputs import StoredInputs
 from triga.training import ranks, store
@@ -75,6 +76,11 @@ class CurrentStep:
     is_warm_up: bool = False
     updates: list[UpdateStats] = field(default_factory=list)
     own_flops: float = 0.0
+
+    @property
+    def next_update(self) -> int:
+        """The number that keys an update's noise. The warm-up's count from 1, since 0 is its step's held-out loss."""
+        return len(self.updates) + self.is_warm_up
 
 
 class BaseTrainer(ABC):
@@ -142,7 +148,7 @@ class BaseTrainer(ABC):
             most_decisions=dummy_inputs.most_decisions(self._config, spec, self._replica.count),
             dry_run=dry_run,
             hold_optimizer_state=self._hold_optimizer_state,
-            adds_filler_rows=self.policy.compiler.enabled and not self.policy.packs_prefixes,
+            adds_filler_rows=self.policy.compiler.enabled and not capabilities.packs_prefixes(self.policy),
         )
         fit = trial.run(reserved_bytes)
         self._fit = fit if uses_spare else fit._replace(spare_bytes=0)
@@ -208,7 +214,7 @@ class BaseTrainer(ABC):
         return -float(self.score(self.loader(demonstrations)).logprob.mean())
 
     def load_critic(self, folder: Path) -> bool:
-        critic = {name: tensor for name, tensor in self.policy.tensors().items() if name.startswith("value_head.")}
+        critic = {name: tensor for name, tensor in self.policy.tensors().items() if is_critic(name)}
         if not critic:
             return True
         stored = store.load(folder, "critic")
@@ -217,9 +223,13 @@ class BaseTrainer(ABC):
             store.fill(critic, stored)
         return fits
 
+    def _measurements(self, batch: Batch) -> Tensor | None:
+        policy = self.policy
+        return policy.measurements(cast(Columns, batch.inputs)) if isinstance(policy, HasMeasurements) else None
+
     def _without_outliers(self, batch: Batch) -> tuple[Batch, list[int]]:
         """Leave out the episodes that hold an outlier, and also return their numbers."""
-        measurements = self.policy.measurements(cast(Columns, batch.inputs))
+        measurements = self._measurements(batch)
         ratio = self._config.run.outlier_ratio
         if measurements is None or ratio is None or not (far := bad_values.outliers(measurements, ratio)).any():
             return batch, []
@@ -228,9 +238,8 @@ class BaseTrainer(ABC):
 
     def _update_statistics(self, batch: Batch) -> list[int]:
         """Let the policy adapt to the batch, less its far readings. Return the numbers of the episodes with any."""
-        measurements = self.policy.measurements(cast(Columns, batch.inputs))
-        keeps_statistics = type(self.policy).adapt is not Policy.adapt
-        if measurements is None or not keeps_statistics:
+        measurements = self._measurements(batch)
+        if measurements is None or not isinstance(self.policy, KeepsStatistics):
             self._adapt(cast(Columns, batch.inputs))
             return []
         cleaned, far = bad_values.without_far_readings(measurements)
@@ -241,7 +250,7 @@ class BaseTrainer(ABC):
         return batch.episodes.number[_episodes_with(batch, far)].tolist() if far.any() else []
 
     def _adapt(self, inputs: Columns) -> None:
-        if self._policy_may_adapt:
+        if self._policy_may_adapt and isinstance(self.policy, KeepsStatistics):
             self.policy.adapt(inputs)
         self.algorithm.adapt(inputs)
 
@@ -293,10 +302,10 @@ class BaseTrainer(ABC):
         return Scoring() if self._step.is_warm_up else self.algorithm.scoring or Scoring()
 
     def _shuffle_key(self, epoch: int) -> Tensor:
-        return seeds.key(self._config.run.seed, seeds.Stream.MINIBATCH, self._step.number, epoch)
+        return seeds.key(self._config.run.seed, seeds.SeedStream.MINIBATCH, self._step.number, epoch)
 
     def _noise_key(self, update: int) -> Tensor:
-        return seeds.key(self._config.run.seed, seeds.Stream.SCORE, self._step.number, update)
+        return seeds.key(self._config.run.seed, seeds.SeedStream.SCORE, self._step.number, update)
 
     def sum_over_replicas(self, share: Tensor) -> Tensor:
         return ranks.all_reduce_sum(share.clone() if self._replica.is_output_rank else torch.zeros_like(share))
@@ -333,7 +342,7 @@ class BaseTrainer(ABC):
         critic_only: bool = False,
         check: Callable[[Terms], None] | None = None,
     ) -> Terms:
-        key = self._noise_key(len(self._step.updates))
+        key = self._noise_key(self._step.next_update)
         while True:  # In float16, an update that overflows is computed again.
             terms = self._backward(loader, decisions, loss_fn, key)
             if check:

@@ -38,7 +38,7 @@ class Dither:
         if not (weights.any() and all(torch.equal(run, run.bfloat16().float()) for run in runs)):
             return
         self._names.add(name)
-        key = int(seeds.key(self._seed, seeds.Stream.DITHER, zlib.crc32(name.encode())))
+        key = int(seeds.key(self._seed, seeds.SeedStream.DITHER, zlib.crc32(name.encode())))
         for number, run in enumerate(runs):
             indices = first_index + number * _ELEMENTS_AT_ONCE + torch.arange(len(run), device=run.device)
             steps = seeds.key(key, indices) % (2 * _FURTHEST + 1) - _FURTHEST

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triga import seeds
+from triga import capabilities, seeds
 from triga.batch import Batch
+from triga.capabilities import CachesFrozenFeatures, CountsFlops, ModelFlops, ScoresSequences, SharedPrefixes
 from triga.device import Compute, upload
-from triga.policy import ModelFlops, Policy, SharedPrefixes
+from triga.policy import NOISE_KEYS, Policy
 from triga.ragged import Columns, offsets_of, segment_elements, segment_ids, take
 from triga.stored_inputs import StoredInputs, Workload
 from triga.table import Table
@@ -54,6 +55,7 @@ class MicrobatchLoader:
         cache: FrozenCache | None = None,
     ) -> None:
         self._policy, self._compute = policy, compute
+        self._sequence_policy = policy if isinstance(policy, ScoresSequences) else None
         self._home = batch.actions.reward.device
         batch = batch.to(torch.device("cpu"))
         self.offsets = batch.offsets("decision")
@@ -73,9 +75,11 @@ class MicrobatchLoader:
         self.held_inputs, self._held_logprobs = self._fetch(batch)
         """The inputs of its own decisions, or of its filler."""
         self._costs = torch.as_tensor(policy.cost(self.held_inputs)).cpu().expand(len(self._held))
-        self._prefixes = policy.shared_prefixes(self.held_inputs)
+        self._prefixes = self._shared_prefixes(self.held_inputs)
         self._bucketed = policy.compiler.enabled
-        self._cache = cache if policy.frozen_modules() else None
+        self._cache = (
+            cache if capabilities.frozen_modules(policy) and isinstance(policy, CachesFrozenFeatures) else None
+        )
         self._was_trained_on = torch.zeros(len(self._held), dtype=torch.bool)
 
     def _workload(self, batch: Batch, *, is_divided: bool) -> Workload:
@@ -83,11 +87,18 @@ class MicrobatchLoader:
         if isinstance(inputs, StoredInputs):
             work = inputs.places.workload
         elif is_divided:
-            work = split.workload(count, policy.cost(inputs), policy.shared_prefixes(inputs), policy.continues(inputs))
+            work = split.workload(count, policy.cost(inputs), self._shared_prefixes(inputs), self._continues(inputs))
         else:
-            work = split.workload(count, 1, None, policy.continues(inputs))
+            work = split.workload(count, 1, None, self._continues(inputs))
         # Otherwise the shuffle would depend on which episodes happen to be neighbours in a collector.
         return Workload(work.cost, work.continues.index_fill(0, batch.offsets("episode", "decision")[:-1], False))
+
+    def _shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
+        policy = self._sequence_policy
+        return policy.shared_prefixes(inputs) if policy and policy.packs_prefixes else None
+
+    def _continues(self, inputs: Columns) -> Tensor | None:
+        return self._sequence_policy.continues(inputs) if self._sequence_policy else None
 
     def _kinds_to_balance(self, balance: Balance | None) -> Tensor:
         """Return each decision's kind, of which every rank is to get an equal share.
@@ -145,7 +156,8 @@ class MicrobatchLoader:
         if self._prefixes:
             prefixes = SharedPrefixes(*(column[self._row_of[first_turns]] for column in self._prefixes))
             return split.packed_microbatches(costs, prefixes, budget)
-        groups = self._groups[first_turns] if self._policy.shares_groups else None
+        keeps_groups = self._sequence_policy and self._sequence_policy.shares_groups
+        groups = self._groups[first_turns] if keeps_groups else None
         return split.microbatches(costs, budget, groups, bucketed=self._bucketed)
 
     def flops_of_update(self, decisions: Tensor) -> float:
@@ -159,7 +171,7 @@ class MicrobatchLoader:
 
     @cached_property
     def _flops(self) -> ModelFlops | None:
-        return self._policy.model_flops(self.held_inputs)
+        return self._policy.model_flops(self.held_inputs) if isinstance(self._policy, CountsFlops) else None
 
     def executed_scores(self, decisions: Tensor, scored: Columns) -> Scores:
         """Flatten what `Policy.score` gave for these decisions, without the tokens of actions that never ran.
@@ -182,16 +194,17 @@ class MicrobatchLoader:
         An empty micro-batch gets a filler, which keeps this rank in step with the others.
         """
         decisions = decisions if len(decisions) else self._held[:1]
-        device = torch.device("cpu") if self._policy.scores_from_host else self._compute.device
+        device = self._policy.scoring_device(self._compute.device)
         inputs = self._rows(decisions, device)
-        if "key" in inputs:
-            inputs["key"] = upload(seeds.key(key, decisions), device)
+        if NOISE_KEYS in inputs:
+            inputs[NOISE_KEYS] = upload(seeds.key(key, decisions), device)
         if self._cache is None:
             return inputs
         numbers = decisions.tolist()
         new = [number for number in numbers if number not in self._cache]
         computed = {}
         if new:
+            assert isinstance(self._policy, CachesFrozenFeatures)
             uncached = inputs if new == numbers else self._rows(torch.tensor(new), device)
             with torch.no_grad(), self._compute.autocast():
                 computed = self._policy.frozen_features(uncached)

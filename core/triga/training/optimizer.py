@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from triga.config import OptimConfig
+from triga.policy import is_critic
 from triga.training import ranks, sharding
 
 
@@ -30,8 +31,8 @@ class Optimizer:
     def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor], *, replicated: bool = True) -> None:
         self._config, self._is_replicated = config, replicated
         self.parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
-        self._critic = [p for name, p in self.parameters.items() if name.startswith("value_head.")]
-        self._actor = [p for name, p in self.parameters.items() if not name.startswith("value_head.")]
+        self._critic = [p for name, p in self.parameters.items() if is_critic(name)]
+        self._actor = [p for name, p in self.parameters.items() if not is_critic(name)]
         self._adam = torch.optim.AdamW(
             [{"params": self._actor}, {"params": self._critic}],
             betas=(config.beta1, config.beta2),

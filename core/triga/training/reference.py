@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from triga.policy import Policy
+from triga import capabilities
+from triga.policy import Policy, is_critic
 
 
 class Reference:
@@ -15,10 +16,10 @@ class Reference:
     def __init__(self, policy: Policy) -> None:
         self._adapters = [module for module in policy.modules() if hasattr(module, "lora_A")]
         self._trainable = [p for layer in self._adapters for p in layer.parameters() if p.requires_grad]
-        acting = (p for name, p in policy.named_parameters() if p.requires_grad and not name.startswith("value_head."))
+        acting = (p for name, p in policy.named_parameters() if p.requires_grad and not is_critic(name))
         if not set(acting) <= set(self._trainable):
             self._adapters, self._trainable = [], []
-        shared = {id(module): module for module in policy.frozen_modules()}
+        shared = {id(module): module for module in capabilities.frozen_modules(policy)}
         self.module = policy if self._adapters else copy.deepcopy(policy, shared)
 
     def tensors(self) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from triga.ragged import Column, Columns, Ragged, move, size
-from triga.run import files
+from triga.results import files
 from triga.training import store
 from triga_envs import UserError
 

@@ -16,16 +16,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triga import seeds
+from triga import capabilities, seeds
+from triga.compilation.compiler import Compiler
+from triga.compilation.graphs import can_capture
+from triga.compilation.training_graphs import TrainingGraphs
 from triga.device import Compute
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, size
-from triga.run import files
+from triga.results import files
 from triga.training import ranks, sharding
 from triga.training.memory import dummy_inputs
-from triga.tuning.compiler import Compiler
-from triga.tuning.graphs import can_capture
-from triga.tuning.training_graphs import TrainingGraphs
 from triga_envs import RunError, Spec, UserError
 from triga_envs.machine import cache_folder
 
@@ -103,7 +103,7 @@ def acting(policy: Policy, obs: Columns, compute: Compute) -> None:
             with compute.autocast(), _short_completions(policy):
                 return {name: gap(rows, seed) for seed, (name, rows) in enumerate(calls.items())}
         finally:
-            policy.free_graphs()
+            capabilities.free_graphs(policy)
 
     _judge("engine", policy, compute, measure, any_rank=bool)
 
@@ -163,7 +163,7 @@ def _judge(
     if any_rank(not compiler.enabled):
         return {}
     # A small policy is quick to check, and its weights' shapes say little of its code.
-    file = _verdict_file(role, policy, compute) if policy.autocast_weights() else None
+    file = _verdict_file(role, policy, compute) if capabilities.autocast_weights(policy) else None
     gaps, could_capture = _remembered(file), compiler.captures
     if any_rank(gaps is None):
         try:
@@ -216,7 +216,7 @@ def _acting_gap(policy: Policy, obs: Columns, keys: Tensor) -> float:
         if sampled.tokens["logprob"].isnan().any() and expected.isnan().any():
             return _nan_gap(policy, obs, keys)
         gap = _logprob_gap(sampled.tokens["logprob"], expected)
-        if policy.autocast_weights():
+        if capabilities.autocast_weights(policy):
             return gap
     chunks = policy.act(obs, keys, 0.0).chunks
     with _plain(policy):
@@ -243,7 +243,7 @@ def _device_of(column: Column) -> torch.device:
 
 
 def _scored_again(policy: Policy, sampled: Decisions, device: torch.device) -> Tensor:
-    inputs = policy.to_device(sampled.inputs, torch.device("cpu") if policy.scores_from_host else device)
+    inputs = policy.to_device(sampled.inputs, policy.scoring_device(device))
     return policy.score(inputs, 1.0, False)["logprob"].values
 
 
@@ -272,7 +272,7 @@ def _plain(policy: Policy) -> Iterator[None]:
 @contextmanager
 def _short_completions(policy: Policy) -> Iterator[None]:
     most = policy.max_tokens
-    policy.max_tokens = min(most, _TOKENS) if policy.packs_prefixes else most
+    policy.max_tokens = min(most, _TOKENS) if capabilities.packs_prefixes(policy) else most
     try:
         yield
     finally:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
+from triga import capabilities
+from triga.capabilities import LoadsLazily
 from triga.config import TorchTrainerConfig, TrainerConfig
 from triga.device import Compute
 from triga.policy import Policy
@@ -39,13 +41,13 @@ def shard(config: TorchTrainerConfig, compute: Compute, *policies: Policy) -> No
         narrow = fsdp.MixedPrecisionPolicy()  # a CPU's layer norm takes no narrow weights with wide inputs
     for policy in policies:
         blocks = [fsdp.fully_shard(block, mp_policy=narrow, **options) for block in policy.blocks()]
-        unsharded = {parameter for module in policy.frozen_modules() for parameter in module.parameters()}
+        unsharded = {parameter for module in capabilities.frozen_modules(policy) for parameter in module.parameters()}
         for unit in (*blocks, fsdp.fully_shard(policy, ignored_params=unsharded, **options)):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_reduce_scatter_unused_params(True)  # a rank may not have used every expert of a mixture
         _fill(policy, torch.device("cpu") if config.cpu_offload else compute.device)
-        for module in policy.frozen_modules():
+        for module in capabilities.frozen_modules(policy):
             module.to(compute.device)
 
 
@@ -58,7 +60,7 @@ def _fill(policy: Policy, device: torch.device) -> None:
     policy._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
     targets = dict(policy.named_parameters(remove_duplicate=False)) | dict(policy.named_buffers())
     filled = set()
-    for name, value in policy.pretrained():
+    for name, value in policy.pretrained() if isinstance(policy, LoadsLazily) else ():
         check_fit(targets, {name: value.shape}, complete=False)
         put(targets[name], value, 0)
         filled.add(id(targets[name]))

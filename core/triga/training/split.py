@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from triga import seeds
-from triga.policy import SharedPrefixes
+from triga.capabilities import SharedPrefixes
+from triga.compilation.padding import TRAINING_SIZES, bucket_step
 from triga.ragged import offsets_of, segment_elements
 from triga.stored_inputs import Workload
-from triga.tuning.padding import TRAINING_SIZES, bucket_step
 
 _FULL_ENOUGH = 0.85
 """A packed micro-batch ends between two prefixes if it is then this full. Otherwise a prefix stands in two."""
@@ -62,8 +62,8 @@ def microbatches(costs: Tensor, budget: int, groups: Tensor | None = None, *, bu
     """Divide one rank's decisions into micro-batches, which are runs of indices into `costs`.
 
     A run fits the budget even if padded to its longest member, and a decision over the budget goes alone. Given
-    `groups`, a run ends between two if it can. If `bucketed`, a full run has one of the tuned path's few sizes, and so
-    needs no filler rows.
+    `groups`, a run ends between two if it can. If `bucketed`, a full run has one of the compiled path's few sizes,
+    and so needs no filler rows.
     """
     indices, runs = torch.arange(len(costs)), []
     while len(indices):

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from triga.run import files
+from triga.results import files
 from triga.training import ranks, sharding
 from triga.weights import Layout, as_bytes, byte_sizes, check_fit, layout_of
 from triga_envs import RunError

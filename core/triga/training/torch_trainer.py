@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from triga import capabilities
 from triga.batch import Batch
-from triga.config import Config, TorchTrainerConfig
+from triga.compilation.blocks import recompute_first
+from triga.compilation.training_graphs import TrainingGraphs
+from triga.config import Config, OptimConfig, TorchTrainerConfig
 from triga.device import Compute
 from triga.policy import Policy
 from triga.ragged import Columns
 from triga.training import algorithm, ranks, self_check, sharding, store
 from triga.training.algorithm import Terms, likelihood_loss
-from triga.training.base_trainer import BaseTrainer, CurrentStep, Microbatches, UpdateStats, catch_oom
+from triga.training.base_trainer import BaseTrainer, CurrentStep, Microbatches, catch_oom
 from triga.training.dither import Dither
 from triga.training.loader import Balance, MicrobatchLoader
 from triga.training.loss_scale import LossScale
@@ -28,8 +31,6 @@ from triga.training.memory.offload import CpuOffloader, changing_and_frozen
 from triga.training.optimizer import Optimizer, lr_scale
 from triga.training.protocol import StepResult
 from triga.training.reference import Reference
-from triga.tuning.blocks import recompute_first
-from triga.tuning.training_graphs import TrainingGraphs
 from triga.weights import Bucket, assign, buckets
 from triga_envs import RunError, Spec
 
@@ -75,7 +76,7 @@ class TorchTrainer(BaseTrainer):
 
     def _dither_weights(self) -> None:
         """Dither the weights that train and are rounded before each use. The others, such as norms', need none."""
-        rounded = self.policy.autocast_weights()
+        rounded = capabilities.autocast_weights(self.policy)
         weights = {name: weight for name, weight in self.policy.tensors().items() if weight in rounded}
         for name, weight in weights.items():
             first_index = sharding.first_row(weight) * weight.shape[1:].numel()
@@ -116,16 +117,12 @@ class TorchTrainer(BaseTrainer):
         self._step = CurrentStep(is_warm_up=True)
         far_episodes = self._update_statistics(demonstrations)
         loader = self.loader(demonstrations, config.epochs, self.balance())
-        optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
-        optimizer = Optimizer(optim, self.policy.tensors(), replicated=self._is_replicated)
         minibatches = self.minibatches(loader)
-        for update, decisions in enumerate(minibatches, 1):
-            while True:
-                terms = self._backward(loader, decisions, likelihood_loss(loader, decisions), self._noise_key(update))
-                norm = optimizer.step(lr_scale(optim, update, len(minibatches)), loss_scale=self._scale())
-                if not self._overflowed(norm):
-                    break
-            self._step.updates.append(UpdateStats(terms, norm))
+        optim = replace(self._config.optim, lr=config.lr, **_WARMUP_SCHEDULE)
+        with self._with_another_optimizer(optim):
+            for number, decisions in enumerate(minibatches, 1):
+                self._step.lr_scale = lr_scale(optim, number, len(minibatches))
+                self.update(loader, decisions, likelihood_loss(loader, decisions))
         if self._reference_tensors:
             assign(self._reference_tensors, self.policy.tensors(), complete=True)
 
@@ -141,8 +138,18 @@ class TorchTrainer(BaseTrainer):
             metrics["warmup/skipped_updates"] = skipped
         return StepResult(metrics, outliers, far_episodes)
 
+    @contextmanager
+    def _with_another_optimizer(self, settings: OptimConfig) -> Iterator[None]:
+        """Have the body's updates leave the run's own optimiser as it is, with no momentum from them."""
+        own = self._optimizer
+        self._optimizer = Optimizer(settings, self.policy.tensors(), replicated=self._is_replicated)
+        try:
+            yield
+        finally:
+            self._optimizer = own
+
     def weights(self) -> Iterator[Bucket]:
-        autocast_weights = self.policy.autocast_weights()
+        autocast_weights = capabilities.autocast_weights(self.policy)
         tensors = (
             (name, tensor.detach().to(self.compute.dtype) if tensor in autocast_weights else tensor)
             for name, tensor in self.policy.tensors().items()
@@ -221,7 +228,7 @@ class TorchTrainer(BaseTrainer):
         return models | ({"reference": self._reference_tensors} if self._saves_reference else {})
 
     def loader(self, batch: Batch, passes: int = 1, balance: Balance | None = None) -> MicrobatchLoader:
-        # Every rank must divide the batch alike, so if compiling has failed on one, all leave the tuned path.
+        # Every rank must divide the batch alike, so if compiling has failed on one, all leave the compiled path.
         if ranks.all_reduce_max(not self.policy.compiler.enabled):
             self.policy.compiler.enabled = False
         cache = None

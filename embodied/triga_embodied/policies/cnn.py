@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from triga import UserError
+from triga.capabilities import KeepsStatistics
 from triga.ragged import Columns
 from triga_embodied.config import CNNConfig
 from triga_embodied.layers import Standardize
-from triga_embodied.misfits import warn_of_unread_cameras
 from triga_embodied.small.policy import SmallPolicy
+from triga_embodied.validation import warn_of_unread_cameras
 from triga_envs import Spec
 from triga_envs.adapters.cameras import depth_key, in_reading_order
 
@@ -20,7 +21,7 @@ _FARTHEST_METRES = 10.0
 """Depths are cut off here, since a simulator may give the sky any distance."""
 
 
-class CNN(SmallPolicy):
+class CNN(SmallPolicy, KeepsStatistics):
     """A camera's depth map, if the environment gives one, is a fourth channel of its frame. No instruction is read."""
 
     def __init__(self, config: CNNConfig, spec: Spec, *, critic: bool) -> None:
@@ -32,7 +33,7 @@ class CNN(SmallPolicy):
         features = _FEATURES * (len(cameras) + ("state" in spec.shapes))
         super().__init__(config, spec, features)
         self._depths = {camera: depth_key(camera) for camera in cameras if depth_key(camera) in spec.shapes}
-        self.reads = [key for key in spec.shapes if key in (*cameras, *self._depths.values(), "state")]
+        self.reads: list[str] = [key for key in spec.shapes if key in (*cameras, *self._depths.values(), "state")]
         warn_of_unread_cameras(config.name, spec, self.reads)
         self.cameras = nn.ModuleDict(
             {name: _encoder(spec.shapes[name], name in self._depths, config.channels) for name in cameras}

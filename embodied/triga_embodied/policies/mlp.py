@@ -3,15 +3,16 @@
 from torch import Tensor, nn
 
 from triga import UserError
+from triga.capabilities import KeepsStatistics
 from triga.ragged import Columns
 from triga_embodied.config import MLPConfig
 from triga_embodied.layers import Standardize, perceptron
-from triga_embodied.misfits import warn_of_unread_cameras
 from triga_embodied.small.policy import SmallPolicy
+from triga_embodied.validation import warn_of_unread_cameras
 from triga_envs import Spec
 
 
-class MLP(SmallPolicy):
+class MLP(SmallPolicy, KeepsStatistics):
     def __init__(self, config: MLPConfig, spec: Spec, *, critic: bool) -> None:
         if "state" not in spec.shapes:
             hint = " Use policy=smallvla." if "image" in spec.shapes else ""

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
 from triga import UserError, pretrained
+from triga.capabilities import KeepsStatistics
 from triga.ragged import Columns, Ragged
 from triga_embodied.config import SmallVLAConfig
 from triga_embodied.layers import Standardize, perceptron
-from triga_embodied.misfits import warn_of_unread_cameras
 from triga_embodied.small.policy import SmallPolicy
+from triga_embodied.validation import warn_of_unread_cameras
 from triga_envs import Spec
 from triga_envs.adapters.cameras import in_reading_order
 
@@ -50,7 +51,7 @@ class SentenceEncoder:
         return self._known[text]
 
 
-class SmallVLA(SmallPolicy):
+class SmallVLA(SmallPolicy, KeepsStatistics):
     def __init__(self, config: SmallVLAConfig, spec: Spec, *, critic: bool) -> None:
         (proprioception,) = spec.shapes.get("state", (1,))
         if config.position_octaves and proprioception < 3:

@@ -8,10 +8,20 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor, nn
 
+from triga import capabilities
+from triga.capabilities import (
+    HasAutocastWeights,
+    HasFrozenModules,
+    HasMeasurements,
+    HasSquashedActor,
+    HoldsGraphs,
+    KeepsStatistics,
+    SquashedActor,
+)
+from triga.compilation.compiler import Compiler
 from triga.device import full_precision, upload
-from triga.policy import Decisions, Policy, SquashedActor
+from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged
-from triga.tuning.compiler import Compiler
 from triga_embodied.config import GaussianConfig
 from triga_embodied.encoder import ObservationEncoder, blank_observation, shrunk
 from triga_embodied.gaussian import GaussianPolicy
@@ -36,7 +46,7 @@ class Steerable(Protocol):
         ...
 
 
-class NoiseActor(GaussianPolicy):
+class NoiseActor(GaussianPolicy, KeepsStatistics):
     """It sees the flow's cameras at 64 pixels, the state, and which words the instruction has."""
 
     def __init__(self, width: int, spec: Spec) -> None:
@@ -60,7 +70,9 @@ class NoiseActor(GaussianPolicy):
         self.encoder.adapt(inputs)
 
 
-class Steered(Policy):
+class Steered(
+    Policy, HasAutocastWeights, HasFrozenModules, HasMeasurements, HasSquashedActor, HoldsGraphs, KeepsStatistics
+):
     """A decision's inputs are the actor's, so its `chunk` there is the noise. A token is one action.
 
     No gradient passes through the flow, so a trainer in a process of its own does not hold it.
@@ -71,7 +83,7 @@ class Steered(Policy):
         steerable = cast(Steerable, flow)
         self.reads = [name for name in spec.shapes if name in steerable.reads or name == "state"]
         self.max_tokens, self._bound = spec.chunk, settings.steer_bound
-        self.host_columns, self.rows_alone = flow.host_columns, flow.eval_batch_size
+        self.host_columns, self.eval_batch_size = flow.host_columns, flow.eval_batch_size
         shapes = {name: spec.shapes[name] for name in self.reads}
         noise_spec = replace(spec, shapes=shapes, action_shape=(steerable.steered_dims,), chunk=1)
         self.actor = NoiseActor(settings.steer_width, replace(noise_spec, choices=(), saturation_limits=()))
@@ -110,7 +122,7 @@ class Steered(Policy):
         return [] if self.flow is None else [self.flow]
 
     def autocast_weights(self) -> set[nn.Parameter]:
-        return set() if self.flow is None else self.flow.autocast_weights()
+        return set() if self.flow is None else capabilities.autocast_weights(self.flow)
 
     def use_compiler(self, compiler: Compiler) -> None:
         self.compiler = compiler
@@ -119,7 +131,7 @@ class Steered(Policy):
 
     def free_graphs(self) -> None:
         if self.flow is not None:
-            self.flow.free_graphs()
+            capabilities.free_graphs(self.flow)
 
 
 def _bag_of_words(texts: Ragged) -> Tensor:

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from triga import UserError
 from triga.config import RunConfig
-from triga.policy import Policy
-from triga.run import exports
+from triga.policy import Policy, is_critic
+from triga.results import exports
 from triga.training import store
 from triga.weights import assign
 from triga_embodied.config import GaussianConfig
 from triga_embodied.layers import Standardize
-from triga_embodied.misfits import warn_of_fresh_layers, warn_of_new_squash
+from triga_embodied.validation import warn_of_fresh_layers, warn_of_new_squash
 from triga_envs import Spec
 
 _ARCHITECTURE = (
@@ -38,7 +38,7 @@ def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunC
             raise UserError(f"the weights to start from were trained with policy.{key}={had}. Set that.")
     stored = dict(store.JoinedTensors(store.load(folder, "policy")))
     targets = dict(policy.named_parameters()) | policy.tensors()
-    targets = {name: tensor for name, tensor in targets.items() if not name.startswith("value_head.")}
+    targets = {name: tensor for name, tensor in targets.items() if not is_critic(name)}
     if (
         "log_std" not in stored
         or not settings.learn_std
@@ -55,7 +55,7 @@ def load_weights(policy: Policy, settings: GaussianConfig, spec: Spec, run: RunC
     for name, layer in policy.named_modules():
         if isinstance(layer, Standardize):
             layer.is_trained_on = name not in unfit and bool(layer.count)
-    if "image" in getattr(policy, "reads", spec.shapes) and card["spec"]["upside_down"] != spec.upside_down:
+    if "image" in (policy.reads or spec.shapes) and card["spec"]["upside_down"] != spec.upside_down:
         run.refuse_unless(
             "turned_frames",
             "the weights to start from were trained on frames the other way up than those of "

@@ -12,9 +12,9 @@ from triga.builders import EnvResources
 from triga.cli import branching, deploy
 from triga.config import Config, recipes
 from triga.config.overrides import typed_keys
-from triga.run import claims, exports, files, moves, progress, resume
-from triga.run.folder import RunFolder, Step
-from triga.runtime.stopping import handling_signals, stop_at_once
+from triga.results import claims, exports, files, moves, progress, resume
+from triga.results.folder import RunFolder, Step
+from triga.workers.stopping import handling_signals, stop_at_once
 from triga_embodied.simulators.base import SimulatorConfig
 from triga_envs import RunError, UserError
 from triga_envs.errors import not_installed
@@ -94,7 +94,7 @@ def _open(
 
 async def _run(config: Config, trained: Path | None, recorder: "Recorder", episodes: int, expert: bool) -> None:
     from triga.runner import checkpoint
-    from triga.runtime import transfer
+    from triga.workers import transfer
 
     slots = min(config.slots, episodes)
     gpu = config.env.uses_gpu and gpu_count() > 0

@@ -13,8 +13,9 @@ from triga.policy import Decisions
 from triga.ragged import Columns
 from triga.rollout.collector import Collector
 from triga.rollout.engine import Engine
+from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import training_episodes
-from triga.seeds import Stream
+from triga.seeds import SeedStream
 from triga_envs import Env
 from triga_envs.adapters.demonstrations.lerobot_writer import LeRobotWriter
 from triga_envs.host.trajectory import Trajectory
@@ -52,9 +53,9 @@ class Recorder:
         self._reserve_room(wanted)
         count = self._slots if self._only_successes else min(self._slots, wanted - self.kept)
         numbers = self.attempts + torch.arange(count)
-        schedule = training_episodes(self._collector.spec, self._seed, 1, numbers, Stream.RECORD)
+        schedule = training_episodes(self._collector.spec, self._seed, 1, numbers, SeedStream.RECORD)
         paths = {number: str(self._scratch / str(number)) for number in numbers.tolist()}
-        episodes = (await self._collector.run(schedule, self._temperature, train=False, record=paths)).episodes
+        episodes = (await self._collector.run(schedule, Acting(self._temperature, train=False), paths)).episodes
         self._bad_values.note_episodes("recording", episodes)
         for path, success, flaw in zip(paths.values(), episodes.success.tolist(), episodes.flaw, strict=True):
             if self.kept == wanted:

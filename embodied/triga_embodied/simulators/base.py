@@ -91,7 +91,7 @@ class SimulatorConfig(EnvConfig):
     def paths(self) -> dict[str, str | None]:
         return {"env.plugin": getattr(self, "plugin", None), "env.instructions": self.instructions}
 
-    def departures(self, protocol: EvalProtocol) -> Iterator[str]:
+    def benchmark_differences(self, protocol: EvalProtocol) -> Iterator[str]:
         for key, value in {"max_steps": None, "blank_images": False, **protocol.env}.items():
             if (mine := getattr(self, key, None)) not in (None, value):
                 yield f"env.{key}={mine}"

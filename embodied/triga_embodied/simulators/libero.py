@@ -46,7 +46,7 @@ class LiberoConfig(SimulatorConfig):
     its demonstrations show how to recover from mistakes."""
 
     builder = f"{__name__}:LiberoBuilder"
-    remedies: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.reach_reward=1 does"}
+    advice: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.reach_reward=1 does"}
     protocols: ClassVar[tuple[EvalProtocol, ...]] = (
         EvalProtocol("openvla", env=_SCRIPT),
         EvalProtocol("openpi", env=_SCRIPT | {"script_seed": 7}),
@@ -63,8 +63,8 @@ class LiberoConfig(SimulatorConfig):
     def paths(self) -> dict[str, str | None]:
         return super().paths() | {f"env.id[{index}]": file for index, file in enumerate(self._own_files())}
 
-    def departures(self, protocol: EvalProtocol) -> Iterator[str]:
-        yield from super().departures(protocol)
+    def benchmark_differences(self, protocol: EvalProtocol) -> Iterator[str]:
+        yield from super().benchmark_differences(protocol)
         if self.detail != "full":
             yield f"env.detail={self.detail}"
 

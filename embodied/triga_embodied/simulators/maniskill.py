@@ -50,7 +50,7 @@ class ManiSkillConfig(SimulatorConfig):
     """Keyword arguments for the task's constructor, such as `control_mode` and `reward_mode`."""
 
     builder = f"{__name__}:ManiSkillBuilder"
-    remedies: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.kwargs.reward_mode=normalized_dense does"}
+    advice: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.kwargs.reward_mode=normalized_dense does"}
 
     @property
     def uses_gpu(self) -> bool:

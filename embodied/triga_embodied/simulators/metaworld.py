@@ -47,7 +47,7 @@ class MetaWorldConfig(SimulatorConfig):
     evaluation protocol that `eval.protocol` names has."""
 
     builder = f"{__name__}:MetaWorldBuilder"
-    remedies: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.sparse=false does"}
+    advice: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.sparse=false does"}
     protocols: ClassVar[tuple[EvalProtocol, ...]] = (
         EvalProtocol("metaworld", env={"settle_steps": 0, "trials": 50, "eval_early_end": "never"}),
         EvalProtocol("rlinf", env={"settle_steps": 16, "trials": 10, "max_steps": 100, "eval_early_end": "never"}),

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from triga.policy import Policy
+from triga.policy import NOISE_KEYS, Policy
 from triga.ragged import Columns
 from triga_embodied.config import SmallConfig
 from triga_embodied.heads import denoising
@@ -47,12 +47,12 @@ class FlowHead(Head):
         return self._units.restored(denoised.actions)
 
     def imitation_columns(self, chunks: Tensor) -> Columns:
-        return {"chunk": chunks, "key": torch.arange(len(chunks), device=chunks.device)}
+        return {"chunk": chunks, NOISE_KEYS: torch.arange(len(chunks), device=chunks.device)}
 
     def score(self, outputs: Tensor, inputs: Columns, temperature: float, entropy: bool) -> Columns:
         if "chain" in inputs:
             return self._denoiser.score(self._field(outputs), inputs["chain"], inputs["first"], temperature, entropy)[0]
-        noise, uniform = denoising.draw_noise(inputs["key"], 1, *self.shape)
+        noise, uniform = denoising.draw_noise(inputs[NOISE_KEYS], 1, *self.shape)
         time = denoising.training_time(uniform)
         if self._predicts_actions:  # No step starts later, and there the velocity's error would grow without bound.
             time = time.clamp(min=1 / self._denoiser.steps)

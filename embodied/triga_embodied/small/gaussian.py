@@ -15,8 +15,8 @@ from triga.policy import Policy
 from triga.ragged import Columns
 from triga_embodied.config import GaussianConfig
 from triga_embodied.heads import bins, normal
-from triga_embodied.misfits import check_squashable
 from triga_embodied.small.head import Head
+from triga_embodied.validation import check_squashable
 from triga_envs import Spec
 
 _LOG_STD_RANGE = (-20.0, 2.0)

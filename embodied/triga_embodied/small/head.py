@@ -38,7 +38,7 @@ class Head(ABC):
         """Return the `logprob` and, if asked, the `entropy`, each as [decisions, chunk, dimensions]."""
 
     def adapt(self, inputs: Columns) -> None:
-        """Update any statistics of its own, as `Policy.adapt` does."""
+        """Update any statistics of its own, as `KeepsStatistics` does."""
         return
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from triga import UserError
-from triga.policy import CriticEncoder, Decisions, Policy, SquashedActor
+from triga.capabilities import CriticEncoder, HasMeasurements, HasSquashedActor, ScoresGivenChunks, SquashedActor
+from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged
 from triga_embodied.config import GaussianConfig, SmallConfig
 from triga_embodied.encoder import ObservationEncoder, blank_observation
@@ -19,13 +20,13 @@ from triga_embodied.small.tokens import TokenHead
 from triga_envs import Spec
 
 
-class SmallPolicy(Policy):
+class SmallPolicy(Policy, HasMeasurements, HasSquashedActor, ScoresGivenChunks):
     """A network that reads an observation once, and the `Head` that turns its outputs into a chunk of actions.
 
     Subclasses implement `prepare` and `predict`. `features` is how many numbers they make of an observation.
     """
 
-    rows_alone = 256  # `eval_batch_size` reads it, and a subclass may set either.
+    eval_batch_size = 256
 
     def __init__(self, config: GaussianConfig, spec: Spec, features: int = 0) -> None:
         super().__init__()

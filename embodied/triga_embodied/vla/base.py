@@ -10,17 +10,30 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from triga import UserError
+from triga.capabilities import (
+    AugmentsDemonstrations,
+    CachesFrozenFeatures,
+    CountsFlops,
+    HasAutocastWeights,
+    HasFrozenModules,
+    HasMeasurements,
+    HoldsGraphs,
+    LoadsLazily,
+    ModelFlops,
+    flops_per_token,
+    matrices_in,
+)
+from triga.compilation.blocks import compile_blocks
+from triga.compilation.compiler import Compiler
+from triga.compilation.graphs import Graphs
+from triga.compilation.padding import ACTING_SIZES, TRAINING_SIZES, bucket_size, padded_rows
+from triga.compilation.training_graphs import replayable
 from triga.config import Config
 from triga.device import Compute, upload
-from triga.policy import Decisions, ModelFlops, Policy, flops_per_token, matrices_in
+from triga.policy import NOISE_KEYS, Decisions, Policy
 from triga.ragged import Column, Columns, Ragged, size
-from triga.tuning.blocks import compile_blocks
-from triga.tuning.compiler import Compiler
-from triga.tuning.graphs import Graphs
-from triga.tuning.padding import ACTING_SIZES, TRAINING_SIZES, bucket_size, padded_rows
-from triga.tuning.training_graphs import replayable
 from triga.weights import check_fit
-from triga_embodied.misfits import warn_of_fresh_layers
+from triga_embodied.validation import warn_of_fresh_layers
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE, Checkpoint
 from triga_embodied.vla.config import VLAConfig
 from triga_embodied.vla.inputs import VLAInputs
@@ -33,13 +46,24 @@ from triga_envs import Spec
 RL_HEADS = ("value_head", "noise_head", "log_std")
 """What RL adds to a network. They are trained whole, and the authors' loaders never see them."""
 _PROMPT_MULTIPLE = 16
-"""On the tuned path, prompts are padded to a multiple of this."""
+"""On the compiled path, prompts are padded to a multiple of this."""
 
 
 Inputs = TypeVar("Inputs", bound=VLAInputs)
 
 
-class VLA(Policy, Generic[Inputs]):
+class VLA(
+    Policy,
+    AugmentsDemonstrations,
+    CachesFrozenFeatures,
+    CountsFlops,
+    HasAutocastWeights,
+    HasFrozenModules,
+    HasMeasurements,
+    HoldsGraphs,
+    LoadsLazily,
+    Generic[Inputs],
+):
     """A token is one dimension of one action. Modules have their published names.
 
     A subclass builds on `meta` what the checkpoint must hold, and on the CPU the heads that it may lack. Then it
@@ -114,7 +138,7 @@ class VLA(Policy, Generic[Inputs]):
         return _PROMPT_MULTIPLE if self.compiler.enabled else 1
 
     def use_compiler(self, compiler: Compiler) -> None:
-        """Take the tuned path, on which the frozen blocks are compiled too."""
+        """Take the compiled path, on which the frozen blocks are compiled too."""
         self.compiler = compiler
         self._graphs = Graphs(compiler)
         compile_blocks(blocks_in(self), compiler)
@@ -129,7 +153,7 @@ class VLA(Policy, Generic[Inputs]):
         return Decisions(chunks, inputs | chosen, self._lengths(chunks), self._executed(tokens) if temperature else {})
 
     def run_decide(self, inputs: Columns, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        """Call `decide` with these columns, on the tuned path if the policy takes it."""
+        """Call `decide` with these columns, on the compiled path if the policy takes it."""
         decide = self._decide_in_one_graph if self.compiler.enabled else self._decide_on_columns
         return decide(inputs, keys, temperature)
 
@@ -141,7 +165,7 @@ class VLA(Policy, Generic[Inputs]):
         assert isinstance(chunks, Tensor)
         labels = self.imitation_columns(self.robot.targets(chunks, obs, self.horizon))
         key = torch.arange(len(chunks), device=chunks.device)
-        return Decisions(chunks, self.observe(obs) | labels | {"key": key}, self._lengths(chunks), {})
+        return Decisions(chunks, self.observe(obs) | labels | {NOISE_KEYS: key}, self._lengths(chunks), {})
 
     def augment_demonstrations(self, obs: Columns, keys: Tensor) -> Columns:
         """Hand the keys on to `Robot.frames`, which augments the frames once it has resized them."""
@@ -271,7 +295,7 @@ class VLA(Policy, Generic[Inputs]):
         return tree_map_only(Tensor, lambda column: column[: len(keys)], outputs)
 
     def _with_filler_rows(self, inputs: Columns, sizes_per_doubling: int) -> Columns:
-        """On the tuned path, repeat the last decision up to one of a few batch sizes."""
+        """On the compiled path, repeat the last decision up to one of a few batch sizes."""
         count = size(inputs)
         wanted = bucket_size(count, sizes_per_doubling)
         if wanted == count or not self.compiler.enabled:

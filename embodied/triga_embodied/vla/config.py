@@ -11,7 +11,7 @@ from omegaconf import MISSING
 
 from triga.config import Config, PolicyConfig
 from triga.config.schema import Natural, above, one_of, within
-from triga.run import exports
+from triga.results import exports
 from triga_embodied.vla.checkpoints import files
 from triga_envs.adapters.cameras import observation_keys
 
@@ -92,7 +92,7 @@ class VLAConfig(PolicyConfig):
     )
     """The conventions: settings that the weights were trained with, and that an export records."""
     identity: ClassVar[tuple[str, ...]] = ("name", "path", "lora_rank", "lora_alpha", "freeze")
-    remedies: ClassVar[Mapping[str, str]] = {
+    advice: ClassVar[Mapping[str, str]] = {
         "saturation": "Check that policy.statistics, policy.statistics_key and policy.normalize give this robot's "
         "scale, or lower rollout.temperature"
     }

@@ -11,8 +11,8 @@ from omegaconf.errors import OmegaConfBaseException
 from triga.config import Config
 from triga.config.overrides import literal
 from triga.config.schema import validate_values
-from triga.run import exports
-from triga_embodied.misfits import warn_of_absent_cameras
+from triga.results import exports
+from triga_embodied.validation import warn_of_absent_cameras
 from triga_embodied.vla.checkpoints import lerobot
 from triga_embodied.vla.checkpoints.files import read_json
 from triga_embodied.vla.config import MAX_CAMERA_COUNT, VLAConfig

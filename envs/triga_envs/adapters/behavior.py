@@ -50,7 +50,7 @@ class Behavior(Simulator):
 
     replay_safe = True
     trials = 10
-    departures = ("a state with the base's pose, which the challenge's standard track forbids",)
+    benchmark_differences = ("a state with the base's pose, which the challenge's standard track forbids",)
     steps_a_second, steps_a_frame = 30, 6
 
     def __init__(

@@ -162,7 +162,7 @@ class ProcessEnv:
             if isinstance(error, Crash):
                 raise RunError(f"the simulator could not start. It {error}") from None
             raise
-        env.spec = replace(env.spec, lanes=[range(share[0], share[-1] + 1) for share in shares])
+        env.spec = replace(env.spec, partitions=[range(share[0], share[-1] + 1) for share in shares])
         return env
 
     @property

@@ -47,7 +47,7 @@ class Slots:
             expert=first.has_expert,
             task_without_expert=first.task_without_expert,
             about=dict(first.about),
-            departures=list(first.departures),
+            benchmark_differences=list(first.benchmark_differences),
             held_out=held_out,
             replay_safe=first.replay_safe,
             upside_down=first.upside_down,

@@ -19,7 +19,7 @@ from starlette.routing import Route
 
 from triga import UserError
 from triga.builders import Address
-from triga.run import progress
+from triga.results import progress
 from triga_reasoning.chat.model import ChatModel, Job
 from triga_reasoning.config.text import CausalLMConfig
 

@@ -54,7 +54,7 @@ def data(source: str, to: str | None = None, overrides: Sequence[str] = ()) -> N
             print(json.dumps(row, ensure_ascii=not sys.stdout.isatty(), default=str))
         return
 
-    from triga.run import claims
+    from triga.results import claims
     from triga_reasoning.data.formats import parquet
 
     files = dict(zip(("train.parquet", "test.parquet"), loaded.values(), strict=False))

@@ -103,7 +103,7 @@ class ProblemsConfig(EnvConfig):
     name: str = "problems"
 
     builder = "triga_reasoning.builders:ProblemsBuilder"
-    remedies: ClassVar[Mapping[str, str]] = {
+    advice: ClassVar[Mapping[str, str]] = {
         "no answer": "By default it looks for \\boxed{} or a #### line. Ask for one in data.instruction, or say where "
         "the answer lies: reward.answer=whole, last_line, tags or a regular expression",
         "no reward": "Check reward.function and reward.answer against a transcript under episodes/",
@@ -138,7 +138,7 @@ class TextEnvConfig(EnvConfig):
     builder = "triga_reasoning.builders:TextEnvBuilder"
     identity: ClassVar[tuple[str, ...]] = ("name", "id")
     optional_keys = ("data.train",)
-    remedies: ClassVar[Mapping[str, str]] = {"no reward": "Read a transcript under episodes/, and check rollout.turns"}
+    advice: ClassVar[Mapping[str, str]] = {"no reward": "Read a transcript under episodes/, and check rollout.turns"}
 
     def paths(self) -> dict[str, str | None]:
         return {"env.id": self.id.rpartition(":")[0]}

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from triga import seeds
-from triga.policy import Decisions
+from triga.policy import Decisions, is_critic
 from triga.ragged import Column, Columns, Ragged
 from triga.rollout.batching import Gate
+from triga.rollout.engine import USUAL, ActOptions
 from triga.training.dither import WeightsAsRun
 from triga.truncation import Truncation
 from triga.weights import Bucket, buckets
@@ -26,7 +27,7 @@ _ABORT_PERIOD_S = 0.2
 _SEED_BITS = 2**63 - 1
 
 
-class Request(NamedTuple):
+class GenerationRequest(NamedTuple):
     prompt: list[int]
     """An image's placeholder is not expanded: the back end does that."""
     images: list[Any]
@@ -59,7 +60,7 @@ class Backend(Protocol):
 
     async def __aexit__(self, *_: object) -> None: ...
 
-    async def complete(self, request: Request) -> Completion: ...
+    async def complete(self, request: GenerationRequest) -> Completion: ...
 
     async def abort_all(self) -> None:
         """Have the requests under way return what they have sampled. One that has only just been made may be missed."""
@@ -89,6 +90,8 @@ class BatchingEngine:
     what it had sampled. So every token's log-prob is exactly that of one version.
     """
 
+    reads: Sequence[str] | None = None
+
     def __init__(self, model: Model, backend: Backend) -> None:
         self._model, self._backend = model, backend
         self._version, self._has_cache = 0, True
@@ -96,27 +99,14 @@ class BatchingEngine:
         self._running: set[asyncio.Future[Completion]] = set()
         self._interruptions = 0
 
-    async def act(
-        self,
-        obs: Columns,
-        keys: Tensor,
-        temperature: float,
-        batch_invariant: bool = False,
-        truncation: Truncation | None = None,
-    ) -> Decisions:
-        """Sample a completion for each prompt.
-
-        `batch_invariant` is not honoured, as for any language model: the back end chooses what runs together.
-        """
-        requests = _requests(obs, keys, temperature, truncation or Truncation(), self._model.max_new_tokens)
+    async def act(self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = USUAL) -> Decisions:
+        """Sample a completion for each prompt. The back end chooses what runs together, whatever the options say."""
+        requests = _requests(obs, keys, temperature, options.truncation or Truncation(), self._model.max_new_tokens)
         completions = await asyncio.gather(*map(self._complete, await asyncio.to_thread(list, requests)))
         lengths = torch.tensor([len(completion.ids) for completion in completions])
         ids, logprobs, versions = (torch.tensor(list(chain(*column))) for column in zip(*completions, strict=True))
         chunks, tokens = Ragged.of(ids, lengths), {"logprob": logprobs, "version": versions}
         return Decisions(chunks, obs | {"completion": chunks}, lengths, tokens, int(versions.min())).to(keys.device)
-
-    async def submit(self, obs: Columns, keys: Tensor, temperature: float) -> Decisions:
-        return await self.act(obs, keys, temperature)
 
     async def encode(self, obs: Columns, chunks: Column, keys: Tensor | None = None) -> Decisions:
         assert isinstance(chunks, Ragged)
@@ -161,7 +151,7 @@ class BatchingEngine:
         async with self._idle():
             await self._backend.wake_weights()
 
-    async def _complete(self, request: Request) -> _Sampled:
+    async def _complete(self, request: GenerationRequest) -> _Sampled:
         sampled, rest = _Sampled([], [], []), request
         while True:
             running, version, interruptions = await self._start(rest)
@@ -180,7 +170,7 @@ class BatchingEngine:
             left = request.max_tokens - len(sampled.ids)
             rest = request._replace(prompt=request.prompt + sampled.ids, seed=seed, max_tokens=left)
 
-    async def _start(self, request: Request) -> tuple[asyncio.Future[Completion], int, int]:
+    async def _start(self, request: GenerationRequest) -> tuple[asyncio.Future[Completion], int, int]:
         """Start a request as soon as one may run. Also return the version, and the interruptions so far."""
         while True:
             await self._gate.passed()
@@ -216,18 +206,18 @@ class BatchingEngine:
 
 def _without_critic(bucket: Bucket) -> Bucket:
     """Leave out the value head, which no back end has. The trainer computes the values itself."""
-    return {name: tensor for name, tensor in bucket.items() if not name.startswith("value_head.")}
+    return {name: tensor for name, tensor in bucket.items() if not is_critic(name)}
 
 
 def _requests(
     obs: Columns, keys: Tensor, temperature: float, truncation: Truncation, max_tokens: int
-) -> Iterator[Request]:
+) -> Iterator[GenerationRequest]:
     prompts = obs.get("bare_prompt", obs["prompt"])
     assert isinstance(prompts, Ragged)
     for prompt, images, seed in zip(
         prompts.tuples(), _images(obs, len(keys)), (keys & _SEED_BITS).tolist(), strict=True
     ):
-        yield Request(list(prompt), images, seed, temperature, truncation, max_tokens)
+        yield GenerationRequest(list(prompt), images, seed, temperature, truncation, max_tokens)
 
 
 def _images(obs: Columns, count: int) -> list[list[Any]]:

@@ -16,7 +16,7 @@ from sglang.srt.server_args import ServerArgs
 from triga.weights import Bucket
 from triga_envs.errors import RunError
 from triga_reasoning.config.engines import SGLangConfig
-from triga_reasoning.engines.batching import Completion, Request
+from triga_reasoning.engines.batching import Completion, GenerationRequest
 from triga_reasoning.engines.model import Model
 
 _RESERVED = 8
@@ -67,7 +67,7 @@ class SGLang:
         await self._call(self._engine.shutdown)
         self._scratch.cleanup()
 
-    async def complete(self, request: Request) -> Completion:
+    async def complete(self, request: GenerationRequest) -> Completion:
         sampling = {
             "temperature": request.temperature,
             "top_p": request.truncation.top_p,

@@ -21,7 +21,7 @@ from triga.weights import Bucket, pack
 from triga_envs.errors import RunError
 from triga_reasoning.config.engines import VLLMConfig
 from triga_reasoning.engines import vllm_worker
-from triga_reasoning.engines.batching import Completion, Request
+from triga_reasoning.engines.batching import Completion, GenerationRequest
 from triga_reasoning.engines.model import Model
 
 
@@ -62,7 +62,7 @@ class VLLM:
     async def __aexit__(self, *_: object) -> None:
         self._llm.shutdown()
 
-    async def complete(self, request: Request) -> Completion:
+    async def complete(self, request: GenerationRequest) -> Completion:
         sampling = SamplingParams(
             temperature=request.temperature,
             top_p=request.truncation.top_p,

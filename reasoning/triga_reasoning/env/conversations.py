@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from triga.run import files
+from triga.results import files
 from triga_envs import End, Packed, Spec, Starts, Step
 from triga_envs.output import Nonessential
 from triga_envs.protocol import Obs
@@ -188,6 +188,6 @@ class Conversations(ABC, Generic[State]):
             files.write_atomically(Path(f"{conversation.record}.json"), f"{text}\n")
 
 
-def lanes_of(slots: int, width: int = 1) -> list[range]:
-    """Return `Spec.lanes` for conversations that go on `width` at a time. Slots that fill no lane are left out."""
+def partitions_of(slots: int, width: int = 1) -> list[range]:
+    """Return `Spec.partitions` for conversations that go on `width` at a time. Slots left over are not used."""
     return [range(first, first + width) for first in range(0, slots - width + 1, width)] or [range(slots)]

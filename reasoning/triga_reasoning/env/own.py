@@ -19,7 +19,7 @@ from triga_envs import Packed, RunError, Spec, Step, UserError
 from triga_envs.errors import exited
 from triga_reasoning.config.text import TextConfig, TextEnvConfig
 from triga_reasoning.env import held_out as keeping_apart
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, lanes_of
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, partitions_of
 from triga_reasoning.env.protocol import Message, Reply, Response, TextEnv
 
 log = logging.getLogger("triga.text")
@@ -66,7 +66,7 @@ class OwnEnv(Conversations[TextEnv]):
             shapes={"prompt": ()},
             longest={"prompt": self._prompts.max_later_tokens},
             max_decisions=self._turns,
-            lanes=lanes_of(slots),
+            partitions=partitions_of(slots),
             held_out=overlap.is_held_out,
         )
         self._threads = ThreadPoolExecutor(min(slots, _MOST_THREADS), "text_env")

@@ -14,7 +14,7 @@ from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.data.sequences import Joined
 from triga_reasoning.env import held_out as keeping_apart
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, lanes_of
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, partitions_of
 from triga_reasoning.env.problem_sets import LoadedSet, MappedSet
 from triga_reasoning.env.protocol import Reply, Response
 from triga_reasoning.env.reward_functions import Completion
@@ -49,7 +49,7 @@ class Problems(Conversations[_Question]):
         reward = config.reward
         self._rewards, self._place = Rewards(reward, config.max_completion_tokens), reward.answer
         # A function that takes lists may compare a group's completions, so it gets them together.
-        self._lane_width = config.rollout.group_size if self._rewards.takes_lists else 1
+        self._partition_width = config.rollout.group_size if self._rewards.takes_lists else 1
         self._imitates, self._uses_grader = config.algorithm.imitates, GRADER in reward.parts
         self._grader = grader.Grader(reward.grader_timeout_s, reward.grader_memory_mb)
         reading: dict[str, Any] = {"graded": self._uses_grader, "imitated": self._imitates, "allow": config.run.allow}
@@ -108,8 +108,10 @@ class Problems(Conversations[_Question]):
             },
             max_decisions=max(len(problem.each_reply()) for problem in checked) if self._imitates else self._turns,
             subsets=Joined(train.subsets, held_out.subsets),
-            lanes=lanes_of(slots, self._lane_width),
-            departures=[f"{held_out.left_out} prompts left out for their length"] if held_out.left_out else [],
+            partitions=partitions_of(slots, self._partition_width),
+            benchmark_differences=[f"{held_out.left_out} prompts left out for their length"]
+            if held_out.left_out
+            else [],
             repeats={count + task: count + first for task, first in firsts if first != task},
         )
 

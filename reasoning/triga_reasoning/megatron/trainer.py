@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from triga import UserError
 from triga.batch import Batch
+from triga.compilation.blocks import recompute_first
 from triga.config import Config
 from triga.device import Compute
 from triga.policy import Policy
@@ -23,7 +24,6 @@ from triga.training.base_trainer import BaseTrainer, Microbatches
 from triga.training.dither import Dither
 from triga.training.memory.offload import CpuOffloader
 from triga.training.protocol import StepResult
-from triga.tuning.blocks import recompute_first
 from triga.weights import Bucket, buckets, check_fit
 from triga_reasoning.config.megatron import MegatronConfig, refusal
 from triga_reasoning.config.text import CausalLMConfig

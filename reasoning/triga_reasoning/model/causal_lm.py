@@ -11,33 +11,48 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from triga import seeds
+from triga.capabilities import (
+    Batcher,
+    CountsFlops,
+    HasAutocastWeights,
+    HasBatcher,
+    HoldsGraphs,
+    LoadsLazily,
+    ModelFlops,
+    ScoresSequences,
+    SharedPrefixes,
+    TruncatesSampling,
+    matrices_in,
+)
+from triga.compilation.compiler import Compiler, uncompiled
+from triga.compilation.training_graphs import replayable
 from triga.device import full_precision, upload
-from triga.policy import Batcher, Decisions, ModelFlops, Policy, SharedPrefixes, matrices_in
+from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged, move
 from triga.truncation import Truncation
-from triga.tuning.compiler import Compiler, uncompiled
-from triga.tuning.training_graphs import replayable
 from triga_reasoning.config.text import LOGITS, CausalLMConfig
-from triga_reasoning.model import attention, flops, images, loading, turns
+from triga_reasoning.model import attention, experts, flops, head, images, loading, turns
 from triga_reasoning.model.decoding import CachedDecoder, Decoder
+from triga_reasoning.model.fixed_decoding import FixedCacheDecoder
 from triga_reasoning.model.packing import Ids, pack
 from triga_reasoning.model.refilling import RefillingBatcher
 from triga_reasoning.model.sampling import StopStrings, truncate
 from triga_reasoning.model.tokens import Vocabulary
 from triga_reasoning.model.tree import TreeMask, pack_trees
-from triga_reasoning.model.tuned import experts, head
-from triga_reasoning.model.tuned.fixed_decoding import FixedCacheDecoder
 
 SHARES_PROMPTS = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 """Architectures tested to mix tokens only through the mask and the positions that they are given."""
 PLAIN_LOGITS = (*SHARES_PROMPTS, "mistral", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_text")
 """Those tested to do nothing to their output layer's result, which can then be computed a chunk at a time."""
 _WIDTH_MULTIPLE = 32
-"""On the tuned path, the rows of models that pack no trees are padded to a multiple of this."""
+"""On the compiled path, the rows of models that pack no trees are padded to a multiple of this."""
 
 
-class CausalLM(Policy):
-    scores_from_host = True
+class CausalLM(
+    Policy, CountsFlops, HasAutocastWeights, HasBatcher, HoldsGraphs, LoadsLazily, ScoresSequences, TruncatesSampling
+):
+    """A causal language model of transformers, as a policy."""
+
     host_columns = ("prompt", "images")
 
     def __init__(
@@ -121,11 +136,14 @@ class CausalLM(Policy):
     def pretrained(self) -> Iterator[tuple[str, Tensor]]:
         return ((f"model.{name}", tensor) for name, tensor in loading.stream(self._path, self.model))
 
+    def scoring_device(self, device: torch.device) -> torch.device:
+        return torch.device("cpu")
+
     def cost(self, inputs: Columns) -> Tensor:
         return turns.tokens(inputs)
 
-    def shared_prefixes(self, inputs: Columns) -> SharedPrefixes | None:
-        return turns.shared_prompts(inputs) if self.packs_prefixes else None
+    def shared_prefixes(self, inputs: Columns) -> SharedPrefixes:
+        return turns.shared_prompts(inputs)
 
     def continues(self, inputs: Columns) -> Tensor:
         return turns.continues(inputs)

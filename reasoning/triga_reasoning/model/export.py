@@ -11,6 +11,7 @@ from torch import Tensor
 
 from triga import UserError
 from triga.builders import ExportOptions
+from triga.policy import is_critic
 from triga.weights import check_fit
 from triga_reasoning.config.text import CausalLMConfig, TextConfig
 from triga_reasoning.model import images, loading
@@ -36,7 +37,7 @@ def write(
 
         model = get_peft_model(model, loading.lora(policy, model))
     targets = {name.removeprefix(prefix): tensor for name, tensor in model.state_dict().items()}
-    names = [name for name in trained if not name.startswith("value_head.")]
+    names = [name for name in trained if not is_critic(name)]
     check_fit(targets, {name: trained[name].shape for name in names}, complete=False)
     for name in names:
         targets[name].copy_(trained[name])

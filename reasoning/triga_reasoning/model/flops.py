@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from triga.policy import ModelFlops, SharedPrefixes, flops_per_token
+from triga.capabilities import ModelFlops, SharedPrefixes, flops_per_token
 
 
 def count(

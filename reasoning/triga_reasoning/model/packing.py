@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triga.compilation.padding import round_up
 from triga.device import upload
-from triga.tuning.padding import round_up
 
 Ids = tuple[int, ...]
 _IN_PROMPT = -1

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from triga.tuning.compiler import Compiler
+from triga.compilation.compiler import Compiler
 from triga_reasoning.model.packing import Ids
 from triga_reasoning.model.sampling import StopStrings
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from triga import seeds
+from triga.capabilities import Request
 from triga.device import upload
-from triga.policy import Decisions, Request
+from triga.policy import Decisions
 from triga.ragged import Ragged, concat
+from triga_reasoning.model.fixed_decoding import FixedCacheDecoder, Sampling, Written
 from triga_reasoning.model.packing import Ids
-from triga_reasoning.model.tuned.fixed_decoding import FixedCacheDecoder, Sampling, Written
 
 
 @dataclass

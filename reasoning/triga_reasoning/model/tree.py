@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from triga.compilation.padding import round_up
 from triga.device import upload
-from triga.tuning.padding import round_up
 from triga_reasoning.model.packing import Ids
 
 BLOCK = 128

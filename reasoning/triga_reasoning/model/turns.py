@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triga.policy import SharedPrefixes
+from triga.capabilities import SharedPrefixes
 from triga.ragged import Columns, Ragged, offsets_of
 from triga_reasoning.model.packing import Ids
 

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from common import ROOT, train
-from triga.run.report import advice
-from triga.run.report.runs import Run
+from triga.results.report import advice
+from triga.results.report.runs import RunSummary
 
 REACH = f"""
 import sys; sys.path.append("{ROOT / "examples"}")
@@ -101,4 +101,4 @@ def test_an_answer_format_that_is_never_marked(text, tmp_path, capsys):
 )
 def test_each_sign_counts_only_where_it_is_a_fault(curves, settings, kinds):
     lines = [dict(zip(curves, values, strict=True)) for values in zip(*curves.values(), strict=True)]
-    assert list(advice.by_kind(Run("", None, settings, lines, [], []))) == kinds
+    assert list(advice.by_kind(RunSummary("", None, settings, lines, [], []))) == kinds

@@ -11,9 +11,9 @@ from arena import ARENA
 from common import ROOT, same, train, weights
 from triga import UserError, cli
 from triga.config import recipes
-from triga.run import exports
-from triga.run.folder import RunFolder
-from triga.runtime import transfer
+from triga.results import exports
+from triga.results.folder import RunFolder
+from triga.workers import transfer
 from triga_envs import Spec
 from vlas import L1
 

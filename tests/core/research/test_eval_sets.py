@@ -13,9 +13,9 @@ from test_report import Parsed
 from triga import UserError, cli
 from triga.cluster.placement import Cluster, place
 from triga.config import eval_sets, recipes
-from triga.run.folder import RunFolder
-from triga.run.report import curves
-from triga.run.report.runs import by_experiment, read_all
+from triga.results.folder import RunFolder
+from triga.results.report import curves
+from triga.results.report.runs import by_experiment, read_all
 
 SETS = ["eval.sets.far.env.kwargs.tasks=[far]", "eval.sets.noisy.eval={temperature:1,episodes:6}"]
 

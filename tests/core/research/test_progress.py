@@ -1,6 +1,6 @@
 """The line that each step prints."""
 
-from triga.run import progress
+from triga.results import progress
 
 
 def line_for(successes, capsys):

@@ -21,7 +21,7 @@ from common import ROOT, metrics, train
 from serving import client, packed, served, unpacked
 from triga.config import recipes
 from triga.config.overrides import to_override
-from triga.run.folder import RunFolder
+from triga.results.folder import RunFolder
 
 SETTINGS = {key: value for key, _, value in (setting.partition("=") for setting in ARENA[1:])}
 LEAVES = (

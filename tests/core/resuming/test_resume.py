@@ -10,7 +10,7 @@ import pytest
 
 from common import metrics, same, train, triga, weights
 from triga import RunError, UserError
-from triga.run.folder import RunFolder
+from triga.results.folder import RunFolder
 from triga.runner import checkpoint
 
 VARIANTS = {

@@ -11,9 +11,9 @@ from common import ROOT, metrics, same, train, weights, write_rows
 from triga import UserError, cli
 from triga.cli import commands
 from triga.config import recipes
-from triga.run import fingerprints, resume
-from triga.run.choices import Choices
-from triga.run.folder import RunFolder
+from triga.results import fingerprints, resume
+from triga.results.choices import Choices
+from triga.results.folder import RunFolder
 
 
 def changes(folder):

@@ -18,8 +18,8 @@ from forked import FAULTY, Forked, faulty
 from triga import RunError, UserError, cli
 from triga.cli import deploy
 from triga.cli.evaluate import evaluate as evaluate_command
-from triga.run.folder import RunFolder
-from triga.run.report import page
+from triga.results.folder import RunFolder
+from triga.results.report import page
 from triga.runner import evaluation
 from triga.training import store
 from triga.training.base_trainer import BaseTrainer
@@ -253,9 +253,9 @@ def test_a_renderer_that_raises_or_crashes_costs_only_the_videos(how, tmp_path, 
         "torch.utils.tensorboard.SummaryWriter.add_scalar",
         "torch.utils.tensorboard.SummaryWriter.__exit__",
         "wandb.init",
-        "triga.run.report.page.write",
-        "triga.runtime.monitor.Monitor.write_trace",
-        "triga.run.progress.Display.show",
+        "triga.results.report.page.write",
+        "triga.workers.monitor.Monitor.write_trace",
+        "triga.results.progress.Display.show",
     ],
 )
 def test_nothing_that_only_displays_ends_a_run(broken, robot, tmp_path, monkeypatch, caplog):

@@ -9,8 +9,8 @@ from common import ROOT, contents, metrics, same, train, triga, weights
 from forked import FAULTY
 from triga import UserError
 from triga.config import recipes
-from triga.run import resume
-from triga.run.folder import RunFolder
+from triga.results import resume
+from triga.results.folder import RunFolder
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from arena import ARENA
 from common import ROOT, contents, train
 from triga import UserError, cli
-from triga.run import claims
-from triga.run.folder import RunFolder, new_path
+from triga.results import claims
+from triga.results.folder import RunFolder, new_path
 from triga_envs.adapters import demonstrations
 from triga_envs.adapters.demonstrations import lerobot_writer
 from triga_envs.host.trajectory import Trajectory

@@ -6,7 +6,7 @@ import torch
 import vlas
 from common import same, train, weights, write_model
 from cpu_as_cuda import CpuAsCuda
-from triga_reasoning.model.tuned import head
+from triga_reasoning.model import head
 
 ON_ONE_GPU = ["placement=single", "trainer.max_logprob_gap=9", "run.steps=2", "run.keep_checkpoints=9"]
 

@@ -12,9 +12,9 @@ from common import same, train, weights, write_model
 from ranks import build, collect, on_ranks
 from triga import cli
 from triga.config import recipes
-from triga.runtime import roles
 from triga.training import sharding
 from triga.training.dither import Dither, WeightsAsRun, fill_as_run
+from triga.workers import roles
 
 
 @pytest.fixture(scope="module")

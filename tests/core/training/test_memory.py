@@ -17,17 +17,17 @@ from test_runtime import limit_memory, spy
 from triga import RunError, builders, cli
 from triga.cluster import estimate
 from triga.cluster.placement import Cluster, place
+from triga.compilation.padding import TRAINING_SIZES, bucket_size
 from triga.config import TorchTrainerConfig, recipes
 from triga.device import Compute
 from triga.ragged import Ragged
 from triga.rollout.collector import Collector
-from triga.runtime import roles
 from triga.training import store
 from triga.training.memory import fit, trial
 from triga.training.memory.frozen_cache import FrozenCache
 from triga.training.memory.offload import CpuOffloader
 from triga.training.torch_trainer import TorchTrainer
-from triga.tuning.padding import TRAINING_SIZES, bucket_size
+from triga.workers import roles
 from triga_envs.errors import is_out_of_memory
 from triga_envs.host.thread_env import ThreadEnv
 from triga_envs.machine import WHOLE_GPU

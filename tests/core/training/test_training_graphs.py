@@ -10,10 +10,10 @@ import cpu_graphs
 from common import train
 from jobs import close
 from ranks import build, collect, moments, relative_error
+from triga.compilation.training_graphs import TrainingGraphs, replayable
 from triga.config import recipes
 from triga.device import Compute
 from triga.training.memory.fit import MemoryFit
-from triga.tuning.training_graphs import TrainingGraphs, replayable
 
 CPU = Compute(torch.device("cpu"), torch.float32)
 SMALL_VLA = ["env.steps=1", "policy.cameras=1", "rollout.group_size=3", "trainer.microbatch_tokens=600"]

@@ -12,7 +12,7 @@ from ranks import collect
 from triga import builders
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
+from triga.workers import roles
 
 META, aten = torch.device("meta"), torch.ops.aten
 

@@ -15,8 +15,8 @@ from triga.builders import ExportOptions
 from triga.cluster.placement import Cluster, place
 from triga.config import recipes
 from triga.device import Compute
-from triga.runtime import roles
 from triga.weights import buckets
+from triga.workers import roles
 from triga_reasoning.engines.model import Model
 
 CPU = Compute(torch.device("cpu"), torch.float32)

@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from triga import capabilities
 from triga.config import Config
 from triga.policy import Policy
 from triga.ragged import Column, Columns, Ragged, take
@@ -17,7 +18,7 @@ def longest_inputs(spec: Spec, policy: Policy, device: torch.device, count: int)
     """Make this many of the longest decisions, all different, as `Policy.score` takes them."""
     lengths = {name: spec.longest.get(name, 1) for name, shape in spec.shapes.items() if not shape}
     output_tokens = policy.max_tokens
-    if policy.packs_prefixes:
+    if capabilities.packs_prefixes(policy):
         # A group's observation is packed once, so a micro-batch is nearly all output tokens, which take more memory.
         output_tokens += sum(lengths.values()) - len(lengths)
         lengths = {}
@@ -61,7 +62,7 @@ def _encoded(policy: Policy, device: torch.device, obs: Columns, chunks: Column)
         made = policy.encode(policy.to_device(obs, device), chunks.to(device)).inputs
     finally:
         logging.disable(logging.NOTSET)
-    return policy.to_device(made, torch.device("cpu") if policy.scores_from_host else device)
+    return policy.to_device(made, policy.scoring_device(device))
 
 
 def most_decisions(config: Config, spec: Spec, replicas: int) -> int:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import psutil
 from torch import nn
 
+from triga.compilation.padding import TRAINING_SIZES, bucket_size, bucket_step
 from triga.config import DEFAULT_MICROBATCH_TOKENS, TrainerConfig
-from triga.tuning.padding import TRAINING_SIZES, bucket_size, bucket_step
 
 Measure = Callable[[int, int], float]
 """From a micro-batch's decisions and the number of recomputed layers, to the share of the free memory that it takes."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from triga import capabilities
 from triga.device import Compute, unmap
 from triga.policy import Policy
 
@@ -119,8 +120,13 @@ def changing_and_frozen(*policies: Policy) -> tuple[list[Tensor], list[Tensor]]:
 
     Having no gradient does not make a tensor frozen, as a moving average shows. The policy must also name it.
     """
-    named = {weight for policy in policies for weight in policy.autocast_weights()}
-    named |= {weight for policy in policies for module in policy.frozen_modules() for weight in module.parameters()}
+    named = {weight for policy in policies for weight in capabilities.autocast_weights(policy)}
+    named |= {
+        weight
+        for policy in policies
+        for module in capabilities.frozen_modules(policy)
+        for weight in module.parameters()
+    }
     frozen = {weight for weight in named if not weight.requires_grad}
     held = [tensor for policy in policies for tensor in (*policy.parameters(), *policy.buffers())]
     return [tensor for tensor in held if tensor not in frozen], list(frozen)

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from triga.run import progress
+from triga.results import progress
 from triga_embodied.vla.checkpoints import files
 from triga_embodied.vla.checkpoints.statistics import Figures, Statistics
 from triga_envs import UserError

@@ -10,9 +10,9 @@ from triga import UserError, builders
 from triga.config import Config
 from triga.device import upload
 from triga.ragged import Columns, size
-from triga.run import exports
-from triga_embodied.misfits import warn_of_unread_cameras
+from triga.results import exports
 from triga_embodied.simulators.demonstrations import DemonstrationsBuilder
+from triga_embodied.validation import warn_of_unread_cameras
 from triga_embodied.vla.checkpoints import lerobot, statistics
 from triga_embodied.vla.checkpoints.statistics import Statistics
 from triga_embodied.vla.config import VLAConfig

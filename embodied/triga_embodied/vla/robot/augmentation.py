@@ -43,7 +43,7 @@ AUGMENTATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"openvla": openv
 
 def _begin(frames: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Return [frames, height, width, 3] pixels from 0 to 1, and [draws, frames, 1, 1, 1] numbers from -1 to 1."""
-    uniform = seeds.uniform(seeds.key(keys, seeds.Stream.AUGMENT), frames.shape[1] * _DRAWS).float()
+    uniform = seeds.uniform(seeds.key(keys, seeds.SeedStream.AUGMENT), frames.shape[1] * _DRAWS).float()
     return frames.flatten(0, 1) / 255, (2 * uniform - 1).reshape(-1, _DRAWS).T[..., None, None, None]
 
 

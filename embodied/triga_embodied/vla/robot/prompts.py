@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from triga import UserError
+from triga.compilation.padding import round_up
 from triga.device import upload
 from triga.ragged import Ragged
-from triga.tuning.padding import round_up
 from triga_embodied.vla.checkpoints import files
 
 

@@ -195,7 +195,7 @@ def require_assets() -> None:
         raise MissingAssets(f"LIBERO needs its assets. Fetch them with `{fix}`.")
 
 
-def departures(mujoco_version: str) -> list[str]:
+def benchmark_differences(mujoco_version: str) -> list[str]:
     version = tuple(int(part) for part in mujoco_version.split(".")[:3] if part.isdecimal())
     changes = {(3, 3, 3): "renders LIBERO's floors darker", (3, 4): "settles a bowl in libero_spatial/5 elsewhere"}
     return [f"MuJoCo {mujoco_version} {change}" for since, change in changes.items() if version >= since]

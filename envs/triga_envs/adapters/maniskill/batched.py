@@ -32,7 +32,7 @@ class Batched:
         self._info_names: list[str] = []
         self._info_sums = self._tensor(np.zeros((2, 0, count)))
         """[2, names, slots]: each episode's sum so far of each number in the task's `info`, and how many it has had."""
-        self._together = not (partial_resets and task.partial_resets)
+        self._lockstep = not (partial_resets and task.partial_resets)
         self._states: Tensor | None = None
         self._steps_a_frame = rules.chunk if rules.video == "policy" else 1
         self._open_videos: dict[int, Video] = {}
@@ -54,7 +54,7 @@ class Batched:
             device=str(self._device),
             about=task.about,
             held_out=task.held_out,
-            together=self._together,
+            lockstep=self._lockstep,
             saturation_limits=task.saturation_limits,
             state_names=task.state_names,
             action_names=task.action_names,
@@ -64,7 +64,7 @@ class Batched:
     def reset(self, slots: Any, starts: Starts) -> Obs:
         env, slots, seeds = self._env, self._tensor(slots), self._tensor(starts.seed)
         self._steps[slots], self._seed[slots] = 0, seeds
-        self._resetting = torch.arange(len(self._seed), device=self._device) if self._together else slots
+        self._resetting = torch.arange(len(self._seed), device=self._device) if self._lockstep else slots
         rows, seeds = self._resetting.tolist(), self._seed[self._resetting]
         env._episode_seed[rows] = seeds.tolist()
         for row in rows:

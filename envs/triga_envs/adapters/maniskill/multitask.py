@@ -123,7 +123,7 @@ class BatchedMultiTask:
             [task.time_limit for task in tasks],
             first.eval_episodes,
             shapes={**first.shapes, "state": (len(self._state.names),), **instruction},
-            together=any(spec.together for spec in specs),
+            lockstep=any(spec.lockstep for spec in specs),
             state_names=self._state.names,
             **{key: getattr(first, key) for key in ("action_shape", "action_names", "saturation_limits")},
             device=first.device,

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from triga import RunError, UserError
-from triga.run.files import write_atomically, writing
+from triga.results.files import write_atomically, writing
 from triga_envs.machine import cache_folder
 from triga_reasoning.data.columns import ReadOptions, fold
 from triga_reasoning.data.formats import files

@@ -1,0 +1,1 @@
+"""The compiled path, which `policy.compile` switches on: compiled blocks, CUDA graphs, and few shapes."""

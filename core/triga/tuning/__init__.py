@@ -1,1 +1,0 @@
-"""The tuned path, which `policy.compile` switches on: compiled blocks, CUDA graphs, and few shapes."""

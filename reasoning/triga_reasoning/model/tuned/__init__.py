@@ -1,1 +1,0 @@
-"""A language model's tuned path, which `policy.compile` switches on."""
