@@ -24,7 +24,7 @@ import numpy as np
 from triga_envs import Starts, machine
 from triga_envs.adapters import libero
 from triga_envs.adapters.libero import tasks
-from triga_envs.host.child import Launch
+from triga_envs.host.child import ProcessOptions
 from triga_envs.host.process_env import ProcessEnv
 from triga_envs.host.rules import Rules
 
@@ -74,7 +74,7 @@ def stock(frames: bool) -> Episode:
 
 
 async def hosted() -> Episode:
-    launch = Launch(gpu=machine.gpu_count() > 0, threads=machine.cpu_count())
+    launch = ProcessOptions(gpu=machine.gpu_count() > 0, threads=machine.cpu_count())
     env = await ProcessEnv.start(partial(libero.make, TASK), Rules(CHUNK), 1, 1, launch)
     slot, started = np.zeros(1, dtype=np.int64), time.perf_counter()
     seen = [await env.reset(slot, Starts(slot, slot, {}))]

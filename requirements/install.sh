@@ -22,7 +22,7 @@ usage() { sed -n '2,17s/^# \{0,1\}//p' "$script"; }
 wrong() { echo "error: $*"$'\n\n'"$(usage)" >&2; exit 2; }
 one_of() { [[ $2 =~ ^($3)$ ]] || wrong "$1 takes ${3//|/, }, and not '$2'."; echo "$2"; }
 
-target="" model="" env="" engine="" venv="" mirror="" dry_run="" doctor=1 extras=()
+target="" model="" env="" engine="" venv="" mirror="" dry_run="" doctor=1 extras=(verl)
 while (($#)); do
   [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
   case $1 in

@@ -42,7 +42,7 @@ _DESCRIPTIONS = {
 
 
 class Diverged(RunError):
-    """The weights give no finite outputs. They cannot recover, and are not worth saving."""
+    """The error for weights that give no finite outputs. They cannot recover, and are not worth saving."""
 
     def __init__(self, version: int) -> None:
         super().__init__(
@@ -108,7 +108,7 @@ def check_policy(episodes: EpisodeTable, version: int, precision: str) -> None:
 
 
 class BadValueLog:
-    """Names the first bad value of each kind, and counts the steps in a row that bad values have spoiled."""
+    """A log that names the first bad value of each kind, and counts the steps in a row that bad values have spoiled."""
 
     def __init__(self, spec: Spec, max_bad_steps: int) -> None:
         self._spec, self._max_bad_steps = spec, max_bad_steps

@@ -16,7 +16,10 @@ LEVELS = ("episode", "decision", "action", "token")
 
 @dataclass(frozen=True)
 class EpisodeTable(Table):
-    """Every column is [episodes]. A row is only a part of an episode if `rollout.horizon` has cut it."""
+    """A batch's table of episodes.
+
+    Every column is [episodes]. A row is only a part of an episode if `rollout.horizon` has cut it.
+    """
 
     num_decisions: Tensor
     number: Tensor

@@ -62,6 +62,8 @@ def trainer(config: Config) -> TrainerBuilder[Any]:
 
 @dataclass(frozen=True)
 class Builder(Generic[Settings]):
+    """The base of the classes that make one part of a run from its section of the settings."""
+
     settings: Settings
     """The builder's own section of `config`."""
     config: Config
@@ -82,6 +84,8 @@ class EnvResources:
 
 
 class EnvBuilder(Builder[EnvSettings]):
+    """The base of the builders that start an environment, and say what memory it takes."""
+
     async def start(self, resources: EnvResources) -> Env:
         raise NotImplementedError
 
@@ -143,18 +147,24 @@ class Footprint:
 
 @dataclass(frozen=True)
 class ExportOptions:
+    """The flags of `triga export`."""
+
     dtype: str = "float32"
     adapter: bool = False
 
 
 @dataclass(frozen=True)
 class Address:
+    """Where `triga serve` listens, and the key that it asks of its clients."""
+
     host: str
     port: int
     api_key: str | None = None
 
 
 class PolicyBuilder(Builder[PolicySettings]):
+    """The base of the builders that make, size, export and serve a policy."""
+
     def build(self, spec: Spec, compute: Compute) -> Policy:
         """Build the policy on the CPU. If `compute` names the `meta` device, see `LoadsLazily`."""
         raise NotImplementedError
@@ -200,6 +210,8 @@ class PolicyBuilder(Builder[PolicySettings]):
 
 
 class EngineBuilder(Builder[EngineSettings]):
+    """The base of the builders that make an engine."""
+
     def build(self, policy: Policy, compute: Compute) -> Engine:
         """Build an engine around one of Triga's policies."""
         raise UserError(f"engine={self.settings.name} cannot be used here. Set engine=hf.")
@@ -210,6 +222,8 @@ class EngineBuilder(Builder[EngineSettings]):
 
 
 class HFEngineBuilder(EngineBuilder[HFEngineConfig]):
+    """The builder of `engine=hf`."""
+
     def build(self, policy: Policy, compute: Compute) -> Engine:
         from triga.rollout.engine import HFEngine
 
@@ -227,6 +241,8 @@ class RankMemory:
 
 
 class TrainerBuilder(Builder[TrainerSettings]):
+    """The base of the builders that make a trainer's rank, and estimate its memory."""
+
     def build(self, policy: Policy, compute: Compute) -> Trainer:
         raise NotImplementedError
 
@@ -236,6 +252,8 @@ class TrainerBuilder(Builder[TrainerSettings]):
 
 
 class TorchTrainerBuilder(TrainerBuilder[TorchTrainerConfig]):
+    """The builder of `trainer=fsdp`."""
+
     def build(self, policy: Policy, compute: Compute) -> Trainer:
         from triga.training.torch_trainer import TorchTrainer
 

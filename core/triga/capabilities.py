@@ -39,7 +39,9 @@ class Batcher(Protocol):
 
 
 class SharedPrefixes(NamedTuple):
-    """Which prefix each decision has, and how long that is. A micro-batch holds a shared prefix only once.
+    """The prefixes that decisions have in common, such as a group's prompt.
+
+    Which prefix each decision has, and how long that is. A micro-batch holds a shared prefix only once.
 
     Both fields are [decisions].
     """

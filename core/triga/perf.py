@@ -56,7 +56,7 @@ def read_usage(worker: object = None) -> Usage:
 
 
 class Meter:
-    """Turns the workers' counters into metrics. `start` is a reading from before the first step."""
+    """A meter that turns the workers' counters into metrics. `start` is a reading from before the first step."""
 
     def __init__(self, start: Sequence[Usage]) -> None:
         self._compilations = _compilations(start)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class SeedStream(IntEnum):
+    """What a random draw is for. It is part of the draw's key, so that no two purposes share numbers."""
+
     TRAIN = 0
     EVAL = 1
     WARMUP = 2

@@ -43,7 +43,10 @@ class Places(Table):
 
 @dataclass(eq=False)
 class StoredInputs(Mapping[str, Any]):
-    """Reading a column by its name fetches the whole of it, so a policy that does so still works."""
+    """A batch's inputs, whose large columns still lie with the collectors.
+
+    Reading a column by its name fetches the whole of it, so a policy that does so still works.
+    """
 
     parts: Sequence[Part]
     places: Places

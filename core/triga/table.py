@@ -12,7 +12,10 @@ from triga.device import upload
 
 @dataclass(frozen=True)
 class Table:
-    """A field is a tensor, a dictionary of tensors, another table, or None. The first is always a tensor."""
+    """The base of the dataclasses whose fields are columns with the same number of rows.
+
+    A field is a tensor, a dictionary of tensors, another table, or None. The first is always a tensor.
+    """
 
     def __len__(self) -> int:
         return len(next(iter(vars(self).values())))

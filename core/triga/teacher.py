@@ -20,6 +20,8 @@ from triga_envs import UserError
 
 
 class TeacherSettings(NamedTuple):
+    """The settings that build a teacher, and the folder with any trained weights for it."""
+
     config: Config
     """The run's settings, with the teacher as their policy."""
     weights: Path | None

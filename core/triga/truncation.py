@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Truncation:
-    """Of the `top_k` likeliest tokens, the fewest are kept that hold `top_p` of those tokens' probability."""
+    """A limit on sampling to the likeliest tokens.
+
+    Of the `top_k` likeliest tokens, the fewest are kept that hold `top_p` of those tokens' probability.
+    """
 
     top_p: float = 1.0
     top_k: int | None = None

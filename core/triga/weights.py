@@ -12,7 +12,7 @@ Layout = list[tuple[str, torch.dtype, torch.Size]]
 
 
 class ShapeMismatch(UserError):
-    """Weights have other names or shapes than the policy that they are for."""
+    """The error for weights that have other names or shapes than the policy that they are for."""
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: int) -> Iterator[Bucket]:

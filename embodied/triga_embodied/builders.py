@@ -42,6 +42,8 @@ _STEERING = "steering"
 
 
 class RobotPolicyBuilder(PolicyBuilder[PolicySettings]):
+    """The base of the robot policies' builders, which all serve openpi's protocol."""
+
     def serve(self, address: Address, load: Callable[[], tuple[Spec, Policy, Engine]]) -> None:
         from triga_embodied.server import serve
 
@@ -54,6 +56,8 @@ class RobotPolicyBuilder(PolicyBuilder[PolicySettings]):
 
 
 class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
+    """The base of the builders of the small policies and of your own."""
+
     @property
     def resolved(self) -> GaussianSettings:
         """The settings, with `policy.squash` as the algorithm needs it if it is unset."""
@@ -101,6 +105,8 @@ def _write_whole(settings: PolicyConfig, tensors: Mapping[str, Tensor], folder: 
 
 
 class SmallBuilder(GaussianBuilder[SmallSettings]):
+    """The base of the builders of the small policies that Triga ships."""
+
     def check_teacher(self, teacher: PolicyConfig) -> None:
         super().check_teacher(teacher)
         if self.config.collecting.teacher_scores and (head := getattr(teacher, "head", "gaussian")) != "gaussian":
@@ -124,6 +130,8 @@ class SmallBuilder(GaussianBuilder[SmallSettings]):
 
 
 class MLPBuilder(SmallBuilder[MLPConfig]):
+    """The builder of `policy=mlp`."""
+
     def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.mlp import MLP
 
@@ -131,6 +139,8 @@ class MLPBuilder(SmallBuilder[MLPConfig]):
 
 
 class CNNBuilder(SmallBuilder[CNNConfig]):
+    """The builder of `policy=cnn`."""
+
     def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.cnn import CNN
 
@@ -145,6 +155,8 @@ class CNNBuilder(SmallBuilder[CNNConfig]):
 
 
 class SmallVLABuilder(SmallBuilder[SmallVLAConfig]):
+    """The builder of `policy=smallvla`."""
+
     def build_untrained(self, spec: Spec) -> Policy:
         from triga_embodied.policies.smallvla import SmallVLA
 
@@ -152,6 +164,8 @@ class SmallVLABuilder(SmallBuilder[SmallVLAConfig]):
 
 
 class OwnBuilder(GaussianBuilder[OwnConfig]):
+    """The builder of `policy=own`, which loads a user's class."""
+
     def footprint(self) -> None:
         return None
 
@@ -188,6 +202,8 @@ class OwnBuilder(GaussianBuilder[OwnConfig]):
 
 
 class VLABuilder(RobotPolicyBuilder[VLAConfig]):
+    """The builder of every published VLA."""
+
     def footprint(self) -> Footprint:
         folder = Path(files.parts(self.settings.path)[0]).expanduser()
         return footprint.estimate(with_recorded_conventions(self.settings, self.config, folder), self.config)
@@ -254,7 +270,10 @@ def steerable(settings: SteerableConfig, config: Config) -> PolicyBuilder[Any]:
 
 
 class SteeredBuilder(RobotPolicyBuilder[SteerableConfig]):
-    """An export is the flow's own, with the actor in a folder of its own."""
+    """The builder of a flow policy under DSRL's actor.
+
+    An export is the flow's own, with the actor in a folder of its own.
+    """
 
     @property
     def _flow(self) -> PolicyBuilder[Any]:

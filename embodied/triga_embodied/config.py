@@ -132,6 +132,8 @@ class SmallConfig(SteerableConfig, GaussianConfig):
 
 @dataclass
 class MLPConfig(SmallConfig):
+    """The settings of `policy=mlp`."""
+
     name: str = "mlp"
     activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
     """The activation of the hidden layers."""
@@ -155,6 +157,8 @@ class MLPConfig(SmallConfig):
 
 @dataclass
 class CNNConfig(SmallConfig):
+    """The settings of `policy=cnn`."""
+
     name: str = "cnn"
     width: Count = 512
     channels: list[int] = field(default_factory=lambda: [32, 64, 64])
@@ -180,6 +184,8 @@ class CNNConfig(SmallConfig):
 
 @dataclass
 class SmallVLAConfig(SmallConfig):
+    """The settings of `policy=smallvla`."""
+
     name: str = "smallvla"
     path: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The frozen sentence encoder that reads instructions, as a hub name or a folder."""
@@ -209,7 +215,7 @@ class SmallVLAConfig(SmallConfig):
 
 @dataclass
 class FlowMLPConfig(MLPConfig):
-    """`policy=mlp` with a flow head that predicts the velocity."""
+    """The settings of `policy=flow_mlp`, which is `policy=mlp` with a flow head that predicts the velocity."""
 
     name: str = "flow_mlp"
     head: Annotated[str, one_of("flow")] = "flow"
@@ -221,6 +227,8 @@ class FlowMLPConfig(MLPConfig):
 
 @dataclass
 class OwnConfig(GaussianConfig):
+    """The settings of `policy=own`, which your policy's constructor gets."""
+
     name: str = "own"
     id: str = MISSING
     """Your policy's class, as `FILE.py:NAME` or `module:NAME`. It is called as `NAME(config, spec, critic=...,

@@ -19,7 +19,7 @@ from triga_envs.adapters import behavior, libero, maniskill, metaworld
 from triga_envs.adapters.maniskill.physx import NoPhysX
 from triga_envs.errors import MissingAssets, pip_install, suggest
 from triga_envs.host.channel import Channel, unnamed_file
-from triga_envs.host.child import Launch, interpreter
+from triga_envs.host.child import ProcessOptions, interpreter
 from triga_envs.host.process_env import ProcessEnv
 from triga_envs.host.rules import Rules
 
@@ -183,7 +183,7 @@ def _simulator(module: str, make: Callable[[], Simulator], python: str | None, g
 
 
 async def _measure(make: Callable[[], Simulator], python: str | None, gpu: bool) -> str:
-    env = await ProcessEnv.start(make, Rules(), 1, 1, Launch(python, gpu))
+    env = await ProcessEnv.start(make, Rules(), 1, 1, ProcessOptions(python, gpu))
     try:
         slot = np.zeros(1, dtype=np.int64)
         still = np.zeros((1, 1, *env.spec.action_shape), dtype=np.float32)

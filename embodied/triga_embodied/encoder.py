@@ -16,7 +16,10 @@ _CAMERA_FEATURES = 50
 
 
 class ObservationEncoder(CriticEncoder):
-    """Each camera has three convolutions of its own, and the vectors are standardised. `example` has a row of each."""
+    """A network that turns any mix of frames and vectors into features.
+
+    Each camera has three convolutions of its own, and the vectors are standardised. `example` has a row of each.
+    """
 
     def __init__(self, example: Columns) -> None:
         super().__init__()

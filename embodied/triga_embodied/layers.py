@@ -21,7 +21,7 @@ def perceptron(inputs: int, width: int, outputs: int, activation: type[nn.Module
 
 
 class Standardize(nn.Module):
-    """Scales each feature by the mean and variance of all the rows given to `update`."""
+    """A layer that scales each feature by the mean and variance of all the rows given to `update`."""
 
     count: Tensor
     mean: Tensor
@@ -56,7 +56,8 @@ class Standardize(nn.Module):
 
 
 class ActionUnits(nn.Module):
-    """Gives each dimension of the first demonstrations mean 0 and variance 1, so that noise suits each alike.
+    """A change of units that gives each dimension of the first demonstrations mean 0 and variance 1, so that noise
+    suits each alike.
 
     Unless it `fits`, it leaves actions as they are, and checkpoints hold nothing of it.
     """

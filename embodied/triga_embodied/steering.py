@@ -14,6 +14,8 @@ STEERING_KEYS = ("steer_bound", "steer_width")
 
 @dataclass
 class SteerableConfig(PolicyConfig):
+    """The settings of a flow policy that DSRL can steer."""
+
     steer: bool | None = None
     """Whether a small actor chooses the starting noise, and the flow is frozen. Unset, it does under `algorithm=dsrl`.
     An export of such a run sets it."""

@@ -27,7 +27,7 @@ class ActionRange(NamedTuple):
 
 
 class ActionScale:
-    """Maps each dimension of an action by its range, and clips it to that range.
+    """The scale that maps each dimension of an action by its range, and clips it to that range.
 
     range      choices   the policy gives   the environment takes
     0 to 10    0         -1, 0.6, 1.2       0, 8, 10

@@ -16,7 +16,7 @@ class UserError(Exception):
 
 
 class MissingAssets(UserError):
-    """A simulator is installed, but its files have not been downloaded."""
+    """The error for a simulator that is installed, but whose files have not been downloaded."""
 
 
 class RunError(Exception):
@@ -24,11 +24,17 @@ class RunError(Exception):
 
 
 class Fault(RunError):
-    """A worker died or hung. The run goes on from its last checkpoint, until `run.max_restarts` are spent."""
+    """The error for a worker that died or hung.
+
+    The run goes on from its last checkpoint, until `run.max_restarts` are spent.
+    """
 
 
 class OutOfMemory(Fault):
-    """The trainer ran out of memory. The restart halves its micro-batches, unless some size is known to fit."""
+    """The fault of a trainer that ran out of memory.
+
+    The restart halves its micro-batches, unless some size is known to fit.
+    """
 
     def __init__(self, message: str, fitting_tokens: int | None = None) -> None:
         super().__init__(message)
@@ -36,11 +42,11 @@ class OutOfMemory(Fault):
 
 
 class EngineOutOfMemory(Fault):
-    """An engine ran out of memory. The restart halves its batches."""
+    """The fault of an engine that ran out of memory. The restart halves its batches."""
 
 
 class Signalled(KeyboardInterrupt):
-    """A signal came while nothing was unsaved, and ends the command at once."""
+    """The ending for a signal that came while nothing was unsaved, which ends the command at once."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
@@ -48,7 +54,10 @@ class Signalled(KeyboardInterrupt):
 
 
 class Stopped(Exception):
-    """A signal ended a run in good order. The command exits with the shell's status for that signal."""
+    """The ending of a run that a signal stopped in good order.
+
+    The command exits with the shell's status for that signal.
+    """
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)

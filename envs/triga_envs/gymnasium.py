@@ -128,7 +128,9 @@ def _bound(value: float) -> float | None:
 
 
 class Gymnasium(Simulator):
-    """Observes each uint8 picture as an image, text as the `instruction`, and all else, flattened, as `state`.
+    """The simulator that wraps any Gymnasium environment.
+
+    It observes each uint8 picture as an image, text as the `instruction`, and all else, flattened, as `state`.
 
     An action has a dimension for each number or choice in the action space. Between finite bounds it runs from -1 to 1.
     """

@@ -143,7 +143,10 @@ class Step(NamedTuple):
 
 
 class Env(Protocol):
-    """Episodes in slots. No call blocks the event loop, and the caller owns resets."""
+    """Some slots of an environment, each of which runs one episode at a time.
+
+    Episodes in slots. No call blocks the event loop, and the caller owns resets.
+    """
 
     @property
     def spec(self) -> Spec: ...

@@ -14,6 +14,8 @@ from triga_envs.protocol import End
 
 
 class Outcome(NamedTuple):
+    """What came of one step of a simulator."""
+
     reward: float
     end: End
     """`TERMINATED` if the task is done or has failed. `Rules` says what comes of that, and applies time limits."""
@@ -21,7 +23,10 @@ class Outcome(NamedTuple):
 
 
 class Simulator(ABC):
-    """Stepping and observing are apart, so that nothing is rendered inside a chunk."""
+    """The base of every simulator: plain synchronous code that runs one episode at a time.
+
+    Stepping and observing are apart, so that nothing is rendered inside a chunk.
+    """
 
     action_shape: tuple[int, ...]
     choices: tuple[int, ...] = ()

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 
 
 class ProblemsBuilder(EnvBuilder[ProblemsConfig]):
+    """The builder of `env=problems`."""
+
     config: TextConfig
 
     async def start(self, resources: EnvResources) -> Env:
@@ -50,6 +52,8 @@ class ProblemsBuilder(EnvBuilder[ProblemsConfig]):
 
 
 class TextEnvBuilder(EnvBuilder[TextEnvConfig]):
+    """The builder of `env=text`."""
+
     config: TextConfig
 
     async def start(self, resources: EnvResources) -> Env:
@@ -59,6 +63,8 @@ class TextEnvBuilder(EnvBuilder[TextEnvConfig]):
 
 
 class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
+    """The builder of `policy=causal_lm`."""
+
     config: TextConfig
 
     @staticmethod
@@ -133,6 +139,8 @@ class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):
 
 
 class StandaloneEngineBuilder(EngineBuilder[StandaloneConfig]):
+    """The builder of `engine=vllm` and `engine=sglang`."""
+
     @asynccontextmanager
     async def start(self, compute: Compute, *, sleeps: bool) -> AsyncIterator[Engine]:
         """Start vLLM or SGLang. An engine that `sleeps` allocates its memory so that it can give it back."""
@@ -149,6 +157,8 @@ class StandaloneEngineBuilder(EngineBuilder[StandaloneConfig]):
 
 
 class MegatronBuilder(TrainerBuilder[MegatronConfig]):
+    """The builder of `trainer=megatron`."""
+
     def build(self, policy: Policy, compute: Compute) -> Trainer:
         from triga_reasoning.megatron.trainer import MegatronTrainer
 

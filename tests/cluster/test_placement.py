@@ -260,7 +260,7 @@ def test_a_jobs_variables(env, expected):
         with pytest.raises(UserError, match=expected):
             multinode.detect(env)
     else:
-        assert multinode.detect(env) == (expected and multinode.Job(*expected))
+        assert multinode.detect(env) == (expected and multinode.MultiNodeJob(*expected))
 
 
 @pytest.mark.parametrize(("visible", "count"), [(None, 3), ("", 0), ("2,0", 2), ("-1", 0), ("0,7,1", 1), ("GPU-a", 1)])

@@ -174,7 +174,7 @@ def test_a_task_that_rebuilds_its_scene_at_each_reset_still_does_and_is_reset_as
     maniskill.make("PushCube-v1")
     from mani_skill.utils.registration import EnvSpec
 
-    from triga_envs.adapters.maniskill.task import Task
+    from triga_envs.adapters.maniskill.task import ManiSkillTask
 
     def build_on_the_cpu(registered, **settings):
         given.append(settings)
@@ -182,7 +182,7 @@ def test_a_task_that_rebuilds_its_scene_at_each_reset_still_does_and_is_reset_as
 
     given, build = [], EnvSpec.make
     monkeypatch.setattr(EnvSpec, "make", build_on_the_cpu)
-    peg, cube = (Task(name, backend="physx_cuda") for name in ("PegInsertionSide-v1", "PushCube-v1"))
+    peg, cube = (ManiSkillTask(name, backend="physx_cuda") for name in ("PegInsertionSide-v1", "PushCube-v1"))
     assert given[0]["sim_backend"] == "physx_cuda" and peg.env.reconfiguration_freq == 1
     assert cube.partial_resets and not peg.partial_resets
 
@@ -191,10 +191,10 @@ def test_a_task_that_rebuilds_its_scene_at_each_reset_still_does_and_is_reset_as
 @pytest.mark.parametrize("pixels", [False, True])
 def test_one_real_instance_under_the_lockstep_driver(pixels, tmp_path):
     maniskill.make("PushCube-v1")
-    from triga_envs.adapters.maniskill.task import Task
+    from triga_envs.adapters.maniskill.task import ManiSkillTask
 
     def build():
-        task = Task("PickCube-v1", pixels=pixels, kwargs={"enhanced_determinism": True})
+        task = ManiSkillTask("PickCube-v1", pixels=pixels, kwargs={"enhanced_determinism": True})
         task.env.get_language_instruction = lambda: ["lift the cubé"]
         return Batched(task, Rules(4, max_steps=6), grouped=True)
 

@@ -27,10 +27,10 @@ from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import training_episodes
 from triga_envs import End, Packed, machine
 from triga_envs.host.channel import Channel, unnamed_file
-from triga_envs.host.child import Launch, interpreter
+from triga_envs.host.child import ProcessOptions, interpreter
 from triga_envs.host.rules import Rules
 
-QUICK = Launch(timeout_s=2)
+QUICK = ProcessOptions(timeout_s=2)
 
 
 @given(st.lists(arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)), max_size=4))
@@ -106,7 +106,10 @@ def test_episodes_that_cannot_be_replayed_start_again(mode, tmp_path):
     ],
 )
 def test_a_task_that_always_fails_ends_the_run_with_its_own_traceback(kind, how, cause):
-    with hosted(partial(kind, how), Rules(1), 2, 1, Launch(timeout_s=1)) as driver, pytest.raises(RunError) as error:
+    with (
+        hosted(partial(kind, how), Rules(1), 2, 1, ProcessOptions(timeout_s=1)) as driver,
+        pytest.raises(RunError) as error,
+    ):
         driver.run(collector(driver.env, 2).run(with_seeds(1, 3), Acting(0.0)))
     assert type(error.value) is RunError  # not a Fault, which would restart the run
     assert all(
@@ -124,7 +127,7 @@ def test_failures_do_not_add_up_while_an_episode_gets_further():
 
 
 def test_the_deadline_is_for_each_step_and_not_for_the_call():
-    with hosted(partial(Fails, "dawdle"), Rules(3), 4, 1, Launch(timeout_s=1)) as driver:
+    with hosted(partial(Fails, "dawdle"), Rules(3), 4, 1, ProcessOptions(timeout_s=1)) as driver:
         driver.reset(dict.fromkeys(range(4), (0, 1)))
         driver.step(dict.fromkeys(range(4), [[1, 1]] * 3))
         assert driver.env.restarts == 0

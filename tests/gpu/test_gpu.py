@@ -32,7 +32,7 @@ from triga.workers import roles
 from triga_embodied.vla.robot.augmentation import AUGMENTATIONS
 from triga_envs import End
 from triga_envs.adapters import libero, maniskill, metaworld
-from triga_envs.host.child import Launch
+from triga_envs.host.child import ProcessOptions
 from triga_envs.host.rules import Rules
 
 pytestmark = pytest.mark.gpu
@@ -210,7 +210,7 @@ def test_a_thousand_maniskill_slots_train_on_the_device(tmp_path):
 
 @pytest.mark.parametrize("make", [partial(libero.make, "goal/0"), partial(metaworld.make, "reach", pixels=True)])
 def test_mujoco_renders_on_the_gpu(make):
-    with hosted(make, Rules(), slots=2, launch=Launch(gpu=True)) as driver:
+    with hosted(make, Rules(), slots=2, launch=ProcessOptions(gpu=True)) as driver:
         seen = driver.reset({0: (0, 1), 1: (0, 1)})
     assert "NVIDIA" in driver.env.spec.about["renderer"] and seen[0]["image"].std() > 10 and same(seen[0], seen[1])
 

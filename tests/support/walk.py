@@ -6,7 +6,7 @@ from faulty import Faulty
 from toy import Signal, Walk, Wide
 from triga.builders import EnvBuilder
 from triga.config import EnvConfig, recipes
-from triga_envs.host.child import Launch
+from triga_envs.host.child import ProcessOptions
 from triga_envs.host.process_env import ProcessEnv
 from triga_envs.host.rules import Rules
 from triga_envs.host.slots import Slots
@@ -61,7 +61,7 @@ class WalkBuilder(EnvBuilder):
         settings = self.settings
         kind = Faulty if settings.faulty else Wide if settings.wide else Walk
         if settings.processes:
-            launch = Launch(timeout_s=settings.timeout_s)
+            launch = ProcessOptions(timeout_s=settings.timeout_s)
             return await ProcessEnv.start(kind, Rules(settings.chunk), resources.slots, settings.processes, launch)
         return InlineEnv(kind, resources.slots, Rules(settings.chunk))
 

@@ -30,7 +30,10 @@ class EnsembleLinear(nn.Module):
 
 
 class Critics(nn.Module):
-    """The members share one encoder of observations, and each has two hidden layers of its own."""
+    """SAC's ensemble of Q-networks.
+
+    The members share one encoder of observations, and each has two hidden layers of its own.
+    """
 
     def __init__(self, encoder: CriticEncoder, action_size: int, members: int, width: int, *, normalized: bool) -> None:
         super().__init__()

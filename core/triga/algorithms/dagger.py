@@ -13,6 +13,8 @@ _TOKENS = "dagger/tokens"
 
 
 class DAgger(Algorithm):
+    """The algorithm that imitates an expert's labels for the states that the policy itself has reached."""
+
     buffer: ReplayBuffer
 
     def __init__(self, config: Config, learner: Learner) -> None:

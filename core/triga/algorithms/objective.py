@@ -23,7 +23,10 @@ from triga_envs import End, UserError
 
 @dataclass(frozen=True)
 class PolicyGradientInputs(Table):
-    """Every column is [tokens]. A unit is what `algorithm.ratio` names: a token, an action or a decision."""
+    """The targets and weights of a policy gradient's loss.
+
+    Every column is [tokens]. A unit is what `algorithm.ratio` names: a token, an action or a decision.
+    """
 
     advantages: Tensor
     sampler_logprobs: Tensor
@@ -37,7 +40,10 @@ class PolicyGradientInputs(Table):
 
 @dataclass(frozen=True)
 class CriticInputs(Table):
-    """Every column is [tokens], and repeats over the tokens of a unit of `algorithm.credit`."""
+    """The targets and weights of the critic's loss.
+
+    Every column is [tokens], and repeats over the tokens of a unit of `algorithm.credit`.
+    """
 
     returns: Tensor
     old_values: Tensor

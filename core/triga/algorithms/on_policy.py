@@ -35,6 +35,8 @@ class PreparedBatch:
 
 
 class OnPolicy(Algorithm):
+    """The base of the algorithms that update on a step's own batch."""
+
     def __init__(self, config: Config, learner: Learner) -> None:
         super().__init__(config, learner)
         assert isinstance(config.algorithm, OnPolicyConfig)

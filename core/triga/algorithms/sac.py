@@ -43,7 +43,10 @@ class Minibatch(NamedTuple):
 
 
 class SAC(Algorithm):
-    """Its updates are always in float32. Every rank draws the same mini-batch, and computes a share of its gradient."""
+    """Soft actor-critic, which trains a squashed actor and its Q-networks from a replay buffer.
+
+    Its updates are always in float32. Every rank draws the same mini-batch, and computes a share of its gradient.
+    """
 
     scoring = None
     buffer: ReplayBuffer

@@ -16,7 +16,10 @@ _NONE = -1
 
 
 class Transitions(NamedTuple):
-    """Each field has a row for each transition."""
+    """A mini-batch for Q-learning: decisions, with their rewards and their next observations.
+
+    Each field has a row for each transition.
+    """
 
     inputs: Columns
     """The policy's inputs, with the `chunk` that it chose."""
@@ -45,7 +48,9 @@ class Transitions(NamedTuple):
 
 
 class TransitionBuffer:
-    """A row is a decision, and names the row before it in its episode. So a next observation is another row's own.
+    """The replay buffer from which SAC draws its transitions.
+
+    A row is a decision, and names the row before it in its episode. So a next observation is another row's own.
 
     Episode 7 was cut by a horizon, went on in the next batch, and was then truncated. Episode 8 terminated.
 

@@ -18,6 +18,8 @@ _ROWS_SHOWN = 6
 
 
 class Candidate(NamedTuple):
+    """A placement that `placement=auto` considers, with its plan and the memory that it needs."""
+
     placement: PlacementConfig
     plan: Plan
     gpu_gb: float

@@ -34,7 +34,10 @@ class CallCost(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
-    """A row is a decision."""
+    """What each role's calls cost, and how much work a step has.
+
+    A row is a decision.
+    """
 
     env: CallCost
     engine: CallCost
@@ -54,7 +57,7 @@ class Costs:
 
 
 class StepTime(NamedTuple):
-    """A prediction, in seconds."""
+    """The predicted time of a step and of its parts, in seconds."""
 
     step: float
     collect: float

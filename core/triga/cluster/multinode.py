@@ -54,14 +54,16 @@ _FAREWELL_S = 20
 
 
 @dataclass(frozen=True)
-class Job:
+class MultiNodeJob:
+    """This node's place in a job of several nodes, and where the first node listens."""
+
     host: str
     port: int
     rank: int
     size: int
 
 
-def detect(env: Mapping[str, str]) -> Job | None:
+def detect(env: Mapping[str, str]) -> MultiNodeJob | None:
     """Return the nodes that the environment's variables describe, if there are several and they have no Ray already."""
 
     def number(*names: str) -> int:
@@ -80,7 +82,9 @@ def detect(env: Mapping[str, str]) -> Job | None:
         if "TORCHELASTIC_RUN_ID" in env:
             raise UserError("Triga starts its own workers. Run the command once on each node, without torchrun.")
         port = number("MASTER_PORT") if "MASTER_PORT" in env else 29500
-        job = Job(env["MASTER_ADDR"], port, number("PET_NODE_RANK", "RANK"), number("PET_NNODES", "WORLD_SIZE"))
+        job = MultiNodeJob(
+            env["MASTER_ADDR"], port, number("PET_NODE_RANK", "RANK"), number("PET_NNODES", "WORLD_SIZE")
+        )
     elif env.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         size = number("SLURM_STEP_NUM_NODES")
         if number("SLURM_STEP_NUM_TASKS") != size:
@@ -88,7 +92,7 @@ def detect(env: Mapping[str, str]) -> Job | None:
         # The first of a list such as gpu[03-05,09],big7.
         first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
         port = number("MASTER_PORT") if "MASTER_PORT" in env else 20000 + number("SLURM_JOB_ID") % 10000
-        job = Job(env.get("MASTER_ADDR", first), port, number("SLURM_NODEID"), size)
+        job = MultiNodeJob(env.get("MASTER_ADDR", first), port, number("SLURM_NODEID"), size)
     else:
         return None
     if not (job.rank < job.size and 0 < job.port < 2**16):
@@ -99,7 +103,7 @@ def detect(env: Mapping[str, str]) -> Job | None:
 class _Store:
     """A job's `TCPStore`, with JSON values. Node 0 serves it on `listener`. If it is lost, calls raise."""
 
-    def __init__(self, job: Job, listener: socket.socket | None = None) -> None:
+    def __init__(self, job: MultiNodeJob, listener: socket.socket | None = None) -> None:
         from torch.distributed import TCPStore
 
         self._store = TCPStore(
@@ -135,7 +139,7 @@ class _Store:
         return json.dumps({"value": value, "signature": signature})
 
 
-def _listen(job: Job) -> socket.socket:
+def _listen(job: MultiNodeJob) -> socket.socket:
     """Listen on the address by which the others know node 0.
 
     Where its name means something else here, as under Kubernetes or Debian's /etc/hosts, that takes all addresses.
@@ -170,7 +174,7 @@ def _ray_ip(own_ip: str, rank: int) -> str:
 class Leader:
     """Node 0's side of the meeting."""
 
-    def __init__(self, job: Job, wait_s: float) -> None:
+    def __init__(self, job: MultiNodeJob, wait_s: float) -> None:
         self._job, self._wait_s = job, wait_s
         self._deadline = time.monotonic() + wait_s
         try:
@@ -280,7 +284,7 @@ class _Follower:
     Only a thread of its own calls the store, because a call neither times out nor lets a signal handler run.
     """
 
-    def __init__(self, job: Job, wait_s: float) -> None:
+    def __init__(self, job: MultiNodeJob, wait_s: float) -> None:
         self._job = job
         self._store, self.ip = _connect(job, wait_s)
         self.invitation: str | None = None
@@ -347,7 +351,7 @@ def abandon(error: UserError) -> None:
             Leader(job, _FAREWELL_S).dismiss(2, str(error))
 
 
-def follow(job: Job, wait_s: float) -> None:
+def follow(job: MultiNodeJob, wait_s: float) -> None:
     """Serve the leader until it ends. Return if it succeeded, and otherwise raise what it reports."""
     follower = _Follower(job, wait_s)
     # A node that is told to stop stays until the leader has saved the step, which needs its workers.
@@ -368,7 +372,7 @@ def follow(job: Job, wait_s: float) -> None:
         raise UserError(text) if status == 2 else RunError(text)
 
 
-def _join_ray(follower: _Follower, job: Job, stack: ExitStack) -> ray_node.Node | None:
+def _join_ray(follower: _Follower, job: MultiNodeJob, stack: ExitStack) -> ray_node.Node | None:
     """Start this node's Ray, which `stack` ends. Return None if the token's file never shows here."""
     assert follower.invitation
     secret = Path(follower.invitation)
@@ -392,7 +396,7 @@ def _join_ray(follower: _Follower, job: Job, stack: ExitStack) -> ray_node.Node 
     return node
 
 
-def _connect(job: Job, wait_s: float) -> tuple[_Store, str]:
+def _connect(job: MultiNodeJob, wait_s: float) -> tuple[_Store, str]:
     """Return the job's store, and this node's address on the way to it.
 
     The store would wait for node 0 by itself, but prints a stack trace for each attempt that fails.

@@ -16,6 +16,8 @@ _MOST_RECEIVERS = 8
 
 @dataclass(frozen=True)
 class Cluster:
+    """The shape of a cluster: its nodes, and the GPUs in each."""
+
     nodes: int
     gpus_per_node: int
 
@@ -71,6 +73,8 @@ class Route:
 
 @dataclass(frozen=True)
 class Plan:
+    """Where each worker of a run lies, which talk to which, and which take turns on a GPU."""
+
     cluster: Cluster
     by_role: dict[str, list[WorkerPlacement]]
     """Each role's workers, in the order of their ranks."""

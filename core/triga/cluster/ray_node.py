@@ -31,6 +31,8 @@ _SOCKET_ROOM = 30
 
 @dataclass(frozen=True)
 class Node:
+    """A Ray node that runs as a child of this process."""
+
     address: str
     """The address of the cluster that this node belongs to."""
     process: subprocess.Popen[bytes]

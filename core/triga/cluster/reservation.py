@@ -36,6 +36,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Reservation:
+    """The nodes and GPUs that Ray has set aside for a plan."""
+
     group: PlacementGroup
     machines: dict[int, Machine]
 

@@ -12,7 +12,10 @@ from triga.compilation.compiler import Compiler, Function
 
 
 class BlockForward:
-    """Stands in for a block's `forward`. FSDP2's hooks stay outside it, and recomputation wraps the compiled graph."""
+    """A callable that stands in for a block's `forward`.
+
+    FSDP2's hooks stay outside it, and recomputation wraps the compiled graph.
+    """
 
     def __init__(self, plain: Function) -> None:
         self._plain = plain

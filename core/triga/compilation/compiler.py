@@ -28,7 +28,9 @@ _paused = ContextVar("paused", default=False)
 
 
 class Compiler:
-    """Runs functions compiled while it is `enabled`. The first failure warns, and leaves the plain path on.
+    """A switch that runs functions compiled while it is `enabled`.
+
+    The first failure warns, and leaves the plain path on.
 
     A policy and its copies share one compiler, so that they all leave the compiled path together.
     """

@@ -80,6 +80,8 @@ class EvalProtocol:
 
 @dataclass
 class EnvConfig(Component):
+    """The base of the `env` section."""
+
     num_envs: Slots = None
     """The number of episodes that run at once. With `null`, all of a step's episodes do."""
     shards: OptionalCount = None
@@ -115,6 +117,8 @@ class EnvConfig(Component):
 
 @dataclass
 class PolicyConfig(Component):
+    """The base of the `policy` section."""
+
     compile: bool | None = None
     """Whether the policy takes the compiled path: compiled layers, few shapes, and on a GPU, CUDA graphs. Unset, it
     is on for a GPU and off for a CPU."""
@@ -152,6 +156,8 @@ class PolicyConfig(Component):
 
 @dataclass
 class EngineConfig(Component):
+    """The base of the `engine` section."""
+
     batch_decisions: Count = 256
     """The most decisions that the engine works on at once."""
     tensor_parallel: Count = 1
@@ -166,6 +172,8 @@ class EngineConfig(Component):
 
 @dataclass
 class HFEngineConfig(EngineConfig):
+    """The settings of `engine=hf`."""
+
     name: str = "hf"
 
     builder = "triga.builders:HFEngineBuilder"
@@ -177,6 +185,8 @@ class HFEngineConfig(EngineConfig):
 
 @dataclass
 class TrainerConfig(Component):
+    """The base of the `trainer` section."""
+
     precision: Annotated[str, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
     """The precision of the arithmetic, in both trainer and engine. `auto` is bfloat16 on a GPU that has it, and float32
     elsewhere. `float16` uses loss scaling. The trainer's own weights are always float32."""
@@ -233,6 +243,8 @@ class TrainerConfig(Component):
 
 @dataclass
 class TorchTrainerConfig(TrainerConfig):
+    """The settings of `trainer=fsdp`."""
+
     name: str = "fsdp"
     shard_size: OptionalCount = None
     """The number of ranks that share one copy of the model. A node's worth gives hybrid sharding, and 1 gives plain
@@ -274,6 +286,8 @@ class TorchTrainerConfig(TrainerConfig):
 
 @dataclass
 class Config:
+    """All the settings of a run."""
+
     policy: PolicyConfig = MISSING
     env: EnvConfig = MISSING
     algorithm: AlgorithmConfig = MISSING

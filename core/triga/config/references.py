@@ -16,13 +16,15 @@ _secrets: dict[str, str] = {}
 """The name of each variable that this process's settings have read, by its value."""
 
 
-class Reference(NamedTuple):
+class EnvReference(NamedTuple):
+    """A setting that names an environment variable: its text as it was written, and what that gave."""
+
     written: Any
     """The setting as the user wrote it."""
     value: Any
 
 
-References = dict[tuple[str, ...], Reference]
+References = dict[tuple[str, ...], EnvReference]
 """By the setting's key, split into its parts."""
 
 
@@ -56,12 +58,12 @@ def find(written: Mapping[str, Any], resolved: Mapping[str, Any]) -> References:
     }
 
 
-def _interpolated(written: Any, resolved: Any, key: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Reference]]:
+def _interpolated(written: Any, resolved: Any, key: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], EnvReference]]:
     if isinstance(written, Mapping):
         for name, inner in written.items():
             yield from _interpolated(inner, resolved[name], (*key, name))
     elif "${" in str(written):
-        yield key, Reference(written, resolved)
+        yield key, EnvReference(written, resolved)
 
 
 def unresolved(settings: Any, references: References, key: tuple[str, ...] = ()) -> Any:

@@ -10,6 +10,8 @@ from triga_envs.errors import suggest
 
 @dataclass(frozen=True)
 class Rule:
+    """A test that a setting's value must pass, with the words for its error and for the reference."""
+
     holds: Callable[[Any], bool]
     expected: Callable[[Any], str]
     """Ends the message for a value that breaks the rule."""

@@ -34,6 +34,8 @@ ALLOWANCES = (
 
 @dataclass
 class RunConfig:
+    """The `run` section: a run's folder, length, seed, checkpoints and limits."""
+
     dir: str | None = None
     """The run's folder. Repeating a command with the same folder resumes the run. Unset, a new folder is made under
     runs/."""
@@ -110,6 +112,8 @@ PLACEMENTS = ("single", "collocated", "disaggregated", "hybrid", "auto")
 
 @dataclass
 class ClusterConfig:
+    """The `cluster` section: the nodes and GPUs to use."""
+
     nodes: Annotated[int | None, within(1, 2**13)] = None
     """The number of nodes to use. Unset, all of the cluster's are used."""
     gpus_per_node: Annotated[int | None, within(0, 2**7)] = None
@@ -122,6 +126,8 @@ class ClusterConfig:
 
 @dataclass
 class RolloutConfig:
+    """The `rollout` section: what each step collects."""
+
     groups: Count = 8
     """The number of groups of episodes that each step collects."""
     group_size: Count = 1
@@ -184,6 +190,8 @@ class TeacherConfig:
 
 @dataclass
 class OptimConfig:
+    """The `optim` section: AdamW, its schedule, and how a batch is cut into updates."""
+
     lr: NonNegative = 1e-6
     """AdamW's learning rate for the policy."""
     value_lr: Annotated[float | None, within(0)] = None
@@ -220,6 +228,8 @@ class OptimConfig:
 
 @dataclass
 class EvalConfig:
+    """The `eval` section: what an evaluation runs and records."""
+
     episodes: OptionalCount = None
     """The number of held-out episodes in an evaluation. Unset, it is the protocol's number, or all of the held-out
     problems."""
@@ -242,6 +252,8 @@ class EvalConfig:
 
 @dataclass
 class LogConfig:
+    """The `log` section: the trackers that get the metrics."""
+
     tensorboard: bool = False
     """Whether the metrics are also written for TensorBoard."""
     wandb: bool = False

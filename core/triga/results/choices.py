@@ -6,8 +6,12 @@ from triga.config import Config, PlacementConfig
 
 
 @dataclass(frozen=True)
-class Choices:
-    """Each field is None where the settings hold as they are."""
+class RunChoices:
+    """The values that Triga has chosen for a run in place of its settings, such as smaller batches after a lack of
+    memory.
+
+    Each field is None where the settings hold as they are.
+    """
 
     schedule_steps: int | None = None
     """The run's length when it began. The learning rate's schedule keeps to it, even if `run.steps` changes."""

@@ -14,7 +14,7 @@ from triga_envs import RunError, UserError
 
 
 class DiskFull(RunError):
-    """A disk or a quota has no room for a file."""
+    """The error for a disk or a quota that has no room for a file."""
 
 
 def to_json(value: Any, **options: Any) -> str:

@@ -75,6 +75,8 @@ def _is_all_trigas(checkpoint: Path) -> bool:
 
 
 class RunFolder:
+    """The folder that holds a run's settings, metrics, evaluations and checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.config_file = self.path / "config.yaml"

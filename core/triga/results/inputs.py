@@ -24,6 +24,8 @@ class NamedFile(NamedTuple):
 
 
 class Change(NamedTuple):
+    """A setting or a file that differs between one start of a run and the next."""
+
     key: str
     before: Any
     after: Any
@@ -34,6 +36,8 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
+    """What a run is made from: its settings, and fingerprints of the files that they name."""
+
     settings: dict[str, Any]
     """The run's settings, by dotted key, with references to the environment unresolved."""
     files: dict[str, NamedFile]

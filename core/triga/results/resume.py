@@ -14,7 +14,7 @@ from typing import NoReturn
 from triga.config import Config, recipes
 from triga.config.overrides import flatten, parse, typed_keys
 from triga.results import files, inputs, moves, progress
-from triga.results.choices import Choices
+from triga.results.choices import RunChoices
 from triga.results.folder import RunFolder
 from triga.results.inputs import Change, Inputs, NamedFile
 from triga_envs import UserError
@@ -147,9 +147,9 @@ def check(config: Config, folder: RunFolder) -> list[Change]:
     return changes + edits
 
 
-def earlier_choices(config: Config, folder: RunFolder, changes: Sequence[Change]) -> Choices:
+def earlier_choices(config: Config, folder: RunFolder, changes: Sequence[Change]) -> RunChoices:
     """Return those of a run's earlier choices that still hold under these changes."""
-    choices = Choices(schedule_steps=config.run.steps)
+    choices = RunChoices(schedule_steps=config.run.steps)
     if not folder.has_results() or not folder.latest():
         return choices
     stored = folder.identity()["choices"]
@@ -162,7 +162,7 @@ def earlier_choices(config: Config, folder: RunFolder, changes: Sequence[Change]
     return replace(choices, **{key: stored.get(key) for key in fallbacks})
 
 
-def begin(config: Config, folder: RunFolder, recipe: str, changes: Sequence[Change], choices: Choices) -> None:
+def begin(config: Config, folder: RunFolder, recipe: str, changes: Sequence[Change], choices: RunChoices) -> None:
     """Record the run's settings and their changes, and set aside whatever came after its last checkpoint."""
     known, step = folder.identity() if folder.is_run() else {}, folder.latest() or 0
     earlier = [change | {"step": min(change["step"], step)} for change in known.get("changes", [])]

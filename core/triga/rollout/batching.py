@@ -81,7 +81,7 @@ class RequestQueue:
 
 
 class Gate:
-    """Holds new work back while it is closed."""
+    """A gate that holds new work back while it is closed."""
 
     def __init__(self) -> None:
         self._opened = asyncio.Event()

@@ -35,7 +35,7 @@ class Sample(NamedTuple):
 
 
 class Collector:
-    """Runs episodes in one environment, which holds the `slots` of a run's `total_slots`.
+    """The object that runs episodes in one environment, which holds the `slots` of a run's `total_slots`.
 
     `run` and `advance` step all the slots together, so that nothing depends on timing. A `stream` lets them part.
     """

@@ -7,6 +7,8 @@ from triga_envs.protocol import Array, Env, Obs, Packed, Starts, Step
 
 
 class Rotated:
+    """A wrapper that turns an environment's frames by 180°."""
+
     def __init__(self, env: Env) -> None:
         self._env, self.spec = env, replace(env.spec, upside_down=not env.spec.upside_down)
 

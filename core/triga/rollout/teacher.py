@@ -14,7 +14,10 @@ from triga.rollout.engine import HFEngine
 
 
 class Teacher(Protocol):
-    """Answers come back on the device of `keys` or `chunks`."""
+    """What a collector asks of a second policy, which labels or scores its decisions.
+
+    Answers come back on the device of `keys` or `chunks`.
+    """
 
     async def label(self, obs: Columns, keys: Tensor) -> Column:
         """Return its likeliest chunk for each observation."""
@@ -26,7 +29,10 @@ class Teacher(Protocol):
 
 
 class TeacherEngine(HFEngine):
-    """It pauses and sleeps as any engine does, and answers nothing meanwhile."""
+    """The engine that runs a teacher.
+
+    It pauses and sleeps as any engine does, and answers nothing meanwhile.
+    """
 
     def __init__(self, config: EngineConfig, policy: Policy, compute: Compute, microbatch_tokens: int) -> None:
         super().__init__(config, policy, compute)

@@ -39,7 +39,10 @@ class Position:
 
 
 class Saver:
-    """Writes one checkpoint at a time in the background. It gets its name once it is whole, and else is removed."""
+    """The writer that writes one checkpoint at a time in the background.
+
+    It gets its name once it is whole, and else is removed.
+    """
 
     def __init__(self, folder: RunFolder, runtime: Runtime) -> None:
         self._folder, self._runtime = folder, runtime

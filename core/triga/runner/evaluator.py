@@ -10,7 +10,9 @@ from triga.workers.runtime import Runtime
 
 
 class Evaluator:
-    """Runs and stores a step's evaluations when they are due, and knows which step has scored best."""
+    """The part of the runner that runs and stores a step's evaluations when they are due, and knows which step has
+    scored best.
+    """
 
     def __init__(
         self, config: Config, folder: RunFolder, runtime: Runtime, log: StepLog, bad_values: BadValueLog

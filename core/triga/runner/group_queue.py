@@ -30,7 +30,9 @@ class Selection(NamedTuple):
 
 
 class GroupQueue:
-    """Every group that is issued is trained on once, or filtered, by weights at most `max_lag` versions newer.
+    """The queue that says which groups may start under lag, and which a step trains on.
+
+    Every group that is issued is trained on once, or filtered, by weights at most `max_lag` versions newer.
 
     A group that starts under version v is due by step v + max_lag + 1. No more are issued than the steps up to then can
     take. A step takes those that finished first, but a group goes ahead if no later step has room for it in time.

@@ -21,7 +21,10 @@ from triga.workers.stopping import Watchdog
 
 
 class Runner:
-    """Takes a run from its first step, or from a checkpoint, to its last. However it ends, finished steps are saved."""
+    """The loop that takes a run from its first step, or from a checkpoint, to its last.
+
+    However it ends, finished steps are saved.
+    """
 
     def __init__(
         self,

@@ -19,6 +19,8 @@ _ADVICE_STEPS = frozenset(20 * 2**doublings for doublings in range(32))
 
 
 class Outputs:
+    """The places that get a step's metrics: their file, the trackers, the console, the trace and the report."""
+
     def __init__(self, config: Config, folder: RunFolder, monitor: Monitor, display: Display) -> None:
         self._config, self._folder, self._monitor, self.display = config, folder, monitor, display
         self._trackers: list[trackers.Tracker] = []

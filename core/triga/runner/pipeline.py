@@ -16,6 +16,8 @@ from triga.workers.runtime import Runtime
 
 
 class Pipeline(Protocol):
+    """What gives the runner each step's data."""
+
     async def next(self) -> tuple[Rollout, Cursor]:
         """Return the next step's data, and the cursor after it. The last step's weights must have been published."""
         ...
@@ -30,7 +32,9 @@ class Pipeline(Protocol):
 
 
 class OrderedPipeline:
-    """Under a horizon every batch takes as many turns, so it can be collected up to `run.max_lag` steps ahead.
+    """The pipeline that collects whole batches, in an order that does not depend on timing.
+
+    Under a horizon every batch takes as many turns, so it can be collected up to `run.max_lag` steps ahead.
 
     `done` is the number of finished steps.
     """

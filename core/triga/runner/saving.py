@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """Keeps a run's finished steps on disk."""
+    """The part of the runner that keeps a run's finished steps on disk."""
 
     def __init__(
         self, config: Config, folder: RunFolder, runtime: Runtime, step_log: StepLog, watchdog: Watchdog

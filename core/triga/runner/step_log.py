@@ -25,7 +25,7 @@ Metrics = dict[str, Any]
 
 
 class StepLog:
-    """Gathers the newest finished step's metrics, and hands them to the outputs."""
+    """The part of the runner that gathers the newest finished step's metrics, and hands them to the outputs."""
 
     def __init__(
         self, config: Config, folder: RunFolder, runtime: Runtime, outputs: Outputs, meter: perf.Meter

@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 
 class StreamingPipeline:
+    """The pipeline under lag, in which collectors take groups from a queue as their slots come free."""
+
     def __init__(self, config: Config, folder: RunFolder, runtime: Runtime, done: int, cursor: Cursor) -> None:
         self._config, self._folder, self._runtime, self._done = config, folder, runtime, done
         rounds = config.collecting.resample_rounds

@@ -10,7 +10,7 @@ from dataclasses import replace
 from triga import perf
 from triga.config import Config
 from triga.results import progress, resume
-from triga.results.choices import Choices
+from triga.results.choices import RunChoices
 from triga.results.folder import RunFolder
 from triga.results.inputs import Change
 from triga.runner import checkpoint
@@ -27,7 +27,7 @@ from triga_envs.errors import EngineOutOfMemory, Fault, OutOfMemory, RunError, S
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, recipe: str, choices: Choices, folder: RunFolder, launch: Launcher) -> None:
+def train(config: Config, recipe: str, choices: RunChoices, folder: RunFolder, launch: Launcher) -> None:
     """Start or resume the run in `folder`, which the caller has claimed. An early end says how to go on."""
     supervisor = _Supervisor(config, recipe, choices, folder, launch)
     try:
@@ -57,7 +57,7 @@ def _heap_frozen() -> Iterator[None]:
 
 
 class _Supervisor:
-    def __init__(self, config: Config, recipe: str, choices: Choices, folder: RunFolder, launch: Launcher) -> None:
+    def __init__(self, config: Config, recipe: str, choices: RunChoices, folder: RunFolder, launch: Launcher) -> None:
         self._settings, self._recipe, self._choices = config, recipe, choices
         self._folder, self._launch = folder, launch
         self._fits: list[MemoryFit] = []

@@ -31,7 +31,7 @@ class Timing(NamedTuple):
     collecting_rate: float
     training_rate: float
     peak_gb: float
-    verdicts: list[self_check.Verdict]
+    verdicts: list[self_check.CheckResult]
 
 
 def settings(config: Config) -> Config:

@@ -22,7 +22,10 @@ _ELEMENTS_AT_ONCE = 2**20
 
 
 class Dither:
-    """A weight's place depends only on the seed, its tensor's name and its index there, whichever rank holds it."""
+    """What moves each float32 weight to a random place among the numbers that round to the same bfloat16.
+
+    A weight's place depends only on the seed, its tensor's name and its index there, whichever rank holds it.
+    """
 
     def __init__(self, seed: int) -> None:
         self._seed = seed

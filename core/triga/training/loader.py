@@ -40,7 +40,9 @@ class Balance(NamedTuple):
 
 
 class MicrobatchLoader:
-    """Each decision belongs to one replica for the whole step, and only that replica fetches it.
+    """A batch as one rank trains on it, which plans that rank's micro-batches and gives their inputs.
+
+    Each decision belongs to one replica for the whole step, and only that replica fetches it.
 
     With a `cache`, the policy's frozen layers run only once for each decision.
     """

@@ -9,7 +9,9 @@ _GROWTH_INTERVAL = 200
 
 
 class LossScale:
-    """Unlike torch's `GradScaler`, it computes an update that overflows again, at half the scale.
+    """The factor on a float16 loss, which keeps small gradients from rounding to zero.
+
+    Unlike torch's `GradScaler`, it computes an update that overflows again, at half the scale.
 
     An RL step often has a single update, and skipping that would throw away the whole batch.
     """

@@ -26,7 +26,10 @@ def lr_scale(config: OptimConfig, step: int, run_steps: int) -> float:
 
 
 class Optimizer:
-    """Every rank holds `replicated` parameters whole, and a step first adds up the ranks' gradients for them."""
+    """AdamW, with gradient clipping and a learning rate of its own for the critic.
+
+    Every rank holds `replicated` parameters whole, and a step first adds up the ranks' gradients for them.
+    """
 
     def __init__(self, config: OptimConfig, tensors: Mapping[str, Tensor], *, replicated: bool = True) -> None:
         self._config, self._is_replicated = config, replicated

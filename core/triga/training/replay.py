@@ -23,7 +23,9 @@ _LONGEST_ROW = 512
 
 
 class ReplayBuffer:
-    """Rows are numbered in the order of their arrival, and never change. It holds those from `start` up to `stop`.
+    """The newest rows of a table, in a bounded amount of host memory.
+
+    Rows are numbered in the order of their arrival, and never change. It holds those from `start` up to `stop`.
 
     Its memory doubles as it fills, up to the limit. `extra_row_bytes` is what its owner keeps elsewhere for each row,
     which counts against the limit too.

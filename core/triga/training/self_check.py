@@ -49,7 +49,9 @@ class _Scored(NamedTuple):
     gradient: Tensor
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
+    """What the self-check found for one role."""
+
     role: str
     compute: str
     gaps: Gaps
@@ -66,7 +68,7 @@ class _Inconclusive(Exception):
     """The plain path's own numbers are not finite, so nothing can be held to them."""
 
 
-_report: list[tuple[Verdict, Compiler]] | None = None
+_report: list[tuple[CheckResult, Compiler]] | None = None
 
 
 def begin_report(worker: object = None) -> None:
@@ -75,7 +77,7 @@ def begin_report(worker: object = None) -> None:
     _report = []
 
 
-def end_report(worker: object = None) -> list[Verdict]:
+def end_report(worker: object = None) -> list[CheckResult]:
     global _report
     entries, _report = _report or [], None
     verdicts = []
@@ -175,7 +177,7 @@ def _judge(
         elif file and compiler.captures == could_capture:
             with suppress(RunError):
                 files.write_atomically(file, json.dumps(gaps))
-    verdict = Verdict(role, f"{compute.name}, {compute.dtype}", gaps or {}, _TOLERANCES[compute.dtype])
+    verdict = CheckResult(role, f"{compute.name}, {compute.dtype}", gaps or {}, _TOLERANCES[compute.dtype])
     if _report is not None:
         _report.append((verdict, compiler))
     if any_rank(bool(verdict.faults)):

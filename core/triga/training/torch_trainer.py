@@ -46,6 +46,8 @@ _WARMUP_SCHEDULE: dict[str, Any] = {
 
 
 class TorchTrainer(BaseTrainer):
+    """One rank of `trainer=fsdp`."""
+
     def __init__(self, config: Config, policy: Policy, compute: Compute) -> None:
         super().__init__(config, policy, compute, ranks.Replica(ranks.rank(), ranks.count()))
         assert isinstance(config.trainer, TorchTrainerConfig)

@@ -14,6 +14,8 @@ P = ParamSpec("P")
 
 
 class Worker(Protocol[T_co]):
+    """A handle to an object in this process or another, through which its methods are called."""
+
     async def call(self, method: Callable[Concatenate[T_co, P], Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Call a method on the worker's object, where that lives, as in `worker.call(Trainer.train_step, batch, step)`.
 

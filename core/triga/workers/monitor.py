@@ -24,7 +24,10 @@ _STARTING_PATIENCE = 10
 
 
 class Monitor:
-    """`workers` are named like "trainer 0". The runner's own phases go to `tracer`."""
+    """What takes the workers' heartbeats, holds them to their deadlines and writes their trace.
+
+    `workers` are named like "trainer 0". The runner's own phases go to `tracer`.
+    """
 
     def __init__(
         self,

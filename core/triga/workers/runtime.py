@@ -39,6 +39,8 @@ class EvalSet:
 
 @dataclass
 class Runtime:
+    """All of a run's workers, as the runner calls them, wakes them and gives them weights."""
+
     spec: Spec
     collectors: Sequence[Worker[Collector]]
     collector_slots: Sequence[int]

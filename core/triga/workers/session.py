@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """Ray is found at RAY_ADDRESS; or formed from the nodes of a job; or started here."""
+    """The cluster that one command runs on.
+
+    Ray is found at RAY_ADDRESS; or formed from the nodes of a job; or started here.
+    """
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack, self._address = stack, os.environ.get("RAY_ADDRESS")

@@ -57,7 +57,8 @@ def protected_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 class Watchdog:
-    """Cancels the task that enters it when the loop is blocked for `run.timeout_s`, or when a stop is overdue.
+    """A watchdog that cancels the task that enters it when the loop is blocked for `run.timeout_s`, or when a stop is
+    overdue.
 
     The cancellation leaves it as a `Fault` or as `Stopped`. Whatever blocks the loop is interrupted. If that cannot be
     done, as inside a C library, the watchdog calls `rescue` from its own thread, and ends the process.

@@ -26,6 +26,8 @@ _HELD_BY_PAUSE = ("act", "encode", "label", "score")
 
 
 class Span(NamedTuple):
+    """One call or phase in a worker's trace."""
+
     name: str
     track: int
     """Where the trace draws it. Spans that overlap are on different tracks."""
@@ -36,6 +38,8 @@ class Span(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
+    """What a worker reports of itself each time that the monitor asks."""
+
     clock: float
     busy: float
     """Seconds so far in which any span was open."""
@@ -47,6 +51,8 @@ class Heartbeat(NamedTuple):
 
 
 class Tracer:
+    """The record of what one worker is doing and has done."""
+
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self._lock = threading.Lock()

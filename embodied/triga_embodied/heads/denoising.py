@@ -32,6 +32,8 @@ class DenoiseStep(NamedTuple):
 
 
 class Denoised(NamedTuple):
+    """A sampled chunk, with what it takes to score it again."""
+
     actions: Tensor
     kept: Columns
     """What scores the decision again: the `chain` of noisy actions around the scored steps, and the `first` step."""
@@ -42,7 +44,10 @@ class Denoised(NamedTuple):
 
 @dataclass(frozen=True)
 class Denoiser:
-    """Samples and scores chunks. Flow-SDE adds noise in one step of each decision, and Flow-Noise in all of them."""
+    """The flow's sampler, which samples and scores chunks.
+
+    Flow-SDE adds noise in one step of each decision, and Flow-Noise in all of them.
+    """
 
     steps: int
     noise_level: float

@@ -22,7 +22,10 @@ _FARTHEST_METRES = 10.0
 
 
 class CNN(SmallPolicy, KeepsStatistics):
-    """A camera's depth map, if the environment gives one, is a fourth channel of its frame. No instruction is read."""
+    """The small policy that reads frames with convolutions, beside the robot's state.
+
+    A camera's depth map, if the environment gives one, is a fourth channel of its frame. No instruction is read.
+    """
 
     def __init__(self, config: CNNConfig, spec: Spec, *, critic: bool) -> None:
         cameras = in_reading_order(spec.shapes)[: config.cameras]

@@ -13,6 +13,8 @@ from triga_envs import Spec
 
 
 class MLP(SmallPolicy, KeepsStatistics):
+    """The policy that reads the simulator's state with a perceptron."""
+
     def __init__(self, config: MLPConfig, spec: Spec, *, critic: bool) -> None:
         if "state" not in spec.shapes:
             hint = " Use policy=smallvla." if "image" in spec.shapes else ""

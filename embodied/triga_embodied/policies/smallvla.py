@@ -27,7 +27,9 @@ _LONGEST_WAVE = 0.4
 
 
 class SentenceEncoder:
-    """Mean-pooled embeddings, each computed once and alone, so that none depends on its batch.
+    """A frozen encoder of instructions.
+
+    Mean-pooled embeddings, each computed once and alone, so that none depends on its batch.
 
     It is not a module: it stays on the CPU in float32, and out of checkpoints.
     """
@@ -52,6 +54,8 @@ class SentenceEncoder:
 
 
 class SmallVLA(SmallPolicy, KeepsStatistics):
+    """The small policy that reads frames, the robot's state and an instruction."""
+
     def __init__(self, config: SmallVLAConfig, spec: Spec, *, critic: bool) -> None:
         (proprioception,) = spec.shapes.get("state", (1,))
         if config.position_octaves and proprioception < 3:

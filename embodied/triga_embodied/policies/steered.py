@@ -47,7 +47,10 @@ class Steerable(Protocol):
 
 
 class NoiseActor(GaussianPolicy, KeepsStatistics):
-    """It sees the flow's cameras at 64 pixels, the state, and which words the instruction has."""
+    """DSRL's actor, which chooses the noise that a flow starts from.
+
+    It sees the flow's cameras at 64 pixels, the state, and which words the instruction has.
+    """
 
     def __init__(self, width: int, spec: Spec) -> None:
         super().__init__(GaussianConfig("noise actor", log_std=0.0, squash=True), spec)
@@ -73,7 +76,9 @@ class NoiseActor(GaussianPolicy, KeepsStatistics):
 class Steered(
     Policy, HasAutocastWeights, HasFrozenModules, HasMeasurements, HasSquashedActor, HoldsGraphs, KeepsStatistics
 ):
-    """A decision's inputs are the actor's, so its `chunk` there is the noise. A token is one action.
+    """A frozen flow policy under DSRL's actor.
+
+    A decision's inputs are the actor's, so its `chunk` there is the noise. A token is one action.
 
     No gradient passes through the flow, so a trainer in a process of its own does not hold it.
     """

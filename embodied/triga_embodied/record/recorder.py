@@ -33,8 +33,11 @@ class _NoEngine:
 
 
 class Recorder:
-    """Episodes run as an evaluation's do, but never from its seeds. They are kept in the order of the schedule, so
-    the data set does not depend on the number of slots. Trajectories pass through the folder `scratch`."""
+    """What runs episodes for `triga record`, and writes those that it keeps.
+
+    Episodes run as an evaluation's do, but never from its seeds. They are kept in the order of the schedule, so
+    the data set does not depend on the number of slots. Trajectories pass through the folder `scratch`.
+    """
 
     def __init__(self, folder: Path, scratch: Path, *, only_successes: bool) -> None:
         self._folder, self._scratch, self._only_successes = folder, scratch, only_successes

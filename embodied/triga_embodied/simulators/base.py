@@ -14,7 +14,7 @@ from triga.config.base import Slots
 from triga.config.schema import Count, OptionalCount, Positive, one_of, within
 from triga_embodied.simulators.instructions import read_instructions
 from triga_envs import Env, Simulator, Spec, UserError, machine
-from triga_envs.host.child import Launch
+from triga_envs.host.child import ProcessOptions
 from triga_envs.host.process_env import ProcessEnv
 from triga_envs.host.rules import EARLY_ENDS, Rules
 
@@ -27,6 +27,8 @@ SettleSteps = Annotated[int | None, within(0)]
 
 @dataclass
 class SimulatorConfig(EnvConfig):
+    """The settings that all simulators share."""
+
     id: str = MISSING
     """The id of the task to run."""
     num_envs: Slots = 8
@@ -106,6 +108,8 @@ SimulatorSettings = TypeVar("SimulatorSettings", bound=SimulatorConfig)
 
 
 class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
+    """The base of the builders that start a simulator in child processes."""
+
     process_mb: ClassVar[int] = 100
     slot_mb: ClassVar[int] = 5
     process_gpu_mb: ClassVar[int] = 0
@@ -118,7 +122,7 @@ class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
     async def start(self, resources: EnvResources) -> Env:
         processes = min(resources.slots, self._processes(resources))
         threads = resources.cores // resources.shards // processes
-        launch = Launch(self.settings.python, self._has_gpu(resources), threads, self.settings.timeout_s)
+        launch = ProcessOptions(self.settings.python, self._has_gpu(resources), threads, self.settings.timeout_s)
         rules = replace(self.rules(), keeps_trajectories=resources.keeps_trajectories)
         return await ProcessEnv.start(self.factory(), rules, resources.slots, processes, launch)
 

@@ -18,6 +18,8 @@ from triga_envs.adapters import behavior
 
 @dataclass
 class BehaviorConfig(SimulatorConfig):
+    """The settings of `env=behavior`."""
+
     name: str = "behavior"
     id: str = "turning_on_radio"
     """The name of one of the 2025 challenge's 50 tasks."""
@@ -46,6 +48,8 @@ class BehaviorConfig(SimulatorConfig):
 
 
 class BehaviorBuilder(SimulatorBuilder[BehaviorConfig]):
+    """The builder of `env=behavior`."""
+
     process_mb = 0
     slot_mb = 16_000
 

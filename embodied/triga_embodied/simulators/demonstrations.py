@@ -25,6 +25,8 @@ from triga_envs.errors import suggest
 
 @dataclass
 class DemonstrationsConfig(SimulatorConfig):
+    """The settings of `env=demonstrations`."""
+
     name: str = "demonstrations"
     id: str = MISSING
     """The demonstrations: a LeRobot data set, as a folder or a hub name, or the HDF5 files of LIBERO, robomimic,
@@ -74,6 +76,8 @@ class DemonstrationsConfig(SimulatorConfig):
 
 
 class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
+    """The builder of `env=demonstrations`."""
+
     process_mb = 300
     slot_mb = 1
 

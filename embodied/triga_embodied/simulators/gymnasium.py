@@ -17,6 +17,8 @@ from triga_envs import Simulator, gymnasium
 
 @dataclass
 class GymnasiumConfig(SimulatorConfig):
+    """The settings of `env=gymnasium`."""
+
     name: str = "gymnasium"
     id: str = MISSING
     """A registered Gymnasium id, or `FILE.py:NAME` or `module:NAME`, where NAME makes an environment or a
@@ -51,6 +53,8 @@ class GymnasiumConfig(SimulatorConfig):
 
 
 class GymnasiumBuilder(SimulatorBuilder[GymnasiumConfig]):
+    """The builder of `env=gymnasium`."""
+
     def factory(self) -> Callable[[], Simulator]:
         settings = self.settings
         longest = max(settings.max_steps or 0, settings.train_max_steps or 0)

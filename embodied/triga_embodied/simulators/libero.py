@@ -20,6 +20,8 @@ _RLINF = {"settle_steps": 15, "settle_gripper": 0, "max_steps": 512, "eval_early
 
 @dataclass
 class LiberoConfig(SimulatorConfig):
+    """The settings of `env=libero`."""
+
     name: str = "libero"
     id: str = "libero_spatial"
     """LIBERO's suites, or their tasks by number or name, joined with +, as in `libero_goal`, `spatial+10/3` or
@@ -76,6 +78,8 @@ class LiberoConfig(SimulatorConfig):
 
 
 class LiberoBuilder(SimulatorBuilder[LiberoConfig]):
+    """The builder of `env=libero`."""
+
     process_mb = 2000
     slot_mb = 1
     process_gpu_mb = 900  # A suite's ten scenes take at most this much when they are drawn in software.

@@ -23,6 +23,8 @@ log = logging.getLogger("triga.envs")
 
 @dataclass
 class ManiSkillConfig(SimulatorConfig):
+    """The settings of `env=maniskill`."""
+
     name: str = "maniskill"
     id: str = MISSING
     """ManiSkill's tasks, joined with +. They must have actions of one size."""
@@ -78,6 +80,8 @@ class ManiSkillConfig(SimulatorConfig):
 
 
 class ManiSkillBuilder(SimulatorBuilder[ManiSkillConfig]):
+    """The builder of `env=maniskill`, which chooses between its CPU and GPU physics."""
+
     process_mb = 600
     slot_mb = 15
 

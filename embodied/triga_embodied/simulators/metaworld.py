@@ -17,6 +17,8 @@ from triga_envs.host.rules import EARLY_ENDS
 
 @dataclass
 class MetaWorldConfig(SimulatorConfig):
+    """The settings of `env=metaworld`."""
+
     name: str = "metaworld"
     id: str = "reach-v3"
     """MetaWorld's tasks, or the sets `MT10`, `MT25` and `MT50`, joined with +."""
@@ -58,6 +60,8 @@ class MetaWorldConfig(SimulatorConfig):
 
 
 class MetaWorldBuilder(SimulatorBuilder[MetaWorldConfig]):
+    """The builder of `env=metaworld`."""
+
     process_mb = 400
     slot_mb = 30
 

@@ -19,7 +19,9 @@ _TIME_FREQUENCIES = 4
 
 
 class FlowHead(Head):
-    """Its outputs are the features of the observation, which its own `network` reads at every denoising step.
+    """The action head that denoises a chunk.
+
+    Its outputs are the features of the observation, which its own `network` reads at every denoising step.
 
     A demonstration's negated flow-matching error stands in for its log-prob.
     """

@@ -27,7 +27,9 @@ _LARGEST_LABEL = 0.995
 
 
 class GaussianHead(Head):
-    """Its outputs are a mean for each token, then logits, [chunk, discrete dimensions, most choices]. If it is
+    """The action head that samples around a mean.
+
+    Its outputs are a mean for each token, then logits, [chunk, discrete dimensions, most choices]. If it is
     squashed, the means are followed by what each token adds to `log_std`.
 
     It gives its policy:

@@ -12,7 +12,9 @@ from triga_envs import Spec
 
 
 class Head(ABC):
-    """Turns a network's [decisions, outputs] into chunks, and scores them. A token is one dimension of one action.
+    """The part of a small policy that turns a network's [decisions, outputs] into chunks, and scores them.
+
+    A token is one dimension of one action.
 
     A head is no module. It keeps its weights on its policy, so that checkpoints name them as the policy's own.
     """

@@ -20,7 +20,9 @@ _EDGE = 1.001
 
 
 class TokenHead(Head):
-    """A token's logits are a weighted sum of a few shapes over the bins, and the network gives the weights.
+    """The action head that chooses one of 256 bins for each number of a chunk.
+
+    A token's logits are a weighted sum of a few shapes over the bins, and the network gives the weights.
 
     A pretrained model knows that neighbouring bins are alike. The shapes give a new network the same knowledge: they
     are cosine waves, and a spike at either end, where clipped actions gather.

@@ -64,7 +64,9 @@ class VLA(
     LoadsLazily,
     Generic[Inputs],
 ):
-    """A token is one dimension of one action. Modules have their published names.
+    """The base of the published vision-language-action policies.
+
+    A token is one dimension of one action. Modules have their published names.
 
     A subclass builds on `meta` what the checkpoint must hold, and on the CPU the heads that it may lack. Then it
     calls `load`.

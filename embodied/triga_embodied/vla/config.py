@@ -25,6 +25,8 @@ Cameras = Annotated[int, within(1, MAX_CAMERA_COUNT)]
 
 @dataclass
 class VLAConfig(PolicyConfig):
+    """The settings that every published VLA has."""
+
     path: str = MISSING
     """The checkpoint to start from, as a hub name or a folder. `BASE+ADAPTER` merges a PEFT adapter into it."""
     lora_rank: Natural = 0

@@ -16,7 +16,7 @@ _RAW_SIDE = 256
 """The side that it assumes for frames that are kept as the environment gives them, if no setting says."""
 
 
-class Part(NamedTuple):
+class NetworkPart(NamedTuple):
     """One of a VLA's transformers."""
 
     size: VisionSizes
@@ -35,7 +35,7 @@ class Part(NamedTuple):
 class Outline(NamedTuple):
     """What a family tells of its network, at the run's settings."""
 
-    parts: Sequence[Part]
+    parts: Sequence[NetworkPart]
     decoder: DecoderSizes
     """The language model, whose activations are the largest while the policy acts."""
     tokens: int

@@ -10,7 +10,10 @@ from triga_embodied.vla.robot.prompts import Padded
 
 @dataclass(frozen=True)
 class VLAInputs:
-    """Each field has a row for each decision, and is a column of the batch. A family adds fields for its actions."""
+    """What a VLA reads to make a decision, or to score one.
+
+    Each field has a row for each decision, and is a column of the batch. A family adds fields for its actions.
+    """
 
     frames: Tensor
     """[decisions, cameras, height, width, 3] bytes, as `Robot.frames` gives them."""

@@ -9,6 +9,8 @@ PATCHES = (SIDE // PATCH) ** 2
 
 @dataclass(frozen=True)
 class VisionSizes:
+    """The sizes of a vision transformer."""
+
     width: int
     depth: int
     heads: int

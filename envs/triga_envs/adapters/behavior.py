@@ -45,8 +45,11 @@ def make(task: str, **options: Any) -> Simulator:
 
 
 class Behavior(Simulator):
-    """Observes the head's `image`, `wrist_image` (left), `right_wrist_image`, the `instruction`, and R1Pro's 256
-    numbers of `state`. An action is its 23 controls, unnormalised. Evaluation takes the public test instances."""
+    """The simulator of BEHAVIOR-1K's challenge tasks.
+
+    It observes the head's `image`, `wrist_image` (left), `right_wrist_image`, the `instruction`, and R1Pro's 256
+    numbers of `state`. An action is its 23 controls, unnormalised. Evaluation takes the public test instances.
+    """
 
     replay_safe = True
     trials = 10

@@ -13,7 +13,7 @@ from typing import Any
 
 from triga_envs.errors import RunError, UserError, pip_install
 from triga_envs.host.channel import NOTICE, Channel, unnamed_file
-from triga_envs.host.worker import NO_SLOT, Raised, Reply
+from triga_envs.host.worker import NO_SLOT, Raised, WorkerReply
 
 _BOOT = """
 import importlib.util, sys
@@ -32,7 +32,9 @@ _CLOSING_S = 3
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProcessOptions:
+    """How to start a simulator's process."""
+
     python: str | None = None
     """The interpreter that runs the simulator. Unset, it is this one."""
     gpu: bool = False
@@ -81,7 +83,9 @@ class Crash(Exception):
 
 
 class Child:
-    def __init__(self, launch: Launch) -> None:
+    """One simulator's process, as its parent calls it."""
+
+    def __init__(self, launch: ProcessOptions) -> None:
         self._timeout_s, self._busy = launch.timeout_s, False
         self._channel, self._stacks = Channel(unnamed_file()), unnamed_file()
         self._socket, theirs = socket.socketpair()
@@ -101,7 +105,7 @@ class Child:
         if launch.core is not None:
             os.sched_setaffinity(self.pid, {launch.core})
 
-    async def call(self, method: str, *args: Any) -> Reply:
+    async def call(self, method: str, *args: Any) -> WorkerReply:
         """Call a method of the child's simulators. After a `Crash`, the process is of no more use."""
         self._busy = True
         try:

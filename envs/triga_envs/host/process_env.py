@@ -11,10 +11,10 @@ import numpy as np
 
 from triga_envs import machine
 from triga_envs.errors import RunError
-from triga_envs.host.child import Child, Crash, Launch, interpreter
+from triga_envs.host.child import Child, Crash, ProcessOptions, interpreter
 from triga_envs.host.episode import Start
 from triga_envs.host.rules import Rules
-from triga_envs.host.worker import Reply
+from triga_envs.host.worker import WorkerReply
 from triga_envs.output import Nonessential
 from triga_envs.protocol import Array, End, Obs, Packed, Spec, Starts, Step
 from triga_envs.simulator import Simulator
@@ -39,7 +39,7 @@ class _ProcessSupervisor:
 
     spec: Spec
 
-    def __init__(self, make: Callable[[], Simulator], rules: Rules, launch: Launch, slots: list[int]) -> None:
+    def __init__(self, make: Callable[[], Simulator], rules: Rules, launch: ProcessOptions, slots: list[int]) -> None:
         self.slots, self.restarts = slots, 0
         self._make, self._rules, self._launch = make, rules, launch
         self.child: Child | None = None
@@ -49,13 +49,13 @@ class _ProcessSupervisor:
         self._furthest: Counter[int] = Counter()
         self._records_videos = True
 
-    async def start(self) -> Reply:
+    async def start(self) -> WorkerReply:
         self.child = Child(self._launch)
         reply = await self.child.call("start", self._make, self._rules, self.slots)
         self.spec = reply.value
         return reply
 
-    async def call(self, method: str, slots: np.ndarray, *args: Any) -> Reply:
+    async def call(self, method: str, slots: np.ndarray, *args: Any) -> WorkerReply:
         starts = Start.each(slots, args[0]) if method == "reset" else {}
         for slot in starts:
             self._replay_logs.pop(slot, None)
@@ -141,10 +141,15 @@ class ProcessEnv:
 
     @classmethod
     async def start(
-        cls, make: Callable[[], Simulator], rules: Rules, slots: int, processes: int, launch: Launch | None = None
+        cls,
+        make: Callable[[], Simulator],
+        rules: Rules,
+        slots: int,
+        processes: int,
+        launch: ProcessOptions | None = None,
     ) -> "ProcessEnv":
         """Start the simulators' processes. `make` is pickled, and called in a child once for each slot."""
-        launch = launch or Launch()
+        launch = launch or ProcessOptions()
         if launch.python:
             launch = replace(launch, python=await asyncio.to_thread(interpreter, launch.python))
         shares = np.array_split(np.arange(slots), min(slots, processes))

@@ -13,6 +13,8 @@ EARLY_ENDS = {"terminate": End.TERMINATED, "truncate": End.TRUNCATED, "never": E
 
 @dataclass(frozen=True)
 class Rules:
+    """How episodes are cut into decisions, and when they end."""
+
     chunk: int = 1
     max_steps: int | None = None
     """A time limit that replaces each task's own."""

@@ -9,6 +9,8 @@ import numpy as np
 
 @dataclass
 class Trajectory:
+    """Every step of one episode, for a data set."""
+
     path: str
     """Where it is written, without its suffix."""
     instruction: str

@@ -31,6 +31,8 @@ def side_by_side(obs: Mapping[str, Any], upside_down: bool = False) -> np.ndarra
 
 @dataclass
 class Video:
+    """One episode's frames, on their way into a video file."""
+
     path: str
     """Where the video is written, without its suffix."""
     caption: str

@@ -24,7 +24,9 @@ from triga_envs.simulator import Simulator
 NO_SLOT = -1
 
 
-class Reply(NamedTuple):
+class WorkerReply(NamedTuple):
+    """What a simulator's process answers to a call."""
+
     value: Any
     digests: list[int]
     """A checksum of the last observation and the return, for each slot of the call."""
@@ -34,6 +36,8 @@ class Reply(NamedTuple):
 
 
 class Raised(NamedTuple):
+    """What a simulator's process answers if a call has failed."""
+
     traceback: str
 
 
@@ -57,7 +61,7 @@ class _Server(logging.Handler):
             value = self._start(*args) if method == "start" else getattr(self.slots, method)(*args)
             assert self.slots
             digests = [] if method in ("start", "replay") else self.slots.digests(args[0])
-            reply = Reply(value, digests, self.slots.videos, self.slots.trajectories, self._warnings)
+            reply = WorkerReply(value, digests, self.slots.videos, self.slots.trajectories, self._warnings)
             self.slots.videos, self.slots.trajectories, self._warnings = [], [], []
             return self._channel.write(reply)
         except (UserError, RunError) as error:

@@ -27,6 +27,8 @@ _EGL_EXTENSIONS, _EGL_DEVICE_UUID, _EGL_CUDA_DEVICE = 0x3055, 0x335C, 0x323A
 
 
 class Device(NamedTuple):
+    """A device that EGL can draw on."""
+
     software: bool
     uuid: bytes | None = None
     cuda: int | None = None
@@ -34,6 +36,8 @@ class Device(NamedTuple):
 
 
 class Renderer(NamedTuple):
+    """This process's OpenGL context, and what draws for it."""
+
     name: str
     software: bool
     context: Any
@@ -135,7 +139,10 @@ class FrameRenderer:
 
 
 class Camera:
-    """Aiming it takes microseconds, and keeps all that a `FrameRenderer` needs to draw that moment later."""
+    """A view of a MuJoCo scene.
+
+    Aiming it takes microseconds, and keeps all that a `FrameRenderer` needs to draw that moment later.
+    """
 
     def __init__(self, model: Any, name: str) -> None:
         self.scene, self.options = mujoco.MjvScene(model, maxgeom=1000), mujoco.MjvOption()

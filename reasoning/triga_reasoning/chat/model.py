@@ -15,7 +15,7 @@ from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 from triga import UserError
 from triga.device import Compute
 from triga_envs.errors import suggest
-from triga_reasoning.chat.reply import Reply
+from triga_reasoning.chat.reply import ChatReply
 from triga_reasoning.chat.request import OPTIONS, ChatRequest, checked
 from triga_reasoning.config.text import CausalLMConfig
 from triga_reasoning.model import loading
@@ -26,12 +26,12 @@ _SLICE = 2**15
 
 
 @dataclass
-class Job:
+class ChatJob:
     """A request that has been checked and tokenised, and its replies."""
 
     request: ChatRequest
     prompt: list[int]
-    replies: list[Reply]
+    replies: list[ChatReply]
     head: dict[str, Any]
     """The keys that its answer, and each chunk of that, begins with."""
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -80,18 +80,18 @@ class ChatModel:
         self.run(job := self.accept(request), lambda chunk: None)
         return job.answer()
 
-    def accept(self, body: Any) -> Job:
+    def accept(self, body: Any) -> ChatJob:
         """Check and tokenise a request. That does not wait for the model."""
         request, context = checked(body), self._vocabulary.context or 4096
         prompt = self._tokenize(request, context)
         room = context - len(prompt)
         replies = [
-            Reply(self._vocabulary, request.stop, min(room, request.max_tokens or room)) for _ in range(request.n)
+            ChatReply(self._vocabulary, request.stop, min(room, request.max_tokens or room)) for _ in range(request.n)
         ]
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.name}
-        return Job(request, prompt, replies, head)
+        return ChatJob(request, prompt, replies, head)
 
-    def run(self, job: Job, send: Callable[[dict[str, Any]], object]) -> None:
+    def run(self, job: ChatJob, send: Callable[[dict[str, Any]], object]) -> None:
         """Write a job's replies, until they end or it is cancelled. `send` gets a chunk for each token."""
         request, device = job.request, self._model.device
         generator = torch.Generator(device)
@@ -135,7 +135,7 @@ class ChatModel:
             raise UserError(f"the prompt has {len(ids)} tokens, which leaves the model nothing to do.")
         return ids
 
-    def _extend(self, job: Job, index: int, token: int, logits: Tensor) -> dict[str, Any]:
+    def _extend(self, job: ChatJob, index: int, token: int, logits: Tensor) -> dict[str, Any]:
         """Add a token to one reply, and return its entry in a chunk. Log-probs are at temperature 1."""
         reply = job.replies[index]
         delta = {**({} if reply.ids else {"role": "assistant"}), "content": reply.add(token)}

@@ -6,7 +6,9 @@ from typing import Any
 from triga_reasoning.model.tokens import Vocabulary
 
 
-class Reply:
+class ChatReply:
+    """One of a chat request's replies, as it grows by a token at a time."""
+
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], most_tokens: int) -> None:
         self._vocabulary, self._stops, self._most_tokens = vocabulary, stops, most_tokens
         self.ids: list[int] = []

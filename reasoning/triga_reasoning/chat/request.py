@@ -22,6 +22,8 @@ _MOST_STOPS, _LONGEST_STOP = 16, 256
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """The checked body of a request to the chat API."""
+
     messages: list[dict[str, Any]]
     """Each one's content is a text."""
     stop: list[str]

@@ -20,7 +20,7 @@ from starlette.routing import Route
 from triga import UserError
 from triga.builders import Address
 from triga.results import progress
-from triga_reasoning.chat.model import ChatModel, Job
+from triga_reasoning.chat.model import ChatJob, ChatModel
 from triga_reasoning.config.text import CausalLMConfig
 
 MOST_BYTES = 4 * 2**20
@@ -77,10 +77,10 @@ class _Api:
             hang_up.cancel()
         return _json(job.answer())
 
-    def _run(self, job: Job, send: Callable[[dict[str, Any]], object]) -> asyncio.Future[None]:
+    def _run(self, job: ChatJob, send: Callable[[dict[str, Any]], object]) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._worker.submit(self._model.run, job, send))
 
-    async def _events(self, job: Job) -> AsyncIterator[str]:
+    async def _events(self, job: ChatJob) -> AsyncIterator[str]:
         loop, chunks = asyncio.get_running_loop(), asyncio.Queue[dict[str, Any] | None]()
         running = self._run(job, lambda chunk: loop.call_soon_threadsafe(chunks.put_nowait, chunk))
         running.add_done_callback(lambda _: chunks.put_nowait(None))

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from triga_envs.errors import not_installed
+
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("from-verl", help="print the recipe for a verl script or command line")
@@ -12,7 +14,14 @@ def add_command(commands: Any) -> None:
 
 
 def _print(arguments: Sequence[str]) -> None:
-    from triga_reasoning.verl.recipe import convert  # It is slow to import, and every command loads this module.
+    try:
+        from triga_reasoning.verl.recipe import convert  # It is slow to import, and every command loads this module.
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("tree_sitter"):
+            raise
+        raise not_installed(
+            "The parser of bash scripts, in Triga's extra `verl`,", "tree-sitter tree-sitter-bash"
+        ) from None
 
     recipe, notes = convert(arguments)
     print(recipe, end="")

@@ -27,6 +27,8 @@ Command = tuple[list[str], dict[str, str]]
 
 @dataclass
 class StandaloneConfig(EngineConfig):
+    """The settings that `engine=vllm` and `engine=sglang` share."""
+
     memory_fraction: Annotated[float, within(0.01, 1)] = 0.7
     """The share of each GPU's memory that the engine takes for its weights and its cache."""
     eager: bool = False
@@ -80,6 +82,8 @@ class StandaloneConfig(EngineConfig):
 
 @dataclass
 class VLLMConfig(StandaloneConfig):
+    """The settings of `engine=vllm`."""
+
     name: str = "vllm"
 
     backend = "triga_reasoning.engines.vllm_backend:VLLM"
@@ -121,6 +125,8 @@ class VLLMConfig(StandaloneConfig):
 
 @dataclass
 class SGLangConfig(StandaloneConfig):
+    """The settings of `engine=sglang`."""
+
     name: str = "sglang"
 
     backend = "triga_reasoning.engines.sglang_backend:SGLang"

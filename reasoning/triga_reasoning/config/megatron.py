@@ -25,7 +25,10 @@ def refusal(what: str) -> str:
 
 @dataclass
 class MegatronConfig(TrainerConfig):
-    """The ranks that these sizes leave over are replicas, which share the optimiser's state among them."""
+    """The settings of `trainer=megatron`.
+
+    The ranks that these sizes leave over are replicas, which share the optimiser's state among them.
+    """
 
     name: str = "megatron"
     tensor_parallel: Count = 1

@@ -16,6 +16,8 @@ GRADER = "grader"
 
 @dataclass
 class RewardConfig:
+    """The `reward` section: what scores a completion."""
+
     function: Any = None
     """The reward: your function as `FILE.py:NAME`, written as for verl or TRL; `grader`; or a list of those.
     Unset, it is the grader's 1 or 0."""

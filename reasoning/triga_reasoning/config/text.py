@@ -23,6 +23,8 @@ LOGITS = 2**26
 
 @dataclass
 class TextRolloutConfig(RolloutConfig):
+    """The `rollout` section of a language model's run."""
+
     group_size: Count = 8
     """The number of completions that are sampled for each prompt."""
     max_new_tokens: Count = 1024
@@ -40,6 +42,8 @@ class TextRolloutConfig(RolloutConfig):
 
 @dataclass
 class TextEvalConfig(EvalConfig):
+    """The `eval` section of a language model's run."""
+
     top_p: Annotated[float, within(1e-6, 1)] = 1.0
     """An evaluation samples from the fewest of the likeliest tokens that hold this share of the probability."""
     top_k: OptionalCount = None
@@ -48,6 +52,8 @@ class TextEvalConfig(EvalConfig):
 
 @dataclass
 class TextConfig(Config):
+    """All the settings of a language model's run."""
+
     rollout: TextRolloutConfig = field(default_factory=TextRolloutConfig)
     eval: TextEvalConfig = field(default_factory=TextEvalConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -100,6 +106,8 @@ class TextConfig(Config):
 
 @dataclass
 class ProblemsConfig(EnvConfig):
+    """The settings of `env=problems`."""
+
     name: str = "problems"
 
     builder = "triga_reasoning.builders:ProblemsBuilder"
@@ -129,6 +137,8 @@ class ProblemsConfig(EnvConfig):
 
 @dataclass
 class TextEnvConfig(EnvConfig):
+    """The settings of `env=text`."""
+
     name: str = "text"
     id: str = MISSING
     """Your `TextEnv`, as `FILE.py:NAME`. See examples/reasoning/word_game.py."""
@@ -159,6 +169,8 @@ class TextEnvConfig(EnvConfig):
 
 @dataclass
 class CausalLMConfig(PolicyConfig):
+    """The settings of `policy=causal_lm`."""
+
     name: str = "causal_lm"
     path: str = MISSING
     """The model to start from: a folder, a name on the Hugging Face hub, or `modelscope:OWNER/NAME`."""

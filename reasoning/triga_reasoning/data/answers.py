@@ -35,6 +35,8 @@ class Undecided(Exception):
 
 
 class Answer(NamedTuple):
+    """A row's short answer, its ground truth as it stands, and any worked solution."""
+
     gold: str
     ground_truth: Any
     solution: str | None

@@ -12,6 +12,8 @@ _OWN_LETTER = re.compile(r"\(?([A-Z])[.):]\s*")
 
 
 class Choices(NamedTuple):
+    """The choices of a multiple-choice row, with their labels."""
+
     texts: list[str]
     labels: list[str]
     """What the row calls each one. They are its letters, unless it has labels of its own."""

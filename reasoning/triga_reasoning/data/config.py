@@ -23,6 +23,8 @@ NamedRows = list[tuple[str, dict[str, Any]]]
 
 @dataclass
 class DataConfig:
+    """The `data` section: where the problems come from, and how their rows are read."""
+
     train: Any = MISSING  # OmegaConf has no type for `str | list[str]`
     """The training problems: a file, a folder, a hub's `owner/name`, `modelscope:owner/name`, a `generated:` set, or a
     list of those. A folder or a name stands for its train split, unless it ends in `:SUBSET`, `:SPLIT` or

@@ -23,6 +23,8 @@ _FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)
 
 
 class Layout(NamedTuple):
+    """The subsets and splits that a data set's folder has."""
+
     subsets: dict[str, dict[str, list[str]]]
     """Files relative to the folder, by subset and split."""
     default: str | None = None

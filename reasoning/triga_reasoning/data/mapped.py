@@ -20,6 +20,8 @@ _MOST_EXAMPLES = 200
 
 
 class DataFile(NamedTuple):
+    """One file of a large training set, with the names that its rows are reported under."""
+
     path: Path
     prefix: str
     """What the names of its problems begin with."""
@@ -28,6 +30,8 @@ class DataFile(NamedTuple):
 
 
 class Checked(NamedTuple):
+    """What checking a large training set has found."""
+
     examples: list[int]
     """Rows that stand for the different kinds."""
     held_out: list[int]
@@ -35,6 +39,8 @@ class Checked(NamedTuple):
 
 
 class MappedProblems:
+    """The problems of a training set that is too large to load."""
+
     def __init__(self, files: Sequence[DataFile], options: ReadOptions) -> None:
         from triga_reasoning.data.formats.cache import MappedRows  # Arrow is slow to import.
 

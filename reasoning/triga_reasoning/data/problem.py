@@ -10,6 +10,8 @@ IMAGE = "<image>"
 
 @dataclass(frozen=True)
 class Problem:
+    """One row of a data set, as a prompt with its answer."""
+
     name: str
     """Where the problem came from, as file:line."""
     prompt: str | list[dict[str, Any]]

@@ -28,6 +28,8 @@ _LABEL = re.compile(r"[\w.-]+", re.ASCII)
 
 
 class Prompt(NamedTuple):
+    """A row's question or messages, with their images, before any chat template."""
+
     value: str | list[dict[str, Any]]
     """The question or the messages, in the form of `Problem.prompt`."""
     images: tuple[bytes, ...]

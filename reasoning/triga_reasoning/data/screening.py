@@ -21,7 +21,10 @@ _KEYS_READ_WHOLE = ("role", "type", "image", "image_url", "url", "path", "argume
 
 
 class Screen:
-    """`questions` are texts that mark a row as one to read, whatever its signature."""
+    """What picks the few rows of a large table that stand for all the others.
+
+    `questions` are texts that mark a row as one to read, whatever its signature.
+    """
 
     def __init__(self, options: ReadOptions, questions: Collection[str]) -> None:
         self._options, self._questions = options, pa.array(sorted(questions), pa.string())

@@ -28,6 +28,8 @@ _SEED_BITS = 2**63 - 1
 
 
 class GenerationRequest(NamedTuple):
+    """A request to vLLM or SGLang for one completion."""
+
     prompt: list[int]
     """An image's placeholder is not expanded: the back end does that."""
     images: list[Any]
@@ -37,7 +39,9 @@ class GenerationRequest(NamedTuple):
     max_tokens: int
 
 
-class Completion(NamedTuple):
+class Generation(NamedTuple):
+    """What vLLM or SGLang has sampled for one request."""
+
     ids: Sequence[int]
     """The sampled ids, with the stop token if one ended the completion."""
     logprobs: Sequence[float]
@@ -54,13 +58,16 @@ class _Sampled(NamedTuple):
 
 
 class Backend(Protocol):
-    """It runs inside `async with`. Only `complete` and `abort_all` are ever called while another call is under way."""
+    """What `BatchingEngine` asks of vLLM or SGLang.
+
+    It runs inside `async with`. Only `complete` and `abort_all` are ever called while another call is under way.
+    """
 
     async def __aenter__(self) -> Self: ...
 
     async def __aexit__(self, *_: object) -> None: ...
 
-    async def complete(self, request: GenerationRequest) -> Completion: ...
+    async def complete(self, request: GenerationRequest) -> Generation: ...
 
     async def abort_all(self) -> None:
         """Have the requests under way return what they have sampled. One that has only just been made may be missed."""
@@ -84,7 +91,9 @@ class Backend(Protocol):
 
 
 class BatchingEngine:
-    """Each decision is a request with its own seed. A group shares its prompt through the back end's prefix cache.
+    """The engine that samples with vLLM or SGLang.
+
+    Each decision is a request with its own seed. A group shares its prompt through the back end's prefix cache.
 
     New weights and a pause abort the requests under way. Each then goes on as a new request, whose prompt ends with
     what it had sampled. So every token's log-prob is exactly that of one version.
@@ -96,7 +105,7 @@ class BatchingEngine:
         self._model, self._backend = model, backend
         self._version, self._has_cache = 0, True
         self._lock, self._gate = asyncio.Lock(), Gate()
-        self._running: set[asyncio.Future[Completion]] = set()
+        self._running: set[asyncio.Future[Generation]] = set()
         self._interruptions = 0
 
     async def act(self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = USUAL) -> Decisions:
@@ -170,7 +179,7 @@ class BatchingEngine:
             left = request.max_tokens - len(sampled.ids)
             rest = request._replace(prompt=request.prompt + sampled.ids, seed=seed, max_tokens=left)
 
-    async def _start(self, request: GenerationRequest) -> tuple[asyncio.Future[Completion], int, int]:
+    async def _start(self, request: GenerationRequest) -> tuple[asyncio.Future[Generation], int, int]:
         """Start a request as soon as one may run. Also return the version, and the interruptions so far."""
         while True:
             await self._gate.passed()

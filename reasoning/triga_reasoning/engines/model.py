@@ -22,6 +22,8 @@ from triga_reasoning.model.tokens import Vocabulary
 
 
 class Model:
+    """The policy as vLLM or SGLang sees it: a checkpoint, its limits, and its tensors' stored names."""
+
     def __init__(self, config: Config, compute: Compute) -> None:
         assert isinstance(config, TextConfig) and isinstance(config.policy, CausalLMConfig)
         self.policy, self.compute, self._engine = config.policy, compute, config.engine.name

@@ -16,7 +16,7 @@ from sglang.srt.server_args import ServerArgs
 from triga.weights import Bucket
 from triga_envs.errors import RunError
 from triga_reasoning.config.engines import SGLangConfig
-from triga_reasoning.engines.batching import Completion, GenerationRequest
+from triga_reasoning.engines.batching import Generation, GenerationRequest
 from triga_reasoning.engines.model import Model
 
 _RESERVED = 8
@@ -24,7 +24,10 @@ _RESERVED = 8
 
 
 class SGLang:
-    """Most of `Engine`'s methods block, and run its event loop themselves. So it lives in a thread of its own."""
+    """The back end that calls SGLang's `Engine`.
+
+    Most of `Engine`'s methods block, and run its event loop themselves. So it lives in a thread of its own.
+    """
 
     def __init__(self, config: SGLangConfig, model: Model, *, sleeps: bool) -> None:
         self._config, self._model, self._numbers = config, model, itertools.count(1)
@@ -67,7 +70,7 @@ class SGLang:
         await self._call(self._engine.shutdown)
         self._scratch.cleanup()
 
-    async def complete(self, request: GenerationRequest) -> Completion:
+    async def complete(self, request: GenerationRequest) -> Generation:
         sampling = {
             "temperature": request.temperature,
             "top_p": request.truncation.top_p,
@@ -94,7 +97,7 @@ class SGLang:
             raise RunError(f"SGLang gave up a request: {reason}.")
         tokens = report.get("output_token_logprobs") or []
         ids, logprobs = [token for _, token, _ in tokens], [logprob for logprob, _, _ in tokens]
-        return Completion(ids, logprobs, was_aborted=reason["type"] == "abort")
+        return Generation(ids, logprobs, was_aborted=reason["type"] == "abort")
 
     async def abort_all(self) -> None:
         """Abort in the engine's loop, which runs for as long as any request does."""

@@ -21,11 +21,13 @@ from triga.weights import Bucket, pack
 from triga_envs.errors import RunError
 from triga_reasoning.config.engines import VLLMConfig
 from triga_reasoning.engines import vllm_worker
-from triga_reasoning.engines.batching import Completion, GenerationRequest
+from triga_reasoning.engines.batching import Generation, GenerationRequest
 from triga_reasoning.engines.model import Model
 
 
 class VLLM:
+    """The back end that calls vLLM's `AsyncLLM`."""
+
     def __init__(self, config: VLLMConfig, model: Model, *, sleeps: bool) -> None:
         self._config, self._model, self._numbers = config, model, itertools.count(1)
         self._adapter: Any = None
@@ -62,7 +64,7 @@ class VLLM:
     async def __aexit__(self, *_: object) -> None:
         self._llm.shutdown()
 
-    async def complete(self, request: GenerationRequest) -> Completion:
+    async def complete(self, request: GenerationRequest) -> Generation:
         sampling = SamplingParams(
             temperature=request.temperature,
             top_p=request.truncation.top_p,
@@ -88,7 +90,7 @@ class VLLM:
             raise RunError(f"vLLM gave up a request: {output.finish_reason}.")
         chosen = zip(output.token_ids, output.logprobs or (), strict=True)
         logprobs = [candidates[token].logprob for token, candidates in chosen]
-        return Completion(output.token_ids, logprobs, was_aborted=output.finish_reason == "abort")
+        return Generation(output.token_ids, logprobs, was_aborted=output.finish_reason == "abort")
 
     async def abort_all(self) -> None:
         await self._llm.abort(list(self._llm.output_processor.request_states), internal=True)

@@ -17,6 +17,8 @@ BACKEND = "triga"
 
 
 class Extension:
+    """The methods that Triga adds to each of vLLM's workers."""
+
     def end_with(self, owner: int) -> None:
         """End this worker when the process `owner` ends.
 
@@ -32,12 +34,17 @@ class Extension:
 
 @dataclass
 class Update(WeightTransferUpdateInfo):
+    """One bucket of new weights, as vLLM's weight transfer carries it."""
+
     handle: bytes
     """A bucket's layout, and a function that borrows its bytes: see `triga.device.ipc_handle`."""
 
 
 class Transfer(WeightTransferEngine):
-    """vLLM's own back ends take CUDA tensors only. This one is the same on any device."""
+    """Triga's back end for vLLM's weight transfer.
+
+    vLLM's own back ends take CUDA tensors only. This one is the same on any device.
+    """
 
     init_info_cls, update_info_cls = WeightTransferInitInfo, Update
 

@@ -16,17 +16,19 @@ from triga_envs.protocol import Obs
 from triga_reasoning.env.protocol import Reply, Response
 
 if TYPE_CHECKING:
-    from triga_reasoning.env.prompts import Prompt, Prompts
+    from triga_reasoning.env.prompts import Prompts, TokenizedPrompt
 
 State = TypeVar("State")
 
 
 @dataclass
 class Conversation(Generic[State]):
+    """One episode of a language model, as far as it has come."""
+
     name: str
     state: State
     """Whatever answers and judges it: a problem, or a user's environment."""
-    prompt: "Prompt"
+    prompt: "TokenizedPrompt"
     """The conversation so far, up to the model's newest turn."""
     images: tuple[bytes, ...] = ()
     record: str | None = None
@@ -60,7 +62,10 @@ class Judgement(NamedTuple):
 
 
 class Conversations(ABC, Generic[State]):
-    """Each turn is one decision. A response joins the next prompt, and so is never an action, nor in any loss."""
+    """The base of the environments in which a language model talks.
+
+    Each turn is one decision. A response joins the next prompt, and so is never an action, nor in any loss.
+    """
 
     FLAGS: ClassVar[tuple[str, ...]] = ()
     """The measures that are true or false of every episode."""

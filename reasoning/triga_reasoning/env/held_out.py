@@ -10,6 +10,8 @@ log = logging.getLogger("triga.problems")
 
 
 class Overlap(NamedTuple):
+    """What follows from training rows that are also evaluated on."""
+
     leaves_out: bool
     """Whether the training rows that are also evaluated on are to be left out."""
     is_held_out: bool

@@ -33,7 +33,10 @@ def _identity(row: dict[str, Any]) -> str:
 
 
 class OwnEnv(Conversations[TextEnv]):
-    """Methods that are not `async` run in threads, so that an episode which waits holds up no other."""
+    """The environment in which each episode talks with a user's `TextEnv`.
+
+    Methods that are not `async` run in threads, so that an episode which waits holds up no other.
+    """
 
     def __init__(self, settings: TextEnvConfig, config: TextConfig, slots: int, *, evaluation_only: bool) -> None:
         self._id, self._kwargs, self._success_at = settings.id, settings.kwargs, config.reward.success_at

@@ -14,7 +14,7 @@ from triga_reasoning.data.mapped import MappedProblems
 from triga_reasoning.data.sequences import Coded
 
 if TYPE_CHECKING:
-    from triga_reasoning.env.prompts import Prompt, Prompts
+    from triga_reasoning.env.prompts import Prompts, TokenizedPrompt
 
 log = logging.getLogger("triga.problems")
 
@@ -24,7 +24,10 @@ _MOST_REPLACEMENTS = 1000
 
 
 class LoadedSet:
-    """Every problem is in memory, but for those whose prompts are too long."""
+    """The problems of a split that is small enough to load.
+
+    Every problem is in memory, but for those whose prompts are too long.
+    """
 
     def __init__(self, key: str, problems: Sequence[Problem], prompts: "Prompts") -> None:
         self.checked = prompts.encode(key, problems) if problems else []
@@ -35,7 +38,7 @@ class LoadedSet:
         self.left_out = len(problems) - len(self.checked)
         self.may_have_images = any(problem.images for problem, _ in self.checked)
 
-    def __getitem__(self, task: int) -> tuple[Problem, "Prompt"]:
+    def __getitem__(self, task: int) -> tuple[Problem, "TokenizedPrompt"]:
         return self.checked[task]
 
     def originals(self) -> list[int]:
@@ -49,7 +52,9 @@ class LoadedSet:
 
 
 class MappedSet:
-    """Every row has been checked, and a sample is tokenised at the start.
+    """The problems of a split that is too large to load, which are read as they are drawn.
+
+    Every row has been checked, and a sample is tokenised at the start.
 
     A row that a loaded set would have left out gives way to another when it is drawn. `examples` join the sample, and
     `held_out` has the `Problem.identity` of each question that must not be trained on.
@@ -65,10 +70,10 @@ class MappedSet:
         self.longest = max(len(prompt.ids) for _, prompt in self.checked)
         self._cached = lru_cache(maxsize=1)(self._usable)  # The members of a group ask one after another.
 
-    def __getitem__(self, task: int) -> tuple[Problem, "Prompt"]:
+    def __getitem__(self, task: int) -> tuple[Problem, "TokenizedPrompt"]:
         return self._cached(task)
 
-    def _check_sample(self, examples: Sequence[int]) -> list[tuple[Problem, "Prompt"]]:
+    def _check_sample(self, examples: Sequence[int]) -> list[tuple[Problem, "TokenizedPrompt"]]:
         total = len(self._problems)
         rows = dict.fromkeys([0, *examples, *random.Random(0).sample(range(total), min(total, _SAMPLED_ROWS))])
         problems = list(filter(None, map(self._problems.read, rows)))
@@ -88,7 +93,7 @@ class MappedSet:
         _warn_of_repeats([prompt.ids.tobytes() + b"".join(problem.images) for problem, prompt in fitting], total)
         return [(problem, prompt) for problem, prompt in fitting if problem.identity not in self._held_out] or fitting
 
-    def _usable(self, task: int) -> tuple[Problem, "Prompt"]:
+    def _usable(self, task: int) -> tuple[Problem, "TokenizedPrompt"]:
         """Return this row, or else another from its subset. That depends on the row alone, so a run repeats."""
         peers, draws, row = None, random.Random(task), task
         for attempt in range(_MOST_REPLACEMENTS):
@@ -99,7 +104,7 @@ class MappedSet:
             row = int(draws.choice(peers)) if attempt < _MOST_REPLACEMENTS // 10 else draws.randrange(len(self.names))
         return draws.choice(self.checked)
 
-    def _read(self, row: int) -> tuple[Problem, "Prompt"] | None:
+    def _read(self, row: int) -> tuple[Problem, "TokenizedPrompt"] | None:
         if (problem := self._problems.read(row)) is None or problem.identity in self._held_out:
             return None
         (prompt,) = self._prompts.tokenize([problem])

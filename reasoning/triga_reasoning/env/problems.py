@@ -22,7 +22,7 @@ from triga_reasoning.env.rewards import GRADER, Reward, Rewards
 from triga_reasoning.grader import places
 
 if TYPE_CHECKING:
-    from triga_reasoning.env.prompts import Prompt
+    from triga_reasoning.env.prompts import TokenizedPrompt
 
 log = logging.getLogger("triga.problems")
 
@@ -36,12 +36,15 @@ _FEWEST_TO_JUDGE = 32
 class _Question:
     problem: Problem
     first_prompt: np.ndarray
-    later_turns: list[tuple[Problem, "Prompt"]] = field(default_factory=list)
+    later_turns: list[tuple[Problem, "TokenizedPrompt"]] = field(default_factory=list)
     """When a conversation is imitated, the assistant's turns that are still to come."""
 
 
 class Problems(Conversations[_Question]):
-    """An episode has one turn, and one more after each that calls a tool."""
+    """The environment in which a language model answers the problems of a data set.
+
+    An episode has one turn, and one more after each that calls a tool.
+    """
 
     FLAGS = ("no_answer", *_FAULTS)
 

@@ -26,16 +26,20 @@ _REPLY_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 """Stands for the model's own words, where a template is rendered to see what follows them."""
 
 
-class Prompt(NamedTuple):
+class TokenizedPrompt(NamedTuple):
+    """A prompt as token ids."""
+
     ids: np.ndarray
     bare: np.ndarray
     """The prompt's ids, with only one token for each image."""
 
-    def followed_by(self, *parts: np.ndarray) -> "Prompt":
-        return Prompt(*(np.concatenate([ids, *parts]) for ids in self))
+    def followed_by(self, *parts: np.ndarray) -> "TokenizedPrompt":
+        return TokenizedPrompt(*(np.concatenate([ids, *parts]) for ids in self))
 
 
 class Prompts:
+    """What turns problems and conversations into token ids, by the model's chat template."""
+
     def __init__(self, config: TextConfig, tools: Sequence[dict[str, Any]]) -> None:
         assert isinstance(config.policy, CausalLMConfig)
         self._data, self.vocabulary = config.data, Vocabulary.load(config.policy)
@@ -79,7 +83,7 @@ class Prompts:
         if self._imitates and self.vocabulary.context:
             self.limit_text += f", or with its reply than the model's {context} tokens"
 
-    def encode(self, key: str, problems: Sequence[Problem]) -> list[tuple[Problem, Prompt]]:
+    def encode(self, key: str, problems: Sequence[Problem]) -> list[tuple[Problem, TokenizedPrompt]]:
         """Tokenise the problems, and leave out those that are too long. Repeats of a prompt share its tokens."""
         self.refuse_if_templated(problems[0])
         firsts: dict[tuple, int] = {}
@@ -89,7 +93,7 @@ class Prompts:
             )
             for row, problem in enumerate(problems)
         ]
-        distinct, prompts = list(firsts.values()), dict[int, Prompt]()
+        distinct, prompts = list(firsts.values()), dict[int, TokenizedPrompt]()
         for start in range(0, len(distinct), _TOKENISED_AT_ONCE):
             rows = distinct[start : start + _TOKENISED_AT_ONCE]
             prompts |= zip(rows, self.tokenize([problems[row] for row in rows]), strict=True)
@@ -108,7 +112,7 @@ class Prompts:
             log.warning(f"{reason}, and are left out.")
         return kept
 
-    def fits(self, problem: Problem, prompt: Prompt) -> bool:
+    def fits(self, problem: Problem, prompt: TokenizedPrompt) -> bool:
         """Return whether a prompt is within its limit, and any reply that is imitated within the model's context."""
         if len(prompt.ids) > self.max_first_tokens:
             return False
@@ -117,14 +121,14 @@ class Prompts:
         reply, room = self.as_written(problem)[0], self.vocabulary.context - len(prompt.ids)
         return len(reply.encode()) < room or len(self._tokenizer.encode(reply, verbose=False)) < room
 
-    def first(self, name: str, messages: Sequence[Message]) -> Prompt:
+    def first(self, name: str, messages: Sequence[Message]) -> TokenizedPrompt:
         """Tokenise the messages with which an environment begins an episode."""
         (prompt,) = self.tokenize([Problem(name, list(map(dict, messages)), "", None)])
         if not 0 < len(prompt.ids) <= self.max_first_tokens:
             raise UserError(f"{name} begins with {len(prompt.ids)} tokens. That must be from 1 to {self.limit_text}.")
         return prompt
 
-    def tokenize(self, problems: Sequence[Problem]) -> list[Prompt]:
+    def tokenize(self, problems: Sequence[Problem]) -> list[TokenizedPrompt]:
         texts = list(map(self._render, problems))
         # A chat template writes its own special tokens.
         encoded = self._tokenizer(texts, add_special_tokens=not self._data.chat, verbose=False)["input_ids"]
@@ -215,14 +219,14 @@ class Prompts:
         except TemplateError as error:
             raise UserError(f"{problem.name}: the chat template refuses these messages: {error}") from None
 
-    def _prompt(self, problem: Problem, text: str, ids: list[int]) -> Prompt:
+    def _prompt(self, problem: Problem, text: str, ids: list[int]) -> TokenizedPrompt:
         if max(ids, default=0) >= self.vocabulary.size:
             raise UserError(f"{problem.name} has token {max(ids)}, which the model lacks. Check policy.tokenizer.")
         bare = np.array(ids, dtype=np.int64)
         if not self._image_processor or not (problem.images or self.vocabulary.model.image_token_id in ids):
-            return Prompt(bare, bare)
+            return TokenizedPrompt(bare, bare)
         try:
-            return Prompt(
+            return TokenizedPrompt(
                 np.array(self._image_processor.expand(text, ids, images.unpack(images.pack(problem.images)))), bare
             )
         except (OSError, ValueError) as error:

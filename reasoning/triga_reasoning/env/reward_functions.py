@@ -40,6 +40,8 @@ class Completion:
 
 
 class Score(NamedTuple):
+    """What one reward function has given one completion."""
+
     value: float
     details: dict[str, Any]
     """The other keys of a dictionary that the function returned."""
@@ -70,7 +72,10 @@ _ON_REQUEST: Keywords = {
 
 
 class RewardFunction:
-    """A score that is not finite is passed on, for the collector to leave its episode out."""
+    """One of the user's reward functions, which is called in the form that its parameters name.
+
+    A score that is not finite is passed on, for the collector to leave its episode out.
+    """
 
     def __init__(self, setting: str) -> None:
         self._setting, self._function = setting, user_functions.load("reward.function", setting)

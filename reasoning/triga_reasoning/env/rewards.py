@@ -19,6 +19,8 @@ _CLOSE_TIMEOUT_S = 5.0
 
 
 class Reward(NamedTuple):
+    """A completion's whole reward, with its success and the parts that are logged."""
+
     total: float
     success: bool
     measures: dict[str, float]
@@ -28,7 +30,10 @@ class Reward(NamedTuple):
 
 
 class Rewards:
-    """`most_tokens` is the most that the model can write in an episode, where the length penalty is greatest."""
+    """The weighted sum of the grader and the user's reward functions, less any length penalty.
+
+    `most_tokens` is the most that the model can write in an episode, where the length penalty is greatest.
+    """
 
     def __init__(self, config: RewardConfig, most_tokens: int) -> None:
         self._config, self._most_tokens = config, most_tokens

@@ -19,6 +19,8 @@ _MOST_CALLS, _MOST_CHARACTERS = 8, 2000
 
 
 class Tools:
+    """The functions that a model may call between its turns."""
+
     def __init__(self, settings: Sequence[str]) -> None:
         self._functions, self.schemas = {}, list[dict[str, Any]]()
         self._threads = ThreadPoolExecutor(thread_name_prefix="tool")  # At exit, asyncio would wait for a hung tool.

@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 
 from triga_envs import RunError
-from triga_envs.host.child import Launch
+from triga_envs.host.child import ProcessOptions
 
 _STARTING_S = 120
 
@@ -25,7 +25,7 @@ class _Worker:
                 [sys.executable, "-P", "-m", "triga_reasoning.grader.worker", str(memory_mb)],
                 stdin=theirs.fileno(),
                 stdout=2,  # stdout is for results
-                env=Launch().environment(),
+                env=ProcessOptions().environment(),
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
         with suppress(EOFError):
@@ -55,6 +55,8 @@ class _Worker:
 
 
 class Pool:
+    """The processes in which the grader does its algebra."""
+
     def __init__(self, timeout_s: float, memory_mb: int, processes: int) -> None:
         self._timeout_s, self._memory_mb = timeout_s, memory_mb
         self._threads = ThreadPoolExecutor(processes, "grader")

@@ -14,6 +14,8 @@ _COMPARISON = r"[<>]|\\[lg]e(?![a-z])"
 
 
 class Group(NamedTuple):
+    """An answer that holds several others, such as a tuple, a set or an interval."""
+
     kind: str
     """set, union, matrix, row, choice, =, in, a pair of brackets, or the signs of a chain of inequalities."""
     items: tuple["Answer", ...]

@@ -13,6 +13,8 @@ _LONG = 4096
 
 
 class Verdict(NamedTuple):
+    """Whether a completion is correct, with the answer that was found in it."""
+
     correct: bool
     answer: str | None
     """What was taken as the final answer, if anything."""
@@ -21,7 +23,10 @@ class Verdict(NamedTuple):
 
 
 class Grader:
-    """The limits are for one answer. No process starts until an answer needs algebra."""
+    """The maths grader, which says whether a completion's answer equals the gold one.
+
+    The limits are for one answer. No process starts until an answer needs algebra.
+    """
 
     def __init__(self, timeout_s: float = 5, memory_mb: int = 1024, processes: int = 2) -> None:
         self._pool = Pool(timeout_s, memory_mb, processes)

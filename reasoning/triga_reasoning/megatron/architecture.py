@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from triga_reasoning.config import model_config
 from triga_reasoning.config.megatron import MegatronConfig
-from triga_reasoning.megatron.layers import Attention, Norm, WholeLinear
+from triga_reasoning.megatron.layers import Attention, MegatronNorm, WholeLinear
 
 HAS_TRANSFORMER_ENGINE = bool(find_spec("transformer_engine"))
 # megatron-core 0.16 takes its own mock for the real thing here, and leaves a name undefined there
@@ -38,7 +38,7 @@ def build(outline: Any, config: MegatronConfig, stage: int, dtype: torch.dtype) 
     settings, sources = _settings(model, config, runs, dtype, fast), [outline.model.layers[n] for n in runs[stage]]
     built = GPTModel(
         settings,
-        TransformerBlockSubmodules([_layer(source, settings, fast) for source in sources], Norm),
+        TransformerBlockSubmodules([_layer(source, settings, fast) for source in sources], MegatronNorm),
         vocab_size=model.vocab_size + -model.vocab_size % config.tensor_parallel,
         max_sequence_length=model.max_position_embeddings,
         pre_process=stage == 0,
@@ -136,7 +136,7 @@ def _layer(source: Any, settings: Any, fast: bool) -> Any:
     spec = get_gpt_layer_local_spec(multi_latent_attention=settings.multi_latent_attention)
     parts, attention = spec.submodules, spec.submodules.self_attention.submodules
     experts = settings.num_moe_experts if hasattr(source.mlp, "experts") else None
-    parts.input_layernorm = parts.pre_mlp_layernorm = Norm
+    parts.input_layernorm = parts.pre_mlp_layernorm = MegatronNorm
     parts.mlp = get_mlp_module_spec_for_backend(backend, experts, moe_grouped_gemm=fast)
     attention.core_attention = Attention
     for name in vars(attention):
@@ -144,7 +144,7 @@ def _layer(source: Any, settings: Any, fast: bool) -> Any:
             by_rows = name == "linear_proj"
             setattr(attention, name, backend.row_parallel_linear() if by_rows else backend.column_parallel_linear())
         elif name.endswith("_layernorm") and settings.qk_layernorm:
-            setattr(attention, name, Norm)
+            setattr(attention, name, MegatronNorm)
     return spec
 
 

@@ -70,7 +70,9 @@ def _replicated(config: Any, *shape: int) -> nn.Parameter:
     return weight
 
 
-class Norm(nn.Module):
+class MegatronNorm(nn.Module):
+    """RMSNorm, in the form that Megatron's layers build."""
+
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.weight, self.eps = _replicated(config, hidden_size), eps
@@ -80,7 +82,10 @@ class Norm(nn.Module):
 
 
 class WholeLinear(nn.Module):
-    """Latent attention's first projections. Split by columns, their rotary part would lose other ranks' gradients."""
+    """A linear layer that every tensor-parallel rank holds whole.
+
+    Latent attention's first projections. Split by columns, their rotary part would lose other ranks' gradients.
+    """
 
     def __init__(self, config: Any, inputs: int, outputs: int) -> None:
         super().__init__()

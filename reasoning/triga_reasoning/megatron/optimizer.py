@@ -43,8 +43,11 @@ class _AdamW(torch.optim.Optimizer):
                 state[field].copy_(value)
 
 
-class Optimizer:
-    """Each replica updates one range of the parameters, in float32, and the replicas then exchange them."""
+class MegatronOptimizer:
+    """Megatron's distributed optimiser, around an AdamW whose state Triga can read and restore.
+
+    Each replica updates one range of the parameters, in float32, and the replicas then exchange them.
+    """
 
     def __init__(self, model: Any, config: OptimConfig, *, offload: bool) -> None:
         settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)

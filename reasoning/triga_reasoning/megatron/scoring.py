@@ -21,7 +21,10 @@ from triga_reasoning.model.packing import Packing, pack
 
 
 class Scorer:
-    """`rotary` is the transformers model's own embedding of positions, with whatever scaling its config asks for."""
+    """What runs micro-batches through Megatron's pipeline, and gives their log-probs.
+
+    `rotary` is the transformers model's own embedding of positions, with whatever scaling its config asks for.
+    """
 
     def __init__(self, rotary: Any, vocabulary: int, device: torch.device) -> None:
         self._rotary, self._vocabulary, self._device = rotary.to(device), vocabulary, device

@@ -28,7 +28,7 @@ from triga.weights import Bucket, buckets, check_fit
 from triga_reasoning.config.megatron import MegatronConfig, refusal
 from triga_reasoning.config.text import CausalLMConfig
 from triga_reasoning.megatron import architecture, mapping, sources
-from triga_reasoning.megatron.optimizer import MOMENTS, Optimizer, replicas
+from triga_reasoning.megatron.optimizer import MOMENTS, MegatronOptimizer, replicas
 from triga_reasoning.megatron.scoring import Scorer
 from triga_reasoning.model.causal_lm import CausalLM
 
@@ -58,7 +58,10 @@ def _join(config: Config, trainer: MegatronConfig) -> ranks.Replica:
 
 
 class MegatronTrainer(BaseTrainer):
-    """`policy` is on `meta`. It gives the architecture and the tensors' names, and never runs."""
+    """One rank of `trainer=megatron`.
+
+    `policy` is on `meta`. It gives the architecture and the tensors' names, and never runs.
+    """
 
     def __init__(self, config: Config, policy: Policy, compute: Compute) -> None:
         assert isinstance(policy, CausalLM) and isinstance(config.policy, CausalLMConfig)
@@ -84,7 +87,7 @@ class MegatronTrainer(BaseTrainer):
         published = sources.published(config.policy.path)
 
         self._model = self._marked(build().to(compute.device))
-        self._optimizer = Optimizer(self._model, config.optim, offload=trainer.offload_optimizer)
+        self._optimizer = MegatronOptimizer(self._model, config.optim, offload=trainer.offload_optimizer)
         self._reference = build().to(compute.device).requires_grad_(False) if config.algorithm.keeps_reference else None
         self._dither = Dither(config.run.seed)
         self._fill(self._model, self._dithered(published) if compute.dtype == torch.bfloat16 else published)

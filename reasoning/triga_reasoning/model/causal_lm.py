@@ -32,7 +32,7 @@ from triga.ragged import Column, Columns, Ragged, move
 from triga.truncation import Truncation
 from triga_reasoning.config.text import LOGITS, CausalLMConfig
 from triga_reasoning.model import attention, experts, flops, head, images, loading, turns
-from triga_reasoning.model.decoding import CachedDecoder, Decoder
+from triga_reasoning.model.decoding import CachedDecoder, UncachedDecoder
 from triga_reasoning.model.fixed_decoding import FixedCacheDecoder
 from triga_reasoning.model.packing import Ids, pack
 from triga_reasoning.model.refilling import RefillingBatcher
@@ -263,7 +263,7 @@ class CausalLM(
         lengths = torch.zeros_like(ids[:, 0])
         live = torch.arange(len(draws), device=draws.device)
         prompts, cached = obs["prompt"].tuples(), "past_key_values" in self._accepts
-        decoder = CachedDecoder(self, prompts, _images(obs)) if cached else Decoder(self, prompts)
+        decoder = CachedDecoder(self, prompts, _images(obs)) if cached else UncachedDecoder(self, prompts)
         for position in range(self.max_tokens):
             logits, values = decoder.predict()
             logprobs = truncate((logits / (temperature or 1.0)).log_softmax(1), truncation)

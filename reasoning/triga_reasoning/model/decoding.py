@@ -17,8 +17,10 @@ from triga_reasoning.model.packing import Ids
 from triga_reasoning.model.protocol import LanguageModel
 
 
-class Decoder:
-    """Reads each whole sequence again for each token: for models whose state is not a transformers cache."""
+class UncachedDecoder:
+    """A decoder that reads each whole sequence again for each token, for models whose state is not a transformers
+    cache.
+    """
 
     def __init__(self, policy: LanguageModel, prompts: Sequence[Ids]) -> None:
         self._policy, self._sequences = policy, prompts
@@ -35,7 +37,7 @@ class Decoder:
 
 
 class CachedDecoder:
-    """Reads each distinct prompt once, and then a token at a time."""
+    """A decoder that reads each distinct prompt once, and then a token at a time."""
 
     def __init__(self, policy: LanguageModel, prompts: Sequence[Ids], images: Sequence[Tensor]) -> None:
         self._policy, device = policy, policy.model.device

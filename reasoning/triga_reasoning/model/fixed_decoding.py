@@ -35,6 +35,8 @@ _PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 class Sampling(NamedTuple):
+    """How a row's tokens are drawn."""
+
     temperature: float
     truncation: Truncation | None = None
 
@@ -129,7 +131,7 @@ class _CacheMemory:
 
 
 class FixedCacheDecoder:
-    """Samples completions with a preallocated KV cache, so that each decoding step can be a CUDA graph.
+    """A decoder that samples completions with a preallocated KV cache, so that each decoding step can be a CUDA graph.
 
     The caller numbers its sequences below the capacity, and may `add` one whenever a number is free. The cache and the
     graphs are kept until `free`.

@@ -37,6 +37,8 @@ def unpack(row: Tensor | np.ndarray) -> list[Image.Image]:
 
 
 class ImageProcessor:
+    """What turns a prompt's images into a vision-language model's inputs."""
+
     def __init__(self, config: CausalLMConfig, model: Any) -> None:
         """Load the image processor of a model, whose transformers config is `model`."""
         self._token, self._processor = model.image_token_id, None

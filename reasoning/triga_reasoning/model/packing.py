@@ -14,6 +14,8 @@ _IN_PROMPT = -1
 
 
 class Packing(NamedTuple):
+    """Prompts and completions, laid out in padded rows for one forward pass."""
+
     ids: Tensor
     """The token ids, as [rows, width], padded on the right."""
     positions: Tensor | None

@@ -11,6 +11,8 @@ from triga_reasoning.model.sampling import StopStrings
 
 
 class LanguageModel(Protocol):
+    """What the decoders and the output head ask of `CausalLM`."""
+
     model: Any
     """The transformers model that the policy wraps."""
     compiler: Compiler

@@ -29,7 +29,10 @@ class _Completion:
 
 
 class RefillingBatcher:
-    """A `Batcher`. After an interruption, a completion's prompt and tokens are read again, with the new weights."""
+    """A `Batcher` that gives each finished row of the decoder to a waiting prompt.
+
+    After an interruption, a completion's prompt and tokens are read again, with the new weights.
+    """
 
     def __init__(self, decoder: FixedCacheDecoder, max_tokens: int, most_decisions: int, device: torch.device) -> None:
         self._decoder, self._max_tokens, self._most_decisions = decoder, max_tokens, most_decisions

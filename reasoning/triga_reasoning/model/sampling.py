@@ -10,7 +10,10 @@ from triga.truncation import Truncation
 
 
 class StopStrings:
-    """A completion ends with the first token that completes one of these strings. It keeps that token whole."""
+    """The strings of `rollout.stop`, which end a completion.
+
+    A completion ends with the first token that completes one of these strings. It keeps that token whole.
+    """
 
     def __init__(self, tokenizer: Any, strings: Sequence[str]) -> None:
         self._tokenizer, self.strings = tokenizer, list(strings)

@@ -13,6 +13,8 @@ from triga_reasoning.model import loading
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A model's tokenizer, with its limits and the ids that end a completion."""
+
     tokenizer: Any
     stop_ids: tuple[int, ...]
     """The ids that end a completion, with the tokenizer's own end token first."""

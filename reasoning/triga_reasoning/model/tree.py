@@ -19,7 +19,9 @@ _QUERIES_AT_ONCE = {"cpu": 256, "cuda": 2048}
 
 
 class TreeRow(NamedTuple):
-    """The prompt `a b` with the completions `x y .` and `z .` is laid out so, if the row is padded to 7 tokens:
+    """A micro-batch as one row, which holds each prompt once, followed by its completions.
+
+    The prompt `a b` with the completions `x y .` and `z .` is laid out so, if the row is padded to 7 tokens:
 
         index      0 1 2 3 4 5 6
         ids        a b x y z 0 0

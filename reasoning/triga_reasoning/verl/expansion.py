@@ -45,7 +45,10 @@ def source_of(node: Node) -> str:
 
 
 class Expander:
-    """`output_of` gives what the commands inside a $( ) would print."""
+    """What turns a bash script's words into the texts that a command would get.
+
+    `output_of` gives what the commands inside a $( ) would print.
+    """
 
     def __init__(self, source: bytes, scope: Scope, output_of: Callable[[Node], str]) -> None:
         self._source, self._scope, self._output_of = source, scope, output_of

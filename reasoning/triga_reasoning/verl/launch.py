@@ -32,7 +32,9 @@ _STOCK_CONFIG = re.compile(r"(one_step_off_|fully_async_|transfer_queue_)?(ppo|d
 _ONLY_SHOW = ("echo", "printf", "cat")
 
 
-class Launch(NamedTuple):
+class VerlLaunch(NamedTuple):
+    """The verl trainer that a script starts, with its settings."""
+
     trainer: str
     """One of the values of `_TRAINERS`, or empty for settings that came with no script."""
     settings: list[str]
@@ -41,7 +43,7 @@ class Launch(NamedTuple):
     """The files of settings that it names, and that were not read."""
 
 
-def of_script(file: Path, arguments: Sequence[str]) -> Launch:
+def of_script(file: Path, arguments: Sequence[str]) -> VerlLaunch:
     """Return the one training job of a script, to which `arguments` are given."""
     jobs = [
         words
@@ -84,7 +86,7 @@ def _trainer(words: list[str]) -> str | None:
     return next((kind for pattern, kind in _TRAINERS.items() if fnmatch(_program(words)[0], pattern)), None)
 
 
-def _launch(file: Path, words: list[str]) -> Launch:
+def _launch(file: Path, words: list[str]) -> VerlLaunch:
     settings, options, rest = [], {}, iter(_program(words)[1])
     for word in rest:
         option, equals, value = word.partition("=")
@@ -96,14 +98,14 @@ def _launch(file: Path, words: list[str]) -> Launch:
             reason = "which is not a setting" if is_known(word) else "which may hold settings that only the shell knows"
             raise UserError(f"{file} gives its trainer {shown(word)!r}, {reason}. Write it out as key=value.")
     name = options.get("name", "ppo_trainer")
-    launch = Launch(_trainer(words) or "", settings, "megatron" in name)
+    launch = VerlLaunch(_trainer(words) or "", settings, "megatron" in name)
     if _STOCK_CONFIG.fullmatch(name):
         return launch
     own = Path(options.get("path", "."), f"{name.removesuffix('.yaml')}.yaml")
     return _under_config(launch, own) if own.is_file() else launch._replace(unread=[f"--config-name {shown(name)}"])
 
 
-def _under_config(launch: Launch, file: Path) -> Launch:
+def _under_config(launch: VerlLaunch, file: Path) -> VerlLaunch:
     """Put a launch's settings over those of the user's own YAML file."""
     try:
         tree = dict(yaml.safe_load(file.read_bytes()))
@@ -112,4 +114,4 @@ def _under_config(launch: Launch, file: Path) -> Launch:
     bases = [str(base) for base in tree.pop("defaults", None) or () if base != "_self_"]
     settings = [to_override(key, value) for key, value in flatten(tree).items() if not key.startswith("hydra.")]
     unread = [f"{base}, which {file.name} builds on" for base in bases if not _STOCK_CONFIG.fullmatch(base)]
-    return Launch(launch.trainer, settings + launch.settings, any("megatron" in base for base in bases), unread)
+    return VerlLaunch(launch.trainer, settings + launch.settings, any("megatron" in base for base in bases), unread)

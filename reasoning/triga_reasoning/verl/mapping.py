@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from triga_envs import UserError
-from triga_reasoning.verl.launch import Launch
+from triga_reasoning.verl.launch import VerlLaunch
 from triga_reasoning.verl.settings import ACTOR, MICRO_BATCHES, MODEL, ROLLOUT, Settings
 from triga_reasoning.verl.unknown import shown
 
@@ -79,7 +79,7 @@ _OTHER_JOBS = {
 _SHORTEST_SECRET = 8
 
 
-def convert(verl: Settings, launch: Launch) -> Ours:
+def convert(verl: Settings, launch: VerlLaunch) -> Ours:
     """Take what can be carried over. A value of None leaves our default."""
     is_sft = launch.trainer.endswith("sft")
     ours = verl.take_each(_ANY_TRAINER) | _model(verl, "model." if is_sft else MODEL)
@@ -87,7 +87,7 @@ def convert(verl: Settings, launch: Launch) -> Ours:
     return ours | _logging(verl, *(("gsm8k-sft", "test") if is_sft else ("verl_examples", "gsm8k")))
 
 
-def _reinforcement(verl: Settings, launch: Launch, has_lora: bool) -> Ours:
+def _reinforcement(verl: Settings, launch: VerlLaunch, has_lora: bool) -> Ours:
     _refuse_other_jobs(verl)
     ours = verl.take_each(_RL)
     if verl.take("data.filter_overlong_prompts", False):
@@ -151,7 +151,7 @@ def _note_other_gradients(verl: Settings, ours: Ours) -> None:
             verl.note(name, shown(str(value)), "in verl it changes the tokens' weights, and here it would not")
 
 
-def _fine_tuning(verl: Settings, launch: Launch) -> Ours:
+def _fine_tuning(verl: Settings, launch: VerlLaunch) -> Ours:
     older = launch.trainer == "fsdp_sft"
     ours = verl.take_each(_SFT) | _length(verl, epochs=4) | _cluster(verl, apart=False)
     usual = {"betas": [0.9, 0.95], "warmup": 0.1, "decay": "cosine"} if older else {}
@@ -282,7 +282,7 @@ def _unresolved(value: Any) -> Any:
     return f"${{oc.env:{name}}}" if name else value
 
 
-def _length_penalty(verl: Settings, launch: Launch, max_new_tokens: int) -> Ours:
+def _length_penalty(verl: Settings, launch: VerlLaunch, max_new_tokens: int) -> Ours:
     """Only DAPO's reward manager has a length penalty. The others differ from ours only in how they call a function."""
     manager = verl.take("reward.reward_manager.name", "dapo" if launch.trainer in ("dapo", "") else "naive")
     if manager not in ("naive", "dapo", "batch", "prime"):
@@ -370,7 +370,7 @@ def _engine(verl: Settings) -> Ours:
     )
 
 
-def _trainer(verl: Settings, launch: Launch, needs_fsdp: bool) -> Ours:
+def _trainer(verl: Settings, launch: VerlLaunch, needs_fsdp: bool) -> Ours:
     if not launch.megatron and verl.left.get(ACTOR + "strategy") != "megatron":
         return {}
     verl.take(ACTOR + "strategy")

@@ -39,14 +39,14 @@ def convert(arguments: Sequence[str]) -> tuple[str, list[str]]:
     return text, notes
 
 
-def _job(arguments: Sequence[str]) -> launch.Launch:
+def _job(arguments: Sequence[str]) -> launch.VerlLaunch:
     if several := [word for word in arguments if re.search(r"\s\+*\w+(\.\w+)+=", word)]:
         raise UserError(f"{several[0][:60]!r} holds several settings. Give them without the quotes around them all.")
     script = Path(arguments[0]).expanduser()
     if not script.is_file():
         if stray := next((word for word in arguments if not launch.SETTING.match(word)), None):
             raise UserError(f"there is no script {stray}. Give a file, or verl's key=value settings.")
-        return launch.Launch("", list(arguments))
+        return launch.VerlLaunch("", list(arguments))
     job = launch.of_script(script, [word for word in arguments[1:] if not launch.SETTING.match(word)])
     return job._replace(settings=[*job.settings, *filter(launch.SETTING.match, arguments[1:])])
 

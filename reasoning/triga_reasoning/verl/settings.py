@@ -55,6 +55,8 @@ _AS_HERE: dict[str, Any] = {
 
 
 class Settings:
+    """A verl job's settings, with an account of those that the recipe has not taken."""
+
     def __init__(self, words: Sequence[str]) -> None:
         self.left: dict[str, Any] = {}
         """The settings that have not been taken yet."""

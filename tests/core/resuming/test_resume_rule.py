@@ -12,7 +12,7 @@ from triga import UserError, cli
 from triga.cli import commands
 from triga.config import recipes
 from triga.results import fingerprints, resume
-from triga.results.choices import Choices
+from triga.results.choices import RunChoices
 from triga.results.folder import RunFolder
 
 
@@ -223,7 +223,7 @@ def test_a_run_begun_in_format_1_keeps_its_behaviour_under_a_corrected_recipe(re
             resume.open_run(folder, []),
         ):
             assert {key: getattr(config.env, key) for key in kept} == kept and not resume.check(config, folder)
-        resume.begin(config, folder, recipe, [], Choices(config.run.steps))
+        resume.begin(config, folder, recipe, [], RunChoices(config.run.steps))
         folder.log({"step": 0})
     offered = getattr(recipes.load(recipe).env, newer[0])
     (change,) = resume.check(resume.load(recipe, [where, f"env.{newer[0]}={offered}"], Path()), folder)

@@ -149,7 +149,7 @@ def test_a_server_takes_its_key_from_the_environment(monkeypatch):
 
 def test_nodes_that_have_joined_heed_only_what_is_signed_with_the_jobs_token():
     listener = socket.create_server(("127.0.0.1", 0))
-    job = multinode.Job("127.0.0.1", listener.getsockname()[1], 0, 2)
+    job = multinode.MultiNodeJob("127.0.0.1", listener.getsockname()[1], 0, 2)
     leader, other = multinode._Store(job, listener), multinode._Store(job)
     leader.key, leader.needs_signatures = "the job's token", True
     for key, heeded in (("", None), ("another job's token", None), ("the job's token", True)):

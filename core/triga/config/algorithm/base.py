@@ -36,6 +36,8 @@ class Collecting:
 
 @dataclass
 class AlgorithmConfig:
+    """The base of the `algorithm` section."""
+
     name: str
     id: str | None = None
     """An `Algorithm` of your own, as `FILE.py:NAME`, that learns from the data which this one would get. See

@@ -13,6 +13,8 @@ REPLAY_MINIBATCH = 256
 
 @dataclass
 class OffPolicyConfig(AlgorithmConfig):
+    """The settings that all algorithms with a replay buffer share."""
+
     updates_per_decision: Positive = 1.0
     """The update-to-data ratio: how many updates are made for each new decision. Each takes
     `optim.minibatch_decisions` from the replay buffer, or 256 if that is unset."""
@@ -24,6 +26,8 @@ class OffPolicyConfig(AlgorithmConfig):
 
 @dataclass
 class DAggerConfig(OffPolicyConfig):
+    """The settings of `algorithm=dagger`."""
+
     expert_share: Fraction = 0.5
     """DAgger's β: the share of the training decisions in which the expert or the teacher acts, and not the policy. It
     keeps episodes on course, so that the later parts of a task get labels too. It does not decay."""
@@ -42,6 +46,8 @@ class DAggerConfig(OffPolicyConfig):
 
 @dataclass
 class SACConfig(OffPolicyConfig):
+    """The settings of `algorithm=sac`, `rlpd` and `dsrl`."""
+
     gamma: Fraction = 0.99
     """The discount for each environment step, also inside a chunk."""
     tau: Fraction = 0.005

@@ -14,6 +14,8 @@ Level = Annotated[str, one_of(*_FINE_TO_COARSE)]
 
 @dataclass
 class OnPolicyConfig(AlgorithmConfig):
+    """The settings of the policy gradients, of fine-tuning and of distillation, which are all presets of it."""
+
     advantage: Annotated[str, one_of("gae", "return", "group", "leave_one_out", "teacher", "imitate")] = "gae"
     """How advantages are estimated. `gae` adds a critic, `return` takes discounted returns, and `group` and
     `leave_one_out` compare a group's episodes. `teacher` takes each token's log-prob under `teacher.path`, less its

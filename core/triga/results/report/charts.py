@@ -11,6 +11,8 @@ COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a
 
 
 class Point(NamedTuple):
+    """A point of a curve, with any range around it."""
+
     x: float
     """A step, or the environment steps or tokens that had been collected by then."""
     value: float

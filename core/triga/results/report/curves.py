@@ -16,6 +16,8 @@ _MOST_CHARTS = 60
 
 
 class Metric(NamedTuple):
+    """A metric that the report draws, with its title and its scale."""
+
     key: str
     title: str
     share: bool = False

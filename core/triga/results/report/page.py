@@ -25,6 +25,8 @@ _OPENING = re.compile(r'<!doctype html>\n<html lang="en">\n(<.*\n)*?<title>.* ·
 
 
 class Section(NamedTuple):
+    """A titled group of the report's charts."""
+
     title: str
     by_step: list[str]
     by_experience: list[str]

@@ -20,6 +20,8 @@ Evaluation = dict[str, Any]
 
 @dataclass(frozen=True)
 class RunSummary:
+    """What a report knows of one run: its settings, metrics and evaluations."""
+
     name: str
     folder: RunFolder
     settings: dict[str, Any]

@@ -18,6 +18,8 @@ _GRAPH_OVERHEAD_BYTES = 5e8
 
 
 class MemoryFit(NamedTuple):
+    """The size of a micro-batch and the recomputation that fit into a trainer's memory."""
+
     microbatch_tokens: int
     recomputed_layers: int
     measured: bool = False

@@ -22,7 +22,10 @@ _Outputs = dict[str, _Row]
 
 
 class FrozenCache:
-    """Fills `device_bytes` of the device first, and then `host_bytes` of host memory. The rest is not kept."""
+    """A cache of the frozen layers' outputs for each decision.
+
+    It fills `device_bytes` of the device first, and then `host_bytes` of host memory. The rest is not kept.
+    """
 
     def __init__(self, device: torch.device, device_bytes: float, host_bytes: float) -> None:
         self._device, self._device_bytes, self._host_bytes = device, device_bytes, host_bytes

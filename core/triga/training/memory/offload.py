@@ -31,7 +31,9 @@ class _HostCopy:
 
 
 class CpuOffloader:
-    """Works beneath the tensors, on their storage, so that every view and tie survives.
+    """What moves a role's tensors to host memory while it sleeps, and back.
+
+    It works beneath the tensors, on their storage, so that every view and tie survives.
 
     The host memory is pinned, and kept for the next sleep. A CPU's tensors are offloaded like a GPU's, and are as
     unusable meanwhile.

@@ -19,7 +19,10 @@ _USABLE_MEMORY = 0.85
 
 @dataclass(frozen=True)
 class MemoryTrial:
-    """Measures what fits into the trainer's memory. Every rank runs the same passes, and gets the same choice."""
+    """The trial that measures what fits into the trainer's memory.
+
+    Every rank runs the same passes, and gets the same choice.
+    """
 
     config: TrainerConfig
     compute: Compute

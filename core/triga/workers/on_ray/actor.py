@@ -23,6 +23,8 @@ from triga_envs.output import lossy_stream
 
 @dataclass(frozen=True)
 class Setup:
+    """What a Ray worker's process needs to start: its name, cores, environment and log."""
+
     name: str
     whereabouts: str
     cores: int
@@ -61,6 +63,8 @@ class _Warnings(logging.Handler):
 
 
 class Host:
+    """The Ray actor that holds one worker's objects, and calls their methods for other processes."""
+
     def __init__(self, setup: Setup) -> None:
         os.environ.update({**_interfaces(), **setup.defaults, **os.environ, **setup.env})
         restore_surroundings(setup.cwd)
@@ -175,4 +179,4 @@ def call_and_wait(actor: Any, function: Callable[..., Any], *args: Any) -> Calla
 
 
 class Died(Fault):
-    """A worker's process is gone."""
+    """The fault of a worker whose process is gone."""

@@ -33,7 +33,7 @@ class Broadcast:
 
 @dataclass
 class Receiver:
-    """Takes new weights in an engine's worker, and loads them into the engine."""
+    """The end of weight sync that takes new weights in an engine's worker, and loads them into the engine."""
 
     engine: Engine
     compute: Compute
@@ -69,7 +69,10 @@ class Receiver:
 
 @dataclass(frozen=True)
 class Sender:
-    """Sends the weights from a trainer's worker. Every rank has one, because gathering a bucket takes them all."""
+    """The end of weight sync that sends the weights from a trainer's worker.
+
+    Every rank has one, because gathering a bucket takes them all.
+    """
 
     trainer: Trainer
     ipc_receivers: Sequence[Worker[Receiver]]

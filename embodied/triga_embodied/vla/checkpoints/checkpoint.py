@@ -26,7 +26,10 @@ _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F
 
 
 class Checkpoint:
-    """`like` has each tensor's name, shape and type, on `meta`. Indexing gives its value, with any adapter merged."""
+    """A published checkpoint, whose tensors are read one at a time.
+
+    `like` has each tensor's name, shape and type, on `meta`. Indexing gives its value, with any adapter merged.
+    """
 
     def __init__(self, path: str) -> None:
         base, *adapters = files.parts(path)

@@ -18,6 +18,8 @@ FLOW_DIMS = 32
 
 @dataclass
 class FlowConfig(SteerableConfig, VLAConfig):
+    """The settings that every flow-matching VLA has."""
+
     freeze: Freeze = "backbone"
     cameras: Cameras = 2
     normalize: Normalize = "std"

@@ -22,7 +22,7 @@ def embed_time(time: Tensor, width: int) -> Tensor:
 
 
 class NoiseHead(nn.Module):
-    """From an action token's hidden state to a standard deviation for each dimension, between two bounds."""
+    """Flow-Noise's network, from an action token's hidden state to a bounded standard deviation for each dimension."""
 
     logvar_min: Tensor
     logvar_max: Tensor

@@ -42,7 +42,9 @@ class FlowInputs(VLAInputs):
 
 
 class FlowPolicy(VLA[FlowInputs]):
-    """A prefix reads the frames and the prompt once. An action expert attends to it in every denoising step.
+    """The base of the VLAs that denoise their actions.
+
+    A prefix reads the frames and the prompt once. An action expert attends to it in every denoising step.
 
     A family gives `encode_images`, `run_prefix` and `expert`, and `action_out_proj` turns the expert's states into the
     velocity. A `Denoiser` samples and scores with that.

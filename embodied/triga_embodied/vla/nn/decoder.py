@@ -14,7 +14,7 @@ from triga_embodied.vla.sizes import DecoderSizes
 
 
 class KVCache(NamedTuple):
-    """Tokens that later ones attend to."""
+    """The keys and values of tokens that later ones attend to."""
 
     valid: Tensor | None
     """[rows, tokens]: false at padding. It is None if there is none."""
@@ -72,6 +72,8 @@ class Norm(nn.Module):
 
 
 class Layer(Block):
+    """One layer of Llama or Gemma: attention, and then a gated perceptron."""
+
     def __init__(self, size: DecoderSizes, kind: str) -> None:
         super().__init__()
         self._size, self._llama, width = size, kind == "llama", size.width
@@ -155,7 +157,9 @@ def _rotate(x: Tensor, rope_cos_sin: Tensor) -> Tensor:
 
 
 class Decoder(nn.Module):
-    """The residual stream is float32 under any precision. Without `output`, it gives only keys and values.
+    """A stack of Llama's or Gemma's layers, with their last norm.
+
+    The residual stream is float32 under any precision. Without `output`, it gives only keys and values.
 
     The states of padding mean nothing, unless `reads_padding` has them computed as openpi does.
     """

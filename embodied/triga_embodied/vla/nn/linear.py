@@ -12,7 +12,10 @@ from triga.device import full_precision, rounded
 
 
 class Linear(nn.Linear):
-    """With a shape for `inputs`, the weight is stored as that of a convolution over one patch."""
+    """A linear layer that can take a LoRA adapter in place.
+
+    With a shape for `inputs`, the weight is stored as that of a convolution over one patch.
+    """
 
     scale = 0.0
     """The factor on the adapter's output, while the adapter is on."""
@@ -72,7 +75,10 @@ class Projector(nn.Module):
 
 
 class ValueHead(nn.Module):
-    """It starts at zero everywhere, so that the first advantages come from rewards alone."""
+    """A VLA's critic, a perceptron on one of its hidden states.
+
+    It starts at zero everywhere, so that the first advantages come from rewards alone.
+    """
 
     def __init__(self, widths: Sequence[int], activation: Callable[[], nn.Module], last_bias: bool) -> None:
         super().__init__()

@@ -27,6 +27,8 @@ def _norm(size: VisionSizes) -> nn.LayerNorm:
 
 
 class TimmBlock(Block):
+    """One layer of a vision transformer, under timm's names."""
+
     def __init__(self, size: VisionSizes, scaled: bool) -> None:
         super().__init__()
         self._heads, self.norm1, self.norm2 = size.heads, _norm(size), _norm(size)
@@ -70,6 +72,8 @@ class TimmTower(nn.Module):
 
 
 class SiglipBlock(Block):
+    """One layer of SigLIP, under transformers' names."""
+
     def __init__(self, size: VisionSizes) -> None:
         super().__init__()
         self._heads, self.layer_norm1, self.layer_norm2 = size.heads, _norm(size), _norm(size)

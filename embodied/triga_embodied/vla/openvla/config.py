@@ -11,6 +11,8 @@ from triga_embodied.vla.config import VLAConfig
 
 @dataclass
 class OpenVLAConfig(VLAConfig):
+    """The settings of `policy=openvla`."""
+
     name: str = "openvla"
 
     network = "triga_embodied.vla.openvla.model:OpenVLA"
@@ -25,6 +27,8 @@ class OpenVLAConfig(VLAConfig):
 
 @dataclass
 class OFTConfig(VLAConfig):
+    """The settings of `policy=openvla_oft`."""
+
     name: str = "openvla_oft"
     horizon: OptionalCount = None
     """The number of actions that one pass predicts, of which the first `env.chunk` run. Unset, it equals

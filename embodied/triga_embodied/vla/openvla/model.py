@@ -46,6 +46,8 @@ class OpenVLAInputs(VLAInputs):
 
 
 class OpenVLA(VLA[OpenVLAInputs]):
+    """The VLA in which a Llama reads two vision towers, and spells out an action a token at a time."""
+
     inputs_type = OpenVLAInputs
     low_precision_modules = ("vision_backbone", "projector", "language_model")
     pixel_statistics: Tensor

@@ -46,7 +46,10 @@ class Regression(nn.Module):
 
 
 class OFT(OpenVLA):
-    """The L1 head defines no distribution. For RL it gives the mean of a Gaussian, whose `log_std` is learned."""
+    """OpenVLA-OFT, which gives a whole chunk in one pass.
+
+    The L1 head defines no distribution. For RL it gives the mean of a Gaussian, whose `log_std` is learned.
+    """
 
     settings: OFTConfig
 

@@ -10,6 +10,8 @@ _LLAMA_SPACE, _LLAMA_LONGEST = 29871, 512
 
 
 class LlamaPrompts:
+    """OpenVLA's prompt template, with its tokenizer."""
+
     def __init__(self, folder: Path) -> None:
         fast = folder / "tokenizer.json"
         self._file = fast if fast.exists() else folder / "tokenizer.model"

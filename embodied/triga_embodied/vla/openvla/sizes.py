@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from triga.config import Config
 from triga_embodied.vla.checkpoints import files
 from triga_embodied.vla.config import VLAConfig
-from triga_embodied.vla.footprint import ACTION_DIMS, PROMPT_TOKENS, Outline, Part
+from triga_embodied.vla.footprint import ACTION_DIMS, PROMPT_TOKENS, NetworkPart, Outline
 from triga_embodied.vla.openvla.config import OFTConfig
 from triga_embodied.vla.sizes import PATCHES, SIDE, DecoderSizes, VisionSizes
 from triga_envs import UserError
@@ -16,6 +16,8 @@ _TOWERS = ["vit_large_patch14_reg4_dinov2.lvd142m", "vit_so400m_patch14_siglip_2
 
 
 class OpenVLASizes(NamedTuple):
+    """The sizes of OpenVLA's networks, and the ids that stand for its action bins."""
+
     dino: VisionSizes
     siglip: VisionSizes
     llama: DecoderSizes
@@ -68,9 +70,9 @@ def outline(policy: VLAConfig, config: Config) -> Outline:
     has_l1_head = isinstance(policy, OFTConfig) and policy.head == "l1"
     return Outline(
         parts=[
-            Part(dino, patches, ("vision", "backbone")),
-            Part(siglip, patches, ("vision", "backbone")),
-            Part(llama, tokens, ("backbone",), linears, vocabulary * llama.width),
+            NetworkPart(dino, patches, ("vision", "backbone")),
+            NetworkPart(siglip, patches, ("vision", "backbone")),
+            NetworkPart(llama, tokens, ("backbone",), linears, vocabulary * llama.width),
         ],
         decoder=llama,
         tokens=tokens,

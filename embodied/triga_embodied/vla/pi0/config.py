@@ -12,6 +12,8 @@ ValueFrom = Annotated[str, one_of("expert", "prefix", "padded_prefix")]
 
 @dataclass
 class Pi0Config(FlowConfig):
+    """The settings of `policy=pi0`."""
+
     name: str = "pi0"
     resize: Resize = "pad"
     value_from: ValueFrom = "expert"
@@ -27,6 +29,8 @@ class Pi0Config(FlowConfig):
 
 @dataclass
 class Pi05Config(Pi0Config):
+    """The settings of `policy=pi05`."""
+
     name: str = "pi05"
     normalize: Normalize = "quantiles"
     value_from: ValueFrom = "prefix"

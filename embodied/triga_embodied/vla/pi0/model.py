@@ -34,7 +34,10 @@ _EMBEDDINGS = "paligemma_with_expert.paligemma.model.language_model.embed_tokens
 
 
 class Pi0(FlowPolicy):
-    """π0 reads the state and the time as tokens. π0.5 has the time in its norms, and any state in its prompt."""
+    """The flow policy of π0 and π0.5.
+
+    π0 reads the state and the time as tokens. π0.5 has the time in its norms, and any state in its prompt.
+    """
 
     low_precision_modules = ("paligemma_with_expert",)
     settings: Pi0Config

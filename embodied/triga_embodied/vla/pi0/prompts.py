@@ -21,6 +21,8 @@ _GATED = "google/paligemma-3b-pt-224"
 
 
 class GemmaPrompts:
+    """The prompt templates of π0 and π0.5, with PaliGemma's tokenizer."""
+
     def __init__(self, settings: Pi0Config, folder: Path, vocabulary: int, lerobot: LeRobotFiles | None) -> None:
         given, key = settings.tokenizer, "policy.tokenizer"
         if lerobot and not given and not (folder / TOKENIZER_FILE).exists() and lerobot.tokenizer_name != _GATED:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from triga.config import Config
 from triga_embodied.vla.checkpoints import files
-from triga_embodied.vla.footprint import PROMPT_TOKENS, Outline, Part
+from triga_embodied.vla.footprint import PROMPT_TOKENS, NetworkPart, Outline
 from triga_embodied.vla.pi0.config import Pi0Config, Pi05Config
 from triga_embodied.vla.sizes import PATCHES, DecoderSizes, VisionSizes
 from triga_envs import UserError
 
 
 class Pi0Sizes(NamedTuple):
+    """The sizes of π0's vision tower, prefix and action expert."""
+
     siglip: VisionSizes
     prefix: DecoderSizes
     expert: DecoderSizes
@@ -65,9 +67,11 @@ def outline(policy: Pi0Config, config: Config) -> Outline:
     adaptive_norms = 2 * expert.depth + 1 if isinstance(policy, Pi05Config) else 0
     return Outline(
         parts=[
-            Part(siglip, patches, ("vision", "backbone")),
-            Part(prefix, prefix_tokens, ("backbone",), [(siglip.width, prefix.width)], vocabulary * prefix.width),
-            Part(expert, action_tokens, (), [(expert.width, 3 * expert.width)] * (1 + adaptive_norms)),
+            NetworkPart(siglip, patches, ("vision", "backbone")),
+            NetworkPart(
+                prefix, prefix_tokens, ("backbone",), [(siglip.width, prefix.width)], vocabulary * prefix.width
+            ),
+            NetworkPart(expert, action_tokens, (), [(expert.width, 3 * expert.width)] * (1 + adaptive_norms)),
         ],
         decoder=prefix,
         tokens=prefix_tokens + action_tokens,

@@ -27,7 +27,7 @@ _OPENS = {"libero": -1, "bridge": 1}
 
 
 class Robot(nn.Module):
-    """Converts between an environment's observations and commands, and a network's inputs and outputs.
+    """The adapter that converts between an environment's observations and commands, and a network's inputs and outputs.
 
     Its `action_dims` and `state_dims` count the network's dimensions.
     """

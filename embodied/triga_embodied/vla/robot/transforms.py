@@ -16,6 +16,8 @@ _FIELDS = {"quantiles": ("q01", "q99"), "extremes": ("min", "max"), "std": ("mea
 
 
 class Transform(nn.Module):
+    """One invertible step from a network's numbers towards a robot's commands."""
+
     def forward(self, actions: Tensor, state: Tensor) -> Tensor:
         """Convert actions from the network's side towards the robot's."""
         raise NotImplementedError
@@ -25,7 +27,10 @@ class Transform(nn.Module):
 
 
 class Scale(Transform):
-    """Maps [-1, 1], or standard deviations, to the robot's units. Statistics beyond its dimensions are padding."""
+    """The step that maps [-1, 1], or standard deviations, to the robot's units.
+
+    Statistics beyond its dimensions are padding.
+    """
 
     centre: Tensor
     radius: Tensor
@@ -63,7 +68,7 @@ class Scale(Transform):
 
 
 class Delta(Transform):
-    """The first dimensions are predicted relative to the state at the start of the chunk."""
+    """The step for actions whose first dimensions are predicted relative to the state at the start of the chunk."""
 
     def __init__(self, dimensions: int) -> None:
         super().__init__()
@@ -77,7 +82,7 @@ class Delta(Transform):
 
 
 class Select(Transform):
-    """The robot takes only some of the network's dimensions. In targets the others are zero."""
+    """The step for a robot that takes only some of the network's dimensions. In targets the others are zero."""
 
     def __init__(self, kept: Sequence[int], dimensions: int) -> None:
         super().__init__()
@@ -93,7 +98,7 @@ class Select(Transform):
 
 
 class Bounds(Transform):
-    """Undoes the scaling that an environment with bounded actions is about to apply."""
+    """The step that undoes the scaling that an environment with bounded actions is about to apply."""
 
     centre: Tensor
     radius: Tensor
@@ -112,7 +117,7 @@ class Bounds(Transform):
 
 
 class Gripper(Transform):
-    """Maps the last dimension, 0 for closed and 1 for open, to a command that is `opens` or its negative."""
+    """The step from the last dimension, 0 for closed and 1 for open, to a command that is `opens` or its negative."""
 
     def __init__(self, opens: int) -> None:
         super().__init__()

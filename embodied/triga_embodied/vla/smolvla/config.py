@@ -12,6 +12,8 @@ from triga_embodied.vla.flow.config import FlowConfig
 
 @dataclass
 class SmolVLAConfig(FlowConfig):
+    """The settings of `policy=smolvla`."""
+
     name: str = "smolvla"
     resize: Resize = "lerobot"
     vlm_layers: Count = 16

@@ -11,7 +11,10 @@ from triga_embodied.vla.smolvla.sizes import SmolVLASizes
 
 
 class CrossAttentionLayer(Layer):
-    """It attends to the prefix alone, whose keys and values first go through projections of its own."""
+    """A layer of SmolVLA's action expert that reads the prefix.
+
+    It attends to the prefix alone, whose keys and values first go through projections of its own.
+    """
 
     def __init__(self, size: DecoderSizes) -> None:
         super().__init__(size, "llama")
@@ -31,7 +34,9 @@ class CrossAttentionLayer(Layer):
 
 
 class ActionExpert(nn.Module):
-    """In its self-attention layers, an action attends to the prefix and to the actions up to itself.
+    """SmolVLA's action expert, a narrow Llama.
+
+    In its self-attention layers, an action attends to the prefix and to the actions up to itself.
 
     After a prefix of 140 tokens, the actions are at positions 140, 141 and so on in those layers. In the
     cross-attention layers they are at 0, 1 and so on.

@@ -37,7 +37,10 @@ _ADDED_TO_SMOLVLM = (
 
 
 class SmolVLA(FlowPolicy):
-    """No action attends to a later one, so only the `env.chunk` actions that will run are ever computed."""
+    """The flow policy whose prefix is the first layers of a SmolVLM2.
+
+    No action attends to a later one, so only the `env.chunk` actions that will run are ever computed.
+    """
 
     low_precision_modules = _TRANSFORMERS
     settings: SmolVLAConfig

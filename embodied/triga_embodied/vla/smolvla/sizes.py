@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from triga.config import Config
 from triga_embodied.vla.checkpoints import files
-from triga_embodied.vla.footprint import PROMPT_TOKENS, Outline, Part
+from triga_embodied.vla.footprint import PROMPT_TOKENS, NetworkPart, Outline
 from triga_embodied.vla.sizes import DecoderSizes, VisionSizes
 from triga_embodied.vla.smolvla.config import SmolVLAConfig
 from triga_envs import UserError
@@ -31,6 +31,8 @@ _SMOLVLM2_500M = {
 
 
 class SmolVLASizes(NamedTuple):
+    """The sizes of SmolVLA's networks and of its frames."""
+
     siglip: VisionSizes
     language: DecoderSizes
     expert: DecoderSizes
@@ -141,9 +143,9 @@ def outline(policy: SmolVLAConfig, config: Config) -> Outline:
     connector = (size.siglip.width * size.shuffle_factor**2, language.width)
     return Outline(
         parts=[
-            Part(size.siglip, cameras * size.patches, ("vision", "backbone")),
-            Part(language, prefix_tokens, ("backbone",), [connector], size.vocabulary * language.width),
-            Part(size.expert, action_tokens, (), [(size.expert.width, 3 * size.expert.width)]),
+            NetworkPart(size.siglip, cameras * size.patches, ("vision", "backbone")),
+            NetworkPart(language, prefix_tokens, ("backbone",), [connector], size.vocabulary * language.width),
+            NetworkPart(size.expert, action_tokens, (), [(size.expert.width, 3 * size.expert.width)]),
         ],
         decoder=language,
         tokens=prefix_tokens + action_tokens,

@@ -15,7 +15,10 @@ from triga_embodied.vla.smolvla.sizes import SmolVLASizes
 
 
 class SmolVLM(nn.Module):
-    """The frames' and the prompt's tokens all attend to each other. None of them attends to the state's token."""
+    """SmolVLA's prefix: a vision tower, and the first layers of SmolVLM2's language model.
+
+    The frames' and the prompt's tokens all attend to each other. None of them attends to the state's token.
+    """
 
     def __init__(self, size: SmolVLASizes) -> None:
         super().__init__()

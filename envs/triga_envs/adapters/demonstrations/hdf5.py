@@ -23,6 +23,8 @@ _MOBILE_STATE = ("base_pos", "base_quat", "base_to_eef_pos", "base_to_eef_quat",
 
 
 class Hdf5(Recording):
+    """Demonstrations in an HDF5 file of robomimic's layout."""
+
     def __init__(self, files: Sequence[Path], columns: Columns, pixels: bool | None) -> None:
         self._action = columns.get("action", ["actions"])
         self._episodes: list[tuple[Path, str, str | None]] = []

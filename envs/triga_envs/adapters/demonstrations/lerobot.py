@@ -41,6 +41,8 @@ class _Episode(NamedTuple):
 
 
 class LeRobot(Recording):
+    """Demonstrations in a LeRobot data set."""
+
     def __init__(self, folder: Path, columns: Columns, pixels: bool | None, scene_state: bool) -> None:
         self._folder = folder
         with reading(folder / "meta/info.json"):

@@ -31,7 +31,10 @@ _TASK_AS_INDEX = {
 
 
 class LeRobotWriter:
-    """Frames are stored upright, and actions as the commands that the robot took. `finish` completes the data set."""
+    """The writer of a LeRobot data set, an episode at a time.
+
+    Frames are stored upright, and actions as the commands that the robot took. `finish` completes the data set.
+    """
 
     def __init__(self, folder: Path, spec: Spec) -> None:
         self._folder, self._spec = folder, spec

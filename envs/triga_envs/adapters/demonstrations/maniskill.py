@@ -15,7 +15,9 @@ from triga_envs.errors import UserError
 
 
 class ManiSkillTrajectories(Recording):
-    """Gives what `env=maniskill` observes. A file without the wanted observations is passed over if another has them.
+    """Demonstrations in ManiSkill's own files.
+
+    It gives what `env=maniskill` observes. A file without the wanted observations is passed over if another has them.
 
     That is because ManiSkill writes a replayed file beside the downloaded one, which has none.
     """

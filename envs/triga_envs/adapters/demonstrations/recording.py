@@ -20,6 +20,8 @@ _MOST_EPISODES, _MOST_SAMPLES = 2_000, 100_000
 
 
 class Recording(ABC):
+    """The base of the readers of demonstrations, each for one format."""
+
     lengths: Sequence[int]
     """The number of steps in each episode."""
     upside_down = False

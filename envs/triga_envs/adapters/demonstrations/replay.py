@@ -15,7 +15,9 @@ _HELD_OUT_FRAMES = 256
 
 
 class Replay(Simulator):
-    """An episode is one decision: a frame that the seed draws evenly from all there are, and the actions after it.
+    """The simulator that replays a recording.
+
+    An episode is one decision: a frame that the seed draws evenly from all there are, and the actions after it.
 
     The share `held_out` of the demonstrations is kept from training, and is what an evaluation's seeds draw from.
     """

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from triga_envs.adapters.libero.scene import Scene, State
-from triga_envs.adapters.libero.tasks import Task
+from triga_envs.adapters.libero.tasks import LiberoTask
 from triga_envs.render.opengl import mujoco
 
 _SUITES = ("libero_object", "libero_spatial")
@@ -50,7 +50,7 @@ class _Box(NamedTuple):
 _jobs: weakref.WeakKeyDictionary[Scene, _Job | None] = weakref.WeakKeyDictionary()
 
 
-def solves(task: Task, own_scene: Scene | None) -> bool:
+def solves(task: LiberoTask, own_scene: Scene | None) -> bool:
     """Return whether the expert is known to solve a benchmark's task, or can attempt one of the user's own."""
     if own_scene:
         return _job(own_scene) is not None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from triga_envs.adapters.libero import models
-from triga_envs.adapters.libero.tasks import Task
+from triga_envs.adapters.libero.tasks import LiberoTask
 from triga_envs.errors import UserError, first_line, suggest
 from triga_envs.render import opengl
 from triga_envs.render.opengl import mujoco
@@ -69,7 +69,7 @@ def _with_split_model(problem: type) -> type:
     return type(problem.__name__, (problem,), members)
 
 
-def build(task: Task) -> Any:
+def build(task: LiberoTask) -> Any:
     """Build a task's environment as LIBERO's `OffScreenRenderEnv` does, but with no sensors, and compiled only once.
 
     It places the objects and judges success. It is never stepped.
@@ -85,7 +85,7 @@ def build(task: Task) -> Any:
         raise UserError(f"env.id: LIBERO cannot build {task.file}: {cause}") from None
 
 
-def _build(task: Task) -> Any:
+def _build(task: LiberoTask) -> Any:
     with task.as_plain_file() as file, redirect_stdout(io.StringIO()):
         name = bddl_utils.get_problem_info(file)["problem_name"]
         if name not in TASK_MAPPING:
@@ -113,7 +113,7 @@ def _build(task: Task) -> Any:
     raise UserError(f"env.id: the objects of {task.name} do not fit in their regions.")
 
 
-def _check_goal(task: Task, env: Any) -> None:
+def _check_goal(task: LiberoTask, env: Any) -> None:
     """LIBERO takes a goal with no conditions as reached."""
     goal = env.parsed_problem["goal_state"]
     if not goal:
@@ -125,7 +125,7 @@ def _check_goal(task: Task, env: Any) -> None:
     env._check_success()  # which raises for a name that it does not know
 
 
-def _check_places(task: Task, env: Any) -> None:
+def _check_places(task: LiberoTask, env: Any) -> None:
     """LIBERO leaves an object at the origin if it has no place, or one whose name is unknown."""
     known = [*env.parsed_problem["regions"], *env.objects_dict]
     places = {words[1]: words[2] for words in env.parsed_problem["initial_state"] if words[0] in ("on", "in")}

@@ -8,7 +8,7 @@ import numpy as np
 
 from triga_envs.adapters.libero import control, library
 from triga_envs.adapters.libero.painter import Painter
-from triga_envs.adapters.libero.tasks import Task
+from triga_envs.adapters.libero.tasks import LiberoTask
 from triga_envs.errors import UserError
 from triga_envs.render import opengl
 from triga_envs.render.opengl import mujoco
@@ -60,9 +60,12 @@ class State:
 
 
 class Scene:
-    """`model` and `data` hold whichever `State` was last stepped or posed."""
+    """A LIBERO task's MuJoCo scene, which all the slots of a process share.
 
-    def __init__(self, task: Task, side: int, coarse: bool) -> None:
+    `model` and `data` hold whichever `State` was last stepped or posed.
+    """
+
+    def __init__(self, task: LiberoTask, side: int, coarse: bool) -> None:
         self.task, self._side, self._coarse = task, side, coarse
         self.env = env = library.build(task)
         self.model, self.data = env.sim.model._model, env.sim.data._data

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from triga_envs.adapters.libero import expert, pro, scene
-from triga_envs.adapters.libero.tasks import Task, benchmark_differences, subsets
+from triga_envs.adapters.libero.tasks import LiberoTask, benchmark_differences, subsets
 from triga_envs.errors import UserError
 from triga_envs.protocol import End
 from triga_envs.render import opengl
@@ -17,7 +17,9 @@ _CAMERAS = {"image": "agentview", "wrist_image": "robot0_eye_in_hand"}
 
 
 class Libero(Simulator):
-    """Observes `image` and `wrist_image`, upside down as LIBERO gives them; the `instruction`; and a `state` of the
+    """The simulator of LIBERO's tasks.
+
+    It observes `image` and `wrist_image`, upside down as LIBERO gives them; the `instruction`; and a `state` of the
     gripper's position, rotation vector and fingers. Success ends an episode, and pays 1 once.
 
     Seeds below `trials` are the benchmark's episodes, as in a script that calls `env.seed(script_seed)` once for each
@@ -39,7 +41,7 @@ class Libero(Simulator):
 
     def __init__(
         self,
-        tasks: Sequence[Task],
+        tasks: Sequence[LiberoTask],
         *,
         image_size: int = 256,
         wrist_camera: bool = True,
@@ -110,7 +112,7 @@ class Libero(Simulator):
         label = expert.action(self.scene, self.state).astype(np.float32)
         return label, label + rng.normal(0, self._expert_noise, label.shape).astype(np.float32)
 
-    def _scene_of(self, task: Task) -> scene.Scene:
+    def _scene_of(self, task: LiberoTask) -> scene.Scene:
         return scene.shared(task, self._side, self._is_coarse)
 
     def _start(self, seed: int) -> scene.State:

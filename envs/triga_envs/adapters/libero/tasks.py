@@ -25,7 +25,7 @@ TIME_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, 
 _ASSETS = ("articulated_objects", "scenes", "stable_hope_objects", "stable_scanned_objects", "turbosquid_objects")
 
 
-class Task(NamedTuple):
+class LiberoTask(NamedTuple):
     """One BDDL file: a scene, the regions in which its objects start, and a goal."""
 
     suite: str
@@ -116,7 +116,7 @@ def is_file_name(part: str) -> bool:
     return part.lower().endswith(".bddl")
 
 
-def select(selection: str) -> list[Task]:
+def select(selection: str) -> list[LiberoTask]:
     """Return the tasks that a selection names: suites, their tasks by number or name, or BDDL files, joined with +, as
     in `libero_goal`, `spatial+10/3`, `libero_130`, `spatial_pro` or `object+mine.bddl`.
     """
@@ -124,7 +124,7 @@ def select(selection: str) -> list[Task]:
     if any(suite in pro.SUITES for suites, _ in named.values() for suite in suites):
         pro.activate()
     stems = runpy.run_path(str(root() / "benchmark/libero_suite_task_map.py"))["libero_task_map"]
-    chosen: list[Task] = []
+    chosen: list[LiberoTask] = []
     for part in parts(selection):
         if is_file_name(part):
             chosen.append(_own_task(part))
@@ -132,7 +132,7 @@ def select(selection: str) -> list[Task]:
         suites, one = named[part]
         for suite in suites:
             in_suite = stems[suite] if one is None else [_stem(suite, stems[suite], one)]
-            chosen += [Task(suite, stem) for stem in in_suite]
+            chosen += [LiberoTask(suite, stem) for stem in in_suite]
     chosen = list(dict.fromkeys(chosen))
     if repeated := [name for name, count in Counter(task.name for task in chosen).items() if count > 1]:
         raise UserError(
@@ -141,15 +141,15 @@ def select(selection: str) -> list[Task]:
     return chosen
 
 
-def _own_task(typed: str) -> Task:
+def _own_task(typed: str) -> LiberoTask:
     file = Path(typed).expanduser()
     if not file.is_file():
         raise UserError(f"env.id: there is no file {typed}.")
     _instruction_in(file)
-    return Task("", file.stem, file.resolve())
+    return LiberoTask("", file.stem, file.resolve())
 
 
-def subsets(tasks: Sequence[Task]) -> list[tuple[str, ...]]:
+def subsets(tasks: Sequence[LiberoTask]) -> list[tuple[str, ...]]:
     """Return the `Simulator.subsets` that report each kind of perturbation apart, if any task is perturbed."""
     return [(task.perturbation or "unperturbed",) for task in tasks] if any(t.perturbation for t in tasks) else []
 

@@ -16,7 +16,7 @@ from triga_envs.simulator import Simulator
 
 
 def make(task: str, **options: Any) -> Simulator:
-    """Build one slot with CPU physics, for a registered task or several joined with +. See `Task` for the options."""
+    """Build one slot with CPU physics, for a registered task or several joined with +, and `ManiSkillTask`'s options."""
     _prepare()
     from triga_envs.adapters.maniskill.multitask import MultiTask
     from triga_envs.adapters.maniskill.simulator import ManiSkill
@@ -35,9 +35,9 @@ async def start_batched(
         enable_gpu_physics()
         from triga_envs.adapters.maniskill.batched import Batched
         from triga_envs.adapters.maniskill.multitask import BatchedMultiTask
-        from triga_envs.adapters.maniskill.task import Task
+        from triga_envs.adapters.maniskill.task import ManiSkillTask
 
-        built = [Task(name, slots=slots, backend="physx_cuda", **options) for name in _names(task)]
+        built = [ManiSkillTask(name, slots=slots, backend="physx_cuda", **options) for name in _names(task)]
         batched = partial(Batched, grouped=grouped, partial_resets=partial_resets)
         return BatchedMultiTask(built, rules, batched) if len(built) > 1 else batched(built[0], rules)
 

@@ -19,7 +19,10 @@ log = logging.getLogger("triga.envs")
 
 
 class Batched:
-    """The `Env` calls, blocking, over a `Task`. A slot whose episode is over goes on simulating, under a mask."""
+    """All the slots of one ManiSkill task, with GPU physics.
+
+    A slot whose episode is over goes on simulating, under a mask.
+    """
 
     @torch.no_grad()
     def __init__(self, task: Any, rules: Rules, *, grouped: bool = False, partial_resets: bool = True) -> None:

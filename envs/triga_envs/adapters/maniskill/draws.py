@@ -17,7 +17,9 @@ _MASK = 2**32 - 1
 
 
 class RowDraws(TorchFunctionMode):
-    """Inside it, a draw of torch's with a row for each seed takes each row from that seed alone.
+    """A context in which each episode's start depends only on its own seed.
+
+    Inside it, a draw of torch's with a row for each seed takes each row from that seed alone.
 
     A draw is told apart by the place that makes it, and not by a count of all draws, so a loop that goes on for the
     sake of one row does not shift what the others draw afterwards. A place is the chain of calls that led to the draw,

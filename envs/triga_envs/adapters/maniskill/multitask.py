@@ -57,7 +57,7 @@ class _SharedState:
 
 
 class MultiTask(Simulator):
-    """One slot with CPU physics."""
+    """A simulator of several ManiSkill tasks, for one slot with CPU physics."""
 
     replay_safe = True
 

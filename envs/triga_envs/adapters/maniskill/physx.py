@@ -21,7 +21,7 @@ _SILENCE_S = 30
 
 
 class NoPhysX(UserError):
-    """PhysX's GPU library cannot be fetched or loaded."""
+    """The error for a GPU library of PhysX's that cannot be fetched or loaded."""
 
 
 def fetch(sapien_home: Path, version: str) -> None:

@@ -25,7 +25,9 @@ BASE = sapien.Pose([-0.615, 0, 0])
 
 @register_env("ReachNamedCube-v1", max_episode_steps=STEPS)
 class ReachNamedCube(BaseEnv):
-    """A Panda succeeds if, after 12 steps, its gripper is within 4 cm of the top of the named cube.
+    """The quickstart's task, in which an arm must reach the cube that its instruction names.
+
+    A Panda succeeds if, after 12 steps, its gripper is within 4 cm of the top of the named cube.
 
     With pixels it observes one 64 px camera, the instruction and its own gripper's position, and no cube's.
     `wrong_instruction` is a control: the instruction names another cube than the one that counts.

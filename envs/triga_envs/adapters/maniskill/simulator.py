@@ -7,20 +7,23 @@ import sapien
 import torch
 
 from triga_envs.adapters.maniskill import shortcuts
-from triga_envs.adapters.maniskill.task import Task
+from triga_envs.adapters.maniskill.task import ManiSkillTask
 from triga_envs.protocol import End
 from triga_envs.simulator import Outcome, Simulator
 
 
 class ManiSkill(Simulator):
-    """Observes what `Task` does, and with pixels the task's `instruction` if it has one."""
+    """The simulator of one ManiSkill task, with CPU physics.
+
+    It observes what `ManiSkillTask` does, and with pixels the task's `instruction` if it has one.
+    """
 
     replay_safe = True
 
     @torch.inference_mode()
     def __init__(self, name: str, *, pixels: bool = False, **options: Any) -> None:
         shortcuts.install()
-        task = self._task = Task(name, pixels=pixels, **options)
+        task = self._task = ManiSkillTask(name, pixels=pixels, **options)
         self._env, self._pixels = task.env, pixels
         self.tasks, self.action_shape, self.about = [name], task.action_shape, task.about
         self.state_names, self.action_names = task.state_names, task.action_names

@@ -85,8 +85,11 @@ _frame_renderers: weakref.WeakValueDictionary[tuple, opengl.FrameRenderer] = wea
 
 
 class MetaWorld(Simulator):
-    """Observes MetaWorld's `state`, and if there are several tasks, which of all 50 this is. With `pixels`: an upright
-    `image`, the `instruction`, and a `state` of the gripper alone."""
+    """The simulator of MetaWorld's tasks.
+
+    It observes MetaWorld's `state`, and if there are several tasks, which of all 50 this is. With `pixels`: an upright
+    `image`, the `instruction`, and a `state` of the gripper alone.
+    """
 
     replay_safe = True
     action_shape = (4,)

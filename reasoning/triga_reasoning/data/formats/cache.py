@@ -50,6 +50,8 @@ def estimate_rows(file: Path) -> int:
 
 
 class MappedRows:
+    """A data file's rows, mapped into memory from their cached copy."""
+
     def __init__(self, file: Path, options: ReadOptions) -> None:
         self._file = file
         self._is_text = file.suffix.lower() not in (".parquet", ".arrow")
