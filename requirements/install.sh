@@ -22,7 +22,7 @@ usage() { sed -n '2,17s/^# \{0,1\}//p' "$script"; }
 wrong() { echo "error: $*"$'\n\n'"$(usage)" >&2; exit 2; }
 one_of() { [[ $2 =~ ^($3)$ ]] || wrong "$1 takes ${3//|/, }, and not '$2'."; echo "$2"; }
 
-target="" model="" env="" engine="" venv="" mirror="" dry_run="" doctor=1 extras=(verl)
+target="" model="" env="" engine="" venv="" mirror="" dry_run="" doctor=1 extras=()
 while (($#)); do
   [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
   case $1 in
@@ -73,7 +73,8 @@ elif [[ $device == cuda ]]; then
 elif [[ $engine != hf ]]; then
   echo "With no GPU, ${engine:-vllm} and Megatron are left out, and runs use engine=hf. --device cuda installs them." >&2
 fi
-make_venv "$venv" --editable ".${extras[*]+[$(IFS=,; echo "${extras[*]}")]}"
+extras+=(verl)
+make_venv "$venv" --editable ".[$(IFS=,; echo "${extras[*]}")]"
 run mkdir -p .venvs
 for name in "${names[@]}"; do run ln -sfn "$venv" ".venvs/$name"; done
 

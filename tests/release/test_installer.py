@@ -37,9 +37,9 @@ def test_a_wrong_flag_lists_the_right_ones(arguments, message):
     [
         (
             "embodied --env maniskill_libero",
-            [".[embodied]", "--fetch maniskill", "--fetch libero", "doctor maniskill libero"],
+            [".[embodied,verl]", "--fetch maniskill", "--fetch libero", "doctor maniskill libero"],
         ),
-        ("agentic --device cuda --engine sglang", [".[agentic-sglang,megatron]", ".venvs/sglang"]),
+        ("agentic --device cuda --engine sglang", [".[agentic-sglang,megatron,verl]", ".venvs/sglang"]),
         ("reason --device cpu --use-mirror", ["--editable . ", "HF_ENDPOINT=https://hf-mirror.com"]),
         ("docs", ["mkdocs build"]),
     ],

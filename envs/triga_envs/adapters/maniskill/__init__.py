@@ -16,7 +16,7 @@ from triga_envs.simulator import Simulator
 
 
 def make(task: str, **options: Any) -> Simulator:
-    """Build one slot with CPU physics, for a registered task or several joined with +, and `ManiSkillTask`'s options."""
+    """Build one slot with CPU physics, for a task or several joined with +. See `ManiSkillTask` for the options."""
     _prepare()
     from triga_envs.adapters.maniskill.multitask import MultiTask
     from triga_envs.adapters.maniskill.simulator import ManiSkill
