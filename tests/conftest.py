@@ -1,12 +1,15 @@
+import gc
 import os
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
 from common import ROOT, VARYING_REWARD, write_model, write_rows
+from triga.runner import supervisor
 from triga.training import self_check
 from vlas import tiny
 
@@ -70,14 +73,30 @@ def robot(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def vla(tmp_path_factory, test_data):
-    """Gives a recipe file: a family's tiny checkpoint on the toy task that has a camera."""
-    folder = tmp_path_factory.mktemp("vla")
+def random_vlas(tmp_path_factory):
+    """A folder with a tiny random checkpoint of each published VLA, laid out as `test_data` is."""
+    import random_vlas
 
+    return random_vlas.write(tmp_path_factory.mktemp("random_vlas"))
+
+
+@pytest.fixture(scope="session")
+def vla(tmp_path_factory, random_vlas):
+    """Gives a recipe file: a family's tiny random checkpoint on the toy task that has a camera."""
+    return vla_recipes(tmp_path_factory.mktemp("vla"), random_vlas)
+
+
+@pytest.fixture(scope="session")
+def reference_vla(tmp_path_factory, test_data):
+    """As `vla`, with the checkpoints that the authors' own code has made, for tests whose numbers depend on those."""
+    return vla_recipes(tmp_path_factory.mktemp("reference_vla"), test_data)
+
+
+def vla_recipes(folder, checkpoints):
     @cache
     def recipe(family):
         own = "".join(
-            f"{setting.removeprefix('policy.').replace('=', ': ', 1)}, " for setting in tiny(test_data, family)
+            f"{setting.removeprefix('policy.').replace('=', ': ', 1)}, " for setting in tiny(checkpoints, family)
         )
         own += "gripper: libero" if "openvla" in family else "denoise_steps: 3"
         own += ", horizon: 4" if family.startswith("pi") else ""
@@ -98,6 +117,17 @@ def vla(tmp_path_factory, test_data):
 def no_earlier_verdicts(monkeypatch, tmp_path_factory):
     """A test neither reads the self-check's verdicts on this machine, nor leaves its own there."""
     monkeypatch.setattr(self_check, "cache_folder", cache(partial(tmp_path_factory.mktemp, "verdicts")))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def heap_frozen_for_each_file():
+    """Every run would otherwise walk all that torch has imported, which takes longer than most tiny runs do."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(supervisor, "gc", SimpleNamespace(collect=gc.collect, freeze=lambda: None, unfreeze=lambda: None))
+        yield
 
 
 @pytest.fixture

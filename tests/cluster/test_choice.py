@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import train
-from test_runtime import spy
+from spies import spy
 from triga import UserError
 from triga.cli import commands
 from triga.cluster import choice

@@ -1,4 +1,4 @@
-"""Clusters, at length: bash tests/run.sh cluster"""
+"""Clusters, at length: bash tests/run.sh long"""
 
 import json
 import os
@@ -20,7 +20,7 @@ from triga.cluster import ray_node
 from triga.config import PLACEMENTS
 from triga_envs.machine import cache_folder
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Every role, killed and stopped in mid-run: bash tests/run.sh cluster"""
+"""Every role, killed and stopped in mid-run: bash tests/run.sh long"""
 
 import json
 import os
@@ -12,7 +12,7 @@ from forked import FAULTY
 from jobs import Job, close, run
 from triga.training import store
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.long
 
 SETTINGS = [
     "run.save_every=4",

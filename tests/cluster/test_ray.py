@@ -5,34 +5,15 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 
 import psutil
 import pytest
 
 from common import metrics, trace, train
-from jobs import Job, close, pytorch_job, ray_cluster, run
+from jobs import EAVESDROPPED, Job, close, pytorch_job, ray_cluster, run
 
 # In a network namespace of its own, where a proxy and the kernel's counters note any attempt to reach out.
-EAVESDROPPED = textwrap.dedent("""
-    import fcntl, os, psutil, select, socket, struct, subprocess, sys
-    lo = socket.socket()
-    fcntl.ioctl(lo, 0x8914, struct.pack("16sH22x", b"lo", 1))
-    proxy = socket.create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-    env = {k: v for k, v in os.environ.items() if not k.lower().startswith(("ray_", "gloo_", "no_proxy"))}
-    env |= dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"], url)
-    job, listening = subprocess.Popen([sys.executable, *sys.argv[1:]], env=env), set()
-    while job.poll() is None:
-        if select.select([proxy], [], [], 0.3)[0]:
-            sys.exit(f"the proxy heard {proxy.accept()[0].recv(200)}")
-        listening |= {c.laddr.ip for c in psutil.net_connections("tcp") if c.status == "LISTEN"}
-    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
-    counters = [line.split() for line in open("/proc/net/snmp") if line.startswith("Ip:")]
-    assert dict(zip(*counters))["OutNoRoutes"] == "0", "something tried to leave the machine"
-    sys.exit(job.returncode)
-""")
 
 
 @pytest.mark.slow
@@ -52,7 +33,7 @@ def test_a_run_on_its_own_ray_calls_nobody_and_resumes_on_any_ranks(robot, tmp_p
     }
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_workers_that_sleep_in_turn_give_the_one_process_run(text, tmp_path):
     settings = [text, "algorithm.kl_coef=0.1", "warmup.episodes=3", "data.max_prompt_tokens=15", "optim.eps=1e-4"]
     expected = train(tmp_path / "one", *settings)
@@ -65,7 +46,7 @@ def test_workers_that_sleep_in_turn_give_the_one_process_run(text, tmp_path):
         assert sum(span["name"] == "sleep" for span in spans[worker]) >= 2
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_dead_and_stopped_workers_are_replaced_and_ctrl_c_leaves_nothing(robot, tmp_path):
     """One fault of each kind. test_faults.py has them all."""
     settings = ["placement=disaggregated", "run.steps=100000", "run.save_every=3", "run.silence_s=4", "run.max_lag=1"]
@@ -86,7 +67,7 @@ def test_dead_and_stopped_workers_are_replaced_and_ctrl_c_leaves_nothing(robot, 
     assert {line["lag"] for line in lines} == {0, 1}
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_two_nodes_of_a_job_finish_together_though_one_is_late(robot, tmp_path):
     first, second = pytorch_job(2)
     with Job(tmp_path / "job", robot, "optim.eps=1e-4", env=first) as leader:
@@ -102,7 +83,7 @@ def test_two_nodes_of_a_job_finish_together_though_one_is_late(robot, tmp_path):
         leader.ends(0)
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_a_node_that_never_joins_is_named_on_the_others(robot, tmp_path):
     first, second, _ = pytorch_job(3)
     with Job(tmp_path, robot, env=second) as follower:
@@ -112,7 +93,7 @@ def test_a_node_that_never_joins_is_named_on_the_others(robot, tmp_path):
     assert "node 0 at 127.0.0.1" in run(tmp_path, robot, "cluster.wait_s=0.1", env=second, status=1)
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("victim", "harm", "status", "message"),
     [
@@ -159,7 +140,7 @@ def test_roles_that_share_declared_gpus_on_an_existing_cluster(robot, declared, 
     assert "sleep" in {span["name"] for span in trace(tmp_path / "ray")["trainer 0"]}
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_auto_runs_a_trial_that_leaves_no_mark_and_resumes_without_one(robot, declared, tmp_path):
     settings = [robot, "optim.eps=1e-4", "placement=auto", "cluster.nodes=1", "cluster.gpus_per_node=2"]
     said = run(tmp_path / "ray", *settings, env=declared)

@@ -3,19 +3,14 @@ from functools import partial
 
 import torch
 
+from collectors import assert_same, collector, with_seeds
 from toy import Count, Walk
-from triga import seeds
 from triga.algorithms import objective
 from triga.bad_values import Flaw
 from triga.batch import Batch
-from triga.config import HFEngineConfig
 from triga.config.algorithm import OnPolicyConfig
-from triga.device import Compute
-from triga.rollout.collector import Collector
-from triga.rollout.engine import HFEngine
 from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import training_episodes
-from triga_embodied.config import MLPConfig
 from triga_embodied.policies.mlp import MLP
 from triga_envs import End, Outcome
 from triga_envs.host.process_env import ProcessEnv
@@ -28,25 +23,6 @@ class Timekeeper(MLP):
 
     def predict(self, inputs):
         return super().predict(inputs)[0], 10 * inputs["state"][:, 1:].expand(-1, self.shape[0])
-
-
-def collector(env, slots, policy=MLP):
-    torch.manual_seed(0)
-    engine = HFEngine(
-        HFEngineConfig(), policy(MLPConfig(), env.spec, critic=True), Compute(torch.device("cpu"), torch.float32)
-    )
-    return Collector(env, engine, range(slots), slots)
-
-
-def with_seeds(*starts):
-    numbers = torch.arange(len(starts))
-    return {
-        "number": numbers,
-        "group": numbers,
-        "task": 0 * numbers,
-        "seed": torch.tensor(starts),
-        "key": seeds.key(numbers),
-    }
 
 
 def returns(batch, credit):
@@ -78,15 +54,6 @@ def test_a_horizon_cuts_episodes_which_go_on_in_the_next_batch():
     assert second.actions.reward.tolist() == [5, 1, 2]
     assert second.episodes.number.tolist() == [0, 1]
     assert (second.episodes.total_reward.tolist(), second.episodes.length.tolist()) == ([15, 3], [5, 2])
-
-
-def columns(batch):
-    tables = {name: table for name, table in vars(batch).items() if table is not None}
-    return {name: table if name == "inputs" else vars(table) for name, table in tables.items()}
-
-
-def assert_same(first, second, **tolerance):
-    torch.testing.assert_close(columns(first), columns(second), **(tolerance or {"rtol": 0, "atol": 0}))
 
 
 def test_open_episodes_survive_an_evaluation_and_a_restore():

@@ -129,7 +129,7 @@ SIMULATORS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-@pytest.mark.parametrize("simulator", [pytest.param("libero", marks=pytest.mark.simulators), "metaworld"])
+@pytest.mark.parametrize("simulator", [pytest.param("libero", marks=pytest.mark.long), "metaworld"])
 def test_the_small_vla_trains_on_pixels_through_config_alone(simulator, algorithm, tmp_path):
     settings = [f"env={simulator}", *SIMULATORS[simulator], "env.image_size=64", "warmup.episodes=0", "smoke=true"]
     settings += [f"algorithm={algorithm}", "rollout.group_size=2", "optim.critic_only_steps=0", "run.save_every=1"]

@@ -55,7 +55,7 @@ def numbers(lines, tensors):
 def test_a_short_run_gives_the_pinned_numbers(case, request, tmp_path):
     workload, mode = case.split()[0], os.environ.get("TRIGA_PIN")
     small = workload in ("robot", "text")
-    recipe = request.getfixturevalue(workload) if small else request.getfixturevalue("vla")(workload)
+    recipe = request.getfixturevalue(workload) if small else request.getfixturevalue("reference_vla")(workload)
     steps = 3 if small else 2
     lines = train(tmp_path, recipe, *CASES[case], f"run.steps={steps}", "run.eval_every=0", "optim.eps=1e-4")
     found, pinned = numbers(lines, weights(tmp_path, steps)), json.loads(FILE.read_text())

@@ -1,41 +1,18 @@
 """What a report says. The `release` suite also opens one in a browser."""
 
-import json
 import re
-from html.parser import HTMLParser
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common import train
+from reports import HOSTILE, Parsed, make_hostile
 from triga import cli, perf
 from triga.results.folder import RunFolder
 from triga.results.report import advice, charts, curves, page
 from triga.results.report.runs import RunSummary
 from triga.workers.runtime import Runtime
-
-HOSTILE = "</pre><script>document.title = 'run'</script><img src=x onerror=alert(1)>"
-
-
-class Parsed(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def make_hostile(folder):
-    for path in folder.glob("episodes/*/*.json"):
-        said = dict.fromkeys(("task", "prompt", "completion", "gold", "answer"), HOSTILE)
-        path.write_text(json.dumps(json.loads(path.read_text()) | said))
-    assert cli.main(["report", str(folder)]) == 0
 
 
 def test_a_run_writes_its_report_as_it_goes_and_model_text_stays_text(text, tmp_path, monkeypatch):

@@ -8,12 +8,11 @@ import time
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from common import metrics, same, trace, train, weights
 from jobs import WITH_TESTS
 from ranks import build, collect
+from spies import OneDevice, limit_memory, spy
 from triga import RunError, seeds
 from triga.config import recipes
 from triga.device import Compute
@@ -24,14 +23,7 @@ from triga.training.memory.dummy_inputs import longest_inputs
 from triga.training.torch_trainer import TorchTrainer
 from triga.workers import roles
 from triga_envs import Spec
-from triga_reasoning.model.causal_lm import CausalLM
 from walk import InlineEnv
-
-
-def spy(monkeypatch, owner, name, before):
-    """Call `before` with the arguments of each call of a method."""
-    method = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **kwargs: (before(*args), method(*args, **kwargs))[1])
 
 
 @pytest.mark.parametrize(
@@ -133,19 +125,6 @@ def test_a_sleeping_trainer_holds_nothing_on_its_device(text):
     assert len(held) > 100 and not any(tensor.untyped_storage().nbytes() for tensor in held)
 
 
-def limit_memory(monkeypatch, rows, from_call=0):
-    """Fail a real allocation in any forward pass of more decisions than this."""
-    sizes = []
-
-    def score(policy, inputs, *_):
-        sizes.append(len(inputs["prompt"]))
-        if sizes[-1] > rows and len(sizes) > from_call:
-            torch.empty(2**60, dtype=torch.uint8)
-
-    spy(monkeypatch, CausalLM, "score", score)
-    return sizes
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("from_call", "restart"), [(0, "the beginning"), (2, "step 1")])
 def test_out_of_memory_halves_the_micro_batches_and_keeps_the_run(
@@ -198,16 +177,6 @@ def test_one_device_never_imports_ray(robot, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", WITH_TESTS["PYTHONPATH"])
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "0 False\n"
     assert len(metrics(tmp_path)) == 3
-
-
-class OneDevice(TorchDispatchMode):
-    """CUDA's rule, which not all of `meta` keeps: tensors on the host may only be scalars, indices or copied."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        operands = args[:1] + args[2:] if operator.__name__.startswith(("index.", "index_put")) else args
-        devices = {t.device.type for t in tree_leaves((operands, kwargs)) if isinstance(t, torch.Tensor) and t.dim()}
-        assert len(devices) <= 1 or "copy" in operator.__name__, operator
-        return operator(*args, **(kwargs or {}))
 
 
 CAMERA = {"image": (64, 64, 3), "state": (9,), "instruction": ()}

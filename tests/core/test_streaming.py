@@ -16,7 +16,7 @@ from common import metrics, same, train, weights, write_model
 from compiled_path import prompts
 from jobs import Job
 from ranks import collect
-from test_runtime import spy
+from spies import spy
 from triga import RunError, seeds
 from triga.config import recipes
 from triga.device import Compute
@@ -273,7 +273,7 @@ def test_partial_rollouts_and_two_ranks_on_ray(text, tmp_path):
     assert all(json.loads(line).get("perf/fetched_mb", 1) > 0 for line in (tmp_path / "run/metrics.jsonl").open())
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_an_engine_with_over_a_thousand_paused_requests_wakes_again(text, tmp_path):
     sizes = ["rollout.groups=2", "env.num_envs=1200", "rollout.max_new_tokens=2", "engine.batch_decisions=8"]
     lag = ["placement.take_turns=true", "run.max_lag=200", "run.steps=1000", "run.eval_every=0", "run.timeout_s=60"]

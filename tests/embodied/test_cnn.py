@@ -68,7 +68,7 @@ def test_what_does_not_fit_is_refused(setting, message):
         build(setting)
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_the_maniskill_recipe_takes_steps_with_two_cameras_and_depth_and_is_served(tmp_path):
     settings = ["smoke=true", "env.depth=true", "env.kwargs.robot_uids=panda_wristcam", "env.processes=1"]
     lines = train(tmp_path / "run", "maniskill_ppo_cnn", *settings, "run.save_every=1", "run.eval_every=0")

@@ -15,44 +15,28 @@ from safetensors.torch import load_file
 from websockets import ConnectionClosed, InvalidStatus
 
 from common import ROOT, train
-from ranks import collect
+from exports import export, trained
 from serving import client, packed, request, served, unpacked
-from test_vla_training import TEXTS, VARIANTS
 from toy import Signal
 from triga import UserError, builders, cli, seeds
 from triga.config import recipes
 from triga.device import Compute
-from triga.training import store
-from triga.workers import roles
 from triga_embodied.server import MOST_BYTES
-from vlas import L1, build, copy, libero, observations, words
+from vlas import L1, TEXTS, VARIANTS, build, copy, libero, observations, words
 
 OWN = f"policy.id={ROOT / 'examples/own_policy.py'}:Residual"
-
-
-def export(run, to, *options):
-    assert cli.main(["export", str(run), "--to", str(to), *options]) == 0
-    return to
-
-
-def trained(run, step=1):
-    """The trainer's policy."""
-    config = recipes.load(str(run / "config.yaml"))
-    policy = roles.build_policy(config, collect(config)[0], Compute.detect("float32", gpu=False))
-    store.fill(policy.tensors(), store.load(run / f"checkpoints/step_{step}", "policy"))
-    return policy
 
 
 def stored(folder):
     return {name: tensor for file in folder.glob("model*.safetensors") for name, tensor in load_file(file).items()}
 
 
-@pytest.mark.vla
+@pytest.mark.long
 @pytest.mark.parametrize("name", [*VARIANTS, "oft, adapter"])
 @torch.no_grad()
-def test_an_export_has_the_published_layout_and_gives_the_trainers_actions(name, vla, test_data, tmp_path):
+def test_an_export_has_the_published_layout_and_gives_the_trainers_actions(name, vla, random_vlas, tmp_path):
     family, *settings = VARIANTS.get(name, ["openvla_oft", "policy.lora_rank=2"])
-    source = test_data / f"vla/{family}/checkpoint"
+    source = random_vlas / f"vla/{family}/checkpoint"
     settings += [f"policy.path={source}+{source.parent / 'lora_adapter'}"] * (name == "oft, adapter")
     conventions = ["policy.crop=0.8", "policy.rotate=true", "policy.gripper=bridge", "policy.resize=jpeg_lanczos"]
     with torch.enable_grad():
@@ -86,8 +70,8 @@ def test_an_export_has_the_published_layout_and_gives_the_trainers_actions(name,
     assert not torch.equal(untrained.chunks, actual.chunks)
 
 
-def test_an_exports_conventions_win_unless_told_otherwise(vla, test_data, tmp_path, caplog):
-    source = copy(test_data, "openvla", tmp_path / "source")
+def test_an_exports_conventions_win_unless_told_otherwise(vla, random_vlas, tmp_path, caplog):
+    source = copy(random_vlas, "openvla", tmp_path / "source")
     (source / "modeling_prismatic.py").write_text("raise SystemExit('this was run')")
     train(tmp_path / "run", vla("openvla"), f"policy.path={source}", "policy.resize=pad", "policy.instruction=wave")
     folder = export(tmp_path / "run", tmp_path / "export", "--dtype", "bfloat16")

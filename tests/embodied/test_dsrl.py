@@ -73,7 +73,7 @@ def test_the_steered_noise_replaces_only_the_robots_dimensions_of_the_flows_own(
 
 
 @pytest.mark.parametrize("family", ["pi0", "pi05"])
-def test_an_export_has_the_flow_unchanged_and_serves_with_its_actor(vla, family, test_data, tmp_path):
+def test_an_export_has_the_flow_unchanged_and_serves_with_its_actor(vla, family, random_vlas, tmp_path):
     lines = train(tmp_path / "run", vla(family), *STEER, "optim.lr=1e-2", "run.steps=2", "run.save_every=1")
     assert all(line["grad_norm"] > 0 for line in lines) and not same(
         weights(tmp_path / "run", 1), weights(tmp_path / "run", 2)
@@ -81,7 +81,7 @@ def test_an_export_has_the_flow_unchanged_and_serves_with_its_actor(vla, family,
     assert all(name.startswith("actor.") for name in weights(tmp_path / "run", 2))
     folder = export(tmp_path, "run")
     assert same(
-        load_file(folder / "model.safetensors"), load_file(test_data / f"vla/{family}/checkpoint/model.safetensors")
+        load_file(folder / "model.safetensors"), load_file(random_vlas / f"vla/{family}/checkpoint/model.safetensors")
     )
 
     seen = {name: column[0].numpy() for name, column in observations(["lift"]).items() if name != "instruction"}
@@ -93,7 +93,7 @@ def test_an_export_has_the_flow_unchanged_and_serves_with_its_actor(vla, family,
     assert np.array_equal(ours, exported) and not np.allclose(ours, unsteered, atol=1e-3)
 
 
-@pytest.mark.vla
+@pytest.mark.long
 def test_two_ranks_on_ray_that_hold_no_flow_give_the_one_process_run(vla, tmp_path):
     settings = [vla("pi0"), *STEER, "optim.eps=1e-4", "run.steps=2"]
     expected = train(tmp_path / "one", *settings)

@@ -197,7 +197,7 @@ def test_lerobot_itself_reads_a_recording(side, tmp_path):
 
 @pytest.mark.learn
 def test_on_metaworld_fine_tuning_beats_the_untrained_policy_and_ppo_beats_fine_tuning(tmp_path):
-    from test_docs import run_page
+    from pages import run_page
 
     run_page(ROOT / "docs/tutorials/research.md", tmp_path)
     untrained, *_, fine_tuned = (line.get("eval/metaworld/success") for line in metrics(tmp_path / "runs/reach_sft"))

@@ -54,9 +54,9 @@ def test_cameras_that_have_changed_places_are_refused(tmp_path):
         evaluate(str(tmp_path), ["env.kwargs.cameras=[side,front]"])
 
 
-def commands(test_data, family, low, high, *settings):
+def commands(random_vlas, family, low, high, *settings):
     """What a Gymnasium task with these bounds would get from a tiny VLA, and the policy's own numbers."""
-    config = recipes.load(f"libero_ppo_{family}", [*tiny(test_data, family), *settings])
+    config = recipes.load(f"libero_ppo_{family}", [*tiny(random_vlas, family), *settings])
     ranges = (ActionRange(low, high, "float32"),) * 7 if high else ()
     spec = Spec(["task"], range(1), range(1), 1, LIBERO, (7,), config.env.chunk, action_ranges=ranges)
     policy = roles.build_policy(config, spec, Compute(torch.device("cpu"), torch.float32))
@@ -66,26 +66,26 @@ def commands(test_data, family, low, high, *settings):
 
 
 @pytest.mark.parametrize(("family", "low", "high"), [("pi05", -30, 30), ("openvla_oft", -100, 512)])
-def test_a_published_vlas_command_reaches_the_robot_as_it_is(family, low, high, test_data):
-    unbounded = commands(test_data, family, None, None)
+def test_a_published_vlas_command_reaches_the_robot_as_it_is(family, low, high, random_vlas):
+    unbounded = commands(random_vlas, family, None, None)
     assert np.abs(unbounded).max() > 0.05
-    np.testing.assert_allclose(commands(test_data, family, low, high), unbounded, atol=1e-4)
+    np.testing.assert_allclose(commands(random_vlas, family, low, high), unbounded, atol=1e-4)
 
 
 @pytest.mark.parametrize("setting", ["policy.statistics=unit", "policy.action_units=environment"])
-def test_actions_from_minus_one_to_one_are_still_scaled(setting, test_data):
-    unbounded = commands(test_data, "pi05", None, None, setting)
-    np.testing.assert_allclose(commands(test_data, "pi05", -3, 3, setting), 3 * unbounded.clip(-1, 1), atol=1e-4)
+def test_actions_from_minus_one_to_one_are_still_scaled(setting, random_vlas):
+    unbounded = commands(random_vlas, "pi05", None, None, setting)
+    np.testing.assert_allclose(commands(random_vlas, "pi05", -3, 3, setting), 3 * unbounded.clip(-1, 1), atol=1e-4)
 
 
 @pytest.mark.parametrize("noted", [5, 50])
-def test_a_checkpoints_own_horizon_is_not_passed_over(noted, test_data, tmp_path):
-    folder = copy(test_data, "pi05", tmp_path / "model")
+def test_a_checkpoints_own_horizon_is_not_passed_over(noted, random_vlas, tmp_path):
+    folder = copy(random_vlas, "pi05", tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"action_horizon": noted}))
     with pytest.raises(UserError, match=f"a horizon of {noted}, and the recipe has policy.horizon=10"):
-        build("libero_ppo_pi05", *tiny(test_data, "pi05", folder))
-    assert build("libero_ppo_pi05", *tiny(test_data, "pi05", folder), "policy.horizon=8").horizon == 8
+        build("libero_ppo_pi05", *tiny(random_vlas, "pi05", folder))
+    assert build("libero_ppo_pi05", *tiny(random_vlas, "pi05", folder), "policy.horizon=8").horizon == 8
 
 
 @pytest.mark.parametrize(("action", "state"), [("action", "observation.state"), ("actions", "state")])

@@ -9,8 +9,8 @@ import pytest
 
 import spies
 from common import ROOT, train
+from exports import export
 from serving import client, packed, served, unpacked
-from test_deploy import export
 from triga import builders
 from triga.cli.evaluate import evaluate as evaluate_command
 from triga.config import recipes

@@ -47,7 +47,7 @@ def full_size(test_data, tmp_path):
     return make
 
 
-@pytest.mark.vla
+@pytest.mark.long
 @pytest.mark.parametrize("family", WITH_STORED_CHECKPOINTS)
 def test_the_full_size_network_has_exactly_the_published_tensors(family, test_data, full_size):
     folder, shapes = full_size(family)

@@ -9,7 +9,7 @@ from recorded import TASKS, demonstrations, write_hdf5, write_lerobot
 from triga import cli
 from vlas import L1, build, tiny, words
 
-pytestmark = pytest.mark.vla
+pytestmark = pytest.mark.long
 
 FLOW = ["policy.horizon=1", "policy.cameras=1", "optim.lr=2e-3"]
 LEARNERS = {
@@ -26,7 +26,7 @@ SIGNAL = ["env.steps=1", "env.chunk=1", "policy.statistics=unit", "policy.grippe
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
 @pytest.mark.parametrize("name", LEARNERS)
-def test_rl_teaches_what_only_the_image_says(name, algorithm, vla, tmp_path):
+def test_rl_teaches_what_only_the_image_says(name, algorithm, reference_vla, tmp_path):
     """Returns lie in [-1, 1], so 128 episodes have a standard error under 0.09. Blind, the best mean is 0."""
     family, *settings = LEARNERS[name]
     groups = (
@@ -36,18 +36,18 @@ def test_rl_teaches_what_only_the_image_says(name, algorithm, vla, tmp_path):
     )
     count = 40 if family == "smolvla" else 15  # The tiny SmolVLA is still improving at step 15.
     steps = [f"run.steps={count}", f"run.eval_every={count}", "optim.epochs=2", "optim.minibatch_decisions=32"]
-    lines = train(tmp_path, vla(family), *settings, *SIGNAL, f"algorithm={algorithm}", *groups, *steps)
+    lines = train(tmp_path, reference_vla(family), *settings, *SIGNAL, f"algorithm={algorithm}", *groups, *steps)
     before, after = (line["eval/return"] for line in (lines[0], lines[-1]))
     print(f"{name}, {algorithm}: held-out return {before:.2f} -> {after:.2f}")
     assert after > 0.7 and after - before > 0.4
 
 
 @pytest.mark.parametrize("name", ["openvla", "openvla_oft", "pi0", "pi05"])
-def test_a_scripted_expert_is_imitated(name, vla, tmp_path):
+def test_a_scripted_expert_is_imitated(name, reference_vla, tmp_path):
     family, *settings = LEARNERS[name]
     warmup = ["warmup.episodes=16", "warmup.epochs=60", "warmup.lr=5e-3", "run.steps=0"]
     warmup += ["warmup.epochs=1200", "warmup.lr=1e-2", "optim.beta2=0.95", "policy.denoise_steps=10"] * ("pi" in family)
-    (line,) = train(tmp_path, vla(family), *settings, *SIGNAL, *warmup, "run.eval_every=1")
+    (line,) = train(tmp_path, reference_vla(family), *settings, *SIGNAL, *warmup, "run.eval_every=1")
     print(f"{name}: held-out return {line['eval/return']:.2f} after the warm-up")
     assert line["eval/return"] > (0.4 if family == "pi0" else 0.8)  # its 32-wide expert leaves some of the noise in
 

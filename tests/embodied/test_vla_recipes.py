@@ -46,10 +46,10 @@ def test_each_is_planned_within_80_gb_with_no_download(name, capsys):
     )
 
 
-@pytest.mark.vla
+@pytest.mark.long
 @pytest.mark.parametrize("name", RUNNABLE)
-def test_each_takes_steps_in_its_simulator(name, test_data, tmp_path):
-    settings = [*tiny(test_data, FULL_SIZE[name]), "smoke=true", *VARIED[name.partition("_")[0]], "rollout.groups=1"]
+def test_each_takes_steps_in_its_simulator(name, random_vlas, tmp_path):
+    settings = [*tiny(random_vlas, FULL_SIZE[name]), "smoke=true", *VARIED[name.partition("_")[0]], "rollout.groups=1"]
     settings += ["env.num_envs=1", "eval.episodes=1", "run.save_every=1"]
     lines = train(tmp_path / "learning", name, *settings)
     assert [line["step"] for line in lines] == [0, 1, 2] and all(line["grad_norm"] > 0 for line in lines[1:])
@@ -58,17 +58,17 @@ def test_each_takes_steps_in_its_simulator(name, test_data, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.vla] * (name != "libero_ppo_pi0")) for name in WITH_RATIOS]
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "libero_ppo_pi0")) for name in WITH_RATIOS]
 )
-def test_at_learning_rate_0_nothing_is_clipped(name, test_data, tmp_path):
-    settings = [*tiny(test_data, FULL_SIZE[name]), "smoke=true", *VARIED[name.partition("_")[0]], "optim.lr=0"]
+def test_at_learning_rate_0_nothing_is_clipped(name, random_vlas, tmp_path):
+    settings = [*tiny(random_vlas, FULL_SIZE[name]), "smoke=true", *VARIED[name.partition("_")[0]], "optim.lr=0"]
     settings += ["optim.value_lr=0"] * ("_ppo_" in name)
     lines = train(tmp_path / "still", name, *settings, "run.eval_every=0")
     print(name, "logprob_gap", [line["logprob_gap"] for line in lines])
     assert all(line["logprob_gap"] < 1e-3 and line["clip_fraction"] == 0 < line["grad_norm"] for line in lines)
 
 
-@pytest.mark.vla
+@pytest.mark.long
 def test_a_smolvla_on_the_real_smolvlm2_is_fine_tuned_and_then_takes_ppo_steps_on_libero(tmp_path):
     """The demonstrations are a tiny random policy's episodes in LIBERO, since it has no scripted expert."""
     short = [*VARIED["libero"], "smoke=true", "env.num_envs=1", "rollout.groups=1", "run.eval_every=0"]
@@ -89,7 +89,7 @@ def test_a_smolvla_on_the_real_smolvlm2_is_fine_tuned_and_then_takes_ppo_steps_o
     assert not same(weights(tmp_path / "still", 1), weights(tmp_path / "ppo", 1))
 
 
-@pytest.mark.vla
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_trains_on_two_ranks_under_ray_and_exports(family, vla, tmp_path):
     settings = [vla(family), "run.steps=2", "optim.epochs=2", "optim.eps=1e-4", "optim.lr=1e-4"]
@@ -113,12 +113,12 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.vla
-def test_openpis_client_drives_a_libero_episode_as_the_evaluation_does(test_data, tmp_path):
+@pytest.mark.long
+def test_openpis_client_drives_a_libero_episode_as_the_evaluation_does(random_vlas, tmp_path):
     uv, python = machine.uv(), tmp_path / "client/bin/python"
     subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, tmp_path / "client"], check=True)
     subprocess.run([uv, "pip", "install", "-q", "--python", python, "openpi-client", "typing-extensions"], check=True)
-    settings = [*tiny(test_data, "openvla_oft"), "smoke=true", *VARIED["libero"], "eval.protocol=openpi"]
+    settings = [*tiny(random_vlas, "openvla_oft"), "smoke=true", *VARIED["libero"], "eval.protocol=openpi"]
     settings += ["eval.episodes=1", "eval.record=0", "env.max_steps=220", "env.train_max_steps=8", "run.steps=1"]
     train(tmp_path / "run", "libero_ppo_openvla_oft", *settings, "env.wrist_camera=true", "policy.cameras=2")
     (expected,) = json.loads((tmp_path / "run/eval/step_1.json").read_text())["episodes"]

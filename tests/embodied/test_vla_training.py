@@ -10,27 +10,14 @@ from hypothesis import strategies as st
 from common import same, train, weights
 from ranks import build as build_trainer
 from ranks import collect, on_ranks, relative_error
-from test_runtime import OneDevice
-from test_sharding import check, update
+from spies import OneDevice
 from triga.config import recipes
 from triga.ragged import Ragged, move, take
 from triga.training.reference import Reference
 from triga_embodied.vla.checkpoints import statistics
 from triga_embodied.vla.robot.transforms import Delta, Gripper, Scale, Select
-from vlas import FAMILIES, L1, build, observations
-
-VARIANTS = {
-    "openvla": ["openvla"],
-    "openvla, LoRA": ["openvla", "policy.lora_rank=2", "policy.freeze=vision"],
-    "oft": ["openvla_oft", "policy.horizon=3"],
-    "oft, L1, LoRA": ["openvla_oft", *L1, "policy.lora_rank=2"],
-    "oft, heads": ["openvla_oft", *L1, "policy.freeze=backbone"],
-    "pi0": ["pi0", "policy.delta_dims=6"],
-    "pi0, Flow-Noise, whole": ["pi0", "policy.noise=flow_noise", "policy.freeze=nothing", "policy.cameras=1"],
-    "pi05": ["pi05"],
-    "pi05, Flow-Noise, LoRA": ["pi05", "policy.noise=flow_noise", "policy.freeze=vision", "policy.lora_rank=2"],
-}
-TEXTS = ["open the top drawer", "pick up the black bowl between the plate and the ramekin", "go"]
+from updates import check, update
+from vlas import FAMILIES, L1, TEXTS, VARIANTS, build, observations
 
 
 @pytest.fixture(params=VARIANTS)

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from collectors import assert_same, collector, with_seeds
 from driving import driving, same
-from test_collector import assert_same, collector, with_seeds
 from toy import Count
 from triga.batch import Batch
 from triga.rollout.live_episodes import Acting
@@ -187,7 +187,7 @@ def test_a_task_that_rebuilds_its_scene_at_each_reset_still_does_and_is_reset_as
     assert cube.partial_resets and not peg.partial_resets
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 @pytest.mark.parametrize("pixels", [False, True])
 def test_one_real_instance_under_the_lockstep_driver(pixels, tmp_path):
     maniskill.make("PushCube-v1")

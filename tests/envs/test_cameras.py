@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from test_gymnasium import Echo
+from echo import Echo
 from triga import UserError
 from triga.config import recipes
 from triga.device import Compute

@@ -88,10 +88,10 @@ def test_columns_can_be_chosen_and_a_bad_row_is_named(tmp_path):
         replay.read(folder, ()).sample(1)
 
 
-def test_fine_tuning_is_the_same_from_either_format_and_fits_its_statistics(test_data, tmp_path, capsys):
+def test_fine_tuning_is_the_same_from_either_format_and_fits_its_statistics(random_vlas, tmp_path, capsys):
     episodes = demonstrations()[::2]
     sources = [write_hdf5(tmp_path / "hdf5", episodes), write_lerobot(tmp_path / "lerobot", episodes, 3, video=False)]
-    settings = [*tiny(test_data, "pi0"), "smoke=true", "env.chunk=2", "policy.horizon=2", "env.processes=1"]
+    settings = [*tiny(random_vlas, "pi0"), "smoke=true", "env.chunk=2", "policy.horizon=2", "env.processes=1"]
     runs = [train(source.with_suffix(".run"), "libero_sft_pi0", *settings, f"env.id={source}") for source in sources]
     assert runs[0] == runs[1] and runs[0][0]["grad_norm"] > 0 and not {"reward", "success"} & runs[0][0].keys()
 
@@ -118,12 +118,12 @@ def test_fine_tuning_is_the_same_from_either_format_and_fits_its_statistics(test
         assert again[what][field] == pytest.approx(figures["norm_stats"][what][field])
 
 
-def test_a_gripper_of_0_and_1_is_not_taken_for_liberos(test_data, tmp_path):
+def test_a_gripper_of_0_and_1_is_not_taken_for_liberos(random_vlas, tmp_path):
     episodes = demonstrations()
     for episode in episodes:
         episode["action"][:, 6] = episode["action"][:, 6] > 0
     with pytest.raises(UserError, match=r"never negative.*policy.gripper=none"):
-        build("libero_sft_openvla", *tiny(test_data, "openvla"), f"env.id={write_hdf5(tmp_path / 'data', episodes)}")
+        build("libero_sft_openvla", *tiny(random_vlas, "openvla"), f"env.id={write_hdf5(tmp_path / 'data', episodes)}")
 
 
 def test_flow_matching_draws_new_noise_for_every_update(vla, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 
 from common import ROOT, train
 from driving import hosted, same
+from echo import Echo
 from triga import RunError, UserError, seeds
 from triga.config import recipes
 from triga_embodied.config import MLPConfig
@@ -39,21 +39,6 @@ SPACES = st.recursive(
     ),
     max_leaves=5,
 )
-
-
-class Echo(gym.Env):
-    """Observes its last action."""
-
-    def __init__(self, space):
-        self.observation_space = self.action_space = space
-
-    def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed)
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        assert action in self.action_space
-        return action, 0, False, False, {}
 
 
 @given(SPACES)

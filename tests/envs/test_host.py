@@ -16,10 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from collectors import assert_same, collector, with_seeds
 from common import ROOT, metrics, train, triga
 from driving import hosted, same
 from jobs import Job
-from test_collector import assert_same, collector, with_seeds
 from toy import Fails, Spawns, Unrepeatable, Walk
 from triga import RunError, UserError
 from triga.batch import Batch
@@ -133,7 +133,7 @@ def test_the_deadline_is_for_each_step_and_not_for_the_call():
         assert driver.env.restarts == 0
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_a_run_survives_signals_to_a_real_simulator(tmp_path):
     settings = ["metaworld_ppo_mlp", "env.num_envs=4", "rollout.horizon=35", "run.steps=8", "run.eval_every=0"]
     with Job(tmp_path / "harmed", *settings, "env.processes=2", "env.timeout_s=4") as job:

@@ -27,7 +27,7 @@ def alike(ours, theirs):
     return (ours != theirs).any(2).mean() < 0.002
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("suite", "number", "seed"),
     [
@@ -131,7 +131,7 @@ def test_coarse_detail_changes_the_frames_a_little_and_the_physics_not_at_all():
     assert 0 < np.abs(seen["full"]["image"].astype(int) - seen["coarse"]["image"]).mean() < 5
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_a_process_with_every_scene_of_libero_object_stays_under_2_gb():
     with hosted(partial(libero.make, "object"), Rules(2), slots=10) as driver:
         seen = driver.reset({task: (task, 0) for task in range(10)})
@@ -140,7 +140,7 @@ def test_a_process_with_every_scene_of_libero_object_stays_under_2_gb():
     assert resident < 2e9 and len({obs["image"].tobytes() for obs in seen.values()}) == 10
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_every_task_runs_and_switching_leaks_no_memory():
     make = partial(libero.make, "libero_130", image_size=32, wrist_camera=False, settle_steps=2, reach_reward=1)
     with hosted(make, Rules(2)) as driver:

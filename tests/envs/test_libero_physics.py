@@ -32,7 +32,7 @@ def test_the_first_steps_of_a_task_with_a_drawer_and_a_stove_are_stock_liberos()
     assert apart(position_errors, "libero_goal", [7])[7] < 1e-9
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 @pytest.mark.parametrize("suite", tasks.TIME_LIMITS)
 def test_the_first_steps_of_every_task_are_stock_liberos(suite):
     errors = apart(position_errors, suite, range(len(tasks.select(suite))))
@@ -82,14 +82,14 @@ def expert_successes(suite, numbers, trials):
     return {number: sum(won for won, _ in expert_episodes(f"{suite}/{number}", trials)) for number in numbers}
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_the_expert_solves_libero_object():
     solved = apart(expert_successes, "object", range(10), 50)
     print(f"The expert solves {sum(solved.values())} of 500 episodes: {solved}")
     assert sum(solved.values()) >= 475
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_the_expert_solves_the_tasks_of_libero_spatial_that_it_offers():
     solved = apart(expert_successes, "spatial", [0, 1, 2, 3, 5, 6, 7, 8, 9], 10)
     print(f"Of 10 episodes each, the expert solves {solved}")
@@ -114,7 +114,7 @@ def outcomes_here_and_in_stock(suite, number, trials):
     return [(success, any(done)) for (success, _), (_, done) in zip(episodes, replayed, strict=True)]
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_the_experts_episodes_end_alike_in_stock_libero():
     chosen = [("libero_object", number, 4) for number in range(10)] + [("libero_spatial", n, 5) for n in (2, 9)]
     outcomes = [pair for case in chosen for pair in apart(outcomes_here_and_in_stock, *case)]

@@ -25,7 +25,7 @@ def test_without_its_files_the_error_says_how_to_fetch_them(monkeypatch, tmp_pat
         libero.make("goal_position/1")
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_each_perturbation_changes_what_it_should():
     """The task is to push the plate to the front of the stove."""
     with hosted(partial(libero.make, "goal/5", **SMALL), Rules()) as driver:
@@ -55,7 +55,7 @@ def test_each_perturbation_changes_what_it_should():
     assert yellow.pop("object") > max(yellow.values()) + 5
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_a_task_of_every_perturbed_suite_runs():
     with hosted(partial(libero.make, "libero_pro/2", **SMALL), Rules(2)) as driver:
         assert len(driver.env.spec.tasks) == len(pro.SUITES) == 16
@@ -65,7 +65,7 @@ def test_a_task_of_every_perturbed_suite_runs():
     assert driver.env.restarts == 0
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_an_evaluation_reports_each_kind_apart(tmp_path):
     settings = [*tiny(None, "smolvla"), "env.id=spatial_pro/0", "env.max_steps=5", "env.num_envs=1", "eval.episodes=8"]
     result = triga("eval", "libero_ppo_smolvla", *settings, "eval.record=0", cwd=tmp_path, check=True)

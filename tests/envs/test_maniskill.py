@@ -148,7 +148,7 @@ def test_the_small_vla_takes_grpo_steps_through_config_alone(tmp_path):
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-5 for line in lines[1:]) and len(lines) == 3
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("task", "source"), [("SceneManipulation-v1", "ReplicaCAD"), ("OpenCabinetDoor-v1", "partnet_mobility_cabinet")]
 )

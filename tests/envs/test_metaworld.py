@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import stock
+from collectors import collector
 from driving import apart, hosted, same
-from test_collector import collector
 from triga import UserError
 from triga.rollout.live_episodes import Acting
 from triga.rollout.schedule import evaluation_episodes
@@ -19,7 +19,7 @@ from triga_envs.host.rules import Rules
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tasks", "each"), [("MT10", 2), pytest.param("MT50", 5, marks=pytest.mark.simulators)])
+@pytest.mark.parametrize(("tasks", "each"), [("MT10", 2), pytest.param("MT50", 5, marks=pytest.mark.long)])
 def test_the_scripted_experts_score_what_they_do_without_triga(tasks, each):
     with hosted(partial(metaworld.make, tasks), Rules(5), slots=2) as driver:
         spec = driver.env.spec
@@ -73,7 +73,7 @@ def expert_episodes(tasks, sparse):
     return episodes
 
 
-@pytest.mark.parametrize("tasks", ["push+stick-push", pytest.param("MT50", marks=pytest.mark.simulators)])
+@pytest.mark.parametrize("tasks", ["push+stick-push", pytest.param("MT50", marks=pytest.mark.long)])
 def test_leaving_out_the_shaped_reward_changes_no_state_and_no_success(tasks):
     shaped, sparse = (apart(expert_episodes, tasks, sparse) for sparse in (False, True))
     assert same(shaped, sparse) and np.mean([steps[-1][0] for steps in sparse]) > 0.8
@@ -87,7 +87,7 @@ def test_a_mistyped_task():
         pass
 
 
-@pytest.mark.simulators
+@pytest.mark.long
 def test_every_task_renders_and_switching_leaks_no_memory():
     with hosted(partial(metaworld.make, "MT50", pixels=True, image_size=32), Rules()) as driver:
         process, resident, rounds = psutil.Process(driver.env.pids[0]), [], []

@@ -13,15 +13,13 @@ import numpy as np
 import pytest
 import torch
 
-import test_megatron
+import megatron_bench
 import vlas
-from common import metrics, train, write_model
+from common import LARGE, metrics, train, write_model
 from driving import driving, hosted, same
 from jobs import Job, close
+from megatron_bench import LAYOUTS, MIXTURES, MODELS, THRIFTY, Bench
 from ranks import build, collect, on_ranks
-from test_megatron import LAYOUTS, MIXTURES, MODELS, THRIFTY, Bench
-from test_sharding import EXACT, SEVEN, check, update
-from test_vla_training import TEXTS, VARIANTS
 from triga import seeds
 from triga.config import recipes
 from triga.device import Compute
@@ -34,21 +32,12 @@ from triga_envs import End
 from triga_envs.adapters import libero, maniskill, metaworld
 from triga_envs.host.child import ProcessOptions
 from triga_envs.host.rules import Rules
+from updates import EXACT, SEVEN, check, update
+from vlas import TEXTS, VARIANTS
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpus")]
 
-LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
 EXACTLY = ["trainer.precision=float32", "optim.eps=1e-4"]
-
-
-@pytest.fixture(autouse=True)
-def gpus():
-    count = torch.cuda.device_count()
-    assert count, "the gpu suite needs a GPU, and a CUDA build of torch"
-    if count == 1:
-        warnings.warn("one GPU: NCCL between ranks and weight broadcast are not checked", stacklevel=1)
-    torch._dynamo.reset()
-    return min(count, 4)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
@@ -245,7 +234,7 @@ def test_megatron_gives_the_cpus_gradient(text, gpus, tmp_path):
         expected = bench.expected(model)
         assert (result["logprobs"] - expected["logprobs"]).abs().mean() < (1e-4 if at else 0.1)
         if at:
-            test_megatron.check(result, expected, 1e-3)
+            megatron_bench.check(result, expected, 1e-3)
         else:
             assert result["metrics"]["grad_norm"] == pytest.approx(expected["metrics"]["grad_norm"], rel=0.3)
 

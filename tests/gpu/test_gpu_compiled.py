@@ -10,11 +10,9 @@ import torch
 from PIL import Image
 
 import vlas
-from common import same, train, weights, write_model
-from compiled_path import CASES, TEXTS, check, live, prepare, prompts
+from common import LARGE, same, train, weights, write_model
+from compiled_path import CASES, TEXTS, check, groups, live, prepare, prompts
 from ranks import build, collect, on_ranks, relative_error
-from test_compiled_work import groups
-from test_gpu import LARGE, gpus  # noqa: F401  The fixture fails every test if there is no GPU.
 from triga import seeds
 from triga.compilation.compiler import Compiler
 from triga.compilation.graphs import Graphs
@@ -26,7 +24,7 @@ from triga.workers import roles
 from triga_embodied.vla.robot import resample
 from triga_reasoning.model import tree
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpus")]
 
 GPU = torch.device("cuda")
 
@@ -50,7 +48,7 @@ def test_the_compiled_path_decides_and_trains_as_the_plain_one_does(case, reques
 
 
 @pytest.mark.parametrize("case", ["llama, LoRA", "openvla_oft", "pi0"])
-def test_it_does_so_under_fsdp2_too(case, gpus, request, tmp_path):  # noqa: F811
+def test_it_does_so_under_fsdp2_too(case, gpus, request, tmp_path):
     plain, compiled, data = prepare(case, request, tmp_path)
     compiled.trainer.cpu_offload = gpus == 1  # which shards even one rank
     work = {case: partial(live, compiled, *data, tmp_path / "compiled", gpu=True)}

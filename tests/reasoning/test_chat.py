@@ -14,8 +14,8 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common import TEMPLATE, train, write_model, write_tokenizer
+from exports import export, trained
 from serving import served
-from test_deploy import export, trained
 from triga import cli
 from triga_reasoning.chat.model import ChatModel
 from triga_reasoning.chat.server import MOST_BYTES, _Api

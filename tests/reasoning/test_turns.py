@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from common import write_model
 from ranks import build, collect, moments, on_ranks, relative_error
-from test_sharding import EXACT, check, update
 from triga.config import recipes
 from triga.ragged import Ragged
 from triga_reasoning.model import turns
+from updates import EXACT, check, update
 
 CHATTER = """
 class Chatter:

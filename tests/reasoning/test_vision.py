@@ -15,13 +15,13 @@ from PIL import Image
 
 from common import LLAMA_LIKE, QWEN3_5, VARYING_REWARD, same, train, weights, write_tokenizer
 from ranks import collect, on_ranks
-from test_sharding import EXACT, check, update
 from triga import UserError, cli
 from triga.config import recipes
 from triga.device import Compute
 from triga.workers import roles
 from triga_reasoning.env.problems import Problems
 from triga_reasoning.model import images
+from updates import EXACT, check, update
 
 TEMPLATE = (
     "{% for m in messages %}{% for part in m.content %}{{ '[@]' if part.type == 'image' else part.text }}{% endfor %}"
@@ -109,7 +109,7 @@ def test_a_step_changes_the_weights_and_the_export_keeps_them(seeing, rank, tmp_
     assert again["entropy"] == pytest.approx(third["entropy"], abs=1e-4) and again["reward"] == third["reward"]
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_ranks_with_and_without_images_give_one_processs_gradient(seeing, tmp_path):
     config = recipes.load(seeing[0], [*seeing[1:], *EXACT, "trainer.microbatch_tokens=1"])
     work = partial(update, config, *collect(config))

@@ -5,21 +5,17 @@ import os
 import re
 import runpy
 import shlex
-import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from common import ROOT, metrics
-from test_megatron_settings import MIXTURE
+from common import MIXTURE, ROOT, metrics
+from pages import WITH_VENV, run_page
 from triga import cli
 from triga.config import recipes
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
-WITH_VENV = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 def commands(*pages):
@@ -48,17 +44,6 @@ def test_the_readmes_commands(command, tmp_path):
 def test_the_manuals_commands_compose(command, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert recipes.load("maniskill_ppo_mlp" if command[2] == "RUN" else command[2], command[3:]).run.steps > 0
-
-
-def run_page(page, tmp_path, smoke=False):
-    script = "".join(re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL))
-    script = re.sub(r"(?m)^triga train .*", r"\g<0> smoke=true", script) if smoke else script
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        script = script.replace("8765", str(free.getsockname()[1]))
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    options = {"cwd": tmp_path, "env": os.environ | WITH_VENV, "capture_output": True, "text": True, "timeout": 1800}
-    result = subprocess.run(["bash", "-ec", f"trap 'kill $(jobs -p) 2> /dev/null || true' EXIT\n{script}"], **options)
-    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
 
 
 @pytest.mark.slow

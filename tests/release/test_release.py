@@ -1,4 +1,4 @@
-"""Every way to install what is committed, and the report in a real browser: bash tests/run.sh release"""
+"""Every way to install what is committed, and the report in a real browser: bash tests/run.sh long"""
 
 import os
 import shutil
@@ -11,10 +11,10 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 from common import ROOT, metrics, train
-from test_report import HOSTILE, make_hostile
+from reports import HOSTILE, make_hostile
 from triga_envs import machine
 
-pytestmark = pytest.mark.release
+pytestmark = pytest.mark.long
 
 UV = shutil.which(machine.uv() or "uv")
 PURE = ["antlr4-python3-runtime", "bddl"]

@@ -25,6 +25,7 @@ ON_POLICY = {name: preset for name, preset in PRESETS.items() if preset.family i
 SPECIAL = ["<pad>", "<end>", "<turn>"]
 CHARACTERS = [chr(code) for code in range(32, 127)] + ["\n"]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
+LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
 LLAMA_LIKE = SIZES | {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
 QWEN3_5 = (
     LLAMA_LIKE
@@ -140,3 +141,7 @@ def same(first, second):
 def contents(folder):
     """Every file's bytes, to show that nothing has changed."""
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+QWEN = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+MIXTURE = QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "num_key_value_heads": 4, "num_hidden_layers": 48}

@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -110,3 +111,18 @@ def check(compiled, plain, tolerance=2e-3):
         assert plain["metrics"][step]["grad_norm"] > 0
         assert relative_error(compiled["gradients"][step], plain["gradients"][step]) < tolerance
         assert compiled["metrics"][step] == pytest.approx(plain["metrics"][step], rel=tolerance, abs=tolerance / 10)
+
+
+CPU = Compute(torch.device("cpu"), torch.float32)
+
+
+def language_model(text, *settings):
+    return roles.build_policy(recipes.load(str(text), settings), None, CPU)
+
+
+def groups(count, prompt, mean_length, seed=0):
+    """Groups of 8, whose completions vary in length as real ones do."""
+    rng = np.random.default_rng(seed)
+    asked = [tuple(rng.integers(3, 99, prompt).tolist()) for _ in range(count)]
+    lengths = (mean_length * rng.lognormal(-0.18, 0.6, 8 * count)).astype(int) + 2
+    return [row for row in asked for _ in range(8)], [tuple(rng.integers(3, 99, n).tolist()) for n in lengths]

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -137,3 +138,23 @@ def ray_cluster(nodes, gpus):
             add()
         env = ray_node.environment("127.0.0.2", token) | {"RAY_ADDRESS": started[0].address}
         yield env | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}, add
+
+
+EAVESDROPPED = textwrap.dedent("""
+    import fcntl, os, psutil, select, socket, struct, subprocess, sys
+    lo = socket.socket()
+    fcntl.ioctl(lo, 0x8914, struct.pack("16sH22x", b"lo", 1))
+    proxy = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+    env = {k: v for k, v in os.environ.items() if not k.lower().startswith(("ray_", "gloo_", "no_proxy"))}
+    env |= dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"], url)
+    job, listening = subprocess.Popen([sys.executable, *sys.argv[1:]], env=env), set()
+    while job.poll() is None:
+        if select.select([proxy], [], [], 0.3)[0]:
+            sys.exit(f"the proxy heard {proxy.accept()[0].recv(200)}")
+        listening |= {c.laddr.ip for c in psutil.net_connections("tcp") if c.status == "LISTEN"}
+    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
+    counters = [line.split() for line in open("/proc/net/snmp") if line.startswith("Ip:")]
+    assert dict(zip(*counters))["OutNoRoutes"] == "0", "something tried to leave the machine"
+    sys.exit(job.returncode)
+""")

@@ -6,7 +6,12 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from triga_reasoning.model.causal_lm import CausalLM
 
 
 def spied(make, log):
@@ -60,3 +65,32 @@ class Rig(gymnasium.Env):
     def step(self, action):
         assert action in self.action_space
         return self.np_random.uniform(-1, 1, 2).astype("f"), sum(flat(action)), False, False, {}
+
+
+def spy(monkeypatch, owner, name, before):
+    """Call `before` with the arguments of each call of a method."""
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: (before(*args), method(*args, **kwargs))[1])
+
+
+def limit_memory(monkeypatch, rows, from_call=0):
+    """Fail a real allocation in any forward pass of more decisions than this."""
+    sizes = []
+
+    def score(policy, inputs, *_):
+        sizes.append(len(inputs["prompt"]))
+        if sizes[-1] > rows and len(sizes) > from_call:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    spy(monkeypatch, CausalLM, "score", score)
+    return sizes
+
+
+class OneDevice(TorchDispatchMode):
+    """CUDA's rule, which not all of `meta` keeps: tensors on the host may only be scalars, indices or copied."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        operands = args[:1] + args[2:] if operator.__name__.startswith(("index.", "index_put")) else args
+        devices = {t.device.type for t in tree_leaves((operands, kwargs)) if isinstance(t, torch.Tensor) and t.dim()}
+        assert len(devices) <= 1 or "copy" in operator.__name__, operator
+        return operator(*args, **(kwargs or {}))

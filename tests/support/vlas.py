@@ -61,3 +61,17 @@ def observations(texts, seed=0):
     main, wrist = frames.repeat_interleave(32, 2).repeat_interleave(32, 3)
     state = torch.from_numpy(rng.uniform(-0.5, 0.5, (count, 8)).astype(np.float32))
     return {"image": main, "wrist_image": wrist, "state": state, "instruction": words(texts)}
+
+
+VARIANTS = {
+    "openvla": ["openvla"],
+    "openvla, LoRA": ["openvla", "policy.lora_rank=2", "policy.freeze=vision"],
+    "oft": ["openvla_oft", "policy.horizon=3"],
+    "oft, L1, LoRA": ["openvla_oft", *L1, "policy.lora_rank=2"],
+    "oft, heads": ["openvla_oft", *L1, "policy.freeze=backbone"],
+    "pi0": ["pi0", "policy.delta_dims=6"],
+    "pi0, Flow-Noise, whole": ["pi0", "policy.noise=flow_noise", "policy.freeze=nothing", "policy.cameras=1"],
+    "pi05": ["pi05"],
+    "pi05, Flow-Noise, LoRA": ["pi05", "policy.noise=flow_noise", "policy.freeze=vision", "policy.lora_rank=2"],
+}
+TEXTS = ["open the top drawer", "pick up the black bowl between the plate and the ramekin", "go"]

@@ -50,6 +50,7 @@ class Recipe:
     name: str
     summary: str
     needs: str
+    text: str
 
 
 Contents = dict[str, Any]
@@ -81,6 +82,9 @@ def registered(group: str) -> dict[str, Any]:
 @cache
 def shipped() -> dict[str, Recipe]:
     """Register the core's choices and each installed workload's, and list the recipes in its `recipes` folder."""
+    store = ConfigStore.instance()
+    # Hydra would copy the whole store for each composition, though `load` gives it a copy of whatever it reads.
+    store.__deepcopy__ = lambda memo: store  # type: ignore[attr-defined]
     register_base("base", Config)
     register("engine", HFEngineConfig)
     register("trainer", TorchTrainerConfig)
@@ -94,8 +98,7 @@ def shipped() -> dict[str, Recipe]:
         for file in (resources.files(package) / "recipes").iterdir():
             name, text = file.name.removesuffix(".yaml"), file.read_text("utf-8")
             summary, _, needs = text.splitlines()[0].removeprefix("# ").partition(" Needs ")
-            ConfigStore.instance().store(name, OmegaConf.create(text))
-            recipes[name] = Recipe(name, summary, needs.removesuffix("."))
+            recipes[name] = Recipe(name, summary, needs.removesuffix("."), text)
     return dict(sorted(recipes.items()))
 
 
@@ -123,10 +126,7 @@ def validate_environment(config: Config) -> None:
 
 @contextmanager
 def _forgetting_stored_files() -> Iterator[None]:
-    """Remove the recipe files that the body has put into Hydra's store.
-
-    Hydra copies its whole store at each composition, so a sweep would slow down with every file left in it.
-    """
+    """Remove the recipe files that the body has put into Hydra's store."""
     shipped()
     store = ConfigStore.instance().repo
     before = set(store)
@@ -140,7 +140,7 @@ def _forgetting_stored_files() -> Iterator[None]:
 @_forgetting_stored_files()
 def _overridden(recipe: str, overrides: Sequence[str], contents: Contents | None) -> tuple[DictConfig, list[str]]:
     """Return a recipe's typed tree with these overrides, and a message for each that does not fit."""
-    name = recipe if recipe in shipped() else _store_file(recipe, contents=contents)
+    name = _store_shipped(recipe) if recipe in shipped() else _store_file(recipe, contents=contents)
     parsed = [parse(override) for override in overrides]
     if sweeps := [override.input_line for override in parsed if override.is_sweep_override()]:
         raise UserError(f"{sweeps[0]} has several values. Add -m to sweep over them, or quote it: key=\"'a,b'\".")
@@ -314,6 +314,16 @@ def _sibling(path: Path, entry: str) -> Path:
     return path.with_name(f"{Path(entry).name.removesuffix('.yaml')}.yaml")
 
 
+def _store_shipped(name: str) -> str:
+    """Put a shipped recipe in the store, with those that it builds on. Parsing them all would slow every command."""
+    tree = OmegaConf.create(shipped()[name].text)
+    for entry in tree.defaults:
+        if isinstance(entry, str) and entry in shipped():
+            _store_shipped(entry)
+    ConfigStore.instance().store(name, tree)
+    return name
+
+
 def _store_file(recipe: str, included_by: tuple[Path, ...] = (), contents: Contents | None = None) -> str:
     """Put a user's recipe in the store, with the files beside it that its `defaults` name. Returns its name there."""
     path, tree = Path(recipe).expanduser(), OmegaConf.create(contents or read(recipe))
@@ -328,7 +338,9 @@ def _store_file(recipe: str, included_by: tuple[Path, ...] = (), contents: Conte
     for index, entry in enumerate(tree.defaults):
         if not isinstance(entry, str | DictConfig):
             raise UserError(f"{recipe}: {entry} in `defaults` is neither a recipe nor a `group: choice`.")
-        if isinstance(entry, str) and entry not in (*known, "_self_"):
+        if isinstance(entry, str) and entry in shipped():
+            _store_shipped(entry)
+        elif isinstance(entry, str) and entry not in (*known, "_self_"):
             sibling = _sibling(path, entry)
             if not sibling.is_file() or sibling.resolve() in chain:
                 raise UserError(f"{recipe} builds on {entry}, which is not a recipe. {suggest(entry, known)}")

@@ -64,7 +64,7 @@ def test_the_example_trains_a_language_model_alike_for_any_micro_batches(text, t
     assert parts == close(whole) and whole[-1]["grad_norm"] > 0
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_the_example_gives_the_same_run_on_two_ranks(robot, tmp_path):
     expected = train(tmp_path / "one", robot, *EXAMPLE, "optim.eps=1e-4")
     run(tmp_path / "ray", robot, *EXAMPLE, "optim.eps=1e-4", "placement.trainer=cpu:2")

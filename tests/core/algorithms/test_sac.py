@@ -167,7 +167,7 @@ def test_it_resumes_bit_for_bit_after_sigkill_with_a_buffer_that_has_wrapped(rob
     assert same(everything_saved(tmp_path / "run", 60), everything_saved(tmp_path / "unbroken", 60))
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_two_ranks_on_ray_give_the_one_process_run_and_go_on_with_lag(robot, tmp_path):
     settings = [robot, *SMALL, "optim.eps=1e-4", "run.eval_every=0", "run.steps=3"]
     expected = train(tmp_path / "one", *settings)

@@ -122,7 +122,7 @@ def test_a_model_is_no_distance_from_itself(text, tiny_model, tmp_path):
     assert abs(lines[0]["teacher_kl"]) < 1e-5
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_a_teacher_on_ray_sleeps_in_turn_and_gives_the_one_process_run(text, teacher, tmp_path):
     settings = [text, "algorithm=distill", f"teacher.path={teacher}", "algorithm.normalize=true", "optim.eps=1e-4"]
     expected = train(tmp_path / "one", *settings)
@@ -132,7 +132,7 @@ def test_a_teacher_on_ray_sleeps_in_turn_and_gives_the_one_process_run(text, tea
     assert {"score", "sleep", "wake"} <= {span["name"] for span in trace(tmp_path / "ray")["teacher 0"]}
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_a_teacher_pauses_with_the_engines_under_lag(text, teacher, tmp_path):
     settings = [text, "algorithm=distill", f"teacher.path={teacher}", "placement.take_turns=true", "run.max_lag=2"]
     run(tmp_path, *settings, "run.steps=6", "run.eval_every=0")

@@ -9,7 +9,7 @@ import pytest
 from arena import ARENA
 from common import metrics, train, write_rows
 from jobs import close, run
-from test_report import Parsed
+from reports import Parsed
 from triga import UserError, cli
 from triga.cluster.placement import Cluster, place
 from triga.config import eval_sets, recipes
@@ -129,7 +129,7 @@ def test_a_sweeps_report_draws_the_mean_and_the_range_over_seeds(robot, tmp_path
     assert re.search(r"Settings that differ\s+Key■ 0, 1, 2■ 3, 4, 5\s+optim.lr0.010.1\s+Curves", text)
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_sets_branches_and_target_kl_on_two_ranks_give_what_one_process_does(robot, tmp_path):
     train(tmp_path / "source", robot)
     settings = [robot, f"run.init_from={tmp_path / 'source'}", "optim.eps=1e-4", "eval.sets.own.env.timeout_s=9"]

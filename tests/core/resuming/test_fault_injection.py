@@ -32,7 +32,7 @@ def unbroken(robot, text, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed < 6 else pytest.mark.release) for seed in range(30)]
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed < 6 else pytest.mark.long) for seed in range(30)]
 )
 def test_a_run_finishes_or_says_why_not_and_then_resumes(recipe, seed, unbroken, tmp_path):
     draw = random.Random(f"{recipe.stem} {seed}")

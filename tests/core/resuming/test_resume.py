@@ -108,7 +108,7 @@ def signal_after(step, number, folder, *arguments):
         return process.returncode
 
 
-@pytest.mark.parametrize("workload", ["text", "state", pytest.param("pixels", marks=pytest.mark.simulators)])
+@pytest.mark.parametrize("workload", ["text", "state", pytest.param("pixels", marks=pytest.mark.long)])
 def test_sigkill_and_the_same_command(workload, text, tmp_path):
     steps, arguments = {
         "text": (40, [text, "policy.lora_rank=2"]),

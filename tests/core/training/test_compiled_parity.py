@@ -1,4 +1,4 @@
-"""`policy.compile=true` against the plain path. With the real compiler: bash tests/run.sh compiled"""
+"""`policy.compile=true` against the plain path. With the real compiler: bash tests/run.sh long"""
 
 from functools import partial
 
@@ -7,10 +7,10 @@ import torch
 
 from compiled_path import CASES, check, live, prepare
 from ranks import on_ranks, relative_error
-from test_sharding import update
+from updates import update
 
 
-@pytest.mark.tuned
+@pytest.mark.long
 @pytest.mark.parametrize(
     "case", ["llama, critic", "llama, LoRA", "deepseek_v3", "gpt2", "openvla", "pi0", "mlp", "mlp, flow"]
 )
@@ -37,7 +37,7 @@ def test_if_compiling_fails_on_one_rank_all_stay_in_step(request, tmp_path):
         assert relative_error(rank["mixed"]["gradient"], update(plain, spec, batch)["gradient"]) < 1e-4
 
 
-@pytest.mark.tuned
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_compiled_code_decides_and_trains_as_plain_code_does_also_on_two_ranks(case, request, tmp_path):
     torch._dynamo.reset()

@@ -11,9 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import vlas
 from common import write_model
-from compiled_path import TEXTS
+from compiled_path import TEXTS, groups, language_model
 from ranks import build, collect
-from test_graphs import language_model
 from triga.capabilities import SharedPrefixes
 from triga.compilation.compiler import Compiler
 from triga.config import recipes
@@ -24,14 +23,6 @@ from triga_reasoning.model import causal_lm, head, tree
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=4).map(tuple)
-
-
-def groups(count, prompt, mean_length, seed=0):
-    """Groups of 8, whose completions vary in length as real ones do."""
-    rng = np.random.default_rng(seed)
-    asked = [tuple(rng.integers(3, 99, prompt).tolist()) for _ in range(count)]
-    lengths = (mean_length * rng.lognormal(-0.18, 0.6, 8 * count)).astype(int) + 2
-    return [row for row in asked for _ in range(8)], [tuple(rng.integers(3, 99, n).tolist()) for n in lengths]
 
 
 @given(st.lists(st.tuples(sequences, sequences), min_size=1, max_size=8))
@@ -76,7 +67,7 @@ def test_the_block_tables_are_those_that_torch_finds_from_the_dense_mask(prompt)
     assert prompt < tree.BLOCK or expected.full_kv_num_blocks.any()
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.tuned)])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
 @torch.no_grad()
 def test_flex_attention_compiles_once_for_any_width_and_gives_what_the_dense_mask_does(real, request):
     """Only forward, which is all that a CPU has."""
@@ -103,7 +94,7 @@ def test_the_draw_in_two_levels_takes_the_plain_draws_token(seed, vocabulary):
     assert torch.equal(tokens[2:], causal_lm._sample(logits.log_softmax(1), uniforms)[2:])
 
 
-@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.tuned)])
+@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.long)])
 def test_the_compiled_head_keeps_no_float32_logits(precision, text, request, monkeypatch):
     if precision == "float32":
         request.getfixturevalue("untraced")

@@ -7,10 +7,10 @@ import torch
 
 from common import same, train, weights
 from ranks import build, collect, moments, on_ranks, relative_error, tensors
-from test_sharding import update
 from triga import UserError
 from triga.config import recipes
 from triga.training import loss_scale
+from updates import update
 
 HALF = "trainer.precision=float16"
 EXACT = ["optim.beta1=0", "optim.max_grad_norm=1e9"]

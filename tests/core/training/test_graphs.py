@@ -12,25 +12,17 @@ from hypothesis import strategies as st
 import cpu_graphs
 import vlas
 from common import train, write_model
-from compiled_path import TEXTS, prompts
+from compiled_path import CPU, TEXTS, language_model, prompts
 from jobs import close
-from test_vla_training import VARIANTS
-from test_waits import META, Transfers
+from transfers import META, Transfers
 from triga import perf, seeds
 from triga.compilation import compiler, graphs
 from triga.compilation.padding import bucket_size
-from triga.config import HFEngineConfig, recipes
-from triga.device import Compute
+from triga.config import HFEngineConfig
 from triga.rollout.engine import HFEngine
-from triga.workers import roles
 from triga_embodied.vla.nn import decoder
 from triga_reasoning.model import fixed_decoding
-
-CPU = Compute(torch.device("cpu"), torch.float32)
-
-
-def language_model(text, *settings):
-    return roles.build_policy(recipes.load(str(text), settings), None, CPU)
+from vlas import VARIANTS
 
 
 def engine_of(policy):
@@ -171,7 +163,7 @@ def test_decoding_reads_the_device_only_every_few_tokens(text, untraced):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workload", ["text", "pi0"])
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.tuned)])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_after_the_first_steps_nothing_compiles_again(workload, real, request, tmp_path):
     torch._dynamo.reset() if real else request.getfixturevalue("traced")
     if workload == "text":

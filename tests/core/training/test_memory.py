@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from common import ROOT, metrics, same, train, weights
 from ranks import build, collect, tensors
-from test_runtime import limit_memory, spy
+from spies import limit_memory, spy
 from triga import RunError, builders, cli
 from triga.cluster import estimate
 from triga.cluster.placement import Cluster, place

@@ -17,13 +17,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import same, write_model
-from ranks import build, collect, moments, on_ranks, relative_error, started, tensors
+from ranks import build, collect, on_ranks, relative_error
 from triga import RunError, UserError
 from triga.config import recipes
 from triga.training import store
 from triga.weights import pack, unpack
+from updates import EXACT, SEVEN, check, update
 
-SEVEN = ["rollout.groups=1", "rollout.group_size=7", "trainer.microbatch_tokens=40"]
 TWO = ["rollout.groups=1", "rollout.group_size=2"]
 CASES = {
     "robot": ("robot", *SEVEN),
@@ -44,24 +44,6 @@ CASES = {
     "text, no attention": ("text", *SEVEN, "mamba", "policy.lora_rank=2"),
 }
 NARROWED = {"llama": "text", "gpt2": "text, tied weights", "experts": "text, experts", "LoRA": "text, LoRA"}
-EXACT = ["optim.beta1=0", "optim.max_grad_norm=0.05", "optim.eps=1e-4", "trainer.bucket_mb=0.01"]
-
-
-def update(config, spec, batch, step=1, load=None, save=None, gpu=False):
-    trainer, before = started(config, spec, load, gpu)
-    metrics = trainer.train_step(batch, step).metrics
-    if save:
-        save.mkdir(exist_ok=True)
-        trainer.save(save)
-    return {"before": before, "gradient": moments(trainer), "after": tensors(trainer), "metrics": metrics}
-
-
-def check(actual, expected, tolerance=1e-4):
-    assert expected["metrics"]["grad_norm"] > 0 and not same(expected["before"], expected["after"])
-    assert same(actual["before"], expected["before"])
-    assert relative_error(actual["gradient"], expected["gradient"]) < tolerance
-    assert actual["metrics"] == pytest.approx(expected["metrics"], rel=tolerance, abs=tolerance / 10)
-    assert relative_error(actual["after"], expected["after"]) < tolerance
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +167,7 @@ def refused(config, spec):
     return str(error.value)
 
 
-@pytest.mark.cluster
+@pytest.mark.long
 def test_four_ranks_shard_two_by_two_and_none_holds_the_whole_model(cases, text, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32}
     large = write_model(tmp_path / "large", sizes=sizes, dtype=torch.bfloat16, shard="40MB")

@@ -7,9 +7,8 @@ import psutil
 import pytest
 
 from common import metrics, same, trace, weights
-from jobs import Job, learns_arithmetic
+from jobs import EAVESDROPPED, Job, learns_arithmetic
 from standalone import ENGINES, settings, write_wide_model
-from test_ray import EAVESDROPPED
 
 pytestmark = pytest.mark.parametrize("engine", ENGINES)
 

@@ -5,13 +5,12 @@ import re
 
 import pytest
 
+from common import MIXTURE, QWEN
 from triga import UserError, cli
 from triga.config import recipes
 from triga_reasoning.verl import recipe as verl
 
-QWEN = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 QWEN |= {"model_type": "qwen3", "num_hidden_layers": 36, "head_dim": 128, "vocab_size": 151936}
-MIXTURE = QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "num_key_value_heads": 4, "num_hidden_layers": 48}
 MIXTURE |= {"num_experts": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
 R1 = {"model_type": "deepseek_v3", "hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128}
 R1 |= {"num_hidden_layers": 61, "vocab_size": 129280, "moe_intermediate_size": 2048, "n_routed_experts": 256}
