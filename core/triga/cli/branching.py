@@ -15,7 +15,6 @@ from triga.builders import ExportOptions
 from triga.cli import deploy
 from triga.config import Config, recipes
 from triga.config.overrides import to_override
-from triga.policy import is_critic
 from triga.results import exports, moves, progress, resume
 from triga.results.folder import RunFolder, is_checkpoint
 from triga_envs import UserError
@@ -123,6 +122,7 @@ def _check_policy(config: Config, name: str | None) -> None:
 
 
 def _write_critic(checkpoint: Path, folder: Path) -> None:
+    from triga.policy import is_critic
     from triga.training import store
 
     stored = store.JoinedTensors(store.load(checkpoint, "policy"))
