@@ -1,4 +1,4 @@
-"""The README's commands run, the manual's compose, and links lead somewhere."""
+"""The README's commands run, the manual's compose, links lead somewhere, and the generated pages are current."""
 
 import json
 import os
@@ -14,8 +14,11 @@ from pages import WITH_VENV, run_page
 from triga import cli
 from triga.config import recipes
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
+README, DOCS = ROOT / "README.md", ROOT / "docs"
+TUTORIALS = sorted(DOCS.glob("tutorials/*.md"))
+GUIDES = sorted({*DOCS.rglob("*.md")} - {*TUTORIALS})
+"""The pages whose commands need no file that an earlier command has written."""
+REFERENCE = runpy.run_path(DOCS / "reference.py")
 
 
 def commands(*pages):
@@ -24,13 +27,16 @@ def commands(*pages):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", commands(PAGES[0]), ids=lambda command: " ".join(command[:3]))
+@pytest.mark.parametrize(
+    "command",
+    [command for command in commands(README) if "tests/run.sh" not in command],  # that one runs these tests
+    ids=lambda command: " ".join(command[:3]),
+)
 def test_the_readmes_commands(command, tmp_path):
     trains = bool(re.search(r"train|quickstart", " ".join(command)))
     settings = ["smoke=true", f"run.dir={tmp_path}"] if trains else []
-    if "requirements/install.sh" in command:  # The doctor has tests of its own.
-        command = ["bash", "-c", " ".join(command).replace("&&", "--no-doctor &&")]
-    result = subprocess.run([*command, *settings], cwd=ROOT, env=os.environ | WITH_VENV, capture_output=True, text=True)
+    shell = ["bash", "-c", shlex.join([*command, *settings])]
+    result = subprocess.run(shell, cwd=ROOT, env=os.environ | WITH_VENV, capture_output=True, text=True)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     if trains:
         assert metrics(tmp_path)[-1]["step"] == 2
@@ -39,7 +45,7 @@ def test_the_readmes_commands(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", [c for c in commands(*PAGES[1:]) if c[:2] in (["triga", "train"], ["triga", "plan"])], ids=" ".join
+    "command", [c for c in commands(*GUIDES) if c[:2] in (["triga", "train"], ["triga", "plan"])], ids=" ".join
 )
 def test_the_manuals_commands_compose(command, monkeypatch):
     monkeypatch.chdir(ROOT)
@@ -53,21 +59,33 @@ def test_a_tutorial_runs_in_its_smoke_form(page, tmp_path):
     assert {metrics(file.parent)[-1]["step"] for file in tmp_path.rglob("metrics.jsonl")} == {2}
 
 
-@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*sorted(ROOT.glob("*.md")), *GUIDES, *TUTORIALS], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
-        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-        assert target.exists() and anchor in [
-            "",
-            *(re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles),
-        ]
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], file
 
 
-def test_the_reference_is_current_and_explains_every_key():
-    page = runpy.run_path(ROOT / "docs/reference.py")["page"]()
-    assert page == (ROOT / "docs/config.md").read_text(), "run: python docs/reference.py"
+def test_every_page_is_in_the_navigation():
+    listed = re.findall(r"\S+\.md$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    assert sorted(DOCS / page for page in listed) == sorted(GUIDES + TUTORIALS)
+
+
+@pytest.mark.parametrize("name", REFERENCE["PAGES"])
+def test_a_generated_page_is_current(name):
+    page = REFERENCE["PAGES"][name]()
+    assert page == (DOCS / "reference" / name).read_text(), "run: python docs/reference.py"
     assert "|  |" not in page
+
+
+def test_no_setting_is_listed_twice_with_one_meaning():
+    rows = re.findall(r"^\| (`\S+`) \|.*\| (.*) \|$", (DOCS / "reference/settings.md").read_text(), re.MULTILINE)
+    assert len(rows) == len(set(rows)) > 250
 
 
 @pytest.mark.parametrize("name", recipes.shipped())
