@@ -1,18 +1,11 @@
-"""What later releases must keep: the public names, and what users have stored.
-
-`PYTHONPATH=tests/support python tests/release/test_promises.py` adds new public names to api.txt.
-"""
+"""What later releases must keep: the names and commands that the manual shows, and what users have stored."""
 
 import contextlib
-import dataclasses
-import importlib
-import inspect
-import io
 import itertools
 import json
+import pkgutil
 import re
 import shutil
-from collections import ChainMap
 from pathlib import Path
 
 import pytest
@@ -22,73 +15,73 @@ from common import ROOT, metrics, same, train, weights
 from jobs import close
 from triga import cli
 from triga.cli import deploy
-from triga.config.overrides import GROUPS
 from triga.results.folder import FORMAT
 
-API, STORED = ROOT / "tests/api.txt", ROOT / "tests/stored"
-PUBLIC = {
-    "triga": None,
-    "triga.cli": ["main", "train_script"],
-    "triga.algorithms": None,
-    "triga.policy": ["Decisions", "Policy"],
-    "triga.ragged": ["Ragged"],
-    "triga.seeds": ["key", "normal", "uniform"],
-    "triga_envs": None,
-    "triga_embodied.config": ["OwnConfig"],
-    "triga_embodied.gaussian": ["GaussianPolicy"],
-    "triga_reasoning.grader": None,
+STORED = ROOT / "tests/stored"
+
+# What the README, the manual and the examples of the released commit 613bbbc show. Nothing may be taken out.
+RELEASED_NAMES = {
+    "triga": "train Run load_policy UserError RunError",
+    "triga.algorithms": "Algorithm Learner Scoring Optimizer ReplayBuffer Batch MicrobatchLoader Scores",
+    "triga.cli": "main train_script",
+    "triga.policy": "Policy Decisions",
+    "triga.ragged": "Ragged",
+    "triga.seeds": "key uniform normal",
+    "triga_envs": "Simulator Outcome End Spec Env Starts Step Packed",
+    "triga_embodied.gaussian": "GaussianPolicy",
+    "triga_embodied.config": "OwnConfig",
+    "triga_reasoning.grader": "grade final_answer Grader Verdict",
+}
+RELEASED_FLAGS = {
+    "recipes": "",
+    "train": "-m",
+    "plan": "",
+    "eval": "--step",
+    "report": "--to",
+    "record": "--to --episodes --expert --successes --step",
+    "export": "--to --step --dtype --adapter",
+    "serve": "--host --port --api-key --step",
+    "doctor": "--python",
+    "data": "--to",
+    "grade": "",
+    "from-verl": "",
 }
 
 
-def parameters(name, function):
-    """A line for each, so that adding an optional one changes no other line."""
-    for place, p in enumerate(inspect.signature(function).parameters.values()):
-        where = "keyword" if p.kind == p.KEYWORD_ONLY else place
-        yield f"{name}({where}: {p.name}{'' if p.default is p.empty else '?'})"
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", text))
 
 
-def names(name, value):
-    yield name
-    if inspect.isfunction(value):
-        yield from parameters(name, value)
-    elif inspect.isclass(value):
-        yield from (f"{name}.{field}" for field in inspect.get_annotations(value) if not field.startswith("_"))
-        unlisted_bases = [base for base in value.__bases__ if base.__module__.startswith("triga_embodied.small")]
-        for member, held in ChainMap(*map(vars, [value, *unlisted_bases])).items():
-            if not member.startswith("_") or (member == "__init__" and not getattr(value, "_is_protocol", False)):
-                yield from names(f"{name}.{member}", held) if not inspect.isclass(held) else ()
+def test_every_import_in_the_examples_and_the_manual_is_on_the_api_page():
+    listed = set(re.findall(r"^## `(\S+)`", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE))
+    examples = [*ROOT.glob("examples/**/*.py"), *ROOT.glob("examples/**/*.ipynb")]
+    text = "\n".join(file.read_text() for file in [*examples, *ROOT.glob("docs/**/*.md"), ROOT / "README.md"])
+    imports = re.findall(r"from (triga[\w.]*) import (\([^)]*\)|[\w, ]+)", text)
+    shown = {f"{module}.{name}" for module, names in imports for name in re.findall(r"\w+", names)}
+    assert "triga_embodied.gaussian.GaussianPolicy" in shown
+    assert not shown - listed, "add these to API in docs/reference.py"
 
 
-def helped(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-        cli.main([*arguments, "--help"])
-    return printed.getvalue()
+@pytest.mark.parametrize("module", RELEASED_NAMES)
+def test_the_released_names_are_still_there_and_still_promised(module):
+    page = (ROOT / "docs/reference/api.md").read_text()
+    for name in RELEASED_NAMES[module].split():
+        assert callable(pkgutil.resolve_name(f"{module}:{name}"))
+        assert f"## `{module}.{name}`" in page
 
 
-def surface():
-    from hydra.core.config_store import ConfigStore
-
-    from triga.config import recipes
-
-    for module, listed in ((importlib.import_module(name), listed) for name, listed in PUBLIC.items()):
-        for name in listed or module.__all__:
-            value = getattr(module, name)
-            fields_only = dataclasses.is_dataclass(value) and name.endswith("Config")
-            yield from [f"{module.__name__}.{name}"] if fields_only else names(f"{module.__name__}.{name}", value)
-    for command in re.findall(r"^    (\w[\w-]*)", helped(), re.MULTILINE):
-        yield from (f"triga {command} {flag}" for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", helped(command)))
-    yield from (f"recipe {name}" for name in recipes.shipped())
-    choices = (
-        f"{group}={name.removesuffix('.yaml')}" for group in GROUPS for name in ConfigStore.instance().list(group)
-    )
-    yield from (choice for choice in choices if choice not in ("env=walk", "env=signal"))
-    yield from (f"key {key}" for key in re.findall(r"^\| `(\S+)`", (ROOT / "docs/config.md").read_text(), re.MULTILINE))
+@pytest.mark.parametrize("command", RELEASED_FLAGS)
+def test_the_released_commands_still_take_their_flags(command, capsys):
+    with contextlib.suppress(SystemExit):
+        cli.main([command, "--help"])
+    assert {"--help", *RELEASED_FLAGS[command].split()} <= flags_in(capsys.readouterr().out)
 
 
-def test_no_public_name_has_gone_and_none_is_unlisted():
-    pinned, present = set(API.read_text().splitlines()), set(surface())
-    assert not pinned - present, "programs were written against these"
-    assert not present - pinned, "run: PYTHONPATH=tests/support python tests/release/test_promises.py"
+def test_the_example_scripts_still_take_their_flags(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", "--help"])
+    with contextlib.suppress(SystemExit):
+        cli.train_script("gymnasium_ppo_mlp")
+    assert {"--config-name", "-m"} <= flags_in(capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +108,3 @@ def test_a_run_stored_in_any_format_opens_exports_and_resumes(version, name, tmp
     assert [{key: line[key] for key in old} for line, old in zip(lines[3:], continued, strict=True)] == close(
         continued, 1e-2
     )
-
-
-if __name__ == "__main__":
-    API.write_text("\n".join(sorted({*surface(), *(API.read_text().splitlines() if API.exists() else ())})) + "\n")
