@@ -1,5 +1,5 @@
 # OpenVLA with LoRA and PPO on ManiSkill's Bridge tasks, at RLinf's settings. Needs 8 x 80 GB.
-# For RL4VLA's task, which this checkpoint was warmed up on, see docs/robots.md.
+# For RL4VLA's task, which this checkpoint was warmed up on, see docs/robots/maniskill.md.
 defaults: [base, policy: openvla, env: maniskill, algorithm: ppo, _self_, override placement: hybrid]
 policy:
   path: gen-robot/openvla-7b-rlvla-warmup
