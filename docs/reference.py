@@ -11,6 +11,8 @@ import inspect
 import itertools
 import json
 import statistics
+import subprocess
+import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -306,7 +308,10 @@ def api_entry(path: str, members: str) -> str:
 
 
 def api_page() -> str:
-    return "\n".join([API_HEAD, *itertools.starmap(api_entry, API.items())])
+    """ruff lays the stubs out, since the linter holds a page's Python to its format too."""
+    page = "\n".join([API_HEAD, *itertools.starmap(api_entry, API.items())])
+    ruff = [sys.executable, "-m", "ruff", "format", "--stdin-filename", FOLDER / "api.md"]
+    return subprocess.run(ruff, input=page, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
 
 
 PAGES = {"settings.md": settings_page, "recipes.md": recipes_page, "api.md": api_page}
