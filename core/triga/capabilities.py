@@ -39,7 +39,7 @@ class Batcher(Protocol):
 
 
 class SharedPrefixes(NamedTuple):
-    """The prefixes that decisions have in common, such as a group's prompt.
+    """The prefixes that decisions have in common.
 
     Which prefix each decision has, and how long that is. A micro-batch holds a shared prefix only once.
 
@@ -121,7 +121,7 @@ class HasSquashedActor(Protocol):
 
 @runtime_checkable
 class ScoresSequences(Protocol):
-    """A policy whose decisions share work, as a group's completions share their prompt."""
+    """A policy whose decisions share work, because they begin alike."""
 
     shares_groups: bool
     """Whether a group's decisions cost less together. Micro-batches then keep groups whole where they can."""

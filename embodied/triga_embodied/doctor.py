@@ -24,7 +24,7 @@ from triga_envs.host.process_env import ProcessEnv
 from triga_envs.host.rules import Rules
 
 _INSTALL = "`bash requirements/install.sh embodied`"
-_MEASURED_S = 1.5
+_MEASURED_S = 0.5
 _GPU_SLOTS = 16
 _BENCHMARKED = "arithmetic_grpo_smollm"
 

@@ -74,6 +74,7 @@ def test_the_choice_follows_the_costs_and_the_lag():
     assert best(pushing("run.max_lag=1"), slow_rows) == apart.format(3, "0-2", "0-2")
 
 
+@pytest.mark.slow
 @given(st.integers(1, 3), st.integers(0, 8), st.sampled_from(["auto", "cpu"]))
 def test_every_candidate_is_what_its_settings_give(nodes, gpus, device):
     config = pushing(f"env.device={device}")

@@ -150,6 +150,7 @@ def test_auto_runs_a_trial_that_leaves_no_mark_and_resumes_without_one(robot, de
     assert "timing a trial" not in said and "The best is" in said and "from step" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("address", "hint"), [("127.0.0.1:9", "nothing answers"), ("http://127.0.0.1:9", "ray job submit")]
 )

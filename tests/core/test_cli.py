@@ -24,6 +24,7 @@ MATH = "math_grpo policy.path=a/model data.train=generated:min/train"
         ("train maniskill_pop_mlp", ["Did you mean maniskill_ppo_mlp?"]),
         ("train mine.yaml", ["no recipe file mine.yaml"]),
         ("train maniskill_ppo_mlp optim.lrr=1", ["Did you mean optim.lr?"]),
+        ("train maniskill_ppo_mlp optim.learning_rate=1", ["optim.lr"]),
         ("train maniskill_ppo_mlp +optim.lrr=1", ["Did you mean optim.lr?"]),
         ("train maniskill_ppo_mlp ++seed=1", ["Did you mean run.seed?"]),
         ("train maniskill_ppo_mlp run.steps", ["key=value"]),
@@ -153,23 +154,38 @@ def test_any_override_gives_a_config_or_a_message(key, value):
         assert str(error)
 
 
+def required_by(name):
+    """The settings that a shipped recipe leaves to its user."""
+    if name == "text_grpo":
+        return ["policy.path=owner/model", f"env.id={ROOT}/examples/reasoning/word_game.py:WordGame"]
+    asked = {
+        "Set policy.path": "policy.path=owner/model",
+        "Set env.id.": "env.id=owner/data",
+        "Set replay.demonstrations.": "replay.demonstrations=owner/data",
+        "Set run.init_from.": "run.init_from=flow",
+    }
+    required = [setting for words, setting in asked.items() if words in recipes.shipped()[name].summary]
+    return [*MATH.split()[1:], *required] if name == "math_grpo" else required
+
+
 @pytest.mark.parametrize("name", recipes.shipped())
 def test_every_shipped_recipe_composes_with_no_idle_key(name, capsys):
-    required = MATH.split()[1:] if name == "math_grpo" else []
-    if name == "text_grpo":
-        required = ["policy.path=owner/model", f"env.id={ROOT}/examples/reasoning/word_game.py:WordGame"]
-    required += ["policy.path=owner/model"] * ("Set policy.path" in recipes.shipped()[name].summary)
-    imitates = "Set env.id." in recipes.shipped()[name].summary
-    required += ["env.id=owner/data"] * imitates
-    required += ["replay.demonstrations=owner/data"] * ("Set replay.demonstrations." in recipes.shipped()[name].summary)
-    required += ["run.init_from=flow"] * ("Set run.init_from." in recipes.shipped()[name].summary)
-    assert not list(recipes.load(name, required).unused_keys())
-    assert not list(recipes.load(name, [*required, "smoke=true"]).unused_keys())
-    config = recipes.load(name, required)
-    takes_any = not (imitates or config.teacher.path or config.replay.demonstrations)
-    for algorithm in ON_POLICY if recipes.shipped()[name].needs.startswith(("2 CPU", "a GPU")) and takes_any else ():
-        recipes.load(name, [*required, f"algorithm={algorithm}", "rollout.group_size=2", "rollout.horizon=null"])
-    assert cli.main(["recipes"]) == 0 and re.search(rf"^{name} +\w.+ Needs \w", capsys.readouterr().out, re.MULTILINE)
+    assert not list(recipes.load(name, required_by(name)).unused_keys())
+    assert not list(recipes.load(name, [*required_by(name), "smoke=true"]).unused_keys())
+    assert cli.main(["recipes"]) == 0
+    assert re.search(rf"^{name} +\w.+ Needs \w", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_a_small_recipe_takes_any_policy_gradient():
+    small = [name for name, recipe in recipes.shipped().items() if recipe.needs.startswith(("2 CPU", "a GPU"))]
+    for name in small:
+        config = recipes.load(name, required := required_by(name))
+        if not ("env.id=owner/data" in required or config.teacher.path or config.replay.demonstrations):
+            for algorithm in ON_POLICY:
+                settings = [*required, f"algorithm={algorithm}", "rollout.group_size=2", "rollout.horizon=null"]
+                assert recipes.load(name, settings).algorithm.name == algorithm
+    assert len(small) > 10
 
 
 @pytest.mark.parametrize("more", [[], ["~env.wrist_camera"]])

@@ -76,7 +76,9 @@ def test_an_exports_conventions_win_unless_told_otherwise(vla, random_vlas, tmp_
     train(tmp_path / "run", vla("openvla"), f"policy.path={source}", "policy.resize=pad", "policy.instruction=wave")
     folder = export(tmp_path / "run", tmp_path / "export", "--dtype", "bfloat16")
     assert {tensor.dtype for tensor in stored(folder).values()} == {torch.bfloat16}
-    assert {file.name for file in source.iterdir() if "-of-" not in file.name} < {f.name for f in folder.iterdir()}
+    assert {file.name for file in source.iterdir() if file.suffix != ".safetensors"} < {
+        f.name for f in folder.iterdir()
+    }
     assert "libero_spatial_no_noops" in json.loads((folder / "config.json").read_text())["norm_stats"]
 
     assert build("libero_ppo_openvla", f"policy.path={folder}").settings.resize == "pad"

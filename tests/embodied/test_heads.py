@@ -33,6 +33,7 @@ def test_ppo_teaches_a_head_to_walk(head, robot, tmp_path):
     assert fmean(rewards[-4:]) > fmean(rewards[:4]) + 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("policy", ["cnn", "smallvla"])
 def test_a_head_imitates_from_pixels_and_its_export_acts_as_its_run_does(policy, head, robot, tmp_path):

@@ -105,6 +105,7 @@ def test_the_perceptron_imitates_a_recording_and_is_evaluated_in_the_simulator_a
     assert "4 of the 4 that ran succeeded" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_data_set_that_lacks_the_bounds_of_its_actions_is_given_them_or_refused(tmp_path):
     folder = record(tmp_path / "data", *ARENA, "--expert", "--episodes", 5)
     sft = ["metaworld_sft_mlp", f"env.id={folder}", "rollout.groups=16", "env.processes=1", "run.steps=2"]
@@ -136,6 +137,7 @@ def test_demonstrations_of_another_task_are_refused(noted, message, tmp_path):
         train(tmp_path / "run", *rlpd)
 
 
+@pytest.mark.slow
 def test_a_runs_policy_is_recorded_and_only_its_successes_are_kept(tmp_path, capsys):
     train(tmp_path / "run", *ARENA, "env.kwargs.tolerance=0.6")
     policy = triga.load_policy(tmp_path / "run")

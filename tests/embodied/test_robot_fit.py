@@ -25,6 +25,7 @@ from vlas import LIBERO, build, copy, observations, tiny
 RECIPE = "gymnasium_ppo_mlp"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message", "allowance"),
     [

@@ -71,6 +71,7 @@ def test_an_export_that_lacks_a_camera_advises_no_setting_that_it_would_override
         build(RECIPE, f"policy.path={tmp_path / 'export'}", shapes=one_camera)
 
 
+@pytest.mark.slow
 def test_dsrl_steers_it(vla, tmp_path):
     steps = ["algorithm=dsrl", "rollout.group_size=1", "rollout.groups=2", "optim.minibatch_decisions=4"]
     train(tmp_path, vla("smolvla"), *steps, "run.steps=2", "run.save_every=1")

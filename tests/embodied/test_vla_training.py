@@ -157,7 +157,7 @@ def test_forward_and_backward_on_meta_mix_no_devices(variant, monkeypatch):
             assert policy.imitation_columns(policy.robot.targets(chunks, obs, policy.horizon)).keys() < imitated.keys()
         for inputs in (imitated, sampled):
             sum(column.sum() for column in policy(inputs, 1.0, True).values()).backward()
-    tail = "paligemma.model.language_model.layers.2."  # only the critic reads it, and that is detached
+    tail = "paligemma.model.language_model.layers.1."  # only the critic reads it, and that is detached
     assert all(p.grad.is_meta for name, p in policy.named_parameters() if p.requires_grad and tail not in name)
 
 

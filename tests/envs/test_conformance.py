@@ -80,6 +80,7 @@ def test_observations_are_as_the_spec_says(subject):
         assert obs["image"].dtype == np.uint8 and obs["image"].std() > 5 and len(obs["instruction"].split()) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [3, HELD_OUT + 3])
 def test_a_seed_decides_the_start(subject, seed):
     driver, _ = subject

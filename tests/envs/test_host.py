@@ -53,6 +53,7 @@ def collect(driver, mode):
     return driver.run(worker.run(schedule(torch.arange(6)), Acting(None if mode == "expert" else 1.0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "mode"),
     [
@@ -78,6 +79,7 @@ def test_a_failed_simulator_is_replaced_and_changes_nothing(how, mode, tmp_path,
     assert len(caplog.records) == 1 and "Restarting it" in caplog.text and "Traceback" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["episodes", "horizon"])
 def test_episodes_that_cannot_be_replayed_start_again(mode, tmp_path):
     (tmp_path / "armed").touch()
@@ -117,6 +119,7 @@ def test_a_task_that_always_fails_ends_the_run_with_its_own_traceback(kind, how,
     )
 
 
+@pytest.mark.slow
 def test_failures_do_not_add_up_while_an_episode_gets_further():
     with hosted(partial(Walk, 99), Rules(1)) as driver:
         driver.reset({0: (0, 1)})

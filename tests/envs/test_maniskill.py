@@ -78,6 +78,7 @@ def test_a_chunk_equals_stock_steps_and_renders_once(task, monkeypatch):
     assert first.obs["image"].std() > 10 and (first.obs["image"] != last.obs["image"]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("control", ["pd_joint_delta_pos", "pd_ee_delta_pose"])
 def test_the_shortcuts_change_no_state_or_reward(control, monkeypatch):
     simulator = maniskill.make("PickCube-v1", kwargs={"control_mode": control})

@@ -73,6 +73,7 @@ def expert_episodes(tasks, sparse):
     return episodes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tasks", ["push+stick-push", pytest.param("MT50", marks=pytest.mark.long)])
 def test_leaving_out_the_shaped_reward_changes_no_state_and_no_success(tasks):
     shaped, sparse = (apart(expert_episodes, tasks, sparse) for sparse in (False, True))

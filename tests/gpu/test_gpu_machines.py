@@ -142,6 +142,7 @@ def test_the_doctor_names_what_each_back_end_lacks(back_end, needs, tmp_path, mo
     assert ("no Transformer Engine" in doctor._back_ends()) == (back_end == "megatron-core")
 
 
+@pytest.mark.slow
 def test_a_vulkan_driver_that_crashes_without_its_gpu_ends_no_run(tmp_path):
     """As NVIDIA's does, when it is the only one and the GPUs are hidden from the simulator's process."""
     source = "int vk_icdNegotiateLoaderICDInterfaceVersion(int *version) { return *(volatile int *)0; }"

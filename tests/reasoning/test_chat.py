@@ -25,6 +25,7 @@ IDS = torch.arange(3, 40)[None]
 THINKS = TEMPLATE + "{% if enable_thinking is defined and not enable_thinking %}(no){% endif %}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gpt2", "deepseek_v3"])
 def test_an_export_reloads_in_transformers_as_the_trainers_model(architecture, rank, text, tmp_path):

@@ -88,6 +88,7 @@ def test_no_setting_is_listed_twice_with_one_meaning():
     assert len(rows) == len(set(rows)) > 250
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", recipes.shipped())
 def test_every_recipe_is_planned_on_the_hardware_that_it_names(name, tmp_path, capsys):
     recipe, (*_, gpus) = recipes.shipped()[name], [0, *map(int, re.findall(r"(\d+) x", recipes.shipped()[name].needs))]

@@ -40,7 +40,7 @@ def test_a_wrong_flag_lists_the_right_ones(arguments, message):
             [".[embodied,verl]", "--fetch maniskill", "--fetch libero", "doctor maniskill libero"],
         ),
         ("agentic --device cuda --engine sglang", [".[agentic-sglang,megatron,verl]", ".venvs/sglang"]),
-        ("reason --device cpu --use-mirror", ["--editable . ", "HF_ENDPOINT=https://hf-mirror.com"]),
+        ("reason --device cpu --use-mirror", ["--editable .[verl] ", "HF_ENDPOINT=https://hf-mirror.com"]),
         ("docs", ["mkdocs build"]),
     ],
 )

@@ -48,7 +48,11 @@ ARCHITECTURES = {
     "bloom": SIZES,  # ALiBi, and no position ids
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},  # no attention at all
 }
-
+QWEN = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+QWEN |= {"model_type": "qwen3", "num_hidden_layers": 36, "head_dim": 128, "vocab_size": 151936}
+MIXTURE = QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "num_key_value_heads": 4, "num_hidden_layers": 48}
+MIXTURE |= {"num_experts": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
+"""The configs of Qwen3-8B and Qwen3-30B-A3B, for plans that read no weights."""
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
 
@@ -141,7 +145,3 @@ def same(first, second):
 def contents(folder):
     """Every file's bytes, to show that nothing has changed."""
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-QWEN = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
-MIXTURE = QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "num_key_value_heads": 4, "num_hidden_layers": 48}

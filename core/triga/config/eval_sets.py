@@ -58,7 +58,8 @@ def _derive(config: Config, keys: Any) -> Config:
     problems = list(assign(tree, {key: parse(to_override(key, value)) for key, value in given.items()}))
     if not problems:
         base = replace(base, **instantiate(tree))
-        _shrink_for_smoke(base, given)
+        if simulator != config.env.name:  # The run's own has shrunk already, but for the keys that were typed.
+            _shrink_for_smoke(base, given)
         problems = list(validate_values(base)) or list(_validate(base))
     if problems:
         raise UserError("\n".join(problems))

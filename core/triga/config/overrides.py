@@ -199,7 +199,8 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
                     value = _literal_unless_key(typed, tree)
                 OmegaConf.update(tree, key, value)
             else:
-                same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+                leaf = key.rpartition(".")[2].replace("learning_rate", "lr")
+                same_leaf = [name for name in known if name.rpartition(".")[2] == leaf]
                 hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, settable)
                 yield f"{key} is not a key. {other_choices(key) or hint}"
         except (OmegaConfBaseException, ValueError) as error:

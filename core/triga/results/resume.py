@@ -226,13 +226,13 @@ def _refuse_other_recipe(recipe: str, overrides: Sequence[str], folder: RunFolde
         _refuse_different_run(folder, [Change("the recipe", *bases)])
     else:
         edited = [
-            Change(key, settings.get(key), now.get(key, "unset"))
+            Change(key, settings.get(key), now.get(key, "not in it"))
             for key in sorted((then.keys() | now.keys()) - typed - {"run.dir", "file"})
             if inputs.differ(then.get(key), now.get(key)) and inputs.differ(settings.get(key), now.get(key))
         ]
     if edited:
         raise UserError(
-            f"{recipe} has changed since {folder.path} was trained from it:{_listed(edited)}\nA resume applies only "
+            f"{recipe} differs from the recipe that {folder.path} was trained from:{_listed(edited)}\nA resume applies only "
             f"what is typed, so give each on the command line. To go on as before, use "
             f"`triga train {folder.config_file}`."
         )

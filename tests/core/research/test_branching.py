@@ -37,6 +37,7 @@ def test_a_run_a_checkpoint_and_an_export_each_give_their_weights_and_statistics
     assert weights(source, 2)["standardize.count"] > 0 and not caplog.records
 
 
+@pytest.mark.slow
 def test_a_branch_takes_another_algorithm_and_outlives_its_source(robot, tmp_path, capsys):
     train(tmp_path / "source", robot, "policy.width=8", "algorithm=sft")
     settings = [f"run.init_from={tmp_path / 'source'}", "algorithm.kl_coef=0.1", "optim.lr=0.01", "run.eval_every=1"]
@@ -118,6 +119,7 @@ def test_a_language_model_goes_on_from_lora_to_all_its_weights_with_its_critic(t
     assert not any("lora" in name for name in started)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "source_only"), [("pi0", "policy.freeze=nothing"), ("openvla_oft", "policy.lora_rank=2")]
 )

@@ -140,3 +140,10 @@ def test_sets_branches_and_target_kl_on_two_ranks_give_what_one_process_does(rob
         expected = train(tmp_path / f"{name}_one", *settings, *own)
         run(tmp_path / name, *settings, *own, "placement.trainer=cpu:2", "placement.engine=cpu:2")
         assert metrics(tmp_path / name) == close(expected) and expected[2]["updates"] < 6
+
+
+def test_a_set_keeps_what_was_typed_beside_smoke():
+    sets = ["eval.sets.same.env.id=PickCube-v1", "eval.sets.other.env=metaworld", "eval.sets.other.env.id=reach"]
+    derived = eval_sets.configs(recipes.load("maniskill_ppo_mlp", ["smoke=true", "env.max_steps=100", *sets]))
+    assert derived["same"].env.max_steps == 100
+    assert derived["other"].env.max_steps < 100

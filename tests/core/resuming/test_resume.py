@@ -108,6 +108,7 @@ def signal_after(step, number, folder, *arguments):
         return process.returncode
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["text", "state", pytest.param("pixels", marks=pytest.mark.long)])
 def test_sigkill_and_the_same_command(workload, text, tmp_path):
     steps, arguments = {
@@ -126,6 +127,7 @@ def test_sigkill_and_the_same_command(workload, text, tmp_path):
     assert same(weights(tmp_path / "run", steps), weights(tmp_path / "unbroken", steps))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_sigterm_and_ctrl_c_save_first(number, text, tmp_path):
     assert signal_after(1, number, tmp_path, text, "run.steps=100000", "run.save_every=0") == 128 + number

@@ -96,6 +96,7 @@ def test_a_decay_that_begins_on_resume_spans_the_new_length(robot, tmp_path):
     assert train(tmp_path, robot, "run.steps=4", "optim.decay=linear")[-2]["lr"] == pytest.approx(5.5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [12, 13])
 def test_an_error_between_updates_leaves_only_whole_steps(call, robot, tmp_path):
     settings = ["train", robot, f"algorithm.loss={FAULTY}:loss", "optim.epochs=3", "run.steps=4", "run.save_every=2"]

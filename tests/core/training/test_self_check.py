@@ -67,6 +67,7 @@ def test_a_graph_that_replays_wrongly_is_found(workload, untraced, request, tmp_
         replay(graph)
 
     monkeypatch.setattr(cpu_graphs.Graph, "replay", replay_without_attention)
+    monkeypatch.setattr(self_check, "can_capture", lambda compiler, device: False)  # The trainer would find it first.
     train(tmp_path, recipe, "policy.compile=true", "run.steps=1")
     assert "replayed decisions, by" in caplog.text
 

@@ -82,6 +82,7 @@ def test_one_update_is_the_same_on_one_two_and_three_ranks(case, cases, results)
         check(rank, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_checkpoint_from_two_ranks_resumes_on_one_and_on_three(case, cases, results, tmp_path):
     folder, two, three = results

@@ -10,8 +10,6 @@ from triga import UserError, cli
 from triga.config import recipes
 from triga_reasoning.verl import recipe as verl
 
-QWEN |= {"model_type": "qwen3", "num_hidden_layers": 36, "head_dim": 128, "vocab_size": 151936}
-MIXTURE |= {"num_experts": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
 R1 = {"model_type": "deepseek_v3", "hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128}
 R1 |= {"num_hidden_layers": 61, "vocab_size": 129280, "moe_intermediate_size": 2048, "n_routed_experts": 256}
 R1 |= {"n_shared_experts": 1, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "norm_topk_prob": True}
