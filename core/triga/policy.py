@@ -19,7 +19,7 @@ class Decisions(NamedTuple):
     """One decision for each observation. Its tokens are shared equally among the actions of its chunk."""
 
     chunks: Column
-    """The actions that the environment is to run, a chunk for each decision."""
+    """The actions that the environment is to run: [decisions, spec.chunk, *spec.action_shape], or ragged token ids."""
     inputs: Columns
     """The columns that `Policy.score` needs to score these decisions again."""
     lengths: Tensor
@@ -78,8 +78,9 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
-        """Turn an expert's chunks into this policy's decisions, so that they can be imitated.
+        """Turn given chunks into this policy's decisions, so that they can be scored.
 
+        Imitation calls it with an expert's chunks, and every run's start-up trial with made-up ones.
         For a loss that draws noise, give an input of whole numbers under the name `NOISE_KEYS`.
         """
 

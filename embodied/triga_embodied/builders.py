@@ -184,6 +184,8 @@ class OwnBuilder(GaussianBuilder[OwnConfig]):
             raise UserError(f"policy.id: {name}(config, spec, critic=..., **policy.kwargs) fails: {error}.") from None
         if not isinstance(policy := make(self.resolved, spec, **arguments), Policy):
             raise UserError(f"policy.id: {name} gave a {type(policy).__name__}, and not a triga.policy.Policy.")
+        if not hasattr(policy, "max_tokens"):
+            raise UserError(f"policy.id: {name} must set max_tokens, the most tokens that a decision can have.")
         return policy
 
     def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:

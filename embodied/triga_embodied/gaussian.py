@@ -10,7 +10,8 @@ from triga_envs import Spec
 class GaussianPolicy(SmallPolicy):
     """A policy that samples each real dimension of an action from a Gaussian, and each discrete one from logits.
 
-    Subclasses implement `prepare` and `predict`. `GaussianHead` says what the outputs mean.
+    Subclasses implement `prepare` and `predict`. The outputs are a mean for each dimension of the chunk, and then
+    logits for any that are discrete.
     """
 
     log_std: Tensor

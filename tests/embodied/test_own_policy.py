@@ -1,8 +1,8 @@
-"""The usual mistakes in a user's `predict`."""
+"""A user's own policy, and the usual mistakes in one."""
 
 import pytest
 
-from common import ROOT
+from common import ROOT, train
 from triga import cli
 
 
@@ -26,3 +26,26 @@ class Wrong(Residual):
     settings = ["policy=own", f"policy.id={tmp_path}/wrong.py:Wrong", f"run.dir={tmp_path}/run"]
     assert cli.main(["train", str(robot), *settings]) == 2 and message in capsys.readouterr().err
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+CATEGORICAL = ROOT / "examples/own_distribution.py"
+CARTPOLE = ["gymnasium_ppo_mlp", "policy=own", "env.processes=1", "eval.record=0", "eval.episodes=8"]
+
+
+def test_the_categorical_example_learns(tmp_path):
+    first, *_, last = train(tmp_path, *CARTPOLE, f"policy.id={CATEGORICAL}:Categorical", "run.steps=3")
+    assert last["logprob_gap"] < 1e-5
+    assert last["eval/return"] > 2 * first["eval/return"]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("self.max_tokens = spec.chunk", "pass", "must set max_tokens"),
+        ("Ragged.of(column.flatten(), self._lengths(logprobs))", "column", "must give ragged columns"),
+    ],
+)
+def test_a_mistake_in_a_whole_policy_is_a_message(right, wrong, message, tmp_path, capsys):
+    (tmp_path / "wrong.py").write_text(CATEGORICAL.read_text().replace(right, wrong))
+    assert cli.main(["train", *CARTPOLE, f"policy.id={tmp_path}/wrong.py:Categorical", f"run.dir={tmp_path}/run"]) == 2
+    assert message in capsys.readouterr().err

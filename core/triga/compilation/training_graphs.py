@@ -53,6 +53,8 @@ class TrainingGraphs:
         self._gradients: list[Tensor] = []
         self._held_bytes = 0
         self.replays = 0
+        self.has_failed = False
+        """Whether a capture has failed, after which no other is tried."""
 
     @property
     def is_used(self) -> bool:
@@ -100,6 +102,7 @@ class TrainingGraphs:
             self._passes[key] = _CapturedPass(function, arguments, pool)
         except RuntimeError as error:
             graphs.warn_of_failed_capture(error)
+            self.has_failed = True
             self._start_over(most_shapes=0)
             return
         self._held_bytes += free_before - (self._compute.free_bytes() or 0)

@@ -232,8 +232,8 @@ def _refuse_other_recipe(recipe: str, overrides: Sequence[str], folder: RunFolde
         ]
     if edited:
         raise UserError(
-            f"{recipe} differs from the recipe that {folder.path} was trained from:{_listed(edited)}\nA resume applies only "
-            f"what is typed, so give each on the command line. To go on as before, use "
+            f"{recipe} differs from the recipe that {folder.path} was trained from:{_listed(edited)}\n"
+            "A resume applies only what is typed, so give each on the command line. To go on as before, use "
             f"`triga train {folder.config_file}`."
         )
 

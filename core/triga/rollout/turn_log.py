@@ -93,7 +93,7 @@ class TurnLog:
 
 
 def _with_known_measures(episodes: Columns) -> Columns:
-    """Leave out the measures that none of these episodes has."""
+    """Drop the logged columns, such as `info/NAME`, that are NaN in all of these episodes."""
     return {name: column for name, column in episodes.items() if name in _NOT_MEASURES or not column.isnan().all()}
 
 

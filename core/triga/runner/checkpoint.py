@@ -39,9 +39,9 @@ class Position:
 
 
 class Saver:
-    """The writer that writes one checkpoint at a time in the background.
+    """What writes one checkpoint at a time, in the background.
 
-    It gets its name once it is whole, and else is removed.
+    A checkpoint gets its name once it is whole, and else is removed.
     """
 
     def __init__(self, folder: RunFolder, runtime: Runtime) -> None:

@@ -23,7 +23,7 @@ from triga.workers.stopping import Watchdog
 class Runner:
     """The loop that takes a run from its first step, or from a checkpoint, to its last.
 
-    However it ends, finished steps are saved.
+    If it ends early, it saves its last finished step where the trainer still holds that whole.
     """
 
     def __init__(

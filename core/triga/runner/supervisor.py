@@ -134,8 +134,7 @@ class _Supervisor:
 
     async def _fit_memory(self, runtime: Runtime) -> None:
         # After a restart with smaller micro-batches, what they save must stay free.
-        tokens = self._config.trainer.microbatch_tokens
-        shrunk = bool(self._fits) and tokens not in (None, self._fits[0].microbatch_tokens)
+        shrunk = self._choices.microbatch_tokens is not None
         fit = await runtime.on_trainers(
             Trainer.memory_dry_run, runtime.spec, runtime.reserved_bytes, uses_spare=not shrunk
         )

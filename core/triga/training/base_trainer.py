@@ -17,7 +17,7 @@ from triga.capabilities import HasMeasurements, KeepsStatistics
 from triga.config import Config
 from triga.device import Compute, upload
 from triga.policy import Policy, is_critic
-from triga.ragged import Columns, segment_elements, segment_sum
+from triga.ragged import Columns, Ragged, segment_elements, segment_sum
 from triga.stored_inputs import StoredInputs
 from triga.training import ranks, store
 from triga.training.algorithm import Algorithm, LossFn, Scoring, Terms
@@ -171,6 +171,8 @@ class BaseTrainer(ABC):
         scoring = self._scoring
 
         def total(index: int, scores: Columns) -> Tensor:
+            if not all(isinstance(column, Ragged) for column in scores.values()):
+                raise UserError("`score` must give ragged columns, as `Ragged.of(numbers, lengths)` makes them.")
             if scoring.values and "value" not in scores:
                 raise UserError(f"algorithm={self._config.algorithm.name} needs values, and the policy gives none.")
             return _total(scores)

@@ -44,7 +44,7 @@ class MicrobatchLoader:
 
     Each decision belongs to one replica for the whole step, and only that replica fetches it.
 
-    With a `cache`, the policy's frozen layers run only once for each decision.
+    With a `cache`, the policy's frozen layers run only once for each decision that it has room for.
     """
 
     def __init__(

@@ -37,6 +37,7 @@ _TOKENS = 24
 _GRADIENT_SAMPLE = 4096
 """The most numbers that are kept of each parameter's gradient, since a second whole gradient might not fit."""
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
+_CAPTURE_FAILED = "capturing failed"
 
 Gaps = dict[str, float]
 """The mean distance of log-probs from the plain path's, in nats, and the relative distance of anything else."""
@@ -82,7 +83,7 @@ def end_report(worker: object = None) -> list[CheckResult]:
     entries, _report = _report or [], None
     verdicts = []
     for verdict, compiler in entries:
-        failure = "" if compiler.captures else "capturing failed" if compiler.enabled else "on the plain path"
+        failure = verdict.failure if compiler.captures else _CAPTURE_FAILED if compiler.enabled else "on the plain path"
         verdicts.append(verdict._replace(failure=failure))
     return verdicts
 
@@ -115,6 +116,8 @@ def training(policy: Policy, spec: Spec, compute: Compute, backward: Backward, *
 
     Every rank must call it.
     """
+    may_capture = tries_graphs and can_capture(policy.compiler, compute.device)
+    graphs = TrainingGraphs(policy.parameters(), compute, math.inf) if may_capture else None
 
     def scored(inputs: Columns, graphs: TrainingGraphs | None = None) -> _Scored:
         logprobs = backward(inputs, graphs).detach()
@@ -128,8 +131,6 @@ def training(policy: Policy, spec: Spec, compute: Compute, backward: Backward, *
             inputs = dummy_inputs.short_inputs(spec, policy, compute.device, _DECISIONS, _TOKENS)
         with _plain(policy):
             expected = scored(inputs)
-        may_capture = tries_graphs and can_capture(policy.compiler, compute.device)
-        graphs = TrainingGraphs(policy.parameters(), compute, math.inf) if may_capture else None
         gaps = _training_gaps(scored(inputs, graphs), expected)
         if graphs and graphs.is_used and policy.compiler.enabled:
             scored(_in_reverse(inputs), graphs)  # The capture has other inputs, so a replay must read its own.
@@ -137,8 +138,8 @@ def training(policy: Policy, spec: Spec, compute: Compute, backward: Backward, *
             gaps |= {f"replayed {name}": gap for name, gap in replayed.items() if graphs.replays == 2}
         return gaps
 
-    gaps = _judge("trainer", policy, compute, measure, any_rank=lambda flag: bool(ranks.all_reduce_max(flag)))
-    return tries_graphs and policy.compiler.captures and "replayed gradient" in gaps
+    gaps = _judge("trainer", policy, compute, measure, lambda flag: bool(ranks.all_reduce_max(flag)), graphs)
+    return may_capture and policy.compiler.captures and "replayed gradient" in gaps
 
 
 def _training_gaps(scored: _Scored, expected: _Scored) -> Gaps:
@@ -158,14 +159,23 @@ def _rows(columns: Columns, rows: list[int]) -> Columns:
 
 
 def _judge(
-    role: str, policy: Policy, compute: Compute, measure: Callable[[], Gaps], any_rank: Callable[[bool], bool]
+    role: str,
+    policy: Policy,
+    compute: Compute,
+    measure: Callable[[], Gaps],
+    any_rank: Callable[[bool], bool],
+    graphs: TrainingGraphs | None = None,
 ) -> Gaps:
     """Return the gaps, as they are remembered or else measured. If one is too large, leave the compiled path."""
     compiler = policy.compiler
     if any_rank(not compiler.enabled):
         return {}
     # A small policy is quick to check, and its weights' shapes say little of its code.
-    file = _verdict_file(role, policy, compute) if capabilities.autocast_weights(policy) else None
+    file = (
+        _verdict_file(f"{role} with graphs" if graphs else role, policy, compute)
+        if capabilities.autocast_weights(policy)
+        else None
+    )
     gaps, could_capture = _remembered(file), compiler.captures
     if any_rank(gaps is None):
         try:
@@ -174,12 +184,12 @@ def _judge(
             return {}
         if any_rank(not compiler.enabled):  # Compiling has failed, and has said so.
             gaps = {}
-        elif file and compiler.captures == could_capture:
+        elif file and compiler.captures == could_capture and not (graphs and graphs.has_failed):
             with suppress(RunError):
                 files.write_atomically(file, json.dumps(gaps))
     verdict = CheckResult(role, f"{compute.name}, {compute.dtype}", gaps or {}, _TOLERANCES[compute.dtype])
     if _report is not None:
-        _report.append((verdict, compiler))
+        _report.append((verdict._replace(failure=_CAPTURE_FAILED if graphs and graphs.has_failed else ""), compiler))
     if any_rank(bool(verdict.faults)):
         compiler.enabled = compiler.captures = False
     if verdict.faults:

@@ -160,11 +160,15 @@ class TorchTrainer(BaseTrainer):
             yield {name: sharding.full_tensor(tensor, self.compute.device) for name, tensor in bucket.items()}
 
     def release(self) -> None:
+        self._free_graphs()
         self.compute.release()
 
-    def sleep(self) -> None:
+    def _free_graphs(self) -> None:
         if self._graphs:
             self._graphs.clear()
+
+    def sleep(self) -> None:
+        self._free_graphs()
         changing, frozen = changing_and_frozen(*self._modules)
         changing += [*self._optimizer.state().values(), *self.algorithm.state().values()]
         self._offloader.offload(map(sharding.local, changing), map(sharding.local, frozen))
@@ -257,13 +261,25 @@ class TorchTrainer(BaseTrainer):
             return
 
     def _run(self, microbatches: Microbatches, *, reference: bool = False) -> None:
-        with self._reference.policy() if reference and self._reference else nullcontext(self.policy) as policy:
-            # A graph would not notice that the reference has its adapters switched off.
-            graphs = self._graphs if self.policy.compiler.enabled and not reference else None
+        scoring = self._reference.policy() if reference and self._reference else nullcontext(self.policy)
+        with scoring as policy, self._graphs_for_one_pass() as graphs:
             for index in range(microbatches.count):
-                self._run_microbatch(policy, microbatches, index, graphs)
+                # A graph would not notice that the reference has its adapters switched off.
+                self._run_microbatch(policy, microbatches, index, None if reference else graphs)
             if not torch.is_grad_enabled():
                 sharding.reshard(policy)
+
+    @contextmanager
+    def _graphs_for_one_pass(self) -> Iterator[TrainingGraphs | None]:
+        """Lend the graphs to the body alone. A pass that a loss function began would overwrite its activations."""
+        if not self.policy.compiler.enabled:
+            self._free_graphs()
+            self._graphs = None
+        graphs, self._graphs = self._graphs, None
+        try:
+            yield graphs
+        finally:
+            self._graphs = graphs
 
     def _run_microbatch(
         self, policy: Policy, microbatches: Microbatches, index: int, graphs: TrainingGraphs | None

@@ -98,7 +98,7 @@ class VLA(
 
     @abstractmethod
     def decide(self, inputs: Inputs, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        """Return normalised actions, the further columns that score them again, and what `log_probs` would give."""
+        """Return normalised actions, the further inputs that `log_probs` needs for them, and their tokens' scores."""
 
     @abstractmethod
     def imitation_columns(self, targets: Tensor) -> Columns:

@@ -56,7 +56,7 @@ class Judgement(NamedTuple):
     """It is added to the reward of the last turn."""
     success: bool
     measures: dict[str, float]
-    """Figures to log. They hold each of the class's `FLAGS`."""
+    """Figures to log, with one for each name in `Conversations.FLAGS`."""
     transcript: dict[str, Any]
     """Further entries for its transcript."""
 

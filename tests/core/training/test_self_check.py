@@ -56,7 +56,7 @@ def test_a_fault_in_a_compiled_block_is_found_and_the_run_is_the_plain_one(
     assert lines[-1]["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("workload", ["text", "openvla_oft"])
+@pytest.mark.parametrize("workload", ["text", "pi0"])
 def test_a_graph_that_replays_wrongly_is_found(workload, untraced, request, tmp_path, monkeypatch, caplog):
     recipe = request.getfixturevalue("text") if workload == "text" else request.getfixturevalue("vla")(workload)
     cpu_graphs.imitate(monkeypatch)

@@ -13,6 +13,7 @@ from ranks import build, collect, moments, relative_error
 from triga.compilation.training_graphs import TrainingGraphs, replayable
 from triga.config import recipes
 from triga.device import Compute
+from triga.training import self_check
 from triga.training.memory.fit import MemoryFit
 
 CPU = Compute(torch.device("cpu"), torch.float32)
@@ -118,3 +119,50 @@ def test_a_backward_graph_that_replays_wrongly_is_found_at_start_up(captured, te
     lines = train(tmp_path / "checked", text, "optim.eps=1e-4", "policy.compile=true")
     assert "plain one (replayed gradient, by" in caplog.text
     assert lines == close(train(tmp_path / "plain", text, "optim.eps=1e-4"), 1e-3)
+
+
+def compiled_trainer(text):
+    spec, batch = collect(recipes.load(str(text)))
+    trainer = build(recipes.load(str(text), ["policy.compile=true", "optim.epochs=3"]), spec)
+    trainer.memory_dry_run(spec)
+    return trainer, batch
+
+
+@pytest.mark.parametrize("leaves_compiled_path", [False, True])
+def test_the_graphs_memory_is_given_back_for_an_engine_and_for_the_plain_path(leaves_compiled_path, captured, text):
+    trainer, batch = compiled_trainer(text)
+    trainer.train_step(batch, 1)
+    graphs = trainer._graphs
+    assert graphs._passes
+    if leaves_compiled_path:
+        trainer.policy.compiler.enabled = False
+        trainer.score(trainer.loader(batch))
+    else:
+        trainer.release()
+    assert not graphs._passes
+    assert not graphs._gradients
+
+
+def test_a_loss_that_scores_again_replays_nothing_between_the_two_passes(captured, text):
+    trainer, batch = compiled_trainer(text)
+    loader, graphs = trainer.loader(batch), trainer._graphs
+
+    def loss(scores, rows):
+        trainer.score(loader)
+        return scores.logprob.sum(), {}
+
+    for _ in range(3):
+        trainer.update(loader, torch.arange(len(batch.decisions)), loss)
+    assert graphs.replays == 2
+
+
+def test_a_failed_capture_is_reported_and_not_remembered(captured, text, monkeypatch):
+    def fail(function, pool):
+        raise torch.OutOfMemoryError("full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("triga.compilation.graphs.capture_graph", fail)
+        self_check.begin_report()
+        assert compiled_trainer(text)[0]._graphs is None
+        assert [verdict.failure for verdict in self_check.end_report()] == ["capturing failed"]
+    assert compiled_trainer(text)[0]._graphs is not None

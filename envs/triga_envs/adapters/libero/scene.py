@@ -37,7 +37,7 @@ class Draw(NamedTuple):
 
 
 class Sensed(NamedTuple):
-    """The moment at which robosuite reads its sensors and cameras: see `control.control_step`."""
+    """The scene at the instant within a step when robosuite reads its sensors: see `control.control_step`."""
 
     qpos: np.ndarray
     fingers: np.ndarray
