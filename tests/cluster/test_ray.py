@@ -36,11 +36,12 @@ def test_a_run_on_its_own_ray_calls_nobody_and_resumes_on_any_ranks(robot, tmp_p
 @pytest.mark.long
 def test_workers_that_sleep_in_turn_give_the_one_process_run(text, tmp_path):
     settings = [text, "algorithm.kl_coef=0.1", "warmup.episodes=3", "data.max_prompt_tokens=15", "optim.eps=1e-4"]
+    settings += ["run.allow=[partial_eval]"]
     expected = train(tmp_path / "one", *settings)
     apart = ["placement.trainer=cpu:2", "placement.take_turns=true", "trainer.bucket_mb=0.01", "env.shards=2"]
     output = run(tmp_path / "ray", *settings, *apart)
     assert metrics(tmp_path / "ray") == close(expected) and expected[-1]["grad_norm"] > 0
-    assert output.count("warning: data.train: dropped") == 1
+    assert output.count("warning: data.train: 1 of 5 prompts") == 1
     spans = trace(tmp_path / "ray")
     for worker in ("trainer 0", "trainer 1", "engine 0"):
         assert sum(span["name"] == "sleep" for span in spans[worker]) >= 2

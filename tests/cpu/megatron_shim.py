@@ -8,14 +8,14 @@ import os
 import sys
 
 
-class SeedStream:
+class Stream:
     """Also an event. On a CPU, all work is done by the time that it has been asked for."""
 
     def __init__(self, *args, **options):
         pass
 
     def __getattr__(self, name):
-        return SeedStream
+        return Stream
 
 
 def answer_to_cuda():
@@ -41,7 +41,7 @@ def answer_to_cuda():
     torch.Tensor.record_stream = lambda tensor, stream: None
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *args: None
-    torch.cuda.SeedStream = torch.cuda.current_stream = SeedStream
+    torch.cuda.Stream = torch.cuda.current_stream = Stream
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
     torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda device=None: torch.get_rng_state()
     torch.cuda.manual_seed = lambda seed: None

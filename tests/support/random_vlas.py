@@ -48,6 +48,7 @@ def _write_openvla(root, family, folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     figures = _statistics()
     figures["action"] |= {"mask": [True] * 6 + [False]}
+    statistics.write_openvla(folder, "bridge_orig", figures)  # That of pretraining stays in config.json.
     statistics.write_openvla(folder, "libero_spatial_no_noops", figures)
 
     tensors = _random_tensors(root, family, *((OFT, *vlas.L1) if family == "openvla_oft" else (OpenVLA,)))

@@ -128,7 +128,7 @@ class TrainingGraphs:
 
 
 def _gradient_of(parameter: nn.Parameter) -> Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    return torch.empty_like(parameter) if parameter.grad is None else parameter.grad
 
 
 class _CapturedPass:
