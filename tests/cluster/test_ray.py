@@ -68,7 +68,7 @@ def test_dead_and_stopped_workers_are_replaced_and_ctrl_c_leaves_nothing(robot, 
     assert {line["lag"] for line in lines} == {0, 1}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_nodes_of_a_job_finish_together_though_one_is_late(robot, tmp_path):
     first, second = pytorch_job(2)
     with Job(tmp_path / "job", robot, "optim.eps=1e-4", env=first) as leader:

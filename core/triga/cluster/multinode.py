@@ -261,6 +261,8 @@ class Leader:
 
     def _missing(self, stage: str) -> list[int]:
         """Return the ranks that have not set their key for this stage."""
+        if stage == "node" and self._store.needs_signatures:  # All have come, before they had a token to sign with.
+            return []
         return [rank for rank in range(1, self._job.size) if not self._store.get(f"{stage}/{rank}")]
 
     def _named_missing(self) -> str:
