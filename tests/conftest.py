@@ -9,6 +9,7 @@ import torch
 from hypothesis import settings
 
 from common import ROOT, VARYING_REWARD, write_model, write_rows
+from triga.config import references
 from triga.runner import supervisor
 from triga.training import self_check
 from vlas import tiny
@@ -117,6 +118,12 @@ def vla_recipes(folder, checkpoints):
 def no_earlier_verdicts(monkeypatch, tmp_path_factory):
     """A test neither reads the self-check's verdicts on this machine, nor leaves its own there."""
     monkeypatch.setattr(self_check, "cache_folder", cache(partial(tmp_path_factory.mktemp, "verdicts")))
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_secrets(monkeypatch):
+    """A process hides each value that a setting has read from the environment, in every later message."""
+    monkeypatch.setattr(references, "_secrets", {})
 
 
 @pytest.fixture(autouse=True, scope="module")

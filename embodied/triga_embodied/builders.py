@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from triga.builders import Address, ExportOptions, Footprint, PolicyBuilder, PolicySettings
 from triga.config import Config, PolicyConfig
-from triga.policy import is_critic
 from triga.results import exports
 from triga_embodied.config import CNNConfig, GaussianConfig, MLPConfig, OwnConfig, SmallConfig, SmallVLAConfig
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
@@ -90,6 +89,8 @@ class GaussianBuilder(RobotPolicyBuilder[GaussianSettings]):
         return Footprint(trainable=4 * width**2, activations_per_token=width, cache_per_decision=4 * width)
 
     def export(self, spec: Spec, trained: Mapping[str, Tensor], folder: Path, options: ExportOptions) -> dict[str, Any]:
+        from triga.policy import is_critic
+
         without_critic = {name: tensor for name, tensor in trained.items() if not is_critic(name)}
         _write_whole(self.settings, without_critic, folder, options)
         left_out = ("compile", "weights") if self.resolved.squash else ("compile", "weights", "squash")

@@ -179,6 +179,14 @@ def test_planning_needs_no_torch_no_ray_and_no_weights(tmp_path):
     assert "A step is too small for 1024 engines, and leaves 1016 idle" in "".join(table)
 
 
+def test_planning_a_vla_needs_no_torch():
+    arguments = ["plan", "libero_ppo_pi0", "cluster.gpus_per_node=8"]
+    code = f"import sys, triga.cli as c; c.main({arguments}); print(*sys.modules)"
+    *table, modules = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert any(line.startswith("the fullest GPU") for line in table)
+    assert "torch" not in modules.split()
+
+
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_experts": 128, "moe_intermediate_size": 768}
 
 
