@@ -8,9 +8,9 @@ A token is one sampled number. Here a decision has one for each action of its ch
 import torch
 from torch import Tensor, nn
 
-from triga import seeds
 from triga.policy import Decisions, Policy
 from triga.ragged import Ragged
+from triga.seeds import uniform
 from triga_embodied.config import OwnConfig
 from triga_envs import Spec
 
@@ -34,7 +34,7 @@ class Categorical(Policy):
         if not temperature:
             return self.encode(obs, logits.argmax(2, keepdim=True).float())
         cumulative = (logits / temperature).softmax(2).cumsum(2)
-        draws = seeds.uniform(keys, self.max_tokens)[..., None]
+        draws = uniform(keys, self.max_tokens)[..., None]
         chosen = (cumulative[..., :-1] < draws).sum(2, keepdim=True)
         decisions = self.encode(obs, chosen.float())
         scores = self.score(decisions.inputs, temperature, entropy=False)
