@@ -9,7 +9,7 @@ ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE} AS base
 # CUDA's libraries come in torch's wheels, and the driver from NVIDIA's runtime, whose graphics part is opt-in.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=all UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1
-# Triton's kernels, the tuned path's and the engines', are compiled as they first run.
+# Triton's kernels, the compiled path's and the engines', are compiled as they first run.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY . /opt/triga
 WORKDIR /opt/triga
