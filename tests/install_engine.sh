@@ -16,7 +16,7 @@ need_uv
 uv venv --quiet --allow-existing --python 3.11 "$venv"
 if [[ $device == cuda ]]; then
   # Without the constraints, for each engine names the torch that its CUDA kernels were built for.
-  uv pip install --python "$venv/bin/python" --editable ".[agentic-${engine/megatron/sglang,megatron}]" hypothesis pytest
+  uv pip install --python "$venv/bin/python" --editable ".[agentic-${engine/megatron/sglang,megatron},verl]" hypothesis pytest
 else
   bash tests/cpu/install.sh "$engine" "$PWD/$venv/bin/python"
 fi

@@ -29,7 +29,7 @@ else
   printf '%s\nimport sglang_shim\n' "$PWD/tests/cpu" > "$site/sglang_shim.pth"
   needs=tests/cpu/sglang.txt
 fi
-"${install[@]}" --requirements "$needs" --requirements pyproject.toml --editable . hypothesis pytest
+"${install[@]}" --requirements "$needs" --requirements pyproject.toml --editable ".[verl]" hypothesis pytest
 if [[ $engine == megatron ]]; then
   "${install[@]}" megatron-core
   printf 'import megatron_shim\n' >> "$site/sglang_shim.pth"
