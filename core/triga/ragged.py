@@ -164,3 +164,7 @@ def _cat(columns: Sequence[Any]) -> Column:
     if isinstance(columns[0], Ragged):
         return Ragged.of(torch.cat([c.values for c in columns]), torch.cat([c.lengths for c in columns]))
     return torch.cat(list(columns))
+
+
+def device_of(column: Column) -> torch.device:
+    return (column if isinstance(column, Tensor) else column.values).device

@@ -17,7 +17,7 @@ from triga.compilation.padding import padded_rows
 from triga.config import EngineConfig
 from triga.device import Compute
 from triga.policy import Decisions, Policy
-from triga.ragged import Column, Columns, take
+from triga.ragged import Column, Columns, device_of, take
 from triga.rollout.batching import Gate, MergingBatcher, RequestQueue
 from triga.training import dither, self_check
 from triga.training.memory.offload import CpuOffloader, changing_and_frozen
@@ -47,7 +47,7 @@ class ActOptions(NamedTuple):
     """Narrows the sampling of an evaluation, which is never merged."""
 
 
-USUAL = ActOptions()
+ACT_DEFAULTS = ActOptions()
 
 
 class Engine(Protocol):
@@ -59,7 +59,9 @@ class Engine(Protocol):
     reads: Sequence[str] | None
     """The observations that its policy reads, or None if it may read any."""
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = USUAL) -> Decisions:
+    async def act(
+        self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = ACT_DEFAULTS
+    ) -> Decisions:
         """Sample a decision for each observation."""
         ...
 
@@ -106,7 +108,9 @@ class HFEngine:
         self._gate = Gate()
         self.reads = policy.reads
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = USUAL) -> Decisions:
+    async def act(
+        self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = ACT_DEFAULTS
+    ) -> Decisions:
         if options.batching == Batching.MERGED:
             return await self._act_with_others(obs, keys, temperature)
         await self._check_once(obs)
@@ -210,7 +214,7 @@ class HFEngine:
         With `fixed_rows`, the policy always gets that many rows. The last is repeated to fill them.
         """
         here = self._compute.device
-        home = (given if isinstance(given, Tensor) else given.values).device
+        home = device_of(given)
         count, fillers = len(given), -len(given) % (fixed_rows or 1)
         limit = fixed_rows or self._config.batch_decisions
 

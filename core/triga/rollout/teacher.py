@@ -9,7 +9,7 @@ from triga.capabilities import ScoresGivenChunks
 from triga.config import EngineConfig
 from triga.device import Compute
 from triga.policy import Policy
-from triga.ragged import Column, Columns, take
+from triga.ragged import Column, Columns, device_of, take
 from triga.rollout.engine import HFEngine
 
 
@@ -48,7 +48,7 @@ class TeacherEngine(HFEngine):
 
     @torch.no_grad()
     def _score(self, obs: Columns, chunks: Column, temperature: float) -> Tensor:
-        policy, home = self._policy, (chunks if isinstance(chunks, Tensor) else chunks.values).device
+        policy, home = self._policy, device_of(chunks)
         device = policy.scoring_device(self._compute.device)
         with self._compute.autocast():
             given = policy.to_device(obs, device), chunks.to(device)

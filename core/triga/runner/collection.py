@@ -208,9 +208,10 @@ async def gather(
     if not config.collecting.resample_rounds:
         return collected, cursor
     for _ in range(config.collecting.resample_rounds):
-        if count := resampling.next_round_size(config, collected.episodes):
-            more, cursor = await _gather_groups(config, runtime, cursor, count, None)
-            collected = Rollout.concat([collected, more])
+        if not (count := resampling.next_round_size(config, collected.episodes)):
+            break
+        more, cursor = await _gather_groups(config, runtime, cursor, count, None)
+        collected = Rollout.concat([collected, more])
     return replace(collected, kept_groups=resampling.kept_groups(config, collected.episodes)), cursor
 
 

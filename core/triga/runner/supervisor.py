@@ -60,8 +60,8 @@ class _Supervisor:
     def __init__(self, config: Config, recipe: str, choices: RunChoices, folder: RunFolder, launch: Launcher) -> None:
         self._settings, self._recipe, self._choices = config, recipe, choices
         self._folder, self._launch = folder, launch
-        self._fits: list[MemoryFit] = []
-        """What each start-up trial has chosen."""
+        self._fit: MemoryFit | None = None
+        """What the last start-up trial has chosen."""
         self.began = False
 
     @property
@@ -101,7 +101,7 @@ class _Supervisor:
         if fitting_tokens and self._config.trainer.microbatch_tokens is None:
             self._choices = replace(self._choices, microbatch_tokens=fitting_tokens)
             return
-        trainer, fit = self._config.trainer, self._fits[-1] if self._fits else None
+        trainer, fit = self._config.trainer, self._fit
         tokens = fit.microbatch_tokens if fit and trainer.microbatch_tokens is None else trainer.planned_tokens
         self._choices = replace(self._choices, microbatch_tokens=max(1, tokens // 2))
         if fit and fit.recomputed_layers:  # Otherwise the next trial would spend what was saved on activations.
@@ -138,7 +138,7 @@ class _Supervisor:
         fit = await runtime.on_trainers(
             Trainer.memory_dry_run, runtime.spec, runtime.reserved_bytes, uses_spare=not shrunk
         )
-        self._fits.append(fit)
+        self._fit = fit
         if fit.measured:
             progress.say(
                 f"Micro-batches hold up to {fit.microbatch_tokens} tokens, and {fit.recomputed_layers} layers are "

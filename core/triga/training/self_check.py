@@ -22,7 +22,7 @@ from triga.compilation.graphs import can_capture
 from triga.compilation.training_graphs import TrainingGraphs
 from triga.device import Compute
 from triga.policy import Decisions, Policy
-from triga.ragged import Column, Columns, size
+from triga.ragged import Columns, device_of, size
 from triga.results import files
 from triga.training import ranks, sharding
 from triga.training.memory import dummy_inputs
@@ -83,8 +83,9 @@ def end_report(worker: object = None) -> list[CheckResult]:
     entries, _report = _report or [], None
     verdicts = []
     for verdict, compiler in entries:
-        failure = verdict.failure if compiler.captures else _CAPTURE_FAILED if compiler.enabled else "on the plain path"
-        verdicts.append(verdict._replace(failure=failure))
+        if not compiler.captures:
+            verdict = verdict._replace(failure=_CAPTURE_FAILED if compiler.enabled else "on the plain path")
+        verdicts.append(verdict)
     return verdicts
 
 
@@ -155,7 +156,7 @@ def _in_reverse(inputs: Columns) -> Columns:
 
 
 def _rows(columns: Columns, rows: list[int]) -> Columns:
-    return {name: column[torch.tensor(rows, device=_device_of(column))] for name, column in columns.items()}
+    return {name: column[torch.tensor(rows, device=device_of(column))] for name, column in columns.items()}
 
 
 def _judge(
@@ -248,10 +249,6 @@ def _nan_gap(policy: Policy, obs: Columns, keys: Tensor) -> float:
         if policy.act(obs, keys, 1.0).tokens["logprob"].isnan().any():
             raise _Inconclusive
     return math.inf
-
-
-def _device_of(column: Column) -> torch.device:
-    return (column if isinstance(column, Tensor) else column.values).device
 
 
 def _scored_again(policy: Policy, sampled: Decisions, device: torch.device) -> Tensor:

@@ -69,7 +69,7 @@ class TorchTrainer(BaseTrainer):
         self._saves_reference = bool(self._reference_tensors and config.warmup.episodes)
         self._offloader = CpuOffloader(compute)
         self._loss_scale = LossScale() if compute.dtype == torch.float16 else None
-        self._replays_rightly = False
+        self._graphs_passed_check = False
         self._graphs: TrainingGraphs | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         if config.trainer.gradient_checkpointing:
@@ -88,7 +88,7 @@ class TorchTrainer(BaseTrainer):
     def memory_dry_run(self, spec: Spec, reserved_bytes: float = 0, *, uses_spare: bool = True) -> MemoryFit:
         self._graphs = None
         fit = super().memory_dry_run(spec, reserved_bytes, uses_spare=uses_spare)
-        if self._replays_rightly and fit.graph_bytes:
+        if self._graphs_passed_check and fit.graph_bytes:
             self._graphs = TrainingGraphs(self.policy.parameters(), self.compute, fit.graph_bytes)
             self._fit = fit._replace(spare_bytes=fit.spare_bytes - fit.graph_bytes)
         return fit
@@ -108,7 +108,9 @@ class TorchTrainer(BaseTrainer):
         entropy = self._scoring.entropy
         is_whole = not sharding.is_needed(self._settings)  # FSDP gathers each layer's weights into new memory.
         self._recompute(len(self._layers()) if self._settings.may_recompute else 0)
-        self._replays_rightly = self_check.training(self.policy, spec, self.compute, backward, tries_graphs=is_whole)
+        self._graphs_passed_check = self_check.training(
+            self.policy, spec, self.compute, backward, tries_graphs=is_whole
+        )
 
     @catch_oom()
     def warm_up(self, demonstrations: Batch) -> StepResult:

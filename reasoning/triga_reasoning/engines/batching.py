@@ -15,7 +15,7 @@ from triga import seeds
 from triga.policy import Decisions, is_critic
 from triga.ragged import Column, Columns, Ragged
 from triga.rollout.batching import Gate
-from triga.rollout.engine import USUAL, ActOptions
+from triga.rollout.engine import ACT_DEFAULTS, ActOptions
 from triga.training.dither import WeightsAsRun
 from triga.truncation import Truncation
 from triga.weights import Bucket, buckets
@@ -108,7 +108,9 @@ class BatchingEngine:
         self._running: set[asyncio.Future[Generation]] = set()
         self._interruptions = 0
 
-    async def act(self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = USUAL) -> Decisions:
+    async def act(
+        self, obs: Columns, keys: Tensor, temperature: float, options: ActOptions = ACT_DEFAULTS
+    ) -> Decisions:
         """Sample a completion for each prompt. The back end chooses what runs together, whatever the options say."""
         requests = _requests(obs, keys, temperature, options.truncation or Truncation(), self._model.max_new_tokens)
         completions = await asyncio.gather(*map(self._complete, await asyncio.to_thread(list, requests)))

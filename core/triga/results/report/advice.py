@@ -39,7 +39,7 @@ def _ignores_rewards(run: RunSummary) -> bool:
     return advantage in ("imitate", "teacher") or run.settings.get("algorithm.name") == "dagger"
 
 
-def _remedy(run: RunSummary, group: str, kind: str, otherwise: str) -> str:
+def _own_advice(run: RunSummary, group: str, kind: str, otherwise: str) -> str:
     """Return what the run's own environment or policy says helps."""
     section = recipes.registered(group).get(run.settings.get(f"{group}.name", ""))
     return section.advice.get(kind, otherwise) if section else otherwise
@@ -50,7 +50,7 @@ def _no_answer(run: RunSummary) -> str | None:
     uses_grader = "grader" in str(run.settings.get("reward.function") or "grader")
     if unanswered < 0.5 or not uses_grader or _ignores_rewards(run):
         return None
-    remedy = _remedy(run, "env", "no answer", "Check reward.answer")
+    remedy = _own_advice(run, "env", "no answer", "Check reward.answer")
     more = " Many are cut off before they get there, so also raise rollout.max_new_tokens."
     return (
         f"{unanswered:.0%} of recent completions have no answer that the grader can find. "
@@ -66,7 +66,7 @@ def _no_reward(run: RunSummary) -> str | None:
         return None
     return (
         f"No {'recent ' if any(rewards) else ''}episode has earned any reward, so there is nothing to learn from. "
-        f"{_remedy(run, 'env', 'no reward', 'Check the reward that env.id gives')}, or start from a policy that "
+        f"{_own_advice(run, 'env', 'no reward', 'Check the reward that env.id gives')}, or start from a policy that "
         "sometimes succeeds, with warmup.episodes or run.init_from."
     )
 
@@ -122,7 +122,7 @@ def _saturated_actions(run: RunSummary) -> str | None:
         return None
     return (
         f"{_late(shares):.0%} of recent actions are saturated: they lie at or beyond the environment's limits, which "
-        f"cannot tell them apart. {_remedy(run, 'policy', 'saturation', 'Lower rollout.temperature')}."
+        f"cannot tell them apart. {_own_advice(run, 'policy', 'saturation', 'Lower rollout.temperature')}."
     )
 
 

@@ -90,7 +90,7 @@ def sections(runs: Sequence[RunSummary]) -> Iterator[tuple[str, list[Metric]]]:
         Metric(f"eval/{name}/success", f"{name}: held-out success", True) for name in held_out if name not in sets
     ]
     in_training = [Metric(f"task/{name}/success", f"{name}: training success", True) for name in trained]
-    tuning = [metric for metric in _DEVICE if any(any(run.values(metric.key)) for run in runs)]
+    on_device = [metric for metric in _DEVICE if any(any(run.values(metric.key)) for run in runs)]
     listed = {
         "Results": _RESULTS[:3] + by_set + _RESULTS[3:],
         "Held-out, by task or source": by_task,
@@ -98,7 +98,7 @@ def sections(runs: Sequence[RunSummary]) -> Iterator[tuple[str, list[Metric]]]:
         "The policy": _POLICY,
         "Returns and the critic": _CRITIC,
         "From the environment": [Metric(key, key) for key in keys if key.startswith(("info/", "reward/"))],
-        "Speed": _SPEED + tuning,
+        "Speed": _SPEED + on_device,
     }
     for title, metrics in listed.items():
         present = [metric for metric in metrics if metric.key in keys]

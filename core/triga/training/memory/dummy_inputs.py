@@ -57,11 +57,12 @@ def _texts(count: int, tokens: int, generator: torch.Generator) -> Ragged:
 
 
 def _encoded(policy: Policy, device: torch.device, obs: Columns, chunks: Column) -> Columns:
-    logging.disable(logging.WARNING)  # A made-up text may be too long, which is nothing for the user to mend.
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))  # A made-up text may be too long, which the user cannot mend.
     try:
         made = policy.encode(policy.to_device(obs, device), chunks.to(device)).inputs
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
     return policy.to_device(made, policy.scoring_device(device))
 
 
