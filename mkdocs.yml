@@ -30,6 +30,7 @@ nav:
           - OpenVLA-OFT: robots/openvla-oft.md
           - π0 and π0.5: robots/pi0.md
           - SmolVLA: robots/smolvla.md
+          - GR00T N1.7: robots/groot.md
           - LeRobot's checkpoints: robots/lerobot.md
       - Simulators:
           - ManiSkill: robots/maniskill.md
@@ -54,6 +55,7 @@ nav:
   - Reference:
       - Recipes: reference/recipes.md
       - Settings: reference/settings.md
+      - RLinf's keys: reference/rlinf.md
       - Python API: reference/api.md
       - Policy gradients: reference/algorithms.md
       - Learning from few episodes: reference/few-episodes.md

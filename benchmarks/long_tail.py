@@ -1,24 +1,21 @@
 """How busy simulators and engines stay when one episode in sixteen is twenty times as long as the rest.
 
-usage: .venv/bin/python benchmarks/long_tail.py [robots|text ...] [--release COMMIT]
+usage: .venv/bin/python benchmarks/long_tail.py [robots|text ...]
 
 A simulator's step and a decoding pass only sleep, and all else is real. "Busy" is the share of the simulators' time,
 or of the engine's rows' time, that goes into episodes that are trained on. So every overhead counts as idle.
 """
 
 import argparse
-import configparser
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
-import tomllib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from io import BytesIO
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +26,6 @@ HERE = Path(__file__).resolve().parent
 ONE_IN, TIMES_AS_LONG, SLOTS, LAG = 16, 20, 16, 16
 SHORT_STEPS, STEP_S = 4, 0.1
 SHORT_TOKENS, DECODE_S = 8, 0.1
-PACKAGES = ("core", "envs", "embodied", "reasoning")
 
 
 class Sleeper(gymnasium.Env):
@@ -109,15 +105,14 @@ WORKLOADS = {
 }
 
 
-def busy_share(workload: Workload, settings: list[str], code: Path, lag: int, steps: range) -> float:
+def busy_share(workload: Workload, settings: list[str], lag: int, steps: range) -> float:
     """Measure over some steps of a run that would go on, so that neither its start nor its end counts."""
     with tempfile.TemporaryDirectory() as folder:
         run = [f"run.dir={folder}", f"run.max_lag={lag}", "run.steps=10000", "run.eval_every=0", "run.save_every=0"]
         sizes = [f"rollout.groups={ONE_IN}", "rollout.group_size=1", "placement=single"]
-        path = os.pathsep.join([*(str(code / package) for package in PACKAGES), str(HERE)])
         command = [sys.executable, __file__, "--train", *settings, *run, *sizes]
         file, lines = Path(folder, "metrics.jsonl"), []
-        with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}) as job:
+        with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(HERE), "OMP_NUM_THREADS": "1"}) as job:
             while len(lines) < steps.stop:
                 if job.poll() is not None:
                     raise SystemExit("a run failed.")
@@ -131,36 +126,17 @@ def busy_share(workload: Workload, settings: list[str], code: Path, lag: int, st
     return slept_s / SLOTS / ((ends[steps[-1] - 1] - ends[steps[0] - 2]) / 1e6)
 
 
-def unpack(commit: str, folder: Path) -> None:
-    """Write out a commit's packages, with entry points that hide the installed ones."""
-    archive = subprocess.check_output(["git", "archive", commit, "pyproject.toml", *PACKAGES], cwd=HERE.parent)
-    with tarfile.open(fileobj=BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    points = configparser.ConfigParser()
-    points.read_dict(tomllib.loads((folder / "pyproject.toml").read_text())["project"]["entry-points"])
-    (about := folder / "core/triga-0.dist-info").mkdir()
-    (about / "METADATA").write_text("Name: triga\nVersion: 0\n")
-    with (about / "entry_points.txt").open("w") as file:
-        points.write(file)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--release", default="9ba706f", help="the commit to compare with")
     options = parser.parse_args()
-    print(f"| | Busy at lag {LAG} | At lag 0 | The release at lag {LAG} |\n|---|---|---|---|")
+    print(f"| | Busy at lag {LAG} | At lag 0 |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
-        unpack(options.release, release := Path(scratch, "release"))
         for name in options.workloads:
             workload, few = WORKLOADS[name], range(2, 18 if name == "robots" else 7)
-            settings = workload.settings(Path(scratch))
-            runs = [(HERE.parent, LAG, range(LAG, 7 * LAG)), (HERE.parent, 0, few), (release, LAG, few)]
-            ours, *others = (
-                job.result() for job in [pool.submit(busy_share, workload, settings, *run) for run in runs]
-            )
-            compared = " | ".join(f"{share:.0%}, so {ours / share:.1f} times" for share in others)
-            print(f"| {name} | {ours:.0%} | {compared} |", flush=True)
+            measure = partial(busy_share, workload, workload.settings(Path(scratch)))
+            lagging, waiting = pool.map(measure, (LAG, 0), (range(LAG, 7 * LAG), few))
+            print(f"| {name} | {lagging:.0%} | {waiting:.0%}, so a gain of {lagging / waiting:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

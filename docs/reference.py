@@ -1,6 +1,7 @@
 """Write the manual's generated pages, under docs/reference/: python docs/reference.py
 
-settings.md comes from the dataclasses, recipes.md from the recipes and `HAS_RUN`, and api.md from `API`.
+settings.md comes from the dataclasses, recipes.md from the recipes and `HAS_RUN`, api.md from `API`, and rlinf.md
+from the converter.
 """
 
 import ast
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 from triga.config import Config, PlacementConfig, recipes
 from triga.config.algorithm import PRESETS
 from triga.config.overrides import GROUPS
+from triga_embodied.rlinf.keys import RLINF
 from triga_reasoning.config.text import TextConfig
 
 FOLDER = Path(__file__).with_name("reference")
@@ -88,9 +90,10 @@ HAS_RUN = {
     "maniskill_ppo_cnn": "A CPU: a few steps",
     "libero_sft_smolvla libero_ppo_smolvla": "A CPU, with a new expert on SmolVLM2-256M",
     "libero_grpo_smolvla": "Only its parts, on a CPU: a tiny random checkpoint on a toy task",
-    "libero_sft_openvla* libero_sft_pi0*": "Only its parts, on a CPU: a tiny random checkpoint and small files",
+    "libero_sft_openvla* libero_sft_pi0* libero_sft_groot": "Only its parts, on a CPU: a tiny random checkpoint and small files",
+    "libero_*po_groot libero_ppo_24gb_*": "A CPU, with a tiny random checkpoint",
     "libero_*po_openvla* libero_*po_pi0* libero_dsrl_pi0 metaworld_ppo_pi0": "A CPU, with a tiny random checkpoint",
-    "maniskill_*_openvla*": "A CPU, with a tiny random checkpoint, on PickCube in place of its own task",
+    "maniskill_*_openvla* maniskill_ppo_pi0*": "A CPU, with a tiny random checkpoint, on PickCube in place of its own task",
     "behavior_ppo_openvla_oft": "Nothing",
     "math_grpo_* gsm8k_grpo_qwen25 deepscaler_grpo_r1distill geometry3k_grpo_qwen25vl": "Nothing",
 }
@@ -108,6 +111,11 @@ RECIPES_HEAD = """# Recipes
 `triga recipes` lists these, and `triga train NAME` runs one. "8 x 80 GB" is eight GPUs with that much memory each.
 Such sizes are estimates, and `triga plan NAME` works one out for your own cluster.
 [What ran on what](results.md#what-ran-on-what) says for each part of Triga what it has run on, and what it never has.
+`python docs/reference.py` generates this page.
+"""
+RLINF_HEAD = """# RLinf's keys
+
+[`triga from-rlinf`](../start/migrating.md#from-rlinf) converts these. A key that has the same name in both is not listed.
 `python docs/reference.py` generates this page.
 """
 API_HEAD = """# Python API
@@ -316,7 +324,12 @@ def api_page() -> str:
     return subprocess.run(ruff, input=page, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
 
 
-PAGES = {"settings.md": settings_page, "recipes.md": recipes_page, "api.md": api_page}
+def rlinf_page() -> str:
+    rows = [(f"`{theirs}`", f"`{ours}`") for theirs, ours in sorted(RLINF.keys.items())]
+    return f"{RLINF_HEAD}\n{table(('In RLinf', 'Here'), *rows)}"
+
+
+PAGES = {"settings.md": settings_page, "recipes.md": recipes_page, "api.md": api_page, "rlinf.md": rlinf_page}
 
 if __name__ == "__main__":
     for file, page in PAGES.items():

@@ -64,9 +64,7 @@ case $suite in
   lerobot)
     source requirements/venv.sh
     need_uv
-    # PYENV_VERSION lets uv find a Python 3.12 that pyenv holds.
-    PYENV_VERSION=3.12 uv venv --quiet --allow-existing --python 3.12 .venv-lerobot
-    uv pip install --quiet --python .venv-lerobot/bin/python 'lerobot[smolvla,pi,dataset]==0.6.1' sentencepiece protobuf
+    python tests/install_lerobot.py
     python tests/fetch_models.py --smolvlm2 ;;
   gpu)
     source requirements/venv.sh

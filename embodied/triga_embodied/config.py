@@ -9,10 +9,11 @@ from typing import Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
-from triga import pretrained
+from triga import peers, pretrained
 from triga.config import Config, PolicyConfig, recipes
 from triga.config.algorithm import Family
 from triga.config.schema import Count, Natural, OptionalCount, Positive, one_of, within
+from triga_embodied.rlinf.keys import RLINF
 from triga_embodied.simulators import SIMULATORS
 from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla.families import FAMILIES
@@ -255,3 +256,4 @@ for _policy in (MLPConfig, CNNConfig, SmallVLAConfig, FlowMLPConfig, OwnConfig, 
     recipes.register("policy", _policy)
 for _simulator in SIMULATORS:
     recipes.register("env", _simulator)
+peers.register(RLINF)

@@ -47,6 +47,15 @@ def cpu_count() -> int:
     return count
 
 
+def host_bytes() -> int:
+    """Return the memory that this process may use, by the machine's size and its cgroup's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups 2 and 1
+        with suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+            limits.append(int(Path("/sys/fs/cgroup", file).read_bytes()))
+    return min(limits)
+
+
 def gpu_count() -> int:
     """Return the number of NVIDIA GPUs that this process may use, without loading CUDA."""
     try:

@@ -1,6 +1,7 @@
 """The pure functions, against cases worked by hand."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
 
-from triga.algorithms import advantages, losses
+from batches import make_batch
+from triga.algorithms import advantages, losses, objective
 from triga.config import OptimConfig
+from triga.config.algorithm import PRESETS
 from triga.training.optimizer import lr_scale
 
 
@@ -26,6 +29,20 @@ def test_discounted_sums_match_their_definition(episodes, discount):
     offsets = tensor([0, *map(len, episodes)]).cumsum(0)
     terms = tensor([reward for episode in episodes for reward in episode], dtype=torch.float64)
     assert advantages.discounted_sums(terms, discount, offsets).tolist() == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_group_outside_the_bounds_of_its_mean_return_gets_no_advantages():
+    batch = make_batch([[[1]]] * 6)
+    batch = replace(batch, actions=replace(batch.actions, reward=tensor([0, 0.2, 0, 1, 0.8, 1])))
+    settings = replace(PRESETS["grpo"], min_group_return=0.2, max_group_return=0.8)
+    gained = objective.loss_inputs(settings, batch, None, None).policy_gradient.advantages
+    assert gained.sign().tolist() == [0, 0, -1, 1, 0, 0]
+
+
+def test_the_critic_weighs_episodes_as_the_policy_does():
+    batch, settings = make_batch([[[1], [1], [1]], [[1]]]), replace(PRESETS["ppo"], aggregation="episode_mean")
+    inputs = objective.normalize_weights(settings, objective.loss_inputs(settings, batch, None, None), 0)
+    assert inputs.critic.weights.tolist() == inputs.policy_weights.tolist() == pytest.approx([1 / 6] * 3 + [1 / 2])
 
 
 def test_group_estimators():

@@ -86,7 +86,7 @@ def test_batches_of_a_fixed_size_drop_their_fillers():
     [
         (None, 10, 0, None, 0, "terminate"),
         ("openpi", 10, 7, None, 0, "terminate"),
-        ("rlinf", 15, 0, 512, 1.6, "never"),
+        ("rlinf", 15, 0, 320, 0, "never"),
     ],
 )
 def test_liberos_protocols(protocol, settle, seed, limit, temperature, ending):
@@ -102,6 +102,21 @@ def test_liberos_protocols(protocol, settle, seed, limit, temperature, ending):
     assert config.env_settings["settle_steps"] == 3 and [*config.env.benchmark_differences(config.protocol)] == [
         "env.settle_steps=3"
     ]
+
+
+@pytest.mark.parametrize(
+    ("policy", "suite", "limit", "gripper", "temperature"),
+    [
+        ("pi0", "spatial", 240, -1, 0),
+        ("pi05", "10", 480, -1, 0),
+        ("groot", "object", 256, -1, 0),
+        ("openvla_oft", "goal", 512, 0, 1.6),
+    ],
+)
+def test_rlinfs_protocol_belongs_to_a_policy_and_a_suite(policy, suite, limit, gripper, temperature):
+    config = recipes.load(f"libero_ppo_{policy}", [f"env.id=libero_{suite}"])
+    assert (builders.env(config).rules().max_steps, config.eval_temperature) == (limit, temperature)
+    assert builders.env(config).factory().keywords["settle_gripper"] == gripper
 
 
 def watch(path):

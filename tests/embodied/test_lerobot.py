@@ -1,8 +1,7 @@
 """Checkpoints that the real `lerobot` package wrote give its actions here, and exports give ours there."""
 
 import json
-import os
-import subprocess
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +9,7 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
+import lerobot_venv
 import smolvlm
 from common import ROOT, train
 from triga import cli, pretrained
@@ -44,12 +44,7 @@ CASES = {
 }
 CHUNK = 5
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-
-
-def lerobot(folder, jobs):
-    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    command = [ROOT / ".venv-lerobot/bin/python", ROOT / "tests/support/lerobot_oracle.py", folder / "jobs.json"]
-    subprocess.run(command, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""})
+lerobot = partial(lerobot_venv.ask, "lerobot_oracle")
 
 
 def write_gemma_tokenizer(folder):

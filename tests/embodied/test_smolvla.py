@@ -15,7 +15,7 @@ from triga import UserError, cli, load_policy
 from triga.config import recipes
 from triga.device import Compute
 from triga.workers import roles
-from triga_embodied.vla.smolvla.smolvlm import pixel_shuffle
+from triga_embodied.vla.nn.vision import pixel_shuffle
 from vlas import LIBERO, build, libero, observations
 
 RECIPE = "libero_grpo_smolvla"
@@ -92,7 +92,7 @@ def test_a_cached_prefix_gives_the_same_scores_and_gradients(checkpoint):
 
 
 def test_the_pixel_shuffle_joins_squares():
-    tokens = pixel_shuffle(torch.arange(16).view(1, 16, 1), grid=4, factor=2)
+    tokens = pixel_shuffle(torch.arange(16).view(1, 16, 1), rows=4, factor=2)
     assert tokens.tolist() == [[[0, 1, 4, 5], [2, 3, 6, 7], [8, 9, 12, 13], [10, 11, 14, 15]]]
 
 

@@ -20,13 +20,14 @@ LEARNERS = {
     "pi05": ["pi05", *FLOW],
     "pi0, Flow-Noise": ["pi0", *FLOW, "policy.noise=flow_noise"],
     "smolvla": ["smolvla", "optim.lr=2e-3"],
+    "groot": ["groot", "optim.lr=2e-3", "policy.conventions=config", "policy.horizon=1"],
 }
 SIGNAL = ["env.steps=1", "env.chunk=1", "policy.statistics=unit", "policy.gripper=none", "eval.episodes=128"]
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
 @pytest.mark.parametrize("name", LEARNERS)
-def test_rl_teaches_what_only_the_image_says(name, algorithm, reference_vla, tmp_path):
+def test_rl_teaches_what_only_the_image_says(name, algorithm, reference_vla, vla, tmp_path):
     """Returns lie in [-1, 1], so 128 episodes have a standard error under 0.09. Blind, the best mean is 0."""
     family, *settings = LEARNERS[name]
     groups = (
@@ -34,9 +35,10 @@ def test_rl_teaches_what_only_the_image_says(name, algorithm, reference_vla, tmp
         if algorithm == "ppo"
         else ["rollout.groups=8", "rollout.group_size=8"]
     )
-    count = 40 if family == "smolvla" else 15  # The tiny SmolVLA is still improving at step 15.
+    count = 40 if family in ("smolvla", "groot") else 15  # Those are still improving at step 15.
     steps = [f"run.steps={count}", f"run.eval_every={count}", "optim.epochs=2", "optim.minibatch_decisions=32"]
-    lines = train(tmp_path, reference_vla(family), *settings, *SIGNAL, f"algorithm={algorithm}", *groups, *steps)
+    recipe = (vla if family == "groot" else reference_vla)(family)
+    lines = train(tmp_path, recipe, *settings, *SIGNAL, f"algorithm={algorithm}", *groups, *steps)
     before, after = (line["eval/return"] for line in (lines[0], lines[-1]))
     print(f"{name}, {algorithm}: held-out return {before:.2f} -> {after:.2f}")
     assert after > 0.7 and after - before > 0.4

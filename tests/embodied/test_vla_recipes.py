@@ -25,25 +25,29 @@ VARIED = {
     "metaworld": ["env.id=reach-v3", "env.image_size=64", "env.effects=false", "env.sparse=false"],
 }
 RUNNABLE = [name for name in FULL_SIZE if name.partition("_")[0] in VARIED and "_sft_" not in name]
+IN_CI = ("libero_ppo_pi0", "libero_ppo_groot")
 WITH_RATIOS = [name for name in RUNNABLE if "_dsrl_" not in name]
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)
-def test_each_is_planned_within_80_gb_with_no_download(name, capsys):
+def test_each_is_planned_within_its_cards_with_no_download(name, capsys):
     path = ["policy.path=owner/model"] * ("Set policy.path" in recipes.shipped()[name].summary)
-    gpus = recipes.shipped()[name].needs.partition(" x ")[0]
-    assert cli.main(["plan", name, f"cluster.gpus_per_node={gpus}", "cluster.nodes=1", *path]) == 0
+    gpus, card = re.match(r"(\d+) x (\d+) GB", recipes.shipped()[name].needs).groups()
+    assert (
+        cli.main(["plan", name, f"cluster.gpus_per_node={gpus}", "cluster.nodes=1", f"cluster.gpu_gb={card}", *path])
+        == 0
+    )
     printed = capsys.readouterr().out
     counts = re.search(r"about (\S+) M trainable and (\S+) M frozen", printed).groups()
-    published = 3_240 if "pi0" in name else 403 if "smolvla" in name else 7_540
+    published = {"pi0": 3_240, "pi05": 3_240, "smolvla": 403, "groot": 2_828}.get(FULL_SIZE[name], 7_540)
     assert sum(float(count.replace(",", "")) for count in counts) == pytest.approx(published, rel=0.05)
     small = recipes.load(name, [*path, "smoke=true"])
     assert "_sft_" in name or builders.env(small).rules().limit(None, evaluation=False) <= 8 * small.env.chunk
-    assert (
-        (1 if "smolvla" in name else 5)
-        < max(map(float, re.search(r"the fullest GPU +(.*)", printed)[1].split()))
-        < (24 if "smolvla" in name else 80)
-    )
+    assert float(re.search(r"A GPU: fits, at about (\S+)", printed)[1]) > 3
+
+
+def test_each_family_has_a_recipe_for_one_card_of_24_gb():
+    assert {family for name, family in FULL_SIZE.items() if recipes.shipped()[name].needs == "1 x 24 GB"} == {*FAMILIES}
 
 
 @pytest.mark.long
@@ -58,14 +62,15 @@ def test_each_takes_steps_in_its_simulator(name, random_vlas, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "libero_ppo_pi0")) for name in WITH_RATIOS]
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in IN_CI)) for name in WITH_RATIOS]
 )
 def test_at_learning_rate_0_nothing_is_clipped(name, random_vlas, tmp_path):
     settings = [*tiny(random_vlas, FULL_SIZE[name]), "smoke=true", *VARIED[name.partition("_")[0]], "optim.lr=0"]
     settings += ["optim.value_lr=0"] * ("_ppo_" in name)
     lines = train(tmp_path / "still", name, *settings, "run.eval_every=0")
     print(name, "logprob_gap", [line["logprob_gap"] for line in lines])
-    assert all(line["logprob_gap"] < 1e-3 and line["clip_fraction"] == 0 < line["grad_norm"] for line in lines)
+    limit = 1e-5 if FULL_SIZE[name] == "groot" else 1e-3
+    assert all(line["logprob_gap"] < limit and line["clip_fraction"] == 0 < line["grad_norm"] for line in lines)
 
 
 @pytest.mark.long

@@ -59,6 +59,19 @@ def test_tokens_are_drawn_from_the_tempered_softmax(vla):
     torch.testing.assert_close(shares, expected, atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_top_k_narrows_the_sampler_and_the_trainer_alike(vla):
+    policy, hidden = build(vla("openvla"), "policy.top_k=3"), torch.randn(1, 1, 32)
+    drawn = policy.sample_bins(hidden, torch.rand(500, 1).double(), 50.0).unique()
+    assert set(drawn.tolist()) == set(policy.language_model.lm_head(hidden)[0, 0, 31744:32000].topk(3).indices.tolist())
+    decisions = policy.act(observations(TEXTS), torch.arange(3), 50.0)
+    scores = policy.score(decisions.inputs, 50.0, True)
+    torch.testing.assert_close(scores["logprob"].values, decisions.tokens["logprob"])
+    assert scores["entropy"].values.exp() == pytest.approx(3, abs=0.01)
+    unlikely = policy.score(decisions.inputs | {"bins": (decisions.inputs["bins"] + 1) % 256}, 50.0, False)
+    assert unlikely["logprob"].values.min() > -2
+
+
 def test_each_decision_has_a_noisy_step_of_its_own(vla):
     policy = build(vla("pi05"), "policy.cameras=1")
     with torch.no_grad():

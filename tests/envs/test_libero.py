@@ -118,6 +118,7 @@ def test_training_starts_are_new_unless_the_benchmarks_are_asked_for():
 
     reused = apart(partial(starts_of, starts="benchmark"), seeds[50:])
     assert np.abs(reused[:, None] - benchmark).max(2).min(1).max() == 0
+    assert same(apart(partial(starts_of, starts="first"), seeds[48:52]), benchmark[[0] * 4])
 
 
 @pytest.mark.slow

@@ -14,8 +14,10 @@ import work
 from gpu import checkpoints, ours_text, ours_vla, shapes, workload
 from gpu.job import Job
 
+import tiny_groot
 from triga.training import self_check
 from triga.training.memory.fit import MemoryFit
+from triga_embodied.vla.groot import model as groot
 from triga_embodied.vla.pi0.model import Pi0
 from triga_embodied.vla.smolvla import sizes as smolvla_sizes
 from triga_embodied.vla.smolvla.smolvlm import SmolVLM
@@ -57,6 +59,20 @@ def write_smolvlm(job):
     write_hollow_weights(job, {name: tensor.shape for name, tensor in tensors.items()})
 
 
+def write_groot(job):
+    folder = Path(job.model)
+    tiny_groot.write_files(folder, {"model_name": str(tiny_groot.write_backbone(folder / "qwen", full_size=True))})
+
+    class Unread(groot.Groot):
+        def _read_as_built(self):
+            pass
+
+    shapes = checkpoints._tensor_shapes(Unread, "libero_grpo_groot", folder)
+    for name, table in groot._TABLES.items():
+        shapes[table] = (32, *reversed(shapes.pop(name)))
+    write_hollow_weights(job, {groot._published_name(name): shape for name, shape in shapes.items()})
+
+
 def write_language_model(config, job):
     config.save_pretrained(job.model)
     transformers.AutoTokenizer.from_pretrained(work.MODEL).save_pretrained(job.model)
@@ -86,6 +102,7 @@ class Model(NamedTuple):
 KEPT, RECOMPUTED = "trainer.gradient_checkpointing=false", "trainer.gradient_checkpointing=true"
 PI05 = ("libero_ppo_pi05", "policy.state_in_prompt=true")
 SMOLVLA = ("libero_ppo_smolvla",)
+GROOT = ("libero_grpo_groot", "algorithm=ppo", "rollout.group_size=1", "algorithm.credit=decision")
 MODELS = {
     "oft": Model(
         checkpoints.openvla,
@@ -115,6 +132,11 @@ MODELS = {
     ),
     "pi05": Model(write_pi05, {"π0.5's expert, updating on 8": partial(update, PI05, 8)}, (RECOMPUTED,)),
     "smolvla": Model(write_smolvlm, {"SmolVLA's expert, updating on 8": partial(update, SMOLVLA, 8)}, (KEPT,)),
+    "groot": Model(
+        write_groot,
+        {"GR00T, acting on 8": partial(act, GROOT, 8), "GR00T's head, updating on 8": partial(update, GROOT, 8)},
+        (KEPT,),
+    ),
     "qwen2": Model(
         partial(write_language_model, QWEN),
         {

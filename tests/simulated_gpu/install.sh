@@ -6,5 +6,5 @@ source requirements/venv.sh
 need_uv
 uv venv --quiet --allow-existing --python 3.11 .venv-simulated_gpu
 uv pip install --quiet --python .venv-simulated_gpu/bin/python --compile-bytecode --constraints requirements/constraints.txt \
-  --editable . torch==2.13.0 gymnasium hypothesis pytest pytest-xdist sentencepiece
+  --editable . torch==2.13.0 gymnasium hypothesis opencv-python-headless pytest pytest-xdist sentencepiece
 .venv-simulated_gpu/bin/python tests/fetch_models.py

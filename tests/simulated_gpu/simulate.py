@@ -44,6 +44,6 @@ if __name__ == "__main__":
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch.name
     if "numbers" in work:
         os.environ["TRITON_INTERPRET"] = "1"
-    sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+    sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("benchmarks", "tests/support")]
     for result in results(cards.install(name), *work):
         print(json.dumps(result, ensure_ascii=False), flush=True)

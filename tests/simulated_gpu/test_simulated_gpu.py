@@ -11,7 +11,8 @@ pytestmark = pytest.mark.simulated_gpu
 
 ON_EVERY_CARD = ("qwen2", "moonlight", "pi0")
 """Their kernels are those that depend on the card: FlexAttention's, the experts', and a VLA's attention and norms."""
-MODELS = {"H100": ("openvla", "oft", "smolvla", "pi05", *ON_EVERY_CARD), "A100": ON_EVERY_CARD, "L40S": ON_EVERY_CARD}
+ON_ONE_CARD = ("openvla", "oft", "smolvla", "pi05", "groot")
+MODELS = {"H100": (*ON_ONE_CARD, *ON_EVERY_CARD), "A100": ON_EVERY_CARD, "L40S": ON_EVERY_CARD}
 REPLAYED = ("replayed decisions", "replayed log-probs", "replayed gradient")
 
 

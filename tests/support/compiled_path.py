@@ -30,6 +30,7 @@ CASES = {
     "pi0": ["optim.epochs=2"],
     "pi05": ["policy.freeze=nothing", "policy.noise=flow_noise", "policy.cameras=1"],
     "smolvla": ["optim.epochs=2"],
+    "groot": ["optim.epochs=2"],
     "mlp": [],
     "mlp, flow": ["policy.head=flow"],
     "mlp, tokens": ["policy.head=tokens"],

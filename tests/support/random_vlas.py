@@ -9,12 +9,14 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
+import tiny_groot
 import vlas
 from smolvlm import WORDS
 from triga.config import recipes
 from triga.device import Compute
 from triga_embodied.vla.checkpoints import statistics
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE
+from triga_embodied.vla.groot import model as groot
 from triga_embodied.vla.openvla.model import OpenVLA
 from triga_embodied.vla.openvla.oft import OFT
 from triga_embodied.vla.pi0.model import Pi0
@@ -27,12 +29,13 @@ SIGLIP = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "n
 
 def write(root):
     """Fill a folder that `vlas.tiny` can take in place of the reference data."""
-    for family in vlas.WITH_STORED_CHECKPOINTS:
+    writers = {"openvla": _write_openvla, "openvla_oft": _write_openvla, "pi0": _write_pi0, "pi05": _write_pi0}
+    for family, writer in (writers | {"groot": _write_groot}).items():
         folder = root / "vla" / family / "checkpoint"
         folder.mkdir(parents=True)
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            (_write_pi0 if family.startswith("pi") else _write_openvla)(root, family, folder)
+            writer(root, family, folder)
     return root
 
 
@@ -76,6 +79,21 @@ def _write_pi0(root, family, folder):
     save_file(_random_tensors(root, family, Pi0), folder / "model.safetensors")
 
 
+def _write_groot(root, family, folder):
+    config = tiny_groot.network(tiny_groot.write_backbone(folder.parent / "qwen"))
+    tiny_groot.write_files(folder, config)
+    tensors = _random_tensors(root, family, groot.Groot)
+    save_file(as_nvidia_stores(tensors, config["max_num_embodiments"]), folder / "model.safetensors")
+
+
+def as_nvidia_stores(tensors, embodiments):
+    """Give GR00T's tensors their published names, with a table of different rows for each embodiment's layer."""
+    for name, table in groot._TABLES.items():
+        row = tensors.pop(name).t()
+        tensors[table] = torch.stack([row.roll(shift, -1) for shift in range(embodiments)])
+    return {groot._published_name(name): tensor for name, tensor in tensors.items()}
+
+
 def _statistics():
     rng = np.random.default_rng(0)
     actions = rng.normal(rng.uniform(-0.2, 0.2, 7), 0.25, (200, 7))
@@ -88,6 +106,9 @@ def _random_tensors(root, family, network, *settings):
 
     class Unloaded(network):
         def load(self, compute):
+            pass
+
+        def _read_as_built(self):
             pass
 
     config = recipes.build(f"libero_grpo_{family}", [*vlas.tiny(root, family), "policy.statistics=unit", *settings])

@@ -13,7 +13,7 @@ from triga.workers import roles
 from triga_envs import Spec
 
 WITH_STORED_CHECKPOINTS = ("openvla", "openvla_oft", "pi0", "pi05")
-FAMILIES = (*WITH_STORED_CHECKPOINTS, "smolvla")
+FAMILIES = (*WITH_STORED_CHECKPOINTS, "smolvla", "groot")
 LIBERO = {"image": (256, 256, 3), "wrist_image": (256, 256, 3), "state": (8,), "instruction": ()}
 L1 = ["policy.head=l1", "policy.cameras=2", "policy.proprio=true", "policy.stop_token=true"]
 
@@ -73,5 +73,6 @@ VARIANTS = {
     "pi0, Flow-Noise, whole": ["pi0", "policy.noise=flow_noise", "policy.freeze=nothing", "policy.cameras=1"],
     "pi05": ["pi05"],
     "pi05, Flow-Noise, LoRA": ["pi05", "policy.noise=flow_noise", "policy.freeze=vision", "policy.lora_rank=2"],
+    "groot": ["groot"],
 }
 TEXTS = ["open the top drawer", "pick up the black bowl between the plate and the ramekin", "go"]

@@ -41,6 +41,12 @@ def in_flat_group(returns: Tensor, group: Tensor) -> Tensor:
     return _over_group(returns, group, "amax") == _over_group(returns, group, "amin")
 
 
+def in_group_between(returns: Tensor, group: Tensor, low: float, high: float) -> Tensor:
+    """Return [episodes], true where the mean return of the episode's group lies within these bounds."""
+    means = _over_group(returns, group, "mean")
+    return (low <= means) & (means <= high)
+
+
 def group_advantages(returns: Tensor, group: Tensor, *, scale: bool) -> Tensor:
     """Return each episode's return less its group's mean. With `scale`, it is in sample standard deviations.
 

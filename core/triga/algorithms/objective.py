@@ -125,7 +125,12 @@ def _advantages(config: OnPolicyConfig, batch: Batch, token_rewards: Tensor) -> 
         values = batch.tokens.value[unit_offsets[:-1]]
         bootstrap = final_values(config, batch)
         advantage = advantages.gae(rewards, values, bootstrap, episode_offsets, config.gamma, config.gae_lambda)
-        critic = CriticInputs((advantage + values)[unit_of_token], values[unit_of_token], _starts_unit(batch, level))
+        weights = _unit_weights(config, batch, level)[unit_of_token] * _starts_unit(batch, level)
+        critic = CriticInputs((advantage + values)[unit_of_token], values[unit_of_token], weights)
+    if config.grouped:
+        advantage = advantage.where(
+            advantages.in_group_between(rewards, batch.episodes.group, *config.group_returns), 0
+        )
     if lacks_reward(config, batch):  # All else is the critic's error, which whitening would blow up.
         advantage = torch.zeros_like(advantage)
     elif config.normalize:
@@ -165,11 +170,14 @@ def _weights(config: OnPolicyConfig, batch: Batch, level: str) -> Tensor:
     An episode has two units, of 2 tokens and of 1. They weigh 1/2, 1/2, 1, or for `episode_mean` 1/4, 1/4, 1/2.
     """
     unit_offsets = batch.offsets(level)
-    weights = 1 / unit_offsets.diff().to(batch.actions.reward.dtype)
-    if config.aggregation == "episode_mean":
-        episode_offsets = batch.offsets("episode", level)
-        weights = weights / episode_offsets.diff()[segment_ids(episode_offsets)]
-    return weights[segment_ids(unit_offsets)]
+    return (_unit_weights(config, batch, level) / unit_offsets.diff())[segment_ids(unit_offsets)]
+
+
+def _unit_weights(config: OnPolicyConfig, batch: Batch, level: str) -> Tensor:
+    """Return a weight of 1 for each unit, or for `episode_mean` weights that sum to 1 over each episode."""
+    episode_offsets = batch.offsets("episode", level)
+    units = episode_offsets.diff().to(batch.actions.reward.dtype)[segment_ids(episode_offsets)]
+    return 1 / units if config.aggregation == "episode_mean" else torch.ones_like(units)
 
 
 def _unit_log_ratios(config: OnPolicyConfig, log_ratios: Tensor, starts_unit: Tensor) -> Tensor:
@@ -195,7 +203,7 @@ def normalize_weights(config: OnPolicyConfig, inputs: LossInputs, max_tokens: in
 
     critic = inputs.critic
     if critic is not None:
-        critic = replace(critic, weights=critic.weights.to(inputs.policy_weights.dtype) / critic.weights.sum())
+        critic = replace(critic, weights=critic.weights / critic.weights.sum())
     policy_weights, token_weights = normalized(inputs.policy_weights), normalized(inputs.token_weights)
     return replace(inputs, policy_weights=policy_weights, token_weights=token_weights, critic=critic)
 

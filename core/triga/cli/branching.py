@@ -11,6 +11,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from triga import peers
 from triga.builders import ExportOptions
 from triga.cli import deploy
 from triga.config import Config, recipes
@@ -29,6 +30,9 @@ def look_at_source(config: Config, folder: RunFolder | None, typed: Collection[s
     if not config.run.init_from:
         return
     config.run.init_from = str(Path(config.run.init_from))
+    if _is_rlinfs(config):
+        policy.continue_rlinf(config.run.init_from)
+        return
     if (key := f"policy.{policy.weights_key}") in typed:
         raise UserError(f"run.init_from and {key} both say which weights to start from. Leave one out.")
     if folder and folder.has_results():
@@ -49,7 +53,7 @@ def look_at_source(config: Config, folder: RunFolder | None, typed: Collection[s
 
 def take_weights(config: Config, folder: RunFolder, typed: Collection[str]) -> None:
     """Export `run.init_from` into a new run's folder, which the caller has claimed, and start the policy from that."""
-    if not config.run.init_from or folder.has_results():
+    if not config.run.init_from or folder.has_results() or _is_rlinfs(config):
         return
     path = Path(config.run.init_from).expanduser()
     if path.resolve().is_relative_to(folder.initial.resolve()) or folder.path.resolve().is_relative_to(path.resolve()):
@@ -74,6 +78,11 @@ def take_weights(config: Config, folder: RunFolder, typed: Collection[str]) -> N
     if changed := _inherit(config, folder, card["policy"], typed):
         progress.say(f"To fit its weights, this run takes {', '.join(changed)}.")
     recipes.validate(config)
+
+
+def _is_rlinfs(config: Config) -> bool:
+    """Such a checkpoint is read where it lies, as a published one is."""
+    return peers.rlinf_weights(Path(str(config.run.init_from))) is not None
 
 
 def _inherit(config: Config, folder: RunFolder, settings: Mapping[str, Any], typed: Collection[str]) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triga import builders
 from triga.cli import branching, placing
-from triga.cluster import estimate, multinode
+from triga.cluster import estimate, multinode, verdict
 from triga.config import Config, recipes
 from triga.config.overrides import sweep, typed_keys
 from triga.results import progress, resume
@@ -37,8 +37,10 @@ def train(recipe: str, overrides: Sequence[str], multirun: bool = False) -> None
     with session(configs[0].cluster.wait_s) as cluster:
         if cluster is None:
             return
-        for config in configs:
-            cluster.plan(config)  # A run that cannot be placed is refused before any starts.
+        for config, folder in zip(configs, folders, strict=True):
+            plan = cluster.plan(config)  # A run that cannot be placed is refused before any starts.
+            if config.placement.name != "auto" and not folder.has_results():
+                verdict.refuse_if_far_over(config, plan)
         for number, (config, variant, folder) in enumerate(zip(configs, variants, folders, strict=True)):
             with folder.claim():
                 if multirun:
@@ -114,6 +116,7 @@ def show_plan(recipe: str, overrides: Sequence[str]) -> None:
     print(estimate.describe(config, plan))
     if config.placement.name == "auto":
         print("\nplacement=auto chooses after a trial, when the run starts. This is the plan of placement=collocated.")
+    print(f"\n{verdict.describe(config, plan)}".rstrip())
 
 
 def list_recipes() -> None:

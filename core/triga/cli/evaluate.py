@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from triga import peers
 from triga.cli import branching
 from triga.config import Config, TorchTrainerConfig, recipes
 from triga.config.overrides import typed_keys
@@ -31,6 +32,11 @@ _UNTRAINED = "step_0"
 def evaluate(target: str, overrides: Sequence[str], step: Step = None) -> None:
     """Evaluate a run's checkpoint, or a recipe's policy as it is built. Prints a summary as JSON."""
     folder = RunFolder(Path(target))
+    if peers.rlinf_weights(folder.path):
+        raise UserError(
+            f"{target} is a checkpoint of RLinf's, with no task. Use `triga eval RECIPE run.init_from={target}`. "
+            "`triga from-rlinf` gives the recipe of the config that trained it."
+        )
     if folder.path.is_dir():
         if exports.read_card(folder.path):
             raise UserError(f"{target} is an export, with no task. Use `triga eval RECIPE run.init_from={target}`.")

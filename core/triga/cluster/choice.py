@@ -42,7 +42,7 @@ def candidates(config: Config, cluster: Cluster) -> list[Candidate]:
         except UserError as refusal:
             refusals.append(refusal)
         else:
-            valid.append(Candidate(placement, plan, estimate.fullest_gpu(placed, plan, size) / 1e9 if size else 0))
+            valid.append(Candidate(placement, plan, estimate.peak(placed, plan, size).gpu / 1e9 if size else 0))
     if not valid:
         raise refusals[0]
     limit = config.cluster.gpu_gb

@@ -23,7 +23,7 @@ _CUDA_CONTEXT = 0.6e9
 _LENGTH_PADDING = 1.5
 """The largest factor by which the compiled path pads the length of a KV cache."""
 _CORES_A_WORKER = 8
-"""The cores that an env worker is assumed to have, since the cluster need not exist."""
+"""The cores that an env worker is assumed to have, unless it is on this machine."""
 _SHARE_AFTER_FIRST_SCENE = 0.6
 """The share of a simulator's GPU memory that it takes only as it comes to further tasks."""
 
@@ -50,9 +50,10 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
     on_gpu = bool(plan.by_role[role][0].gpus)
     if role == "env":
         slots = math.ceil(config.slots / len(plan.by_role[role]))
-        simulators = builders.env(config).host_bytes(slots, _CORES_A_WORKER)
+        cores = max(1, cpu_count() // len(plan.by_role[role])) if plan.cluster.is_this_machine else _CORES_A_WORKER
+        simulators = builders.env(config).host_bytes(slots, cores)
         collected = _collector_bytes(config, plan, size, phase)
-        scenes = builders.env(config).gpu_bytes(slots, _CORES_A_WORKER)
+        scenes = builders.env(config).gpu_bytes(slots, cores)
         return Memory(_CUDA_CONTEXT + scenes if on_gpu else 0, _PROCESS + simulators + collected)
 
     precision = config.trainer.precision
@@ -196,15 +197,13 @@ def describe(config: Config, plan: Plan) -> str:
         sections[-1] += _notes_on_memory(config)
         if config.engine.standalone:
             sections[-1].append("The engine's is the least. It fills engine.memory_fraction of a GPU with its cache.")
-        advice = "To need less: more ranks, offloading, trainer.microbatch_tokens, engine.batch_decisions."
-        if plan.by_role["trainer"][0].gpus and None in (trainer.microbatch_tokens, trainer.gradient_checkpointing):
+        measures = None in (trainer.microbatch_tokens, trainer.gradient_checkpointing)
+        if plan.by_role["trainer"][0].gpus and measures and config.algorithm.shards_policy:
             recomputed = ", with every layer recomputed" if trainer.may_recompute else ""
-            advice = (
+            sections[-1].append(
                 f"This assumes micro-batches of {trainer.planned_tokens} tokens{recomputed}. "
-                f"The trainer measures its GPU at start-up, and uses the rest to go faster. {advice}"
+                "The trainer measures its GPU at start-up, and uses the rest to go faster."
             )
-        if config.algorithm.shards_policy:  # Otherwise little trains, and none of that would help.
-            sections.append([advice])
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
@@ -280,7 +279,8 @@ def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
         yield "an update", f"{limit or REPLAY_MINIBATCH} decisions from the replay buffer; {rate}"
     else:
         update = f"at most {limit} decisions" if limit else "the whole step"
-        yield "an update", f"{update}; {counted(config.optim.epochs, 'epoch')}"
+        fixed = f" of {counted(config.updates_per_epoch, 'update')}" if config.updates_per_epoch else ""
+        yield "an update", f"{update}; {counted(config.optim.epochs, 'epoch')}{fixed}"
     if not config.algorithm.shards_policy:
         return
     model = f"; the model in {config.trainer.layout(ranks)}" if ranks > 1 else ""
@@ -289,9 +289,10 @@ def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
     yield "a micro-batch", f"{tokens}{model}"
 
 
-def fullest_gpu(config: Config, plan: Plan, size: Footprint) -> float:
-    """Estimate the most bytes that any GPU holds, in any phase."""
-    return max(_fullest_gpus(plan, _needs(config, plan, size)))
+def peak(config: Config, plan: Plan, size: Footprint) -> Memory:
+    """Estimate the most bytes that any GPU and any node's host memory hold, in any phase."""
+    needs, stored = _needs(config, plan, size), object_store_bytes(config, plan, size)
+    return Memory(max(_fullest_gpus(plan, needs)), max(_fullest_nodes(plan, needs, stored)))
 
 
 def _needs(config: Config, plan: Plan, size: Footprint) -> dict[str, list[Memory]]:
@@ -315,23 +316,26 @@ def _fullest_gpus(plan: Plan, needs: Mapping[str, Sequence[Memory]]) -> Iterator
         yield max(totals.values(), default=0)
 
 
+def _fullest_nodes(plan: Plan, needs: Mapping[str, Sequence[Memory]], stored: Mapping[int, float]) -> Iterator[float]:
+    """Yield the fullest node's bytes of host memory in each phase."""
+    for phase in range(len(PHASES)):
+        totals = defaultdict(float, stored)
+        for placed in plan.workers:
+            totals[placed.node] += needs[placed.role][phase].host
+        yield max(totals.values())
+
+
 def _memories(config: Config, plan: Plan, size: Footprint) -> Iterator[Sequence[str]]:
     needs, stored = _needs(config, plan, size), object_store_bytes(config, plan, size)
     yield "", *(f"{phase} GPU" for phase in PHASES), *(f"{phase} host" for phase in PHASES)
     for role, row in needs.items():
         yield role, *(_gb(need.gpu) for need in row), *(_gb(need.host) for need in row)
 
-    def fullest_node(phase: int) -> float:
-        totals = defaultdict(float, stored)
-        for placed in plan.workers:
-            totals[placed.node] += needs[placed.role][phase].host
-        return max(totals.values())
-
     blank = [""] * len(PHASES)
     if any(stored.values()):
         yield "a node's object store", *blank, *[_gb(max(stored.values()))] * len(PHASES)
     yield "the fullest GPU", *map(_gb, _fullest_gpus(plan, needs)), *blank
-    yield "the fullest node", *blank, *(_gb(fullest_node(phase)) for phase in range(len(PHASES)))
+    yield "the fullest node", *blank, *map(_gb, _fullest_nodes(plan, needs, stored))
 
 
 def _gb(amount: float) -> str:

@@ -5,8 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from triga.config import ROLES, Config, eval_sets
+from triga_envs import machine
 from triga_envs.errors import UserError
 
 _MOST_WORKERS = 2**16
@@ -24,6 +26,10 @@ class Cluster:
     @property
     def gpus(self) -> int:
         return self.nodes * self.gpus_per_node
+
+    @cached_property
+    def is_this_machine(self) -> bool:
+        return self.nodes == 1 and self.gpus_per_node <= machine.gpu_count()
 
     def resized(self, config: Config) -> "Cluster":
         """Return this cluster with whichever of `cluster.nodes` and `cluster.gpus_per_node` are set."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Annotated, Any, ClassVar
@@ -25,7 +26,7 @@ from triga.config.sections import (
     WarmupConfig,
 )
 from triga.truncation import Truncation
-from triga_envs.errors import counted, suggest
+from triga_envs.errors import UserError, counted, suggest
 
 DEFAULT_MICROBATCH_TOKENS = 4096
 """If `trainer.microbatch_tokens` is unset, this is a CPU's micro-batch, and the size that a GPU's trial aims for
@@ -89,7 +90,6 @@ class EnvConfig(Component):
     serves another. Unset, it is 2 for simulators that run in processes of their own beside an engine on a GPU, and
     otherwise 1."""
 
-    protocols: ClassVar[tuple[EvalProtocol, ...]] = ()
     rewarded: ClassVar[bool] = True
     """Whether it gives rewards. One that only replays demonstrations does not."""
     scales_actions: ClassVar[bool] = False
@@ -106,6 +106,15 @@ class EnvConfig(Component):
     def steps_in_processes(self) -> bool:
         """Whether, on a machine with GPUs, it steps in processes of its own, which can work while the engine does."""
         return False
+
+    @property
+    def longest_episode(self) -> int | None:
+        """The most decisions in a training episode, if these settings limit them."""
+        return None
+
+    def protocols(self, policy: PolicyConfig) -> tuple[EvalProtocol, ...]:
+        """Return the published ways to evaluate this policy on these tasks. The first is the default."""
+        return ()
 
     def benchmark_differences(self, protocol: EvalProtocol) -> Iterator[str]:
         """Yield the settings here that make an evaluation differ from the protocol."""
@@ -148,6 +157,10 @@ class PolicyConfig(Component):
     def start_from(self, export: str) -> None:
         """Have the policy built with the weights of this export."""
         setattr(self, self.weights_key, export)
+
+    def continue_rlinf(self, checkpoint: str) -> None:
+        """Have the policy built with the weights of one of RLinf's checkpoints, in place of those that it has."""
+        raise UserError(f"{checkpoint} is a checkpoint of RLinf's, whose networks policy={self.name} does not share.")
 
     def as_teacher(self, path: str) -> PolicyConfig:
         """Return the settings of a policy like this one, with the weights at `path`, and nothing added to train."""
@@ -341,8 +354,17 @@ class Config:
         return self.env.num_envs or self.rollout.groups * self.rollout.group_size
 
     @property
+    def updates_per_epoch(self) -> int | None:
+        """How many mini-batches a step's batch is cut into, if `optim.fixed_updates` settles that."""
+        size, longest, rollout = self.optim.minibatch_decisions, self.env.longest_episode, self.rollout
+        if not (self.optim.fixed_updates and size and longest) or rollout.horizon or self.algorithm.replays:
+            return None
+        return math.ceil(rollout.groups * rollout.group_size * longest / size)
+
+    @property
     def protocol(self) -> EvalProtocol | None:
-        return next((offered for offered in self.env.protocols if self.eval.protocol in (None, offered.name)), None)
+        offered = self.env.protocols(self.policy)
+        return next((each for each in offered if self.eval.protocol in (None, each.name)), None)
 
     @property
     def env_settings(self) -> dict[str, Any]:
@@ -455,7 +477,8 @@ class Config:
         if self.eval.samples > 1 and not self.eval_temperature:
             yield f"eval.samples={self.eval.samples} needs attempts that differ. Set eval.temperature; 0.6 is usual."
         if self.eval.protocol and not self.protocol:
-            hint = suggest(self.eval.protocol, (offered.name for offered in self.env.protocols)) or "It has none."
+            offered = (each.name for each in self.env.protocols(self.policy))
+            hint = suggest(self.eval.protocol, offered) or "It has none."
             yield f"eval.protocol={self.eval.protocol} is not a protocol of env={self.env.name}. {hint}"
 
     def unused_keys(self) -> Iterator[str]:
@@ -480,6 +503,8 @@ class Config:
             idle += [("rollout.temperature", algorithm), ("trainer.max_logprob_gap", algorithm)]
         if self.rollout.horizon and self.env.num_envs and not self.smoke:
             idle += [("rollout.groups", "rollout.horizon")]
+        if not self.updates_per_epoch:
+            idle += [("optim.fixed_updates", "settings that give no mini-batch size or no longest episode")]
         if self.optim.decay == "constant":
             idle += [(f"optim.{key}", "optim.decay=constant") for key in ("decay_steps", "final_lr_fraction")]
         if not self.warmup.episodes and not self.smoke:

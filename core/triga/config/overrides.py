@@ -15,6 +15,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
+from triga import peers
 from triga_envs.errors import UserError, first_line, suggest
 
 GROUPS = ("policy", "env", "algorithm", "engine", "trainer", "placement")
@@ -202,7 +203,7 @@ def assign(tree: DictConfig, overrides: Mapping[str, Override]) -> Iterator[str]
                 leaf = key.rpartition(".")[2].replace("learning_rate", "lr")
                 same_leaf = [name for name in known if name.rpartition(".")[2] == leaf]
                 hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, settable)
-                yield f"{key} is not a key. {other_choices(key) or hint}"
+                yield f"{key} is not a key. {other_choices(key) or peers.hint_for_key(key) or hint}"
         except (OmegaConfBaseException, ValueError) as error:
             yield f"{key}={value}: {first_line(error)}."
 

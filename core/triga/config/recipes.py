@@ -16,6 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from triga import peers
 from triga.config import (
     ALL_ROLES,
     PLACEMENTS,
@@ -302,6 +303,8 @@ def read(recipe: str) -> Contents:
         raise UserError(f"{recipe} cannot be read as text, at byte {error.position}. Save it as UTF-8.") from None
     except (yaml.YAMLError, OSError, OmegaConfBaseException) as error:
         raise UserError(f"{recipe} is not valid YAML: {' '.join(str(error).split())}") from None
+    if isinstance(contents, dict):
+        peers.refuse_config(recipe, flatten(contents))
     if not isinstance(contents, dict) or not isinstance(contents.get("defaults"), list):
         raise UserError(f"{recipe} must say what it builds on, as in `defaults: [{next(iter(shipped()))}, _self_]`.")
     if isinstance(placement := contents.get("placement"), dict):  # YAML reads 1:8, eight workers on GPU 1, as 68
@@ -412,7 +415,8 @@ def _compose(recipe: str, name: str, choices: Mapping[str, str]) -> DictConfig:
                 message = f"{recipe}{changed}: {cause.full_key} is not a key. {owners}"
                 raise _ForeignKey(message, str(cause.full_key)) from None
             siblings = getattr(cause.object_type, "__dataclass_fields__", ())
-            reason = f"{cause.full_key} is not a key. {suggest(str(cause.key), siblings)}"
+            hint = peers.hint_for_key(str(cause.full_key)) or suggest(str(cause.key), siblings)
+            reason = f"{cause.full_key} is not a key. {hint}"
         else:
             where = f"{cause.full_key}: " if isinstance(cause, OmegaConfBaseException) and cause.full_key else ""
             reason = where + first_line(cause).replace(f"In '{name}': ", "")

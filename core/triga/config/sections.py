@@ -28,7 +28,7 @@ ALL_ROLES = (*ROLES, "teacher")
 ALLOWANCES = (
     *("names", "units", "turned_frames", "squash", "unsteered", "unused_weights"),
     *("instructions", "other_task", "stateful_wrappers", "edited_files", "cached_data"),
-    *("doubtful_data", "partial_eval", "train_on_eval"),
+    *("doubtful_data", "partial_eval", "train_on_eval", "too_large"),
 )
 
 
@@ -48,7 +48,8 @@ class RunConfig:
     """The seed of every random draw: tasks, starts, actions, shuffles and new weights."""
     init_from: str | None = None
     """A run, one of its checkpoints such as `RUN/checkpoints/step_20` or `RUN/checkpoints/best`, or an export, whose
-    weights and statistics this run starts from. A run stands for its newest checkpoint."""
+    weights and statistics this run starts from. A run stands for its newest checkpoint. One of RLinf's `global_step_N`
+    folders replaces the weights of `policy.path`, and has to stay where it is."""
     save_every: Natural = 10
     """The number of steps between checkpoints. The last step is always saved, and at 0 it is the only one."""
     keep_checkpoints: Count = 2
@@ -119,7 +120,9 @@ class ClusterConfig:
     gpus_per_node: Annotated[int | None, within(0, 2**7)] = None
     """The number of GPUs to use in each node. Unset, all are used."""
     gpu_gb: Annotated[float | None, within(1)] = None
-    """The memory of one GPU, in which the choice of `placement=auto` has to fit. Unset, this machine's GPUs tell."""
+    """The memory of one GPU, which `triga plan` and `placement=auto` go by. Unset, this machine's GPUs tell."""
+    host_gb: Annotated[float | None, within(1)] = None
+    """The host memory of one node, which `triga plan` goes by. Unset, this machine tells, if it is the only node."""
     wait_s: Positive = 600.0
     """The seconds that nodes may take to join the job, or that a cluster may take to scale up."""
 
@@ -201,6 +204,9 @@ class OptimConfig:
     minibatch_decisions: OptionalCount = None
     """The most decisions in one optimiser update. Unset, each update takes the whole batch, or 256 from a replay
     buffer."""
+    fixed_updates: bool = False
+    """Whether a step makes as many updates as it would if every episode ran to its time limit, as in RLinf. Otherwise
+    it makes fewer as episodes get shorter. It needs whole episodes, and `env.train_max_steps` or `env.max_steps`."""
     warmup_steps: Natural = 0
     """The number of steps over which the learning rate rises to its full value."""
     warmup_fraction: Fraction = 0.0

@@ -111,7 +111,7 @@ class LiveEpisodes:
         if is_labelled or not acting.train:
             self._mark_broken_decisions(decisions)
         if is_labelled:
-            labels, chunks, step = await self._label_and_step(slots, decisions.chunks, keys)
+            labels, chunks, step = await self._label_and_step(slots, decisions, keys)
             labelled = await self._engine.encode(self.obs, labels, keys)
             return labelled._replace(version=decisions.version), chunks, step
         step = await self._env.step(slots, self._to_env(decisions.chunks))
@@ -121,10 +121,11 @@ class LiveEpisodes:
             decisions = decisions._replace(tokens=decisions.tokens | {"teacher_logprob": logprobs})
         return decisions, decisions.chunks, step
 
-    async def _label_and_step(self, slots: Any, proposed: Column, keys: Tensor) -> tuple[Tensor, Tensor, Step]:
+    async def _label_and_step(self, slots: Any, decisions: Decisions, keys: Tensor) -> tuple[Tensor, Tensor, Step]:
         """Return the labels, the chunks that ran, and what came of them."""
-        assert isinstance(proposed, Tensor)
-        takes_over = seeds.uniform(seeds.key(keys, seeds.SeedStream.TAKE_OVER), 1)[:, 0] < self._collecting.expert_share
+        proposed, share_at = decisions.chunks, self._collecting.expert_share
+        assert isinstance(proposed, Tensor) and share_at
+        takes_over = seeds.uniform(seeds.key(keys, seeds.SeedStream.TAKE_OVER), 1)[:, 0] < share_at(decisions.version)
         if self._teacher:
             labels = cast(Tensor, await self._teacher.label(self.obs, keys))
             chunks = proposed.index_put((takes_over,), labels[takes_over])

@@ -290,14 +290,14 @@ class BaseTrainer(ABC):
 
     def minibatches(self, loader: MicrobatchLoader) -> list[Tensor]:
         schedule = self._config.warmup if self._step.is_warm_up else self._config.optim
-        epochs = (
-            loader.minibatches(schedule.minibatch_decisions, self._shuffle_key(n)) for n in range(schedule.epochs)
-        )
+        size, parts = schedule.minibatch_decisions, self.balance().updates_per_epoch
+        epochs = (loader.minibatches(size, self._shuffle_key(epoch), parts) for epoch in range(schedule.epochs))
         return [decisions for epoch in epochs for decisions in epoch]
 
     def balance(self, has_no_gradient: Tensor | None = None) -> Balance:
         schedule = self._config.warmup if self._step.is_warm_up else self._config.optim
-        return Balance(schedule.minibatch_decisions, self._shuffle_key(0), has_no_gradient)
+        parts = None if self._step.is_warm_up else self._config.updates_per_epoch
+        return Balance(schedule.minibatch_decisions, self._shuffle_key(0), has_no_gradient, parts)
 
     @property
     def _scoring(self) -> Scoring:

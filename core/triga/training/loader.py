@@ -37,6 +37,7 @@ class Balance(NamedTuple):
     first_epoch_key: Tensor
     has_no_gradient: Tensor | None = None
     """[decisions]: true where an update is sure to skip the decision."""
+    updates_per_epoch: int | None = None
 
 
 class MicrobatchLoader:
@@ -110,7 +111,8 @@ class MicrobatchLoader:
         kinds = torch.zeros_like(self.lengths)
         if balance is None:
             return kinds
-        for number, decisions in enumerate(self.minibatches(balance.minibatch_decisions, balance.first_epoch_key), 1):
+        first_epoch = self.minibatches(balance.minibatch_decisions, balance.first_epoch_key, balance.updates_per_epoch)
+        for number, decisions in enumerate(first_epoch, 1):
             kinds[decisions] = number
         return kinds if balance.has_no_gradient is None else kinds.masked_fill(balance.has_no_gradient, 0)
 
@@ -131,10 +133,10 @@ class MicrobatchLoader:
             else logprobs
         )
 
-    def minibatches(self, limit: int | None, key: Tensor) -> list[Tensor]:
-        """Shuffle the decisions into mini-batches of at most `limit`. The turns of a sequence are shuffled as one."""
+    def minibatches(self, limit: int | None, key: Tensor, parts: int | None = None) -> list[Tensor]:
+        """Shuffle the decisions as `split.minibatches` does. The turns of a sequence are shuffled as one."""
         together = None if self._sequences is None else self._sequences.unique_consecutive(return_counts=True)[1]
-        return split.minibatches(len(self.lengths), limit, key, together)
+        return split.minibatches(len(self.lengths), limit, key, together, parts)
 
     def microbatches(self, decisions: Tensor, budget: int) -> list[Tensor]:
         """Return this rank's micro-batches, as indices into `decisions`. None of them divides a sequence.

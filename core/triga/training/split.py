@@ -15,8 +15,10 @@ _FULL_ENOUGH = 0.85
 """A packed micro-batch ends between two prefixes if it is then this full. Otherwise a prefix stands in two."""
 
 
-def minibatches(count: int, size: int | None, key: Tensor, together: Tensor | None = None) -> list[Tensor]:
-    """Return a shuffle of `count` decisions, in near-equal parts of at most `size`.
+def minibatches(
+    count: int, size: int | None, key: Tensor, together: Tensor | None = None, parts: int | None = None
+) -> list[Tensor]:
+    """Return a shuffle of `count` decisions, in near-equal parts of at most `size`, and at least `parts` of them.
 
     Each part is sorted, which keeps a group's members together for whatever they share. `together` has the
     lengths of runs of decisions that move as one, and that only the end of a part can divide.
@@ -25,7 +27,8 @@ def minibatches(count: int, size: int | None, key: Tensor, together: Tensor | No
         order = seeds.permutations(key.reshape(1), count)[0]
     else:
         order = segment_elements(offsets_of(together), seeds.permutations(key.reshape(1), len(together))[0])
-    return [part.sort().values for part in order.tensor_split(math.ceil(count / (size or count)))]
+    parts = max(math.ceil(count / (size or count)), min(parts or 1, count))
+    return [part.sort().values for part in order.tensor_split(parts)]
 
 
 def workload(count: int, costs: Tensor | int, prefixes: SharedPrefixes | None, continues: Tensor | None) -> Workload:

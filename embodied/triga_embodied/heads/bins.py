@@ -6,6 +6,9 @@ from torch import Tensor
 
 from triga.ragged import Columns
 
+_RULED_OUT = -1e9
+"""It is finite, so that an entropy has no 0 times infinity."""
+
 
 def to_bins(actions: Tensor, count: int) -> Tensor:
     edges = torch.from_numpy(np.linspace(-1, 1, count)).to(actions.device)
@@ -14,6 +17,16 @@ def to_bins(actions: Tensor, count: int) -> Tensor:
 
 def from_bins(bins: Tensor, count: int) -> Tensor:
     return (2 * (count - 1 - bins).clamp(0, count - 2).double() + 1) / (count - 1) - 1
+
+
+def among_likeliest(logits: Tensor, count: int | None, chosen: Tensor | None = None) -> Tensor:
+    """Rule out all but the `count` likeliest bins. Any `chosen` one stays, though training has since demoted it."""
+    if count is None or count >= logits.shape[-1]:
+        return logits
+    is_kept = logits >= logits.topk(count).values[..., -1:]
+    if chosen is not None:
+        is_kept = is_kept.scatter(-1, chosen[..., None], True)
+    return logits.masked_fill(~is_kept, _RULED_OUT)
 
 
 def sample(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:

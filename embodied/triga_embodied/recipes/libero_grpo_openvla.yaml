@@ -1,8 +1,8 @@
 # OpenVLA, trained whole, with GRPO on LIBERO. It borrows maniskill_grpo_openvla's settings. Needs 8 x 80 GB.
 defaults: [base, policy: openvla, env: libero, algorithm: grpo, _self_]
 policy:
-  path: openvla/openvla-7b-finetuned-libero-spatial
-  statistics_key: libero_spatial
+  path: "openvla/openvla-7b-finetuned-libero-${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10}}"
+  statistics_key: "libero_${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10}}"
   resize: jpeg_lanczos
   crop: 0.9
   gripper: libero

@@ -1,14 +1,24 @@
-# OpenVLA-OFT, trained whole, with GRPO on LIBERO, at RLinf's settings. Needs 8 x 80 GB.
+# OpenVLA-OFT, trained whole, with GRPO on LIBERO, at RLinf's settings for the suite. Needs 8 x 80 GB.
 defaults: [base, policy: openvla_oft, env: libero, algorithm: grpo, _self_]
 policy:
-  path: Haozhan72/Openvla-oft-SFT-libero-spatial-traj1
-  statistics_key: libero_spatial
+  path: >-
+    ${per_suite:{
+    default: Haozhan72/Openvla-oft-SFT-libero-spatial-traj1,
+    libero_object: Haozhan72/Openvla-oft-SFT-libero-object-traj1,
+    libero_goal: Haozhan72/Openvla-oft-SFT-libero-goal-traj1,
+    libero_10: Haozhan72/Openvla-oft-SFT-libero10-traj1,
+    libero_90: RLinf/RLinf-OpenVLAOFT-LIBERO-90-Base-Lora+RLinf/RLinf-OpenVLAOFT-LIBERO-90-Base-Lora,
+    several: RLinf/RLinf-OpenVLAOFT-LIBERO-130-Base-Lora+RLinf/RLinf-OpenVLAOFT-LIBERO-130-Base-Lora}}
+  statistics_key: "libero_${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10, libero_90: 90_no_noops_trajall, several: 130_no_noops_trajall}}"
   resize: bicubic
   gripper: libero
   stop_token: false
 env: {chunk: 8, num_envs: 64, train_max_steps: 512, wrist_camera: false}
-rollout: {groups: 128, group_size: 8, temperature: 1.6}
+rollout:
+  groups: "${per_suite:{default: 128, libero_90: 512, several: 512}}"
+  group_size: 8
+  temperature: 1.6
 algorithm: {clip_high: 0.28}
-optim: {lr: 2e-5, minibatch_decisions: 16384, weight_decay: 0.01}
+optim: {lr: 2e-5, minibatch_decisions: 16384, fixed_updates: true, weight_decay: 0.01}
 eval: {protocol: rlinf}
 run: {steps: 200}

@@ -1,9 +1,9 @@
 # OpenVLA with LoRA and PPO on LIBERO. It borrows maniskill_ppo_openvla's settings. Needs 8 x 80 GB.
 defaults: [base, policy: openvla, env: libero, algorithm: ppo, _self_]
 policy:
-  path: openvla/openvla-7b-finetuned-libero-spatial
+  path: "openvla/openvla-7b-finetuned-libero-${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10}}"
   lora_rank: 32
-  statistics_key: libero_spatial
+  statistics_key: "libero_${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10}}"
   resize: jpeg_lanczos
   crop: 0.9
   gripper: libero

@@ -5,6 +5,7 @@ policy:
   statistics_key: bridge_orig
   resize: bicubic
   gripper: bridge
+  top_k: 50
 env:
   id: PutCarrotOnPlateInScene-v1
   pixels: true
@@ -14,7 +15,7 @@ env:
   shader: default
 rollout: {groups: 32, group_size: 8}
 algorithm: {clip_high: 0.28}
-optim: {lr: 1e-5, minibatch_decisions: 640, weight_decay: 0.01}
+optim: {lr: 1e-5, minibatch_decisions: 640, fixed_updates: true, weight_decay: 0.01}
 engine: {batch_decisions: 32}
 eval: {temperature: 0.6}
 run: {steps: 200}

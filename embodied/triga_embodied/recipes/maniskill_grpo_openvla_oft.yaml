@@ -17,7 +17,7 @@ env:
   shader: default
 rollout: {groups: 32, group_size: 8}
 algorithm: {clip_high: 0.28}
-optim: {lr: 1e-4, minibatch_decisions: 640, max_grad_norm: 10, weight_decay: 0.01}
+optim: {lr: 1e-4, minibatch_decisions: 640, fixed_updates: true, max_grad_norm: 10, weight_decay: 0.01}
 engine: {batch_decisions: 64}
 eval: {temperature: 0.6}
 run: {steps: 200}

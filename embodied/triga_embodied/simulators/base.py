@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
@@ -77,6 +78,11 @@ class SimulatorConfig(EnvConfig):
     def steps_in_processes(self) -> bool:
         return True
 
+    @property
+    def longest_episode(self) -> int | None:
+        steps = self.train_max_steps or self.max_steps
+        return math.ceil(steps / self.chunk) if steps else None
+
     def validate(self, config: Config) -> Iterator[str]:
         if self.blank_images and self.pixels is False:
             yield "env.blank_images=true has no image to blank, because env.pixels=false."
@@ -110,7 +116,7 @@ SimulatorSettings = TypeVar("SimulatorSettings", bound=SimulatorConfig)
 class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
     """The base of the builders that start a simulator in child processes."""
 
-    process_mb: ClassVar[int] = 100
+    process_mb: int = 100
     slot_mb: ClassVar[int] = 5
     process_gpu_mb: ClassVar[int] = 0
     """Roughly the memory that a simulator's process takes, and that each slot adds."""

@@ -7,15 +7,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, ClassVar
 
-from triga.config import Config, EvalProtocol
+from triga.config import Config, EvalProtocol, PolicyConfig
 from triga.config.schema import NonNegative, one_of
 from triga_embodied.simulators.base import ImageSize, SettleSteps, SimulatorBuilder, SimulatorConfig
+from triga_embodied.simulators.libero_suites import for_suite
 from triga_envs import Simulator
 from triga_envs.adapters import libero
 from triga_envs.adapters.libero import tasks
 
 _SCRIPT = {"image_size": 256, "settle_steps": 10, "settle_gripper": -1, "script_seed": 0, "eval_early_end": "terminate"}
-_RLINF = {"settle_steps": 15, "settle_gripper": 0, "max_steps": 512, "eval_early_end": "never"}
+_PROCESS_MB = {"default": 800, "libero_10": 1700, "several": 2000}
+"""What a process takes once it has drawn each of a suite's scenes in software."""
+_RLINF_STEPS = {"default": 240, "libero_goal": 320, "libero_10": 480}
+_RLINF_STEPS_OF = {
+    "openvla": {"default": 512},
+    "openvla_oft": {"default": 512},
+    "groot": _RLINF_STEPS | {"default": 256},
+}
 
 
 @dataclass
@@ -35,31 +43,39 @@ class LiberoConfig(SimulatorConfig):
     detail: Annotated[str, one_of("full", "coarse")] = "full"
     """The meshes that are drawn. `full` gives the benchmark's frames. `coarse` simplifies them, which makes a frame up
     to ten times cheaper in software. The physics are the same."""
-    starts: Annotated[str, one_of("drawn", "benchmark")] = "drawn"
+    starts: Annotated[str, one_of("drawn", "benchmark", "first")] = "drawn"
     """Where training episodes start. `drawn` samples the task's own regions. `benchmark` takes the 50 initial states of
-    the evaluation, which is then not held out."""
+    the evaluation, which is then not held out. Under `first`, every episode of both has the first of those."""
     settle_steps: SettleSteps = None
     """The number of idle steps before an episode, in which the objects fall into place. Unset, it is as many as the
     evaluation protocol that `eval.protocol` names has."""
     reach_reward: NonNegative = 0.0
     """The reward for each metre that the gripper gains on the task's first object, beside the 1 for success."""
+    step_penalty: NonNegative = 0.0
+    """What each step costs. At 1, a return counts the steps to success, as DSRL's authors have it."""
     expert_noise: NonNegative = 0.0
     """The standard deviation of the noise that is added to the expert's actions as they run. Its labels stay clean, so
     its demonstrations show how to recover from mistakes."""
 
     builder = f"{__name__}:LiberoBuilder"
     advice: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.reach_reward=1 does"}
-    protocols: ClassVar[tuple[EvalProtocol, ...]] = (
-        EvalProtocol("openvla", env=_SCRIPT),
-        EvalProtocol("openpi", env=_SCRIPT | {"script_seed": 7}),
-        EvalProtocol("rlinf", temperature=1.6, env=_SCRIPT | _RLINF),
-    )
+
+    def protocols(self, policy: PolicyConfig) -> tuple[EvalProtocol, ...]:
+        """RLinf evaluates each policy and suite for a time of its own, and samples only from action tokens."""
+        has_tokens = policy.name in ("openvla", "openvla_oft")
+        steps = for_suite(_RLINF_STEPS_OF.get(policy.name, _RLINF_STEPS), self.id)
+        rlinf = {"settle_steps": 15, "settle_gripper": 0 if has_tokens else -1, "max_steps": steps}
+        return (
+            EvalProtocol("openvla", env=_SCRIPT),
+            EvalProtocol("openpi", env=_SCRIPT | {"script_seed": 7}),
+            EvalProtocol("rlinf", 1.6 if has_tokens else 0.0, _SCRIPT | rlinf | {"eval_early_end": "never"}),
+        )
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)
         if not self.pixels:
             yield "env=libero shows its objects only to cameras. Set env.pixels=true."
-        if self.starts == "benchmark" and (own := self._own_files()):
+        if self.starts != "drawn" and (own := self._own_files()):
             yield f"{own[0]} has none of the benchmark's initial states. Set env.starts=drawn."
 
     def paths(self) -> dict[str, str | None]:
@@ -80,12 +96,16 @@ class LiberoConfig(SimulatorConfig):
 class LiberoBuilder(SimulatorBuilder[LiberoConfig]):
     """The builder of `env=libero`."""
 
-    process_mb = 2000
     slot_mb = 1
     process_gpu_mb = 900  # A suite's ten scenes take at most this much when they are drawn in software.
+
+    def __init__(self, settings: LiberoConfig, config: Config) -> None:
+        super().__init__(settings, config)
+        self.process_mb = for_suite(_PROCESS_MB, settings.id)
 
     def factory(self) -> Callable[[], Simulator]:
         protocol = self.config.env_settings
         options = {name: protocol[name] for name in ("settle_steps", "settle_gripper", "script_seed")}
-        options |= self._pick("image_size", "wrist_camera", "detail", "starts", "reach_reward", "expert_noise")
+        options |= self._pick("image_size", "wrist_camera", "detail", "starts")
+        options |= self._pick("reach_reward", "step_penalty", "expert_noise")
         return partial(libero.make, self.settings.id, **options)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, ClassVar
 
-from triga.config import EvalProtocol
+from triga.config import EvalProtocol, PolicyConfig
 from triga.config.schema import NonNegative, one_of
 from triga_embodied.simulators.base import ImageSize, SettleSteps, SimulatorBuilder, SimulatorConfig
 from triga_envs import Simulator
@@ -21,7 +21,7 @@ class MetaWorldConfig(SimulatorConfig):
 
     name: str = "metaworld"
     id: str = "reach-v3"
-    """MetaWorld's tasks, or the sets `MT10`, `MT25` and `MT50`, joined with +."""
+    """MetaWorld's tasks, or the sets `MT10`, `MT25`, `MT50`, `ML45_train` and `ML45_test`, joined with +."""
     early_end: Annotated[str, one_of(*EARLY_ENDS)] = "never"
     """What happens at success. MetaWorld pays for every step, so an episode that ended there would earn less than one
     that goes on."""
@@ -50,10 +50,13 @@ class MetaWorldConfig(SimulatorConfig):
 
     builder = f"{__name__}:MetaWorldBuilder"
     advice: ClassVar[Mapping[str, str]] = {"no reward": "Shape it, as env.sparse=false does"}
-    protocols: ClassVar[tuple[EvalProtocol, ...]] = (
-        EvalProtocol("metaworld", env={"settle_steps": 0, "trials": 50, "eval_early_end": "never"}),
-        EvalProtocol("rlinf", env={"settle_steps": 16, "trials": 10, "max_steps": 100, "eval_early_end": "never"}),
-    )
+
+    def protocols(self, policy: PolicyConfig) -> tuple[EvalProtocol, ...]:
+        to_the_end = {"eval_early_end": "never"}
+        return (
+            EvalProtocol("metaworld", env={"settle_steps": 0, "trials": 50, **to_the_end}),
+            EvalProtocol("rlinf", env={"settle_steps": 16, "trials": 10, "max_steps": 100, **to_the_end}),
+        )
 
     def smoke_limits(self) -> dict[str, int]:
         return self._time_limits(8)

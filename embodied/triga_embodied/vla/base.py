@@ -89,7 +89,6 @@ class VLA(
         self.robot = Robot(settings, spec, checkpoint.folder, config)
         self.max_tokens, self.reads = spec.chunk * self.robot.action_dims, self.robot.reads
         self.value_head: ValueHead | None = None
-        self.host_columns = ("instruction", "prompt", *self.robot.host_cameras)
         self._graphs = Graphs(self.compiler)
 
     @abstractmethod
@@ -123,6 +122,10 @@ class VLA(
     @abstractmethod
     def write_files(self, folder: Path) -> None:
         """Write all that the authors' loader reads, but for the weights."""
+
+    def as_stored(self, name: str, read: Callable[[], Tensor]) -> tuple[torch.Size, Callable[[], Tensor]]:
+        """Return the shape that a tensor has in an export, and what gives its value there. `read` gives it as held."""
+        return self.layout[name].shape, read
 
     def weight_files(self, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, dict[str, str]]:
         """Lay out the `tensors` of an export, which are on `meta`, and write any index of them into `folder`.
@@ -226,6 +229,7 @@ class VLA(
 
         `new_modules` belong to the published network, but start from their initial weights and train whole.
         """
+        self.host_columns = ("instruction", "prompt", *self.robot.host_cameras)
         optional = (*RL_HEADS, *SEPARATE)
         built = {name: tensor for name, tensor in self.state_dict().items() if root(name) != "robot"}
         if self._run_settings.init_from:

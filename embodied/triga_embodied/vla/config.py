@@ -12,7 +12,9 @@ from omegaconf import MISSING
 from triga.config import Config, PolicyConfig
 from triga.config.schema import Natural, above, one_of, within
 from triga.results import exports
-from triga_embodied.vla.checkpoints import files
+from triga_embodied.vla.checkpoints import files, lerobot
+from triga_embodied.vla.checkpoints.conventions import ConventionFiles
+from triga_envs import UserError
 from triga_envs.adapters.cameras import observation_keys
 
 Freeze = Annotated[str, one_of("nothing", "vision", "backbone")]
@@ -28,7 +30,8 @@ class VLAConfig(PolicyConfig):
     """The settings that every published VLA has."""
 
     path: str = MISSING
-    """The checkpoint to start from, as a hub name or a folder. `BASE+ADAPTER` merges a PEFT adapter into it."""
+    """The checkpoint to start from, as a hub name or a folder. `BASE+ADAPTER` merges a PEFT adapter into it, and
+    `BASE+global_step_N` gives it the weights that RLinf has trained from it."""
     lora_rank: Natural = 0
     """The rank of the LoRA adapter on each linear layer that is not frozen. At 0 there are no adapters, and those
     layers train whole."""
@@ -40,7 +43,7 @@ class VLAConfig(PolicyConfig):
     instruction: str | None = None
     """A text that the policy gets in place of the environment's instruction."""
     conventions: Annotated[str, one_of("checkpoint", "config")] = "checkpoint"
-    """Where image and action conventions come from when `policy.path` is a Triga export or a LeRobot checkpoint:
+    """Where image and action conventions come from when `policy.path` is an export, or LeRobot's or GR00T's:
     `checkpoint` uses those stored in it, and `config` uses these settings."""
 
     cameras: Cameras = 1
@@ -102,6 +105,8 @@ class VLAConfig(PolicyConfig):
     """A number that is added to each range of the statistics, so that none is zero."""
     pads_actions: ClassVar[bool] = False
     """Whether the network pads state and actions to a size of its own."""
+    clips: ClassVar[bool] = False
+    """Whether normalised states and actions are clipped to between -1 and 1."""
     signature_modules: ClassVar[tuple[str, ...]]
     """The modules by which this family's checkpoints are recognised. Any one of them is enough."""
 
@@ -129,9 +134,19 @@ class VLAConfig(PolicyConfig):
     def inherited_keys(self) -> tuple[str, ...]:
         return self.exported_keys
 
+    def read_files(self, folder: Path) -> ConventionFiles | None:
+        """Return a checkpoint's own record of its conventions, if it has one."""
+        return lerobot.LeRobotFiles.read(folder) if lerobot.policy_type(folder) == self.name else None
+
     def start_from(self, export: str) -> None:
         """Start from an export whose conventions these settings have inherited, but for any that the user has set."""
         self.path, self.conventions = export, "config"
+
+    def continue_rlinf(self, checkpoint: str) -> None:
+        """It holds only weights, so `path` still gives the sizes, the tokenizer and the statistics."""
+        if self.path == checkpoint:
+            raise UserError(f"{checkpoint} is RLinf's, and holds only weights. Set policy.path to its starting model.")
+        self.path = f"{self.path.removesuffix(f'+{checkpoint}')}+{checkpoint}"
 
     def as_teacher(self, path: str) -> VLAConfig:
         return replace(self, path=path, lora_rank=0)
@@ -161,8 +176,9 @@ class VLAConfig(PolicyConfig):
             yield "policy.augment", f"algorithm={config.algorithm.name}"
 
     def paths(self) -> dict[str, str | None]:
-        parts = zip(("policy.path", "policy.path's adapter"), files.parts(self.path), strict=False)
-        return dict([*parts, ("policy.statistics", self.statistics)])
+        base, *additions = files.parts(self.path)
+        added = zip(("policy.path's adapter", "policy.path's third part"), additions, strict=False)
+        return {"policy.path": base, **dict(added), "policy.statistics": self.statistics}
 
     def _is_export(self) -> bool:
         return self.conventions == "checkpoint" and Path(files.parts(self.path)[0], exports.CARD).expanduser().exists()

@@ -1,20 +1,21 @@
-"""The image and action conventions that an export or a LeRobot checkpoint records, which override a recipe's."""
+"""The image and action conventions that an export or a checkpoint records, which override a recipe's."""
 
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from triga import peers
 from triga.config import Config
 from triga.config.overrides import literal
 from triga.config.schema import validate_values
 from triga.results import exports
 from triga_embodied.validation import warn_of_absent_cameras
-from triga_embodied.vla.checkpoints import lerobot
-from triga_embodied.vla.checkpoints.files import read_json
+from triga_embodied.vla.checkpoints.conventions import ConventionFiles
+from triga_embodied.vla.checkpoints.files import parts, read_json
 from triga_embodied.vla.config import MAX_CAMERA_COUNT, VLAConfig
 from triga_envs.adapters.cameras import in_reading_order, observation_keys
 from triga_envs.errors import UserError, first_line
@@ -26,18 +27,22 @@ def with_recorded_conventions(
     """Return the settings with those that `folder` records. `observations` are the environment's keys, if known."""
     if settings.conventions != "checkpoint":
         return settings
+    if peers.rlinf_weights(Path(parts(settings.path)[-1])) and getattr(settings, "value_from", None) == "prefix":
+        padded: dict[str, Any] = {"value_from": "padded_prefix"}  # That is what RLinf's critic has learned from.
+        _refuse_overruled(settings, padded, config.given)
+        settings = replace(settings, **padded)
     card = exports.read_card(folder)
-    files = lerobot.LeRobotFiles.read(folder) if lerobot.policy_type(folder) == settings.name else None
+    files = settings.read_files(folder) if (folder / "config.json").exists() else None
     if card:
         recorded, source = _of_export(settings, card["policy"], observations), folder / exports.CARD
     elif files:
-        recorded, source = _of_lerobot(settings, files, observations), folder / "config.json"
+        recorded, source = _of_files(settings, files, observations), folder / "config.json"
     else:
         _check_horizon(settings, config, folder)
         return settings
     _refuse_overruled(settings, recorded, config.given)
     if files and _is_default(settings, "denoise_steps"):
-        recorded["denoise_steps"] = files.config.get(files.denoise_steps_key)
+        recorded["denoise_steps"] = files.denoise_steps
     return _overlaid(settings, recorded, source)
 
 
@@ -58,15 +63,13 @@ def _of_export(settings: VLAConfig, stored: dict[str, Any], observations: Collec
     return {key: stored[key] for key in keys if key in stored}
 
 
-def _of_lerobot(
-    settings: VLAConfig, files: lerobot.LeRobotFiles, observations: Collection[str] | None
-) -> dict[str, Any]:
-    """Return a LeRobot checkpoint's conventions. Its cameras are matched unless `policy.camera_keys` is set."""
+def _of_files(settings: VLAConfig, files: ConventionFiles, observations: Collection[str] | None) -> dict[str, Any]:
+    """Return a checkpoint's own conventions. Its cameras are matched unless `policy.camera_keys` is set."""
     recorded = {key: value for key, value in files.conventions().items() if hasattr(settings, key)}
     if settings.statistics != "checkpoint":  # It is being adapted to another robot, which may need others.
         chosen = [key for key in ("horizon", "normalize") if not _is_default(settings, key)]
         recorded = {key: value for key, value in recorded.items() if key not in chosen}
-    if settings.camera_keys:
+    if settings.camera_keys or not files.camera_names():
         return recorded
 
     offered = observation_keys(MAX_CAMERA_COUNT) if observations is None else in_reading_order(observations)

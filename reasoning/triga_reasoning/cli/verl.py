@@ -1,6 +1,5 @@
 """`triga from-verl`."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +22,4 @@ def _print(arguments: Sequence[str]) -> None:
             "The parser of bash scripts, in Triga's extra `verl`,", "tree-sitter tree-sitter-bash"
         ) from None
 
-    recipe, notes = convert(arguments)
-    print(recipe, end="")
-    for note in notes:
-        print(f"not carried over: {note}", file=sys.stderr)
+    convert(arguments).print()

@@ -1,15 +1,14 @@
-"""verl's settings as Triga's. A key without a dot, such as `engine`, is a choice of the recipe's `defaults`."""
+"""verl's settings as Triga's."""
 
 import math
 import os
 from typing import Any
 
+from triga.converting import Ours
 from triga_envs import UserError
 from triga_reasoning.verl.launch import VerlLaunch
 from triga_reasoning.verl.settings import ACTOR, MICRO_BATCHES, MODEL, ROLLOUT, Settings
 from triga_reasoning.verl.unknown import shown
-
-Ours = dict[str, Any]
 
 _ANY_TRAINER = {
     "data.train_files": ("data.train", "~/data/rlhf/gsm8k/train.parquet"),

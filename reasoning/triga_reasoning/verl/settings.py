@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from fnmatch import fnmatch
 from typing import Any
 
 from triga.config.overrides import flatten, parse
+from triga.converting import Account, matches
 from triga_envs import UserError
 from triga_reasoning.verl.unknown import blanked, is_known, shown, unknown
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}." for part in ("actor", "model", "rollout"))
-CHANGES = "MAY CHANGE THE RESULT"
 MICRO_BATCHES = "*micro_batch_size*|*use_dynamic_bsz|*max_token_len*"
 
 _RENAMED = {
@@ -54,13 +53,11 @@ _AS_HERE: dict[str, Any] = {
 }
 
 
-class Settings:
-    """A verl job's settings, with an account of those that the recipe has not taken."""
+class Settings(Account):
+    """A verl job's settings, some of which only a running shell would know."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self.left: dict[str, Any] = {}
-        """The settings that have not been taken yet."""
-        self._notes: list[str] = []
+        super().__init__({})
         self._spelling: dict[str, str] = {}
         given = dict(map(_parsed, words))
         for key, value in given.items():
@@ -69,25 +66,16 @@ class Settings:
                 self.left[usual := _usual(name)] = inner
                 self._spelling[usual] = name
 
+    def spelling(self, key: str) -> str:
+        return self._spelling.get(key, key)
+
     def take(self, key: str, default: Any = None, among: Collection[str] = ()) -> Any:
-        """Take a setting. It must be known, a number if its default is one, and any of `among` if there are such."""
-        value, name = self.left.pop(key, None), self._spelling.get(key, key)
-        value = default if value is None else value
-        if isinstance(value, str) and not is_known(value):
+        if isinstance(value := self.left.get(key), str) and not is_known(value):
+            name = self.spelling(key)
             raise UserError(
                 f"{name}={shown(value)}, and nothing says what that stands for. Add {name}=VALUE to the command."
             )
-        if among and str(value) not in among:
-            raise UserError(f"{name}={value} has no counterpart. These have: {', '.join(among)}.")
-        if type(default) in (int, float) and type(value) not in (int, float):
-            raise UserError(f"{name}={value} must be a number.")
-        if type(default) is bool and type(value) is not bool:
-            raise UserError(f"{name}={value} must be True or False.")
-        return value
-
-    def take_each(self, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
-        """Take settings that mean the same here. `keys` has, for each of verl's, ours and verl's default."""
-        return {ours: self.take(key, default) for key, (ours, default) in keys.items()}
+        return super().take(key, default, among)
 
     def take_if_known(self, key: str) -> Any:
         """Take a setting that does not change the result. If only the shell knows it, it is left."""
@@ -100,30 +88,14 @@ class Settings:
             self.note(key, shown(value), f"it is taken as {self.left[key] or default}", harmless=True)
         return str(self.take(key, default))
 
-    def matching(self, globs: str) -> dict[str, Any]:
-        """Return the settings, not yet taken, whose keys match any of these patterns, which `|` joins."""
-        return {key: value for key, value in self.left.items() if _matches(key, globs)}
-
-    def take_under(self, prefix: str) -> dict[str, Any]:
-        return {key.removeprefix(prefix): self.take(key) for key in list(self.left) if key.startswith(prefix)}
-
-    def note(self, key: str, value: Any, reason: str = "", *, harmless: bool = False) -> None:
-        """Say that a setting is not carried over as it is."""
-        verdict = "does not change the result" if harmless else CHANGES
-        self._notes.append(f"{self._spelling.get(key, key)}={value}: {verdict}{reason and '; '}{reason}.")
-
     def notes(self) -> Iterator[str]:
         """Yield a line for each setting that has not been taken, or not as it is."""
         while self.left:
             value = self.left.pop(key := next(iter(self.left)))
-            reason = next((why for globs, why in _HARMLESS.items() if _matches(key, globs)), "")
+            reason = next((why for globs, why in _HARMLESS.items() if matches(key, globs)), "")
             if _AS_HERE.get(key, ...) != value:
                 self.note(key, shown(value) if isinstance(value, str) else value, reason, harmless=bool(reason))
         yield from self._notes
-
-
-def _matches(key: str, globs: str) -> bool:
-    return any(fnmatch(key, glob) for glob in globs.split("|"))
 
 
 def _usual(key: str) -> str:

@@ -32,6 +32,12 @@ def test_the_expert_labels_what_the_policy_saw_and_acts_in_its_share(robot, shar
     assert float(followed[goes_on].float().mean()) == pytest.approx(share, abs=0.15 if share == 0.5 else 0.02)
 
 
+def test_the_experts_share_decays_to_its_floor(robot):
+    decay = ["algorithm.expert_share=0.8", "algorithm.expert_decay=0.5", "algorithm.min_expert_share=0.15"]
+    share_at = recipes.load(str(robot), ["algorithm=dagger", *decay]).collecting.expert_share
+    assert [share_at(version) for version in range(4)] == [0.8, 0.4, 0.2, 0.15]
+
+
 @pytest.fixture(scope="module")
 def taught(robot, tmp_path_factory):
     folder = tmp_path_factory.mktemp("taught")

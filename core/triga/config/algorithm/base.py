@@ -1,6 +1,6 @@
 """What the settings of every algorithm tell the rest of a run, before the algorithm itself is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,8 +18,9 @@ class Collecting:
     """Whether the environment's expert acts in training episodes, in place of the policy."""
     labels: Literal["expert", "teacher"] | None = None
     """Who says what the policy should have done. A batch then holds those labels, and not what the policy did."""
-    expert_share: float = 0.0
-    """The share of the decisions in which the label is run, in place of the policy's own chunk."""
+    expert_share: Callable[[int], float] | None = None
+    """With `labels`, the share of the decisions in which the label is run in place of the policy's own chunk, given
+    the version of the policy's weights."""
     teacher_scores: bool = False
     """Whether the teacher gives its log-prob for each token that the policy samples."""
     final_observations: bool = False

@@ -30,7 +30,11 @@ class DAggerConfig(OffPolicyConfig):
 
     expert_share: Fraction = 0.5
     """DAgger's β: the share of the training decisions in which the expert or the teacher acts, and not the policy. It
-    keeps episodes on course, so that the later parts of a task get labels too. It does not decay."""
+    keeps episodes on course, so that the later parts of a task get labels too."""
+    expert_decay: Fraction = 1.0
+    """The factor by which `algorithm.expert_share` shrinks with each step."""
+    min_expert_share: Fraction = 0.0
+    """The share below which `algorithm.expert_decay` does not take it."""
 
     @property
     def family(self) -> Family:
@@ -41,7 +45,10 @@ class DAggerConfig(OffPolicyConfig):
         return "triga.algorithms.dagger:DAgger"
 
     def collecting(self, has_teacher: bool) -> Collecting:
-        return Collecting(labels="teacher" if has_teacher else "expert", expert_share=self.expert_share)
+        return Collecting(labels="teacher" if has_teacher else "expert", expert_share=self._share_after)
+
+    def _share_after(self, steps: int) -> float:
+        return max(self.expert_share * self.expert_decay**steps, min(self.expert_share, self.min_expert_share))
 
 
 @dataclass

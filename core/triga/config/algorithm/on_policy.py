@@ -1,5 +1,6 @@
 """The settings of the algorithms that train on each batch once: policy gradients, imitation and distillation."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -31,6 +32,10 @@ class OnPolicyConfig(AlgorithmConfig):
     in a batch where success alone pays and ends the episode. A cut by `rollout.horizon` always bootstraps."""
     group_std: bool = True
     """Whether a `group` advantage is divided by the standard deviation of its group's returns."""
+    min_group_return: float | None = None
+    """A group whose mean return is below this gets no advantages, as under RLinf's filter. Unset, none is too low."""
+    max_group_return: float | None = None
+    """A group whose mean return is above this gets no advantages. Unset, none is too high."""
     normalize: bool = False
     """Whether advantages are whitened to mean 0 and variance 1 over the batch."""
     resample_rounds: Natural = 0
@@ -63,7 +68,7 @@ class OnPolicyConfig(AlgorithmConfig):
     """A step's updates end after the first whose `approx_kl` is above this. Unset, a step makes all its updates."""
     aggregation: Annotated[str, one_of("mean", "episode_mean", "constant")] = "mean"
     """How the loss is averaged: `mean` is over all units of `algorithm.ratio`, `episode_mean` is within each episode
-    first, and `constant` divides by the most tokens that there could be."""
+    first, for the critic's loss too, and `constant` divides by the most tokens that there could be."""
 
     loss: str | None = None
     """A function of your own, as `FILE.py:NAME`, that replaces the clipped surrogate loss. See examples/own_loss.py."""
@@ -112,6 +117,12 @@ class OnPolicyConfig(AlgorithmConfig):
         return self.advantage in ("group", "leave_one_out")
 
     @property
+    def group_returns(self) -> tuple[float, float]:
+        """The least and the greatest mean return of a group that gets advantages."""
+        low, high = self.min_group_return, self.max_group_return
+        return -math.inf if low is None else low, math.inf if high is None else high
+
+    @property
     def keeps_reference(self) -> bool:
         return self.kl_coef > 0
 
@@ -129,6 +140,8 @@ class OnPolicyConfig(AlgorithmConfig):
                 f"algorithm.ratio={self.ratio} needs one advantage for each {self.ratio}, but algorithm.credit="
                 f"{self.credit} gives several. Set algorithm.credit={self.ratio}."
             )
+        if self.group_returns[0] > self.group_returns[1]:
+            yield "algorithm.min_group_return is more than algorithm.max_group_return, so no group would be left."
         if self.loss and self.imitates:
             yield f"algorithm.loss needs ratios and advantages, which algorithm={self.name} lacks."
         elif self.loss:
@@ -144,7 +157,7 @@ class OnPolicyConfig(AlgorithmConfig):
         if self.advantage != "group":
             yield "group_std"
         if not self.grouped:
-            yield "resample_rounds"
+            yield from ("resample_rounds", "min_group_return", "max_group_return")
         if not self.kl_coef:
             yield from ("kl_in", "kl_estimator")
         if self.imitates:

@@ -2,14 +2,17 @@
 
 import math
 import pickle
+import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from triga import UserError
+from triga import UserError, peers
 from triga_embodied.vla.checkpoints import files, lerobot
 from triga_embodied.vla.nn.linear import merge
 
@@ -23,6 +26,17 @@ _ALIASES = {
     **{f"value_head.head_l{layer + 1}.": f"value_head.mlp.{2 * layer}." for layer in range(3)},  # RLinf's earlier names
 }
 _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+_WRAPPERS = re.compile(r"base_model\.model\.|(?<=\.)base_layer\.|(?<=\.)default\.")
+"""What peft adds to a tensor's name."""
+
+
+class _Adapter(NamedTuple):
+    """Where one layer's LoRA matrices are stored."""
+
+    file: Path
+    down: str
+    up: str
+    scale: float
 
 
 class Checkpoint:
@@ -32,17 +46,18 @@ class Checkpoint:
     """
 
     def __init__(self, path: str) -> None:
-        base, *adapters = files.parts(path)
+        base, *additions = files.parts(path)
         self.path, self.folder = path, files.fetch(base)
         self.like: dict[str, Tensor] = {}
         self._places: dict[str, tuple[Path, str]] = {}
-        self._adapted: dict[str, tuple[Path, str, float]] = {}
+        self._adapted: dict[str, _Adapter] = {}
+        self._rows: dict[str, tuple[str, int]] = {}
         for module, variant in _REFUSED.items():
             if file := self.file_of(module):
                 raise UserError(f"policy.path={path} has {file.name}, so it uses {variant}, which is not supported.")
         for file in self._shards():
             for key, like in _index(file):
-                name = next((key.replace(old, new) for old, new in _ALIASES.items() if old in key), key)
+                name = _usual_name(key)
                 if name == key and self._places.get(name, (file,))[0] != file:
                     raise UserError(f"{file} and {self._places[name][0].name} both hold {name}. Remove the stale one.")
                 self._add(name, file, key, like)
@@ -52,20 +67,35 @@ class Checkpoint:
                     self._add(f"{module}.{key.removeprefix('module.')}", file, key, like)
         if self.has("action_head.noise_predictor"):
             raise UserError(f"policy.path={path} has a diffusion head, which is not supported.")
-        for adapter in map(files.fetch, adapters):
+        trained = peers.rlinf_weights(Path(additions[-1])) if additions else None
+        for adapter in map(files.fetch, additions[:-1] if trained else additions):
             self._adapt(adapter)
             if lerobot.policy_type(adapter):  # It has the config and the statistics that it was trained with.
                 self.folder = adapter
         if lerobot.policy_type(self.folder):
-            self.rename(lambda name: name.removeprefix("model."))
+            self.rename(lambda name: re.sub(r"^(_groot_)?model\.", "", name))
+        if trained:
+            self._replace_weights(trained)
 
     def __getitem__(self, name: str) -> Tensor:
+        if name in self._rows:
+            table, row = self._rows[name]
+            return self[table][row].t()
         value = _read(*self._places[name])
         return merge(value, *self._adapter(name)) if name in self._adapted else value
 
     def _adapter(self, name: str) -> tuple[Tensor, Tensor, float]:
-        file, layer, scale = self._adapted[name]
-        return _read(file, f"{layer}.lora_A.weight"), _read(file, f"{layer}.lora_B.weight"), scale
+        file, down, up, scale = self._adapted[name]
+        return _read(file, down), _read(file, up), scale
+
+    def take_row(self, table: str, row: int, name: str) -> None:
+        """Go on as if it held only one row of a table, transposed, under `name`. The table can still be read."""
+        self.like[name], self._rows[name] = self.like.pop(table)[row].t(), (table, row)
+
+    def shape_of(self, name: str) -> torch.Size:
+        """Return the stored shape of a tensor, even one that is no longer in `like`."""
+        file, key = self._places[name]
+        return next(like.shape for stored, like in _index(file) if stored == key)
 
     def has(self, module: str) -> bool:
         return any(f"{name}.".startswith(f"{module}.") for name in self.like)
@@ -122,6 +152,8 @@ class Checkpoint:
                 raise UserError(f"policy.path={self.path} is a folder of `lerobot-train`. Set policy.path={inner}.")
         run = (self.folder / "run.json").exists()
         hint = f" It is a run: `triga export {self.path} --to DIR` makes a checkpoint of it." if run else ""
+        if peers.rlinf_weights(self.folder):
+            hint = f" It is RLinf's, so name the model that it started from too: policy.path=BASE+{self.path}."
         raise UserError(f"policy.path={self.path} holds no .safetensors file.{hint}")
 
     def _adapt(self, folder: Path) -> None:
@@ -131,20 +163,42 @@ class Checkpoint:
         config, file = files.read_json(folder / "adapter_config.json"), folder / "adapter_model.safetensors"
         if unknown := [key for key in ("use_dora", "alpha_pattern", "fan_in_fan_out") if config.get(key)]:
             raise UserError(f"{folder} is an adapter with {unknown[0]}, and only plain LoRA is supported.")
+        alpha, is_stabilised = config.get("lora_alpha", 8), config.get("use_rslora")
+        self._add_from_peft(file, lambda _, rank: alpha / (math.sqrt(rank) if is_stabilised else rank))
+
+    def _replace_weights(self, file: Path) -> None:
+        """Take all the weights from a checkpoint of RLinf's, with any value head, and any LoRA, which is unmerged.
+
+        It does not record LoRA's alpha. That equals the rank, unless the run went on from an adapter with its own.
+        """
+        if any(key.startswith("dsrl_") for key, _ in _index(file)):
+            raise UserError(f"{file} holds RLinf's DSRL actor, which differs from Triga's. Start from the flow alone.")
+        scales = {name: adapter.scale for name, adapter in self._adapted.items()}
+        self.like, self._adapted = {}, {}
+        self._add_from_peft(file, lambda name, _: scales.get(name, 1.0))
+
+    def _add_from_peft(self, file: Path, scale: Callable[[str, int], float]) -> None:
+        """Add a file's whole tensors and its LoRA. `scale` takes the name of an adapted weight, and the rank."""
         stored = dict(_index(file))
-        for key, like in stored.items():
-            name = key.removeprefix("base_model.model.").replace(".base_layer", "")
-            layer, found, _ = key.partition(".lora_")
-            if not found:
-                self._add(name, file, key, like)
+        for key in sorted(stored, key=lambda key: ".lora_" in key):
+            name = _usual_name(_WRAPPERS.sub("", key))
+            if ".lora_" not in key:
+                self._add(name, file, key, stored[key])
                 continue
             target = name.partition(".lora_")[0] + ".weight"
-            down, up = (stored.get(f"{layer}.lora_{matrix}.weight") for matrix in "AB")
-            shape = None if down is None or up is None else (len(up), *down.shape[1:])
-            if down is None or target not in self.like or self.like[target].shape != shape:
+            down, up = (re.sub(r"\.lora_[AB]\.", f".lora_{matrix}.", key) for matrix in "AB")
+            has_both = down != up and down in stored and up in stored
+            if not has_both or target not in self.like or not _fits(self.like[target], stored[down], stored[up]):
                 raise UserError(f"policy.path={self.path}: the adapter's {key} fits no tensor of the base model.")
-            rank = math.sqrt(len(down)) if config.get("use_rslora") else len(down)
-            self._adapted[target] = (file, layer, config.get("lora_alpha", 8) / rank)
+            self._adapted[target] = _Adapter(file, down, up, scale(target, len(stored[down])))
+
+
+def _fits(weight: Tensor, down: Tensor, up: Tensor) -> bool:
+    return weight.shape == (len(up), *down.shape[1:])
+
+
+def _usual_name(key: str) -> str:
+    return next((key.replace(old, new) for old, new in _ALIASES.items() if old in key), key)
 
 
 def _index(file: Path) -> Iterator[tuple[str, Tensor]]:
@@ -170,8 +224,14 @@ def _read(file: Path, key: str) -> Tensor:
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
+    return _mapped(file, files.readable(file).stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=1)
+def _mapped(file: Path, modified: int) -> dict[str, Tensor]:
+    """Map a file's tensors into memory. The last file is kept open, since it may be asked for a thousand in turn."""
     try:
-        tensors = torch.load(files.readable(file), "cpu", weights_only=True, mmap=True)
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
         tensors = None
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):

@@ -1,11 +1,12 @@
 """Finding a checkpoint's files, and reading the small ones. Nothing here imports torch."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from triga import pretrained
+from triga import peers, pretrained
 from triga_envs import UserError
 from triga_envs.errors import refuse_lfs_pointer
 
@@ -14,10 +15,12 @@ _WANTED = ("*.json", "*.safetensors", "*_checkpoint.pt", "*.model", "*.py", "par
 
 
 def parts(path: str) -> list[str]:
-    """Split `BASE+ADAPTER` into its two paths, or return `BASE` alone. A folder's own name may hold a plus."""
+    """Split `BASE+ADAPTER` into its paths. A checkpoint of RLinf's may follow, and a folder's name may hold a plus."""
     if "+" not in path or Path(path).expanduser().exists():
         return [path]
     splits = [[path[:at], path[at + 1 :]] for at, character in enumerate(path) if character == "+"]
+    if trained := next((split for split in splits if peers.rlinf_weights(Path(split[1]))), None):
+        return [*parts(trained[0]), trained[1]]
     return max(splits, key=lambda split: sum(Path(part).expanduser().is_dir() for part in split))
 
 
@@ -26,13 +29,21 @@ def validate(path: str) -> Iterator[str]:
         yield _orbax(path)
         return
     for part in parts(path):
+        if part != path and peers.rlinf_weights(Path(part)):
+            continue
         yield from pretrained.validate_path("policy.path", part) if part else [f"policy.path={path} lacks a name."]
         if part and is_orbax(Path(part).expanduser()):
             yield _orbax(part)
 
 
 def fetch(path: str) -> Path:
-    if is_orbax(folder := pretrained.fetch("policy.path", path, _WANTED)):
+    """Return a checkpoint's folder. `OWNER/NAME:FOLDER` is one folder of a model on the hub."""
+    inside = None if Path(path).expanduser().is_dir() else re.fullmatch(r"(.+/.+):([\w.-]+)", path)
+    name, subfolder = inside.groups() if inside else (path, "")
+    folder = pretrained.fetch("policy.path", name, [str(Path(subfolder, pattern)) for pattern in _WANTED]) / subfolder
+    if not folder.is_dir():
+        raise UserError(f"policy.path={path}: {name} has no folder {subfolder}.")
+    if is_orbax(folder):
         raise UserError(_orbax(str(folder)))
     return folder
 

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from triga.results import progress
 from triga_embodied.vla.checkpoints import files
+from triga_embodied.vla.checkpoints.conventions import ConventionFiles, Json, reporting_damage
 from triga_embodied.vla.checkpoints.statistics import Figures, Statistics
 from triga_envs import UserError
-from triga_envs.adapters.cameras import by_name, in_reading_order, is_on_wrist
 
 PREPROCESSOR, POSTPROCESSOR = "policy_preprocessor", "policy_postprocessor"
 NORMALIZER, UNNORMALIZER = "normalizer_processor", "unnormalizer_processor"
@@ -51,8 +48,6 @@ _REQUIRED_DEFAULTS = {
 }
 """The keys of config.json of which only LeRobot's default is supported."""
 
-Json = dict[str, Any]
-
 
 def policy_type(folder: Path) -> str | None:
     """Return the kind of policy in a folder that LeRobot wrote, such as `smolvla`, and None for any other folder."""
@@ -75,10 +70,14 @@ def keep_from_lerobot(folder: Path, needs: Sequence[str]) -> None:
     That takes a step that its registry lacks. Its error quotes the step's name.
     """
     if needs and (file := folder / f"{PREPROCESSOR}.json").exists():
-        name = f"{_BARRIER} {' and '.join(needs)}. Run it with `triga serve` or triga.load_policy."
+        name = only_triga_applies(needs)
         pipeline = files.read_json(file)
         files.write_json(file, pipeline | {"steps": [{"registry_name": name, "config": {}}, *pipeline["steps"]]})
         progress.say(f"LeRobot will refuse this export. {name}")
+
+
+def only_triga_applies(needs: Sequence[str]) -> str:
+    return f"{_BARRIER} {' and '.join(needs)}. Run it with `triga serve` or triga.load_policy."
 
 
 def _is_barrier(step: Json) -> bool:
@@ -86,7 +85,7 @@ def _is_barrier(step: Json) -> bool:
 
 
 @dataclass(frozen=True)
-class LeRobotFiles:
+class LeRobotFiles(ConventionFiles):
     """The JSON files of a LeRobot checkpoint. Each step of a pipeline has a `registry_name` and a `config`."""
 
     folder: Path
@@ -104,7 +103,7 @@ class LeRobotFiles:
                 f"{folder} has no {PREPROCESSOR}.json. If LeRobot wrote it before version 0.4, convert it with "
                 f"`python -m lerobot.processor.migrate_policy_normalization --pretrained-path {folder}`."
             )
-        with _reporting_damage(folder):
+        with reporting_damage(folder):
             pipelines = (files.read_json(folder / f"{name}.json")["steps"] for name in (PREPROCESSOR, POSTPROCESSOR))
             read = cls(folder, files.read_json(folder / "config.json"), *pipelines)
             read.preprocessor[:] = [step for step in read.preprocessor if not _is_barrier(step)]
@@ -131,11 +130,13 @@ class LeRobotFiles:
     def denoise_steps_key(self) -> str:
         return "num_steps" if "num_steps" in self.config else "num_inference_steps"
 
-    def camera_names(self) -> list[str]:
-        """Return the cameras that the network reads, in its order, under the names that its data set gave them.
+    @property
+    def denoise_steps(self) -> int:
+        with reporting_damage(self.folder):
+            return self.config[self.denoise_steps_key]
 
-        If the preprocessor renames some cameras, any numbered ones that it leaves were absent in training.
-        """
+    def camera_names(self) -> list[str]:
+        """If the preprocessor renames some cameras, any numbered ones that it leaves were absent in training."""
         features = self.config["input_features"].items()
         names = [name for name, feature in features if feature["type"] == "VISUAL" and ".empty_camera_" not in name]
         renames = self.step("rename_observations_processor")["config"].get("rename_map") or {}
@@ -143,25 +144,8 @@ class LeRobotFiles:
         names = [original.get(name, name) for name in names]
         return [name for name in names if not (original and is_placeholder(name))] or names
 
-    def match_cameras(self, offered: Sequence[str]) -> dict[str, str | None]:
-        """Give each of the `camera_names` one of an environment's cameras, or None if those run out.
-
-        The main camera is matched first, and then the wrists', which are known by their names. With
-        `offered` = [image, wrist_image]:
-
-        [wrist, top]                 -> wrist: wrist_image, top: image
-        [camera1, camera2, camera3]  -> camera1: image, camera2: wrist_image, camera3: None
-        """
-        names = self.camera_names()
-        roles = by_name(names, None)
-        if all(map(is_on_wrist, names)):
-            offered = offered[1:] or offered
-        matched = dict(zip(in_reading_order(roles.values()), offered, strict=False))
-        return {name: matched.get(roles[name]) for name in names}
-
     def conventions(self) -> Json:
-        """Return the `policy.*` settings that give LeRobot's actions, but for the cameras."""
-        with _reporting_damage(self.folder):
+        with reporting_damage(self.folder):
             return {
                 "resize": "lerobot",
                 "crop": 1.0,
@@ -172,7 +156,7 @@ class LeRobotFiles:
             }
 
     def statistics(self) -> Statistics:
-        with _reporting_damage(self.folder):
+        with reporting_damage(self.folder):
             return {"action": self._figures(UNNORMALIZER, ACTION), "state": self._figures(NORMALIZER, STATE)}
 
     def _refuse_unsupported(self) -> None:
@@ -237,15 +221,3 @@ class LeRobotFiles:
                 "the absolute ones come last."
             )
         return size - len(absolute)
-
-
-@contextmanager
-def _reporting_damage(folder: Path) -> Iterator[None]:
-    """Turn a missing key or a value of the wrong kind into a message."""
-    try:
-        yield
-    except UserError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError, SafetensorError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(f"the LeRobot files in {folder} are damaged: {fault}.") from None

@@ -13,7 +13,7 @@ from triga_embodied.steering import STEERING_KEYS, SteerableConfig
 from triga_embodied.vla.config import Cameras, Freeze, Normalize, VLAConfig
 
 FLOW_DIMS = 32
-"""The state and the actions are padded to this many dimensions."""
+"""π0 and SmolVLA pad the state and the actions to this many dimensions."""
 
 
 @dataclass
@@ -29,8 +29,8 @@ class FlowConfig(SteerableConfig, VLAConfig):
     horizon: Count = 50
     """The number of actions that one pass predicts, of which the first `env.chunk` run."""
     denoise_steps: Count = 10
-    """The number of denoising steps that turn noise into a chunk of actions. If this is left at 10, a LeRobot
-    checkpoint's own number is used."""
+    """The number of denoising steps that turn noise into a chunk of actions. Left at its default, it is
+    the checkpoint's own number, if LeRobot's or GR00T's files give one."""
     noise: Annotated[str, one_of("flow_sde", "flow_noise")] = "flow_sde"
     """How RL explores: `flow_sde` adds noise of a fixed level in one denoising step, and `flow_noise` adds learned
     noise in every step. `rollout.temperature` scales either."""

@@ -7,6 +7,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from triga_embodied.vla.checkpoints import files
+from triga_embodied.vla.checkpoints.conventions import Json
 from triga_embodied.vla.checkpoints.lerobot import (
     ACTION,
     MODES,
@@ -15,7 +16,6 @@ from triga_embodied.vla.checkpoints.lerobot import (
     PREPROCESSOR,
     STATE,
     UNNORMALIZER,
-    Json,
     LeRobotFiles,
     is_placeholder,
     keep_from_lerobot,
@@ -52,7 +52,7 @@ def write(source: LeRobotFiles, settings: FlowConfig, robot: Robot, folder: Path
                 step["state_file"] = f"{name}_step_{index}_{step['registry_name']}.safetensors"
                 (folder / step["state_file"]).write_bytes(save(statistics))
         files.write_json(folder / f"{name}.json", {"name": name, "steps": steps})
-    keep_from_lerobot(folder, _unapplied_settings(source, settings, robot))
+    keep_from_lerobot(folder, _unapplied_settings(source, robot))
 
 
 def _normalizer_config(config: Json, step: str) -> Json:
@@ -71,10 +71,7 @@ def _flat_statistics(robot: Robot) -> dict[str, np.ndarray]:
     }
 
 
-def _unapplied_settings(source: LeRobotFiles, settings: FlowConfig, robot: Robot) -> list[str]:
-    applied = source.conventions() | {"rotate": False, "action_dims": None, "state_dims": None, "gripper": "none"}
+def _unapplied_settings(source: LeRobotFiles, robot: Robot) -> list[str]:
+    applied = source.conventions() | {"gripper": "none"}
     del applied["horizon"], applied["normalize"]  # The export takes those from the settings.
-    differing = [
-        f"policy.{key}={mine}" for key, value in applied.items() if (mine := getattr(settings, key, value)) != value
-    ]
-    return differing + (["scaling to the actions' bounds"] if robot.action_units == "environment" else [])
+    return robot.unapplied_by_others(applied)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from triga_embodied.vla.flow.config import FLOW_DIMS
 from triga_embodied.vla.nn.linear import Float32Linear, container
 
 
@@ -27,10 +26,10 @@ class NoiseHead(nn.Module):
     logvar_min: Tensor
     logvar_max: Tensor
 
-    def __init__(self, width: int, least: float, most: float) -> None:
+    def __init__(self, width: int, dimensions: int, least: float, most: float) -> None:
         super().__init__()
         layers = (
-            container(linear_1=Float32Linear(*shape)) for shape in itertools.pairwise((width, 128, 64, FLOW_DIMS))
+            container(linear_1=Float32Linear(*shape)) for shape in itertools.pairwise((width, 128, 64, dimensions))
         )
         self.mlp_logvar: Any = container(moduleList=nn.ModuleList(layers))
         self.register_buffer("logvar_min", torch.tensor([2 * math.log(least)]))

@@ -1,10 +1,11 @@
-"""Sampling and scoring a chunk of actions under Flow-SDE and Flow-Noise, given a family's prefix and velocity."""
+"""Sampling and scoring a chunk of actions under Flow-SDE and Flow-Noise, given a family's context and velocity."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
@@ -18,69 +19,71 @@ from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
 from triga_embodied.vla.flow.config import FLOW_DIMS, FlowConfig
 from triga_embodied.vla.flow.noise import NoiseHead
 from triga_embodied.vla.inputs import VLAInputs
-from triga_embodied.vla.nn.decoder import KVCache
 from triga_embodied.vla.robot import prompts
 from triga_envs import Spec
+
+Context = TypeVar("Context")
 
 
 @dataclass(frozen=True)
 class FlowInputs(VLAInputs):
-    """The inputs of a flow policy. States and actions are padded to 32 dimensions."""
+    """The inputs of a flow policy. States and actions are padded to the network's own sizes."""
 
     chain: Tensor | None = None
-    """[decisions, scored steps + 1, horizon, 32]: a sampled decision's noisy actions, around its scored steps."""
+    """[decisions, scored steps + 1, *noise_shape]: a sampled decision's noisy actions, around its scored steps."""
     first: Tensor | None = None
     """[decisions]: the index of the denoising step at which the `chain` begins."""
     actions: Tensor | None = None
-    """[decisions, horizon, 32]: a demonstration's normalised actions."""
+    """[decisions, *noise_shape]: a demonstration's normalised actions."""
     prefix_cache: prompts.Padded | None = None
-    """Rows of [tokens, layers, 2, kv heads, head size]: a frozen prefix's keys and values, if they are cached."""
+    """Rows of [tokens, ...]: what a frozen backbone gives for each token, such as keys and values, if it is cached."""
     prefix_mean: Tensor | None = None
     """[decisions, width]: that prefix's mean hidden state, for a critic that reads it."""
     steering: Tensor | None = None
     """[decisions, action dimensions]: the noise from which every action starts, if DSRL's actor has chosen it."""
 
 
-class FlowPolicy(VLA[FlowInputs]):
+class FlowPolicy(VLA[FlowInputs], Generic[Context]):
     """The base of the VLAs that denoise their actions.
 
-    A prefix reads the frames and the prompt once. An action expert attends to it in every denoising step.
-
-    A family gives `encode_images`, `run_prefix` and `expert`, and `action_out_proj` turns the expert's states into the
-    velocity. A `Denoiser` samples and scores with that.
+    A backbone reads the frames and the prompt once, and gives a `context`. The velocity `field` reads that in every
+    denoising step, and a `Denoiser` samples and scores with the field.
     """
 
     inputs_type = FlowInputs
     settings: FlowConfig
-    action_out_proj: nn.Module
     noise_head: NoiseHead | None
     image_tokens: int
-    """The number of tokens that all the cameras together put at the start of the prefix."""
+    """The number of tokens that all the cameras together put before the prompt."""
     imitated_dims: int = FLOW_DIMS
     """The number of leading dimensions that the fine-tuning loss averages over. openpi's counts the padding too."""
 
-    def __init__(self, settings: FlowConfig, config: Config, spec: Spec, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, settings: FlowConfig, config: Config, spec: Spec, checkpoint: Checkpoint, dimensions: int = FLOW_DIMS
+    ) -> None:
         super().__init__(settings, config, spec, checkpoint)
         state_dims = self.robot.state_dims if settings.uses_state else 0
-        if max(self.robot.action_dims, state_dims) > FLOW_DIMS:
-            raise UserError(f"policy={settings.name} takes {FLOW_DIMS} dimensions at most. See policy.state_dims.")
+        if max(self.robot.action_dims, state_dims) > dimensions:
+            raise UserError(f"policy={settings.name} takes {dimensions} dimensions at most. See policy.state_dims.")
         self.steered_dims = self.robot.action_dims
+        self.noise_shape = (self.horizon, dimensions)
+        """The actions and the dimensions that are denoised, with any padding."""
 
     @abstractmethod
     def encode_images(self, frames: Tensor) -> Tensor:
-        """Run the vision tower, and return the `image_features` that `run_prefix` can take in place of the frames."""
+        """Run the vision tower, and return the `image_features` that the backbone can take in place of the frames."""
 
     @abstractmethod
-    def run_prefix(self, inputs: FlowInputs) -> tuple[KVCache, Tensor | None]:
-        """Return the prefix's keys and values, and its mean hidden state if the critic reads that."""
+    def run_backbone(self, inputs: FlowInputs) -> Columns:
+        """Return the `prefix_cache`, and any `prefix_mean`, that `context` can take in place of the backbone."""
 
     @abstractmethod
-    def expert(self, state: Tensor | None, context: KVCache, x: Tensor, time: Tensor) -> Tensor:
-        """Run the action expert on the noisy actions `x`, and return their [decisions, horizon, width] states."""
+    def context(self, inputs: FlowInputs) -> tuple[Context, Tensor | None]:
+        """Return all that the field reads, and what the critic reads if that is not the field's hidden states."""
 
-    def extend_prefix(self, prefix: KVCache, inputs: FlowInputs) -> KVCache:
-        """Add any tokens to the prefix that cannot be cached, because they depend on weights that train."""
-        return prefix
+    @abstractmethod
+    def field(self, state: Tensor | None, context: Context) -> denoising.Field:
+        """Return the velocity field for these observations."""
 
     def prompt_start(self) -> int:
         """Return the place in the prefix at which the prompt begins."""
@@ -88,7 +91,9 @@ class FlowPolicy(VLA[FlowInputs]):
 
     def build_noise_head(self, width: int) -> NoiseHead | None:
         settings = self.settings
-        return NoiseHead(width, settings.min_std, settings.max_std) if settings.noise == "flow_noise" else None
+        if settings.noise != "flow_noise":
+            return None
+        return NoiseHead(width, self.noise_shape[1], settings.min_std, settings.max_std)
 
     def pad_prompts(self, prompt: Ragged | prompts.Padded, device: torch.device) -> prompts.Padded:
         return prompts.pad(prompt, device, multiple=self.prompt_multiple)
@@ -100,14 +105,13 @@ class FlowPolicy(VLA[FlowInputs]):
         return dense
 
     def imitation_columns(self, targets: Tensor) -> Columns:
-        return {"actions": pad_dimensions(targets)}
+        steps, dimensions = self.noise_shape
+        return {"actions": pad(pad_dimensions(targets, dimensions), (0, 0, 0, steps - self.horizon))}
 
     def run_frozen_modules(self, inputs: FlowInputs) -> Columns:
         if self.settings.freeze == "vision":
             return {"image_features": self.encode_images(inputs.frames)}
-        context, prefix_mean = self.run_prefix(inputs)
-        layers = torch.stack(list(context.layers), 2)
-        return {"prefix_cache": layers} | ({} if prefix_mean is None else {"prefix_mean": prefix_mean})
+        return self.run_backbone(inputs)
 
     def frozen_features(self, inputs: Columns) -> Columns:
         """Keep only the prefix's valid tokens. They are worked out again on the host, where that does not wait."""
@@ -122,22 +126,15 @@ class FlowPolicy(VLA[FlowInputs]):
         return features | {"prefix_cache": Ragged.of(layers[rows, tokens], valid.sum(1))}
 
     def draw_noise(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Return [decisions, count, horizon, 32] normal draws, and a uniform one for each decision."""
-        return denoising.draw_noise(keys, count, self.horizon, FLOW_DIMS)
+        """Return [decisions, count, *noise_shape] normal draws, and a uniform one for each decision."""
+        return denoising.draw_noise(keys, count, *self.noise_shape)
 
     @property
     def denoiser(self) -> denoising.Denoiser:
         return denoising.Denoiser(self.settings.denoise_steps, self.settings.noise_level, self.noise_head)
 
-    def field(self, state: Tensor | None, context: KVCache) -> denoising.Field:
-        def velocity_and_hidden(x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-            hidden = self.expert(state, context, x, time)
-            return self.action_out_proj(hidden), hidden
-
-        return velocity_and_hidden
-
     def decide(self, inputs: FlowInputs, keys: Tensor, temperature: float) -> tuple[Tensor, Columns, Columns]:
-        context, prefix_mean = self._context(inputs)
+        context, prefix_mean = self.context(inputs)
         noise, uniform = self.draw_noise(keys, self.denoiser.draws(temperature))
         if inputs.steering is not None:
             noise[:, 0, :, : self.steered_dims] = inputs.steering[:, None]
@@ -156,17 +153,17 @@ class FlowPolicy(VLA[FlowInputs]):
     def _score_demonstrations(self, inputs: FlowInputs, entropy: bool) -> Columns:
         """The flow-matching loss, negated, stands in for a demonstration's log-prob."""
         assert inputs.key is not None and inputs.actions is not None
-        context, prefix_mean = self._context(inputs)
+        context, prefix_mean = self.context(inputs)
         noise, uniform = self.draw_noise(inputs.key, 1)
         field, time = self.field(inputs.state, context), denoising.training_time(uniform)
         errors, hidden = denoising.matching_errors(field, inputs.actions, noise[:, 0], time)
-        tokens = {"logprob": -errors[..., : self.imitated_dims].mean((1, 2), keepdim=True)}
+        tokens = {"logprob": -errors[:, : self.horizon, : self.imitated_dims].mean((1, 2), keepdim=True)}
         tokens |= {"entropy": torch.zeros_like(errors)} if entropy else {}
         return tokens | self._value(hidden[:, None], prefix_mean)
 
     def _score_chain(self, inputs: FlowInputs, temperature: float, entropy: bool) -> Columns:
         assert inputs.chain is not None and inputs.first is not None
-        context, prefix_mean = self._context(inputs)
+        context, prefix_mean = self.context(inputs)
         state, count = inputs.state, self.denoiser.scored_steps
         if count > 1:
             context, state = tree_map_only(Tensor, lambda part: part.repeat_interleave(count, 0), (context, state))
@@ -174,15 +171,6 @@ class FlowPolicy(VLA[FlowInputs]):
             self.field(state, context), inputs.chain, inputs.first, temperature, entropy
         )
         return tokens | self._value(hidden, prefix_mean)
-
-    def _context(self, inputs: FlowInputs) -> tuple[KVCache, Tensor | None]:
-        """Return all that the expert attends to, and the prefix's mean. The prefix comes from the cache, if any."""
-        if inputs.prefix_cache is None:
-            prefix, prefix_mean = self.run_prefix(inputs)
-        else:
-            cache, valid = inputs.prefix_cache
-            prefix, prefix_mean = KVCache(valid, cache.unbind(2)), inputs.prefix_mean
-        return self.extend_prefix(prefix, inputs), prefix_mean
 
     def _value(self, hidden: Tensor, prefix_mean: Tensor | None) -> Columns:
         """Return the critic's values.
@@ -196,5 +184,5 @@ class FlowPolicy(VLA[FlowInputs]):
         return {"value": self.value_head(read.detach()).mean(1, True)}  # as in RLinf, its errors leave the flow alone
 
 
-def pad_dimensions(x: Tensor) -> Tensor:
-    return pad(x.float(), (0, FLOW_DIMS - x.shape[-1]))
+def pad_dimensions(x: Tensor, dimensions: int = FLOW_DIMS) -> Tensor:
+    return pad(x.float(), (0, dimensions - x.shape[-1]))

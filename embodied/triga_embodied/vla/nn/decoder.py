@@ -1,6 +1,7 @@
-"""Llama and Gemma, which differ only in their norms and their activation."""
+"""Llama, Qwen3 and Gemma, which differ only in their norms and their activation."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +52,8 @@ class AttentionOptions(NamedTuple):
 class Norm(nn.Module):
     """RMSNorm, and the gate of the branch that follows it.
 
-    `llama` scales by its weight and `gemma` by one more. `adaptive` takes scale, shift and gate from a condition.
+    `llama` and `qwen3` scale by its weight, and `gemma` by one more. `adaptive` takes scale, shift and gate from a
+    condition.
     """
 
     def __init__(self, size: DecoderSizes, kind: str) -> None:
@@ -72,17 +74,21 @@ class Norm(nn.Module):
 
 
 class Layer(Block):
-    """One layer of Llama or Gemma: attention, and then a gated perceptron."""
+    """One layer of Llama, Qwen3 or Gemma: attention, and then a gated perceptron."""
 
     def __init__(self, size: DecoderSizes, kind: str) -> None:
         super().__init__()
-        self._size, self._llama, width = size, kind == "llama", size.width
+        self._size, self._kind, width = size, kind, size.width
         queries, keys = size.heads * size.head_dim, size.kv_heads * size.head_dim
         self.input_layernorm, self.post_attention_layernorm = Norm(size, kind), Norm(size, kind)
         attention = {"q": (width, queries), "k": (width, keys), "v": (width, keys), "o": (queries, width)}
         mlp = {"gate": (width, size.inner), "up": (width, size.inner), "down": (size.inner, width)}
         self.self_attn: Any = container(**{f"{name}_proj": Linear(*shape, False) for name, shape in attention.items()})
         self.mlp: Any = container(**{f"{name}_proj": Linear(*shape, False) for name, shape in mlp.items()})
+        if kind == "qwen3":
+            self.self_attn.q_norm, self.self_attn.k_norm = (
+                Norm(replace(size, width=size.head_dim), kind) for _ in "qk"
+            )
 
     def forward(
         self, x: Tensor, options: AttentionOptions, past: Tensor | None, condition: Tensor | None
@@ -92,7 +98,9 @@ class Layer(Block):
         normed, gate = self.input_layernorm(x, condition)
         normed = rounded(normed)
         keys, values = (p(normed).unflatten(-1, (size.kv_heads, -1)) for p in (attention.k_proj, attention.v_proj))
-        keys = _rotate(keys, options.rope_cos_sin)
+        if self._kind == "qwen3":
+            keys = rounded(attention.k_norm(keys, None)[0])
+        keys = rotate(keys, options.rope_cos_sin)
         new = torch.stack([keys, values], 2)
         cache = new if options.keep else None
         if options.last_tokens == 0:
@@ -117,13 +125,16 @@ class Layer(Block):
         if options.last_tokens is not None:
             x, normed = x[:, -options.last_tokens :], normed[:, -options.last_tokens :]
             rope_cos_sin = rope_cos_sin[:, :, -options.last_tokens :]
-        queries = _rotate(attention.q_proj(normed).unflatten(-1, (self._size.heads, -1)), rope_cos_sin)
+        queries = attention.q_proj(normed).unflatten(-1, (self._size.heads, -1))
+        if self._kind == "qwen3":
+            queries = rounded(attention.q_norm(queries, None)[0])
+        queries = rotate(queries, rope_cos_sin)
         attended = _attend(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), options)
         x = _add(x, attention.o_proj(attended.transpose(1, 2).flatten(2)), gate)
         normed, gate = self.post_attention_layernorm(x, condition)
         normed = rounded(normed)
         activated = self.mlp.gate_proj(normed)
-        activated = silu(activated) if self._llama else gelu(activated, approximate="tanh")
+        activated = silu(activated) if self._kind in ("llama", "qwen3") else gelu(activated, approximate="tanh")
         return _add(x, self.mlp.down_proj(activated * self.mlp.up_proj(normed)), gate)
 
 
@@ -150,7 +161,8 @@ def _add(x: Tensor, branch: Tensor, gate: Tensor | None) -> Tensor:
     return x + (branch if gate is None else branch * gate)
 
 
-def _rotate(x: Tensor, rope_cos_sin: Tensor) -> Tensor:
+def rotate(x: Tensor, rope_cos_sin: Tensor) -> Tensor:
+    """Apply the rotary position embedding to [rows, tokens, heads, head size]."""
     first, second = x.chunk(2, -1)
     cosine, sine = rope_cos_sin[0], rope_cos_sin[1]
     return torch.cat([first * cosine - second * sine, second * cosine + first * sine], -1).to(x.dtype)

@@ -17,9 +17,20 @@ def patches(pixels: Tensor, patch: int = PATCH) -> Tensor:
     return pixels.unfold(1, patch, patch).unfold(2, patch, patch).flatten(3).flatten(1, 2)
 
 
-def _attend(heads: int, *projections: Tensor) -> Tensor:
-    queries, keys, values = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projections)
-    return scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
+def pixel_shuffle(features: Tensor, rows: int, factor: int) -> Tensor:
+    """Join each square of `factor` patches a side into one token. Both are in reading order.
+
+    With 4 rows of 4 and a factor of 2, the first token has patches 0, 1, 4 and 5, and the second 2, 3, 6 and 7.
+    """
+    squares = features.unflatten(1, (rows // factor, factor, -1, factor)).transpose(2, 3)
+    return squares.flatten(3).flatten(1, 2)
+
+
+def attend(heads: int, queries: Tensor, keys: Tensor, values: Tensor, valid: Tensor | None = None) -> Tensor:
+    """Let [rows, tokens, width] queries attend to all the keys, or to those that are [rows, tokens] `valid`."""
+    queries, keys, values = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (queries, keys, values))
+    mask = None if valid is None else valid[:, None, None]
+    return scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
 
 
 def _norm(size: VisionSizes) -> nn.LayerNorm:
@@ -37,7 +48,7 @@ class TimmBlock(Block):
         self.ls1, self.ls2 = (container(scale_factor=torch.empty(size.width)) if scaled else None for _ in range(2))
 
     def forward(self, x: Tensor) -> Tensor:
-        attended = self.attn.proj(_attend(self._heads, *self.attn.qkv(self.norm1(x)).chunk(3, -1)))
+        attended = self.attn.proj(attend(self._heads, *self.attn.qkv(self.norm1(x)).chunk(3, -1)))
         x = x + (attended * self.ls1.scale_factor if self.ls1 else attended)
         mixed = self.mlp(self.norm2(x))
         return x + (mixed * self.ls2.scale_factor if self.ls2 else mixed)
@@ -84,7 +95,7 @@ class SiglipBlock(Block):
     def forward(self, x: Tensor) -> Tensor:
         attention, normed = self.self_attn, rounded(self.layer_norm1(x))
         projections = (layer(normed) for layer in (attention.q_proj, attention.k_proj, attention.v_proj))
-        x = x + attention.out_proj(_attend(self._heads, *projections))
+        x = x + attention.out_proj(attend(self._heads, *projections))
         return x + self.mlp(self.layer_norm2(x))
 
 

@@ -10,14 +10,24 @@ from triga_embodied.vla.config import VLAConfig
 
 
 @dataclass
-class OpenVLAConfig(VLAConfig):
+class PrismaticConfig(VLAConfig):
+    """The settings that OpenVLA and OFT share."""
+
+    top_k: OptionalCount = None
+    """The number of likeliest action tokens among which each is drawn, in training too. Unset, all 256 can be."""
+
+    outline = "triga_embodied.vla.openvla.sizes:outline"
+    signature_modules = ("vision_backbone",)
+    sampling_keys = ("top_k",)
+
+
+@dataclass
+class OpenVLAConfig(PrismaticConfig):
     """The settings of `policy=openvla`."""
 
     name: str = "openvla"
 
     network = "triga_embodied.vla.openvla.model:OpenVLA"
-    outline = "triga_embodied.vla.openvla.sizes:outline"
-    signature_modules = ("vision_backbone",)
 
     def validate(self, config: Config) -> Iterator[str]:
         yield from super().validate(config)
@@ -26,7 +36,7 @@ class OpenVLAConfig(VLAConfig):
 
 
 @dataclass
-class OFTConfig(VLAConfig):
+class OFTConfig(PrismaticConfig):
     """The settings of `policy=openvla_oft`."""
 
     name: str = "openvla_oft"
@@ -45,8 +55,6 @@ class OFTConfig(VLAConfig):
     head."""
 
     network = "triga_embodied.vla.openvla.oft:OFT"
-    outline = OpenVLAConfig.outline
-    signature_modules = OpenVLAConfig.signature_modules
     exported_keys: ClassVar[tuple[str, ...]] = (*VLAConfig.exported_keys, "horizon", "head", "proprio", "stop_token")
 
     @property
@@ -57,3 +65,5 @@ class OFTConfig(VLAConfig):
         yield from super().unused_keys(config)
         if self.head != "l1" and not self._is_export():
             yield "policy.log_std", f"policy.head={self.head}"
+        if self.head == "l1":
+            yield "policy.top_k", "policy.head=l1"

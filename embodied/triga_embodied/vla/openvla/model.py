@@ -14,23 +14,21 @@ from triga import UserError, seeds
 from triga.config import Config
 from triga.device import Compute
 from triga.ragged import Columns, Ragged
-from triga.weights import buckets
 from triga_embodied.heads import bins
 from triga_embodied.vla.base import VLA
 from triga_embodied.vla.checkpoints import files, statistics
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
-from triga_embodied.vla.config import VLAConfig
+from triga_embodied.vla.export import in_shards
 from triga_embodied.vla.inputs import VLAInputs
 from triga_embodied.vla.nn.decoder import Decoder
 from triga_embodied.vla.nn.linear import Float32Linear, Projector, container
 from triga_embodied.vla.nn.vision import TimmTower
 from triga_embodied.vla.openvla import sizes
+from triga_embodied.vla.openvla.config import PrismaticConfig
 from triga_embodied.vla.openvla.prompts import LLAMA_START, LlamaPrompts
 from triga_embodied.vla.robot import prompts
 from triga_embodied.vla.sizes import PATCHES
 from triga_envs import Spec
-
-_SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
@@ -54,12 +52,13 @@ class OpenVLA(VLA[OpenVLAInputs]):
     """What each vision tower normalises its pixels with, as [towers, mean and standard deviation, channels]."""
 
     def __init__(
-        self, settings: VLAConfig, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
+        self, settings: PrismaticConfig, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
     ) -> None:
         super().__init__(settings, config, spec, checkpoint)
         size = sizes.read(files.read_json(checkpoint.folder / "config.json"))
         self.width, self.action_ids = size.llama.width, size.action_ids
         self.bins, joined = size.action_ids.stop - size.action_ids.start, size.dino.width + size.siglip.width
+        self._top_k = settings.top_k
         self.prompt = LlamaPrompts(checkpoint.folder)
         self.register_buffer(
             "pixel_statistics", _pixel_statistics(checkpoint.folder / "preprocessor_config.json"), persistent=False
@@ -140,12 +139,16 @@ class OpenVLA(VLA[OpenVLAInputs]):
         looks at them all.
         """
         assert inputs.bins is not None
-        ids = slice(0, None) if inputs.are_demonstrations else self.action_ids
-        chosen = inputs.bins + self.action_ids.start - ids.start
-        return bins.log_probs(self.language_model.lm_head(hidden, ids), chosen, temperature, entropy)
+        if inputs.are_demonstrations:
+            logits = self.language_model.lm_head(hidden, slice(0, None))
+            return bins.log_probs(logits, inputs.bins + self.action_ids.start, temperature, entropy)
+        return bins.log_probs(self._bin_logits(hidden, inputs.bins), inputs.bins, temperature, entropy)
 
     def sample_bins(self, hidden: Tensor, draws: Tensor, temperature: float) -> Tensor:
-        return bins.sample(self.language_model.lm_head(hidden, self.action_ids), draws, temperature)
+        return bins.sample(self._bin_logits(hidden), draws, temperature)
+
+    def _bin_logits(self, hidden: Tensor, chosen: Tensor | None = None) -> Tensor:
+        return bins.among_likeliest(self.language_model.lm_head(hidden, self.action_ids), self._top_k, chosen)
 
     def encode_images(self, frames: Tensor) -> Tensor:
         """Run both vision towers, and join their features as [decisions, cameras x patches, features]."""
@@ -192,13 +195,7 @@ class OpenVLA(VLA[OpenVLAInputs]):
         statistics.write_openvla(folder, self.robot.key, self.robot.statistics)
 
     def weight_files(self, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, dict[str, str]]:
-        """Cut the weights into shards with an index, as transformers does."""
-        shards = list(buckets(tensors.items(), _SHARD_BYTES))
-        named = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-        places = {name: file for file, shard in named.items() for name in shard}
-        index = {"metadata": {"total_size": sum(like.nbytes for like in tensors.values())}, "weight_map": places}
-        files.write_json(folder / "model.safetensors.index.json", index)
-        return {file: {name: name for name in shard} for file, shard in named.items()}
+        return in_shards({name: name for name in tensors}, tensors, folder)
 
 
 def _pixel_statistics(file: Path) -> Tensor:

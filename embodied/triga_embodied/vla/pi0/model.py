@@ -15,10 +15,12 @@ from triga.device import Compute
 from triga.ragged import Columns, Ragged
 from triga_embodied.vla.checkpoints import files, statistics
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
+from triga_embodied.vla.checkpoints.lerobot import LeRobotFiles
 from triga_embodied.vla.flow import lerobot_export
 from triga_embodied.vla.flow.config import FLOW_DIMS
 from triga_embodied.vla.flow.noise import embed_time
-from triga_embodied.vla.flow.policy import FlowInputs, FlowPolicy, pad_dimensions
+from triga_embodied.vla.flow.policy import FlowInputs, pad_dimensions
+from triga_embodied.vla.flow.prefix import PrefixFlowPolicy
 from triga_embodied.vla.nn.decoder import Decoder, KVCache
 from triga_embodied.vla.nn.linear import Float32Linear, container
 from triga_embodied.vla.pi0 import sizes
@@ -33,7 +35,7 @@ _OUTPUT_LAYER = "paligemma_with_expert.paligemma.lm_head.weight"
 _EMBEDDINGS = "paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight"
 
 
-class Pi0(FlowPolicy):
+class Pi0(PrefixFlowPolicy):
     """The flow policy of π0 and π0.5.
 
     π0 reads the state and the time as tokens. π0.5 has the time in its norms, and any state in its prompt.
@@ -46,7 +48,7 @@ class Pi0(FlowPolicy):
         self, settings: Pi0Config, config: Config, spec: Spec, checkpoint: Checkpoint, compute: Compute
     ) -> None:
         super().__init__(settings, config, spec, checkpoint)
-        self._lerobot = self.robot.lerobot_files
+        self._lerobot = LeRobotFiles.read(checkpoint.folder)
         if self._lerobot:
             size = sizes.from_shapes({name: like.shape for name, like in checkpoint.like.items()})
             self.imitated_dims = self.robot.action_dims

@@ -1,7 +1,8 @@
 """A checkpoint's conventions, fitted to an environment: raw observations in, and the robot's commands out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from triga_embodied.vla.checkpoints.statistics import Statistics
 from triga_embodied.vla.config import VLAConfig
 from triga_embodied.vla.robot import images
 from triga_embodied.vla.robot.augmentation import AUGMENTATIONS
-from triga_embodied.vla.robot.transforms import Bounds, Delta, Gripper, Scale, Select, Transform
+from triga_embodied.vla.robot.transforms import Bounds, ClippedScale, Delta, Gripper, Scale, Select, Transform
 from triga_envs import Spec
 
 AUGMENTATION_KEYS = "augmentation_keys"
@@ -34,6 +35,8 @@ class Robot(nn.Module):
 
     letterbox = images.Letterbox()
     """How the network resizes frames under `policy.resize=lerobot`. A family with another image size sets its own."""
+    resize_on_host: Callable[[Tensor], Tensor] | None = None
+    """A family's own resize, for one whose checkpoints each say how it is done."""
 
     def __init__(self, config: VLAConfig, spec: Spec, folder: Path, run_config: Config) -> None:
         super().__init__()
@@ -44,8 +47,8 @@ class Robot(nn.Module):
         self.action_units = "environment" if is_scaled and not config.gives_commands else "robot"
         """The units that its statistics are really in."""
         self._branches = bool(run_config.run.init_from)
-        self.lerobot_files = lerobot.LeRobotFiles.read(folder)
-        self._statistics_are_padded = config.pads_actions and not self.lerobot_files
+        self._files = config.read_files(folder)
+        self._statistics_are_padded = config.pads_actions and not self._files
         self.reads = list(self.cameras)
         if config.uses_state or config.delta_dims > 0:
             self.reads.append("state")
@@ -68,8 +71,8 @@ class Robot(nn.Module):
 
     @property
     def host_cameras(self) -> tuple[str, ...]:
-        """The cameras whose frames are first needed on the host, where the JPEG codec is."""
-        return self.cameras if self._config.resize == "jpeg_lanczos" else ()
+        """The cameras whose frames are first needed on the host, where the JPEG codec and OpenCV are."""
+        return self.cameras if self._config.resize == "jpeg_lanczos" or self.resize_on_host else ()
 
     def frames(self, obs: Columns, device: torch.device) -> Tensor:
         """Turn, resize and crop each camera's frames on `device`. Return [decisions, cameras, height, width, 3]."""
@@ -78,10 +81,12 @@ class Robot(nn.Module):
 
         def prepare(frames: Tensor) -> Tensor:
             frames = frames.to(torch.uint8)
-            if self.host_cameras:
+            if self._config.resize == "jpeg_lanczos":
                 frames = images.jpeg(frames, turn=self._rotates)
             elif self._rotates:
                 frames = frames.flip(1, 2)
+            if self.resize_on_host:
+                frames = self.resize_on_host(frames.cpu())
             frames = images.RESIZES[self._config.resize](upload(frames, device))
             return images.crop(frames, crop) if crop < 1 else frames
 
@@ -129,6 +134,14 @@ class Robot(nn.Module):
             assert isinstance(scale, Scale)
             self.statistics[what] = {**self.statistics[what], **scale.figures()}
 
+    def unapplied_by_others(self, applied: Mapping[str, Any]) -> list[str]:
+        """Name the conventions that another program would leave out, given the settings that it does apply."""
+        config, applied = self._config, {"rotate": False, "action_dims": None, "state_dims": None, **applied}
+        differing = [
+            f"policy.{k}={mine}" for k, value in applied.items() if (mine := getattr(config, k, value)) != value
+        ]
+        return differing + (["scaling to the actions' bounds"] if self.action_units == "environment" else [])
+
     def _raw_state(self, obs: Columns) -> Tensor:
         state = obs["state"].double() if "state" in self.reads else torch.zeros(())
         return state[:, list(self._config.state_dims)] if self._config.state_dims and state.dim() else state
@@ -175,8 +188,9 @@ class Robot(nn.Module):
         A run's checkpoints keep statistics that were fitted, since the data set may change.
         """
         config = self._config
-        eps = lerobot.EPS if self.lerobot_files else config.eps
-        return Scale(self.statistics[what], config.normalize, eps, dimensions, config.statistics == "fit")
+        eps = lerobot.EPS if self._files else config.eps
+        kind = ClippedScale if config.clips else Scale
+        return kind(self.statistics[what], config.normalize, eps, dimensions, config.statistics == "fit")
 
     def _covered(self, what: str, needed: int, may_exceed: bool) -> int:
         covered = Scale.length(self.statistics.get(what), self._config.normalize, what)
@@ -184,7 +198,7 @@ class Robot(nn.Module):
             fix = f"policy.{what}_dims chooses the dimensions to use. policy.statistics_key chooses other statistics."
             if covered < needed and what == "action":
                 fix = "In ManiSkill, env.kwargs.control_mode=pd_ee_delta_pose gives a Panda 7."
-            if self._branches or self.lerobot_files:
+            if self._branches or self._files:
                 fix += " For a new robot, set policy.statistics to fit, on demonstrations, or to unit."
             raise UserError(
                 f"the statistics {self.key} are for {covered} numbers of {what}, but {self._task} has {needed}. {fix}"
@@ -193,8 +207,8 @@ class Robot(nn.Module):
 
     def _find_statistics(self, folder: Path, run_config: Config) -> tuple[str, Statistics]:
         source, key = self._config.statistics, self._config.statistics_key
-        if source == "checkpoint" and self.lerobot_files:
-            return key or "default", self.lerobot_files.statistics()
+        if source == "checkpoint" and self._files:
+            return key or "default", self._files.statistics()
         if source == "checkpoint":
             return statistics.in_checkpoint(folder, key)
         if source not in ("fit", "unit"):

@@ -67,6 +67,16 @@ class Scale(Transform):
         return (actions - self.centre) / self.radius
 
 
+class ClippedScale(Scale):
+    """A scale whose normalised numbers stay between -1 and 1, and are 0 in a dimension that never varied."""
+
+    def forward(self, actions: Tensor, state: Tensor) -> Tensor:
+        return super().forward(actions.clamp(-1, 1), state)
+
+    def inverse(self, actions: Tensor, state: Tensor) -> Tensor:
+        return super().inverse(actions, state).clamp(-1, 1) * (self.radius > self._eps)
+
+
 class Delta(Transform):
     """The step for actions whose first dimensions are predicted relative to the state at the start of the chunk."""
 

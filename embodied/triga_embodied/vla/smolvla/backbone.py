@@ -1,11 +1,11 @@
 """The small files of a SmolVLA's SmolVLM2, and LeRobot's files for a SmolVLA that starts from a plain one."""
 
 import logging
-import shutil
 from pathlib import Path
 
-from triga import UserError, pretrained
+from triga import pretrained
 from triga_embodied.vla.checkpoints import files, lerobot
+from triga_embodied.vla.checkpoints.conventions import Json
 from triga_embodied.vla.checkpoints.lerobot import LeRobotFiles
 from triga_embodied.vla.robot.prompts import open_tokenizer
 from triga_embodied.vla.smolvla import sizes
@@ -13,48 +13,24 @@ from triga_embodied.vla.smolvla.config import SmolVLAConfig
 
 log = logging.getLogger("triga.vla")
 
-_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-
 
 class Backbone:
     """A SmolVLM2's config and tokenizer, which a LeRobot checkpoint only names."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._warned = folder, False
+        self.folder, self._warned = folder, False
         self.config = files.read_json(folder / "config.json")
         tokenizer_config = files.read_json(folder / "tokenizer_config.json", optional=True)
         self._truncates_left = tokenizer_config.get("truncation_side") == "left"
         open_tokenizer(folder / "tokenizer.json")
 
-    @classmethod
-    def named_by(cls, checkpoint: LeRobotFiles, given: str | None) -> "Backbone":
-        """Find a checkpoint's backbone. `given` is `policy.tokenizer`."""
-        if given:
-            place = Path(given).expanduser()
-            return cls(place.parent if place.is_file() else pretrained.fetch("policy.tokenizer", given, _FILES))
-        if (checkpoint.folder / sizes.BACKBONE_FOLDER).is_dir():
-            return cls(checkpoint.folder / sizes.BACKBONE_FOLDER)
-        try:
-            return cls(pretrained.fetch("its vlm_model_name", str(checkpoint.config.get("vlm_model_name")), _FILES))
-        except UserError as error:
-            raise UserError(
-                f"{checkpoint.folder} needs the config and the tokenizer of its SmolVLM2, but {error}\nSet "
-                "policy.tokenizer to a folder or a hub name that has them."
-            ) from None
-
     def tokenize(self, instruction: str, longest: int) -> list[int]:
         text = instruction.removesuffix("\n") + "\n"
-        ids = open_tokenizer(self._folder / "tokenizer.json").encode(text).ids
+        ids = open_tokenizer(self.folder / "tokenizer.json").encode(text).ids
         if len(ids) > longest and not self._warned and log.isEnabledFor(logging.WARNING):
             self._warned = True
             log.warning(f"the prompt {text[:40]!r} has {len(ids)} tokens. As in LeRobot, {longest} are read.")
         return ids[-longest:] if self._truncates_left else ids[:longest]
-
-    def copy_into(self, export: Path) -> None:
-        (export / sizes.BACKBONE_FOLDER).mkdir()
-        for name in _FILES:
-            if (self._folder / name).exists():
-                shutil.copyfile(self._folder / name, export / sizes.BACKBONE_FOLDER / name)
 
 
 def new_lerobot_files(settings: SmolVLAConfig, folder: Path, backbone: Backbone) -> LeRobotFiles:
@@ -80,5 +56,5 @@ def new_lerobot_files(settings: SmolVLAConfig, folder: Path, backbone: Backbone)
     return LeRobotFiles(folder, config, _steps(before), _steps(after))
 
 
-def _steps(configs: lerobot.Json) -> list[lerobot.Json]:
+def _steps(configs: Json) -> list[Json]:
     return [{"registry_name": name, "config": config} for name, config in configs.items()]

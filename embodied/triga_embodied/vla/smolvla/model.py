@@ -13,11 +13,14 @@ from triga.config import Config
 from triga.device import Compute
 from triga.ragged import Columns
 from triga_embodied.vla.base import root
+from triga_embodied.vla.checkpoints import backbone
 from triga_embodied.vla.checkpoints.checkpoint import Checkpoint
+from triga_embodied.vla.checkpoints.lerobot import LeRobotFiles
 from triga_embodied.vla.flow import lerobot_export
 from triga_embodied.vla.flow.config import FLOW_DIMS
 from triga_embodied.vla.flow.noise import embed_time
-from triga_embodied.vla.flow.policy import FlowInputs, FlowPolicy, pad_dimensions
+from triga_embodied.vla.flow.policy import FlowInputs, pad_dimensions
+from triga_embodied.vla.flow.prefix import PrefixFlowPolicy
 from triga_embodied.vla.nn.decoder import KVCache
 from triga_embodied.vla.nn.linear import Float32Linear
 from triga_embodied.vla.robot import prompts
@@ -36,7 +39,7 @@ _ADDED_TO_SMOLVLM = (
 )
 
 
-class SmolVLA(FlowPolicy):
+class SmolVLA(PrefixFlowPolicy):
     """The flow policy whose prefix is the first layers of a SmolVLM2.
 
     No action attends to a later one, so only the `env.chunk` actions that will run are ever computed.
@@ -50,8 +53,11 @@ class SmolVLA(FlowPolicy):
     ) -> None:
         super().__init__(settings, config, spec, checkpoint)
         self.horizon, self.imitated_dims = spec.chunk, self.robot.action_dims
-        stored = self.robot.lerobot_files
-        self._backbone = Backbone.named_by(stored, settings.tokenizer) if stored else Backbone(checkpoint.folder)
+        self.noise_shape = (spec.chunk, FLOW_DIMS)
+        stored = LeRobotFiles.read(checkpoint.folder)
+        named = stored and str(stored.config.get("vlm_model_name"))
+        folder = backbone.find(checkpoint.folder, named, settings.tokenizer) if named else checkpoint.folder
+        self._backbone = Backbone(folder)
         self._lerobot = stored or new_lerobot_files(settings, checkpoint.folder, self._backbone)
         size = self._size = sizes.read(self._lerobot.config, self._backbone.config)
         self.image_tokens = size.tokens_per_camera * len(self.robot.cameras)
@@ -124,7 +130,7 @@ class SmolVLA(FlowPolicy):
 
     def write_files(self, folder: Path) -> None:
         lerobot_export.write(self._lerobot, self.settings, self.robot, folder)
-        self._backbone.copy_into(folder)
+        backbone.copy(self._backbone.folder, folder)
 
     def weight_files(self, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, dict[str, str]]:
         def in_lerobot(name: str) -> str:

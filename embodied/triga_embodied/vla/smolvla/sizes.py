@@ -6,14 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from triga.config import Config
-from triga_embodied.vla.checkpoints import files
+from triga_embodied.vla.checkpoints import backbone, files
 from triga_embodied.vla.footprint import PROMPT_TOKENS, NetworkPart, Outline
 from triga_embodied.vla.sizes import DecoderSizes, VisionSizes
 from triga_embodied.vla.smolvla.config import SmolVLAConfig
 from triga_envs import UserError
-
-BACKBONE_FOLDER = "backbone"
-"""Where an export keeps its SmolVLM2's config and tokenizer, so that it opens with no network."""
 
 _SMOLVLM2_500M = {
     "scale_factor": 4,
@@ -135,8 +132,7 @@ def outline(policy: SmolVLAConfig, config: Config) -> Outline:
     if "text_config" in stored:
         size = read(new_architecture(policy, stored), stored)
     else:
-        copied = files.local_config(f"{policy.path}/{BACKBONE_FOLDER}")
-        size = read(stored, copied or files.local_config(stored.get("vlm_model_name", policy.path)) or _SMOLVLM2_500M)
+        size = read(stored, backbone.local_config(policy.path, stored.get("vlm_model_name")) or _SMOLVLM2_500M)
     cameras, language = len(policy.observed_cameras), size.language
     prefix_tokens = cameras * size.tokens_per_camera + PROMPT_TOKENS + 1
     action_tokens = getattr(config.env, "chunk", 1) * policy.scored_steps

@@ -8,7 +8,7 @@ from torch.nn.functional import embedding, pad
 
 from triga_embodied.vla.nn.decoder import Decoder, KVCache
 from triga_embodied.vla.nn.linear import Linear, container
-from triga_embodied.vla.nn.vision import SiglipTower
+from triga_embodied.vla.nn.vision import SiglipTower, pixel_shuffle
 from triga_embodied.vla.robot import prompts
 from triga_embodied.vla.robot.images import Letterbox
 from triga_embodied.vla.smolvla.sizes import SmolVLASizes
@@ -55,12 +55,3 @@ class SmolVLM(nn.Module):
         """Return the prefix with the keys and values of one more [decisions, width] token."""
         _, added = self.model.text_model(token[:, None], past=prefix, keep=True)
         return KVCache(added.valid, [torch.cat(pair, 1) for pair in zip(prefix.layers, added.layers, strict=True)])
-
-
-def pixel_shuffle(features: Tensor, grid: int, factor: int) -> Tensor:
-    """Join each square of `factor` patches a side into one token. Both are in reading order.
-
-    With a grid of 4 and a factor of 2, the first token has patches 0, 1, 4 and 5, and the second 2, 3, 6 and 7.
-    """
-    squares = features.unflatten(1, (grid // factor, factor, grid // factor, factor)).transpose(2, 3)
-    return squares.flatten(3).flatten(1, 2)

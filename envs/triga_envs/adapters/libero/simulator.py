@@ -51,13 +51,14 @@ class Libero(Simulator):
         settle_gripper: float = -1,
         script_seed: int = 0,
         reach_reward: float = 0,
+        step_penalty: float = 0,
         expert_noise: float = 0,
     ) -> None:
         self._tasks, self.tasks = tasks, [task.name for task in tasks]
         self.subsets = subsets(tasks)
         self._side, self._is_coarse = image_size, detail == "coarse"
-        self._script_seed, self._draws_starts = script_seed, starts == "drawn"
-        self._reach_reward, self._expert_noise = reach_reward, expert_noise
+        self._script_seed, self._starts = script_seed, starts
+        self._reach_reward, self._step_penalty, self._expert_noise = reach_reward, step_penalty, expert_noise
         self._settling = [np.array([0, 0, 0, 0, 0, 0, settle_gripper], dtype=np.float64)] * settle_steps
         self._views = dict(list(_CAMERAS.items())[: 1 + wrist_camera])
         renderer = opengl.connect()
@@ -77,7 +78,7 @@ class Libero(Simulator):
         return self._tasks[task].time_limit
 
     def holds_out_starts(self) -> bool:
-        return self._draws_starts
+        return self._starts == "drawn"
 
     def reset(self, task: int, seed: int) -> None:
         self.scene = self._scene_of(self._tasks[task])
@@ -94,7 +95,7 @@ class Libero(Simulator):
         before, self._distance = self._distance, self._to_object()
         reward = float(success and not self._succeeded) + self._reach_reward * (before - self._distance)
         self._succeeded |= success
-        return Outcome(reward, End.TERMINATED if success else End.OPEN, success)
+        return Outcome(reward - self._step_penalty, End.TERMINATED if success else End.OPEN, success)
 
     def observe(self) -> dict[str, Any]:
         position, quaternion = self.scene.grip_pose(self.state.sensed)
@@ -117,10 +118,11 @@ class Libero(Simulator):
 
     def _start(self, seed: int) -> scene.State:
         has_initial_states = self.scene.task.file is None
+        seed = 0 if self._starts == "first" else seed
         if has_initial_states and seed < self.trials:
             return self.scene.benchmark_start(self.scene.trial_draw(self._script_seed, seed), seed)
         draw = scene.Draw(np.random.RandomState(seed).get_state())
-        if has_initial_states and not self._draws_starts:
+        if has_initial_states and self._starts == "benchmark":
             return self.scene.benchmark_start(draw, seed)
         return self.scene.drawn_start(draw)
 

@@ -141,6 +141,12 @@ def select(selection: str) -> list[LiberoTask]:
     return chosen
 
 
+def base_suites(selection: str) -> set[str]:
+    """Return the suites that a selection draws on, with LIBERO-PRO's as those that they perturb. No file is read."""
+    suites = {suite for part in parts(selection) if not is_file_name(part) for suite in _parse(part)[0]}
+    return {pro.SUITES[suite][0] if suite in pro.SUITES else suite for suite in suites}
+
+
 def _own_task(typed: str) -> LiberoTask:
     file = Path(typed).expanduser()
     if not file.is_file():

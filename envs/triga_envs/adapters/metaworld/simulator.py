@@ -200,6 +200,7 @@ class MetaWorld(Simulator):
 
 def select(selection: str) -> list[str]:
     sets = {"mt10": env_dict.MT10_V3, "mt25": env_dict.MT25_V3, "mt50": env_dict.MT50_V3}
+    sets |= {f"ml45-{split}": tasks for split, tasks in env_dict.ML45_V3.items()}
     chosen: list[str] = []
     for part in re.split(r"[+,]", selection):
         stem = re.sub(r"-v3$", "", part.strip().lower().replace("_", "-"))
