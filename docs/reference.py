@@ -90,10 +90,10 @@ HAS_RUN = {
     "maniskill_ppo_cnn": "A CPU: a few steps",
     "libero_sft_smolvla libero_ppo_smolvla": "A CPU, with a new expert on SmolVLM2-256M",
     "libero_grpo_smolvla": "Only its parts, on a CPU: a tiny random checkpoint on a toy task",
-    "libero_sft_openvla* libero_sft_pi0* libero_sft_groot": "Only its parts, on a CPU: a tiny random checkpoint and small files",
+    "libero_sft_*": "Only its parts, on a CPU: a tiny random checkpoint and small files",
     "libero_*po_groot libero_ppo_24gb_*": "A CPU, with a tiny random checkpoint",
     "libero_*po_openvla* libero_*po_pi0* libero_dsrl_pi0 metaworld_ppo_pi0": "A CPU, with a tiny random checkpoint",
-    "maniskill_*_openvla* maniskill_ppo_pi0*": "A CPU, with a tiny random checkpoint, on PickCube in place of its own task",
+    "maniskill_*_openvla* maniskill_ppo_pi0*": "A CPU, with a tiny random checkpoint, on PickCube instead",
     "behavior_ppo_openvla_oft": "Nothing",
     "math_grpo_* gsm8k_grpo_qwen25 deepscaler_grpo_r1distill geometry3k_grpo_qwen25vl": "Nothing",
 }
@@ -115,7 +115,7 @@ Such sizes are estimates, and `triga plan NAME` works one out for your own clust
 """
 RLINF_HEAD = """# RLinf's keys
 
-[`triga from-rlinf`](../start/migrating.md#from-rlinf) converts these. A key that has the same name in both is not listed.
+[`triga from-rlinf`](../start/migrating.md#from-rlinf) converts these. A key with the same name in both is left out.
 `python docs/reference.py` generates this page.
 """
 API_HEAD = """# Python API

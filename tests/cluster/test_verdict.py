@@ -26,17 +26,17 @@ def verdict(capsys, *arguments):
 )
 def test_the_change_that_it_names_fits_and_no_part_of_it_does(recipe, limits, remedy, capsys):
     said = verdict(capsys, recipe, *limits)
-    assert "does not fit" in said and re.search(remedy, said)
-    changes = re.search(r"would fit with (.*?)\. T", said)[1].split()
-    assert "does not fit" not in verdict(capsys, recipe, *limits, *changes)
+    assert "does not fit" in said.splitlines()[-1] and re.search(remedy, said)
+    changes = re.search(r"would with (.*?)\. T", said)[1].split()
+    assert "It fits" in verdict(capsys, recipe, *limits, *changes).splitlines()[-1]
     for left_out in changes:
         assert "does not fit" in verdict(capsys, recipe, *limits, *(each for each in changes if each != left_out))
 
 
 def test_it_says_when_nothing_helps_and_when_it_cannot_tell(capsys):
-    assert "No setting makes it fit" in verdict(capsys, "libero_ppo_openvla", *ONE_CARD, "cluster.gpu_gb=8")
+    assert "No setting would" in verdict(capsys, "libero_ppo_openvla", *ONE_CARD, "cluster.gpu_gb=8")
     said = verdict(capsys, "libero_ppo_pi0", "cluster.nodes=2", "cluster.gpus_per_node=8")
-    assert "set cluster.host_gb" in said and ("set cluster.gpu_gb" in said or machine.gpu_count())
+    assert re.search("only if there is that much. To check, set .*cluster.host_gb", said)
 
 
 def test_train_refuses_a_plan_that_is_far_over_before_it_downloads(monkeypatch, tmp_path, capsys):

@@ -43,7 +43,7 @@ def test_each_is_planned_within_its_cards_with_no_download(name, capsys):
     assert sum(float(count.replace(",", "")) for count in counts) == pytest.approx(published, rel=0.05)
     small = recipes.load(name, [*path, "smoke=true"])
     assert "_sft_" in name or builders.env(small).rules().limit(None, evaluation=False) <= 8 * small.env.chunk
-    assert float(re.search(r"A GPU: fits, at about (\S+)", printed)[1]) > 3
+    assert float(re.search(r"A GPU needs about (\S+)", printed)[1]) > 3 and "It fits" in printed.splitlines()[-1]
 
 
 def test_each_family_has_a_recipe_for_one_card_of_24_gb():

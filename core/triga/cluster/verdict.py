@@ -15,6 +15,7 @@ from triga_envs.errors import UserError
 
 _FAR_OVER = 1.5
 """The estimate is rough, so only a plan that needs this many times the memory is refused."""
+_MEMORIES = {"A GPU": "cluster.gpu_gb", "A node's host memory": "cluster.host_gb"}
 _CHANGES_THE_RESULT = ("policy.lora_rank", "rollout.groups", "replay.limit_gb")
 _COST_OF_ANOTHER_RESULT = 3
 """A setting that changes the result counts as this many of those that only cost speed."""
@@ -34,27 +35,28 @@ class _Limits(NamedTuple):
 
 
 def describe(config: Config, plan: Plan) -> str:
-    """Return a line each for the GPUs and the host, and one of advice if either is too small."""
+    """Return a line each for the GPUs and for the host's memory, and last the verdict."""
     needs, limits = _needs(config, plan), _limits(config, plan)
     if needs is None:
-        return ""
-    lines = [_line("A GPU", needs.gpu, limits.gpu, "cluster.gpu_gb")] if needs.gpu else []
-    lines.append(_line("A node's host memory", needs.host, limits.host, "cluster.host_gb"))
-    return "\n".join(lines + [_advice(config, plan, limits)] * (limits.load(needs) > 1))
+        return "Whether it fits cannot be told without that size."
+    lines, unknown = [], []
+    for (what, key), need, limit in zip(_MEMORIES.items(), needs, limits, strict=True):
+        if need:
+            lines.append(f"{what} needs about {need / 1e9:,.1f} GB" + (f", of {limit / 1e9:,.0f}." if limit else "."))
+            unknown += [key] * (not limit)
+    if limits.load(needs) > 1:
+        verdict = f"It does not fit. {_advice(config, plan, limits)}"
+    else:
+        verdict = (
+            f"It fits only if there is that much. To check, set {' and '.join(unknown)}." if unknown else "It fits."
+        )
+    return "\n".join([*lines, verdict])
 
 
 def refuse_if_far_over(config: Config, plan: Plan) -> None:
     needs = _needs(config, plan)
     if needs and _limits(config, plan).load(needs) > _FAR_OVER:
         config.run.refuse_unless("too_large", f"this run would run out of memory.\n{describe(config, plan)}")
-
-
-def _line(what: str, need: float, limit: float, key: str) -> str:
-    if not limit:
-        return f"{what} needs about {need / 1e9:,.1f} GB. For a verdict, set {key}."
-    return (
-        f"{what}: {'fits' if need <= limit else 'does not fit'}, at about {need / 1e9:,.1f} of {limit / 1e9:,.0f} GB."
-    )
 
 
 def _needs(config: Config, plan: Plan) -> Memory | None:
@@ -85,10 +87,10 @@ def _advice(config: Config, plan: Plan, limits: _Limits) -> str:
                 changes[key] = next(value for value in ladders[key] if fits(changes | {key: value}))
             typed = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
             altering = " and ".join(key for key in keys if key in _CHANGES_THE_RESULT)
-            return f"It would fit with {typed}. " + (
+            return f"It would with {typed}. " + (
                 f"The result changes with {altering}." if altering else "That costs only speed."
             )
-    return "No setting makes it fit. Use more GPUs or nodes, or a smaller policy."
+    return "No setting would mend that. Use more GPUs or nodes, or a smaller policy."
 
 
 def _ladders(config: Config) -> Iterator[tuple[str, Sequence[Any]]]:

@@ -122,7 +122,7 @@ def _flow_critic(rlinf: Settings) -> Ours:
     reads_prefix = rlinf.take(OPENPI + "value_after_vlm", False)
     if not rlinf.take(OPENPI + "detach_critic_input", False) and not reads_prefix:
         raise UserError(
-            f"without {OPENPI}value_after_vlm, the critic would train the action expert, which Triga's never does. "
+            f"without {OPENPI}value_after_vlm, the critic would train the action expert. Triga's cannot. "
             f"Add ++{OPENPI}detach_critic_input=true."
         )
     return {"policy.value_from": "padded_prefix" if reads_prefix else "expert"}

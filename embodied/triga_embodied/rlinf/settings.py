@@ -82,10 +82,12 @@ def _composed(file: Path, overrides: Sequence[str]) -> dict[str, Any]:
     folder = file.absolute().parent
     variables = {"EMBODIED_PATH": os.environ.get("EMBODIED_PATH", str(folder.parent))}
     try:
-        with patch.dict(os.environ, variables), initialize_config_dir(str(folder), version_base=None):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)  # about how RLinf lists its defaults
-                tree = compose(file.stem, list(overrides))
+        with (
+            patch.dict(os.environ, variables),
+            initialize_config_dir(str(folder), version_base=None),
+            warnings.catch_warnings(action="ignore", category=UserWarning),  # about how RLinf lists its defaults
+        ):
+            tree = compose(file.stem, list(overrides))
         return _resolved(tree)
     except MissingConfigException as error:
         raise UserError(
