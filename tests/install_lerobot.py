@@ -13,6 +13,7 @@ from rattler import VirtualPackage, install, solve
 PREFIX = Path(__file__).resolve().parents[1] / ".venv-lerobot"
 FROM_CONDA = ["python 3.12.*", "pytorch >=2.7,<2.12 cpu_generic*", "torchvision * cpu*"]
 FROM_PYPI = ["lerobot[smolvla,pi,groot,training,feetech,metaworld]==0.6.1", "sentencepiece", "protobuf"]
+FROM_PYPI += ["mujoco==3.3.0"]  # LeRobot's MetaWorld fails under MuJoCo 4.
 
 
 async def main():

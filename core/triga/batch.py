@@ -64,6 +64,8 @@ class DecisionTable(Table):
     """How many actions of the decision's chunk the environment ran. It is 0 for a final observation."""
     version: Tensor
     """The oldest version of the weights that decided."""
+    excluded: Tensor | None = None
+    """Whether the policy is not to be trained on it, as when a person took over. It is None where nobody can."""
 
 
 @dataclass(frozen=True)

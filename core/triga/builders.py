@@ -106,8 +106,8 @@ class EnvBuilder(Builder[EnvSettings]):
         """
         raise UserError(f"env={self.settings.name} cannot read replay.demonstrations.")
 
-    def host_bytes(self, slots: int, cores: int) -> int:
-        """Estimate the memory that an env worker needs beyond its own process."""
+    def host_bytes(self, slots: int, cores: int, gpu: bool) -> int:
+        """Estimate the memory that an env worker, with a `gpu` or without, needs beyond its own process."""
         return 0
 
     def gpu_bytes(self, slots: int, cores: int) -> int:
@@ -151,6 +151,10 @@ class ExportOptions:
 
     dtype: str = "float32"
     adapter: bool = False
+
+
+KEY_VARIABLE = "TRIGA_API_KEY"
+"""The environment variable with the key that a server asks of its clients."""
 
 
 @dataclass(frozen=True)

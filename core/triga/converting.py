@@ -1,6 +1,7 @@
 """What the converters of other systems' jobs share: an account of the job's settings, and the recipe that results."""
 
 import logging
+import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatch
@@ -45,7 +46,15 @@ class Account:
             raise UserError(f"{name}={value} must be a number.")
         if type(default) is bool and type(value) is not bool:
             raise UserError(f"{name}={value} must be True or False.")
+        if type(default) is list and type(value) is not list:
+            raise UserError(f"{name}={value} must be a list.")
         return value
+
+    def take_count(self, key: str, default: int | None = None) -> int:
+        value = self.take(key, default)
+        if type(value) not in (int, float) or value < 1 or value % 1:
+            raise UserError(f"{self.spelling(key)}={value} must be a whole number, from 1.")
+        return int(value)
 
     def take_each(self, keys: Mapping[str, tuple[str, Any]]) -> Ours:
         """Take settings that mean the same here. `keys` has, for each of theirs, ours and their default."""
@@ -115,7 +124,9 @@ def check(text: str, their_keys: Mapping[str, str], file_keys: tuple[str, ...]) 
                 place(config, Cluster(config.cluster.nodes or 1, config.cluster.gpus_per_node))
         except UserError as error:
             reason = str(error).replace(file.name, "the recipe")
-            keys = [key for mine, key in their_keys.items() if mine in reason]
+            keys = [
+                key for mine, key in their_keys.items() if "." in mine and re.search(rf"{re.escape(mine)}\b", reason)
+            ]
             hint = f"\nAdd {' or '.join(f'{key}=VALUE' for key in keys)} to the command." if keys else ""
             raise UserError(f"Triga would refuse this job: {reason}{hint}") from None
     for fault in faults:

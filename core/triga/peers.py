@@ -50,10 +50,10 @@ def refuse_config(file: str, keys: Collection[str]) -> None:
 
 
 def rlinf_weights(path: Path) -> Path | None:
-    """Return the weights of an RLinf checkpoint, if `path` is its `global_step_N`, that file, or a folder between."""
+    """Return the weights of an RLinf checkpoint, if `path` is its `global_step_N`, a folder in that, or a .pt file."""
     path = path.expanduser()
     places = [path / Path(*_WEIGHTS.parts[skipped:]) for skipped in range(len(_WEIGHTS.parts))]
-    places += [path] if path.name == _WEIGHTS.name else []
+    places += [path] if path.suffix == _WEIGHTS.suffix else []
     if weights := next((place for place in places if place.is_file()), None):
         return weights
     for shards in (path / "actor/dcp_checkpoint", path / "dcp_checkpoint"):

@@ -122,6 +122,8 @@ class Starts(NamedTuple):
     record: Mapping[int, str]
     """Slots whose episode is to be written out, each with a path that lacks its suffix."""
     evaluation: bool = False
+    number: Array | None = None
+    """Each episode's place in the run's schedule, which stays the same when a resumed run starts it again."""
 
 
 class Step(NamedTuple):
@@ -132,7 +134,7 @@ class Step(NamedTuple):
     rewards: Array
     """Each action's reward, as [slots, chunk]. Entries past `executed` mean nothing."""
     executed: Array
-    """Actions that ran: fewer than the chunk only if the episode ended inside it."""
+    """Actions that ran: fewer than the chunk if the episode ended inside it, or if a robot asked again early."""
     end: Array
     success: Array
     """Whether the episode has succeeded so far."""
@@ -140,6 +142,10 @@ class Step(NamedTuple):
     """Further figures about each episode so far. Their final values are logged.
 
     A figure that only some episodes have is NaN in the others, and its key may be absent from a step."""
+    ran: Array | None = None
+    """[slots, chunk, dimensions]: the actions that really ran, from an environment that may run others than it gets."""
+    intervened: Array | None = None
+    """With `ran`, whether a person chose them."""
 
 
 class Env(Protocol):

@@ -21,7 +21,7 @@ from toy import Signal
 from triga import UserError, builders, cli, seeds
 from triga.config import recipes
 from triga.device import Compute
-from triga_embodied.server import MOST_BYTES
+from triga_embodied.openpi import MOST_BYTES
 from vlas import L1, TEXTS, VARIANTS, build, copy, libero, observations, words
 
 OWN = f"policy.id={ROOT / 'examples/own_policy.py'}:Residual"

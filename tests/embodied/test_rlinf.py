@@ -131,12 +131,28 @@ def test_overrides_are_rlinfs_own(overrides, expected, job):
         ("rollout.model.model_path=/other", "acts with the trainer's model"),
         ("actor.optim.lr=fast", "must be a number"),
         ("actor.optim.lr=-1", "Add actor.optim.lr=VALUE"),
+        ("runner.max_epochs=-1", "must be a whole number"),
+        ("cluster.num_nodes=0", "must be a whole number"),
+        ("+runner.logger.logger_backends=5", "must be a list"),
+        ("actor.model.model_type=[a]", "lacks the model"),
         ("actor.optim.rate=1", "Hydra cannot compose"),
     ],
 )
 def test_what_cannot_be_carried_over_is_refused_by_name(override, message, job):
     with pytest.raises(UserError, match=message):
         convert(job, [override])
+
+
+def test_the_earlier_place_of_the_sampling_settings_is_read(job):
+    model = ["~actor.model.openpi", "actor.model.model_type=openvla_oft", "env.train.reset_gripper_open=false"]
+    model += ["env.eval.reset_gripper_open=false", "+algorithm.sampling_params={temperature:1.6,top_k:50}"]
+    config = converted(job, *model)
+    assert (config.rollout.temperature, config.eval_temperature, config.policy.top_k) == (1.6, 1.6, 50)
+
+
+def test_a_suite_with_no_published_checkpoint_asks_for_one():
+    with pytest.raises(UserError, match=r"no checkpoint for env.id=libero_130. Set policy\.path"):
+        recipes.build("libero_ppo_groot", ["env.id=libero_130"])
 
 
 def test_a_variable_stays_a_reference(job, monkeypatch):
@@ -220,7 +236,7 @@ def test_a_shipped_recipe_has_rlinfs_settings_for_each_suite(name, tmp_path):
         (["env.id=long/3"], 480, 10),
         (["env.id=goal_swap"], 320, 5),
         (["env.id=spatial+goal"], 320, 5),
-        (["env.id=libero_90"], 480, 10),
+        (["env.id=libero_90", "policy.path=owner/name"], 480, 10),
         (["env.id=libero_10", "env.chunk=4", "env.train_max_steps=100"], 100, 4),
         (["env=metaworld"], 240, 5),
     ],

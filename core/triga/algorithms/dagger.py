@@ -6,6 +6,7 @@ from triga import seeds
 from triga.algorithms import update_schedule
 from triga.batch import Batch
 from triga.config import Config
+from triga.ragged import take
 from triga.training.algorithm import Algorithm, Learner, likelihood_loss
 from triga.training.replay import ReplayBuffer
 
@@ -22,10 +23,10 @@ class DAgger(Algorithm):
         self.buffer = ReplayBuffer(config.replay.limit_gb)
 
     def train_step(self, batch: Batch, step: int) -> dict[str, float]:
-        self._keep(batch)
+        labelled = self._keep(batch)
         generator = seeds.generator(self.config.run.seed, seeds.SeedStream.REPLAY, step)
         decisions = torch.arange(update_schedule.minibatch_size(self.config))
-        for _ in range(update_schedule.update_count(self.config, self.buffer, len(batch.decisions))):
+        for _ in range(update_schedule.update_count(self.config, self.buffer, labelled)):
             inputs = self.buffer.rows(self.buffer.draw(len(decisions), generator))
             tokens = inputs.pop(_TOKENS)
             loader = self.learner.loader(Batch.of_decisions(inputs, tokens))
@@ -35,5 +36,11 @@ class DAgger(Algorithm):
     def after_warm_up(self, demonstrations: Batch) -> None:
         self._keep(demonstrations)
 
-    def _keep(self, labelled: Batch) -> None:
-        self.buffer.append({**labelled.fetched().inputs, _TOKENS: labelled.offsets("decision").diff()})
+    def _keep(self, batch: Batch) -> int:
+        """Add the decisions that have a label, and return how many they are."""
+        rows = {**batch.fetched().inputs, _TOKENS: batch.offsets("decision").diff()}
+        if (excluded := batch.decisions.excluded) is not None:
+            rows = take(rows, ~excluded)
+        if count := len(rows[_TOKENS]):
+            self.buffer.append(rows)
+        return count

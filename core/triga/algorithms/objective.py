@@ -96,6 +96,9 @@ def loss_inputs(
         advantage = advantage * losses.ratio(drift).clamp(max=config.importance_cap)
     policy_gradient = PolicyGradientInputs(advantage, sampler_logprobs, old_logprobs, starts_unit, kl_penalties)
     policy_weights, token_weights = _weights(config, batch, config.ratio), _weights(config, batch, "token")
+    if (excluded := batch.decisions.excluded) is not None:
+        counts = ~excluded[segment_ids(batch.offsets("decision"))]
+        policy_weights, token_weights = policy_weights * counts, token_weights * counts
     return LossInputs(policy_weights, token_weights, reference_logprobs, policy_gradient, critic)
 
 
@@ -199,7 +202,7 @@ def normalize_weights(config: OnPolicyConfig, inputs: LossInputs, max_tokens: in
     """Make a mini-batch's weights sum to 1. `max_tokens` is the most that its decisions could have had."""
 
     def normalized(weights: Tensor) -> Tensor:
-        return weights / (max_tokens if config.aggregation == "constant" else weights.sum())
+        return weights / (max_tokens if config.aggregation == "constant" else weights.sum() or 1)
 
     critic = inputs.critic
     if critic is not None:

@@ -12,6 +12,7 @@ from triga_envs import End
 
 _REWARD, _EXECUTED, _TERMINATED = "transition/reward", "transition/executed", "transition/terminated"
 _EPISODE, _STEPS_AFTER, _PREVIOUS = "transition/episode", "transition/steps after", "transition/previous"
+_EXCLUDED = "transition/excluded"
 _NONE = -1
 
 
@@ -94,8 +95,11 @@ class TransitionBuffer:
 
         notes = {_REWARD: rewards, _EXECUTED: executed, _TERMINATED: terminated}
         notes |= {_EPISODE: episodes.number[episode_of], _STEPS_AFTER: steps_after, _PREVIOUS: previous}
-        self.rows.append({**inputs, **notes})
-        return self._link(numbers)
+        if (excluded := batch.decisions.excluded) is None:
+            self.rows.append({**inputs, **notes})
+            return self._link(numbers)
+        self.rows.append({**inputs, **notes, _EXCLUDED: excluded})
+        return self._link(numbers) - int(excluded.sum())
 
     def relink(self) -> None:
         """Work out each row's next again, after the rows have been restored."""
@@ -108,6 +112,8 @@ class TransitionBuffer:
         numbers = torch.empty(0, dtype=torch.int64)
         while len(numbers) < count:
             drawn = self.rows.draw(2 * count, generator)
+            if _EXCLUDED in self.rows.names:  # Such a row is still the next of the one before it.
+                drawn = drawn[~self.rows.rows(drawn, (_EXCLUDED,))[_EXCLUDED]]
             numbers = torch.cat([numbers, drawn[self._next[drawn % self.rows.capacity] != _NONE]])
         numbers = numbers[:count]
         names = self.input_names

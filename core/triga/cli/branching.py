@@ -51,6 +51,18 @@ def look_at_source(config: Config, folder: RunFolder | None, typed: Collection[s
         setattr(policy, policy.weights_key, getattr(source.policy, policy.weights_key))
 
 
+def implied_overrides(config: Config, folder: RunFolder) -> list[str]:
+    """Return the policy and the chunk of `run.init_from`, for a new run whose environment leaves those open."""
+    if not (config.env.calls_policy and config.run.init_from) or folder.has_results() or _is_rlinfs(config):
+        return []
+    if card := exports.read_card(Path(config.run.init_from).expanduser()):
+        implied = {"policy": card["policy"].get("name"), "env.chunk": card["spec"]["chunk"]}
+    else:
+        with _checkpoint(config) as (source, _):
+            implied = {"policy": source.policy.name, "env.chunk": getattr(source.env, "chunk", 1)}
+    return [f"{key}={value}" for key, value in implied.items() if key not in config.given]
+
+
 def take_weights(config: Config, folder: RunFolder, typed: Collection[str]) -> None:
     """Export `run.init_from` into a new run's folder, which the caller has claimed, and start the policy from that."""
     if not config.run.init_from or folder.has_results() or _is_rlinfs(config):

@@ -83,6 +83,8 @@ def _keeps_its_length(config: Config, folder: RunFolder) -> bool:
 def load(recipe: str, overrides: Sequence[str], fallback: Path, subfolder: str = "") -> Config:
     """Load and check one run's settings. Its folder is `subfolder` of `run.dir`, or else of `fallback`."""
     config, typed = resume.load(recipe, overrides, fallback, subfolder), typed_keys(overrides)
+    if implied := branching.implied_overrides(config, RunFolder(Path(str(config.run.dir)))):
+        config = resume.load(recipe, [*implied, *overrides], fallback, subfolder)
     placing.check(config, typed)
     branching.look_at_source(config, RunFolder(Path(str(config.run.dir))), typed)
     recipes.validate(config)

@@ -9,15 +9,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from triga import builders
-from triga.builders import Address, ExportOptions
+from triga.builders import KEY_VARIABLE, Address, ExportOptions
 from triga.config import Config, recipes, references
 from triga.config.overrides import typed_keys
 from triga.results import claims, exports, moves, progress, resume
 from triga.results.folder import RunFolder, Step, is_checkpoint, read_state
 from triga_envs import RunError, Spec, UserError
 from triga_envs.errors import first_line
-
-_KEY_VARIABLE = "TRIGA_API_KEY"
 
 
 def export(target: str, to: str, step: Step, dtype: str, adapter: bool, overrides: Sequence[str]) -> None:
@@ -50,9 +48,9 @@ def serve(target: str, overrides: Sequence[str], host: str, port: int, api_key: 
     """Serve an export, a run's checkpoint, or a recipe's policy as it is built."""
     if not 0 <= port < 2**16:
         raise UserError(f"--port {port} must be between 0 and 65535.")
-    api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
+    api_key = os.environ.get(KEY_VARIABLE) if api_key is None else api_key
     if api_key == "":
-        raise UserError(f"the key is empty. Give one in {_KEY_VARIABLE}, or unset that and leave --api-key out.")
+        raise UserError(f"the key is empty. Give one in {KEY_VARIABLE}, or unset that and leave --api-key out.")
     with ExitStack() as reading:
         config, find_spec, trained = _open(target, overrides, reading, step)
 

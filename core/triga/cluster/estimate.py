@@ -51,7 +51,7 @@ def memory(config: Config, plan: Plan, size: Footprint, role: str, phase: str) -
     if role == "env":
         slots = math.ceil(config.slots / len(plan.by_role[role]))
         cores = max(1, cpu_count() // len(plan.by_role[role])) if plan.cluster.is_this_machine else _CORES_A_WORKER
-        simulators = builders.env(config).host_bytes(slots, cores)
+        simulators = builders.env(config).host_bytes(slots, cores, on_gpu)
         collected = _collector_bytes(config, plan, size, phase)
         scenes = builders.env(config).gpu_bytes(slots, cores)
         return Memory(_CUDA_CONTEXT + scenes if on_gpu else 0, _PROCESS + simulators + collected)
@@ -235,7 +235,9 @@ def _placement_rows(plan: Plan) -> Iterator[Sequence[str]]:
 
 def _timing(config: Config, plan: Plan) -> Iterator[str]:
     behind = f"at most {counted(config.run.max_lag, 'version')} behind"
-    if plan.overlaps(config):
+    if config.env.calls_policy:
+        yield "Clients are answered while the trainer works. A step takes all the episodes that have ended."
+    elif plan.overlaps(config):
         yield f"Collection overlaps training, {behind}."
     elif config.streams:
         yield f"Collection and training take turns. Open episodes pause for the trainer, and are {behind}."

@@ -97,7 +97,7 @@ class Plan:
 
     def overlaps(self, config: Config) -> bool:
         """Return whether collection goes on while the trainer works."""
-        return config.run.max_lag > 0 and not self.sleepers
+        return (config.run.max_lag > 0 or config.env.calls_policy) and not self.sleepers
 
     def without_trainer(self) -> "Plan":
         """Return the plan of an evaluation, in which the engines read their weights from a checkpoint. It has no
@@ -137,6 +137,8 @@ def place(config: Config, cluster: Cluster) -> Plan:
     trained_on = {device for placed in by_role["trainer"] for device in placed.devices}
     others = (role for role in by_role if role != "trainer")
     sharing = [role for role in others if any(placed.devices & trained_on for placed in by_role[role])]
+    if config.env.calls_policy:  # They share the GPU's memory, since an answer cannot wait for an engine to wake.
+        sharing = []
     if config.placement.take_turns or "engine" in sharing:
         sleepers: tuple[str, ...] = ("trainer", "engine")
     else:
@@ -260,6 +262,8 @@ def _most_collectors(config: Config) -> int:
 
     Each collector needs a slot. With whole episodes it also needs a group, since a group stays with one collector.
     """
+    if config.env.calls_policy:  # All its clients call one port.
+        return 1
     return config.slots if config.rollout.horizon else min(config.slots, config.rollout.groups)
 
 

@@ -79,14 +79,15 @@ def _advice(config: Config, plan: Plan, limits: _Limits) -> str:
             return False
         return needs is not None and limits.load(needs) <= 1
 
+    changing = (*_CHANGES_THE_RESULT, *["env.num_envs"] * bool(config.rollout.horizon))  # It then sets the batch.
     ladders = {key: values for key, values in _ladders(config) if values}
-    for keys in _smallest_first(list(ladders)):
+    for keys in _smallest_first(list(ladders), changing):
         changes = {key: ladders[key][-1] for key in keys}
         if fits(changes):
             for key in reversed(keys):
                 changes[key] = next(value for value in ladders[key] if fits(changes | {key: value}))
             typed = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
-            altering = " and ".join(key for key in keys if key in _CHANGES_THE_RESULT)
+            altering = " and ".join(key for key in keys if key in changing)
             return f"It would with {typed}. " + (
                 f"The result changes with {altering}." if altering else "That costs only speed."
             )
@@ -98,8 +99,7 @@ def _ladders(config: Config) -> Iterator[tuple[str, Sequence[Any]]]:
     yield "trainer.microbatch_tokens", _halves(config.trainer.planned_tokens, least=256)
     yield "engine.batch_decisions", _halves(min(config.engine.batch_decisions, config.slots), least=1)
     yield "trainer.frozen_cache_gb", [0] if getattr(config.trainer, "frozen_cache_gb", 0) else []
-    if not config.rollout.horizon:  # Otherwise the environments set the batch's size.
-        yield "env.num_envs", _halves(config.slots, least=max(config.slots // 16, config.rollout.group_size))
+    yield "env.num_envs", _halves(config.slots, least=max(config.slots // 16, config.rollout.group_size))
     if hasattr(config.env, "processes"):
         yield "env.processes", _halves(config.env.processes or min(config.slots, 8), least=1)
     yield "trainer.cpu_offload", [True] if getattr(config.trainer, "cpu_offload", None) is False else []
@@ -114,11 +114,9 @@ def _halves(value: int, least: int) -> list[int]:
     return [half for shift in range(1, value.bit_length()) if (half := value >> shift) >= least]
 
 
-def _smallest_first(keys: Sequence[str]) -> list[tuple[str, ...]]:
+def _smallest_first(keys: Sequence[str], changing: Sequence[str]) -> list[tuple[str, ...]]:
     subsets = (subset for count in range(1, len(keys) + 1) for subset in itertools.combinations(keys, count))
-    return sorted(
-        subsets, key=lambda own: sum(_COST_OF_ANOTHER_RESULT if key in _CHANGES_THE_RESULT else 1 for key in own)
-    )
+    return sorted(subsets, key=lambda own: sum(_COST_OF_ANOTHER_RESULT if key in changing else 1 for key in own))
 
 
 def _changed(config: Config, changes: Changes) -> Config:

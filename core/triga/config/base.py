@@ -94,6 +94,8 @@ class EnvConfig(Component):
     """Whether it gives rewards. One that only replays demonstrations does not."""
     scales_actions: ClassVar[bool] = False
     """Whether it may have `Spec.action_ranges`."""
+    calls_policy: ClassVar[bool] = False
+    """Whether its episodes are run by clients, who call the policy when they like. They never wait for the trainer."""
     optional_keys: ClassVar[tuple[str, ...]] = ()
     """Keys of other sections that have no default, and that it can do without."""
 
@@ -347,7 +349,7 @@ class Config:
     @property
     def streams(self) -> bool:
         """Whether collectors take their groups from a queue, and not a batch at a time."""
-        return self.run.max_lag > 0 and not self.rollout.horizon
+        return self.env.calls_policy or (self.run.max_lag > 0 and not self.rollout.horizon)
 
     @property
     def slots(self) -> int:
@@ -449,6 +451,11 @@ class Config:
             yield f"env.shards={self.env.shards} is more than the {self.slots} environments there are to share."
         if rollout.groups * rollout.group_size > _MOST_EPISODES:
             yield f"rollout.groups times rollout.group_size must be at most {_MOST_EPISODES:,}."
+        if self.env.calls_policy and (rollout.horizon or self.placement.take_turns or self.placement.name == "auto"):
+            yield (
+                f"env={self.env.name} answers its clients at all times, and keeps whole episodes. Unset "
+                "rollout.horizon, placement.take_turns and placement=auto."
+            )
         yield from self._validate_replay_and_teacher()
         yield from self.validate_evaluation()
         for component in (self.policy, self.env, self.engine, self.trainer):
@@ -456,7 +463,7 @@ class Config:
 
     def _validate_replay_and_teacher(self) -> Iterator[str]:
         algorithm, demonstrations, teacher = self.algorithm, self.replay.demonstrations, self.teacher.path
-        if algorithm.name == "rlpd" and not demonstrations:
+        if algorithm.name == "rlpd" and not (demonstrations or self.env.calls_policy):
             yield "algorithm=rlpd needs replay.demonstrations: a data set such as `triga record` writes."
         if demonstrations and algorithm.family != "sac":
             yield f"replay.demonstrations are for algorithm=rlpd or sac, and not for algorithm={algorithm.name}."
@@ -503,6 +510,8 @@ class Config:
             idle += [("rollout.temperature", algorithm), ("trainer.max_logprob_gap", algorithm)]
         if self.rollout.horizon and self.env.num_envs and not self.smoke:
             idle += [("rollout.groups", "rollout.horizon")]
+        if self.env.calls_policy:
+            idle += [("run.max_lag", f"env={self.env.name}")]
         if not self.updates_per_epoch:
             idle += [("optim.fixed_updates", "settings that give no mini-batch size or no longest episode")]
         if self.optim.decay == "constant":

@@ -60,7 +60,8 @@ class LiveEpisodes:
 
     async def start(self, slots: Tensor, episodes: Columns, record: Mapping[int, str]) -> None:
         paths = {int(slot): path for number, path in record.items() for slot in slots[episodes["number"] == number]}
-        starts = Starts(self._to_env(episodes["task"]), self._to_env(episodes["seed"]), paths, not self._acting.train)
+        task, seed, number = (self._to_env(episodes[name]) for name in ("task", "seed", "number"))
+        starts = Starts(task, seed, paths, not self._acting.train, number)
         obs = self._from_env(await self._env.reset(self._to_env(slots), starts))
         zeros = torch.zeros_like(slots)
         fresh = episodes | {"slot": slots, "turn": zeros, "length": zeros, "return": zeros.double(), "flaw": zeros}
@@ -80,6 +81,8 @@ class LiveEpisodes:
         decisions, chunks, step = await self._decide_and_step(seeds.key(self.live["key"], turn))
         self._has_critic = acting.train and "value" in decisions.tokens
         outcomes, ended, final_obs = self._apply_step(step)
+        if step.intervened is not None and self._collecting.corrections != "stored":
+            outcomes["excluded"] = self._excluded(self._from_env(step.intervened))
         log.add({"number": number, **outcomes}, decisions, train=acting.train)
         if log.history:
             log.history.append({"number": number, "turn": turn, "chunk": chunks})
@@ -112,14 +115,25 @@ class LiveEpisodes:
             self._mark_broken_decisions(decisions)
         if is_labelled:
             labels, chunks, step = await self._label_and_step(slots, decisions, keys)
+            if step.intervened is not None:
+                labels = self._from_env(step.ran).where(self._from_env(step.intervened)[:, None, None], labels)
             labelled = await self._engine.encode(self.obs, labels, keys)
             return labelled._replace(version=decisions.version), chunks, step
         step = await self._env.step(slots, self._to_env(decisions.chunks))
+        if step.ran is not None and self._collecting.corrections == "stored":
+            ran = self._from_env(step.ran)
+            decisions = decisions._replace(chunks=ran, inputs=decisions.inputs | {"chunk": ran})
         # Only samples from the policy's whole distribution measure its divergence from the teacher's.
         if self._teacher and self._collecting.teacher_scores and acting.temperature and not acting.truncation:
             logprobs = await self._teacher.score(self.obs, decisions.chunks, acting.temperature)
             decisions = decisions._replace(tokens=decisions.tokens | {"teacher_logprob": logprobs})
         return decisions, decisions.chunks, step
+
+    def _excluded(self, intervened: Tensor) -> Tensor:
+        """Return the decisions that cannot be trained on. Without a teacher, only a correction gives a label."""
+        if self._collecting.corrections == "left out":
+            return intervened
+        return torch.zeros_like(intervened) if self._teacher else ~intervened
 
     async def _label_and_step(self, slots: Any, decisions: Decisions, keys: Tensor) -> tuple[Tensor, Tensor, Step]:
         """Return the labels, the chunks that ran, and what came of them."""

@@ -59,6 +59,8 @@ class TurnLog:
         """Note one more decision for each of these episodes, of which no action runs."""
         rewards = self.decisions[-1]["rewards"]
         outcomes = {"rewards": rewards.new_zeros(len(numbers), rewards.shape[1]), "executed": torch.zeros_like(numbers)}
+        if "excluded" in self.decisions[-1]:
+            outcomes["excluded"] = torch.zeros_like(numbers, dtype=torch.bool)
         self.add({"number": numbers, **outcomes}, decisions, train=True)
         self.final_observations += len(numbers)
 
@@ -121,7 +123,7 @@ def assemble(log: TurnLog) -> Batch:
             **{name: episodes[name] for name in _EPISODE_COLUMNS},
             measures=measures,
         ),
-        decisions=DecisionTable(executed, decisions["version"]),
+        decisions=DecisionTable(executed, decisions["version"], decisions.get("excluded")),
         actions=ActionTable(tokens_per_action.repeat_interleave(executed), rewards, actions),
         tokens=_token_table(tokens) if tokens else None,
         inputs=take_from_all(log.inputs, order),

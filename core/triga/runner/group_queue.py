@@ -107,3 +107,24 @@ class GroupQueue:
         self._finished = [group for group in self._finished if group in self._due]
         self._taken, self._filtered = step, []
         return selection
+
+
+class ArrivalQueue(GroupQueue):
+    """The queue for clients, who cannot be kept waiting and may never come.
+
+    Any group may start, and none is ever due. A step takes all that have finished, so no backlog grows.
+    """
+
+    def issue(self) -> int | None:
+        (group,), self._unissued = self._unissued.draw(1)
+        self._due[group] = self._steps
+        return group
+
+    def take(self) -> Selection | None:
+        if len(self._finished) < self._per_step:
+            return None
+        selection = Selection(self._finished, self._filtered)
+        for group in self._finished:
+            del self._due[group]
+        self._taken, self._finished, self._filtered = self._taken + 1, [], []
+        return selection

@@ -74,7 +74,7 @@ class StepLog:
         """Begin a step's line, with what it has collected and how its updates went."""
         metrics = collected.metrics(self._runtime.spec) | result.metrics
         metrics["lag"] = step - 1 - collected.oldest_version
-        if self._config.run.max_lag:
+        if self._config.run.max_lag or self._config.streams:
             metrics["mean_lag"] = step - 1 - collected.mean_version
         self._totals = {name: total + metrics[name] for name, total in self._totals.items()}
         metrics |= {f"total_{name}": total for name, total in self._totals.items()}

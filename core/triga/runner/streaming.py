@@ -16,7 +16,7 @@ from triga.rollout.collector import Collector
 from triga.rollout.stream import Ended
 from triga.runner import collection, resampling
 from triga.runner.collection import Rollout, Store
-from triga.runner.group_queue import Cursor, GroupQueue, Selection
+from triga.runner.group_queue import ArrivalQueue, Cursor, GroupQueue, Selection
 from triga.runner.pipeline import sample_of
 from triga.workers.runtime import Runtime
 
@@ -29,7 +29,8 @@ class StreamingPipeline:
     def __init__(self, config: Config, folder: RunFolder, runtime: Runtime, done: int, cursor: Cursor) -> None:
         self._config, self._folder, self._runtime, self._done = config, folder, runtime, done
         rounds = config.collecting.resample_rounds
-        self._queue = GroupQueue(cursor, done, config.run.steps, config.rollout.groups, config.run.max_lag, rounds)
+        queue = ArrivalQueue if config.env.calls_policy else GroupQueue
+        self._queue = queue(cursor, done, config.run.steps, config.rollout.groups, config.run.max_lag, rounds)
         self._schedule = collection.schedule_of(config, runtime.spec)
         self._free_slots = list(runtime.collector_slots)
         """For each collector. It is negative while episodes wait there for a slot."""
@@ -53,8 +54,9 @@ class StreamingPipeline:
     @asynccontextmanager
     async def lending_slots(self) -> AsyncIterator[None]:
         """The episodes under way run to their ends first, and are kept for a later training step."""
-        self._is_lending = True
-        await self._wait_for(lambda: not self._queue.running or None)
+        if not self._config.env.calls_policy:  # Clients are never evaluated on.
+            self._is_lending = True
+            await self._wait_for(lambda: not self._queue.running or None)
         yield
         self._is_lending = False
 

@@ -43,7 +43,7 @@ async def start_envs(
     async def start(shard: EnvShard) -> Env:
         env = await builders.env(config).start(EnvResources(len(shard.slots), len(shards), cores, gpu))
         stack.push_async_callback(env.close)
-        return tracer.watch(env)
+        return env if config.env.calls_policy else tracer.watch(env)  # A wait for a client has no deadline.
 
     with tracer.span("start"):
         envs = await asyncio.gather(*map(start, shards))
@@ -54,7 +54,8 @@ async def start_envs(
 
 def _check_expert(config: Config, env: Env) -> None:
     algorithm, task = f"algorithm={config.algorithm.name}", env.spec.tasks[env.spec.task_without_expert]
-    if config.collecting.labels == "expert" and not (env.spec.expert and hasattr(env, "supervise")):
+    can_label = (env.spec.expert or config.env.calls_policy) and hasattr(env, "supervise")
+    if config.collecting.labels == "expert" and not can_label:
         raise UserError(f"{algorithm} needs labels, but {task} has no expert to give them. Set teacher.path.")
     if config.collecting.expert_acts and not env.spec.expert:
         raise UserError(f"{algorithm} needs demonstrations, but {task} has no expert to give them.")

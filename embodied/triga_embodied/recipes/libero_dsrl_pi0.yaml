@@ -1,7 +1,7 @@
 # A small actor steers a frozen π0 on LIBERO, with DSRL. Needs 1 x 24 GB.
 defaults: [base, policy: pi0, env: libero, algorithm: dsrl, _self_]
 policy:
-  path: "${per_suite:{default: RLinf/RLinf-Pi0-LIBERO-Spatial-Object-Goal-SFT, libero_10: RLinf/RLinf-Pi0-LIBERO-Long-SFT}}"
+  path: "${per_suite:{default: RLinf/RLinf-Pi0-LIBERO-Spatial-Object-Goal-SFT, libero_10: RLinf/RLinf-Pi0-LIBERO-Long-SFT, libero_90: unknown}}"
   delta_dims: 6
   denoise_steps: 4
   steer_bound: 1

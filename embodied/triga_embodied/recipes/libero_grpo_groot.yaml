@@ -1,7 +1,7 @@
 # GR00T N1.7's action head with Flow-SDE and GRPO on LIBERO, at the settings of libero_grpo_pi0 on a smaller batch. Needs 8 x 80 GB.
 defaults: [base, policy: groot, env: libero, algorithm: grpo, _self_]
 policy:
-  path: "nvidia/GR00T-N1.7-LIBERO:libero_${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10}}"
+  path: "nvidia/GR00T-N1.7-LIBERO:libero_${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10, libero_90: unknown, several: unknown}}"
   embodiment: libero_sim
 env:
   chunk: 16

@@ -1,7 +1,7 @@
 # OpenVLA, trained whole, with GRPO on LIBERO. It borrows maniskill_grpo_openvla's settings. Needs 8 x 80 GB.
 defaults: [base, policy: openvla, env: libero, algorithm: grpo, _self_]
 policy:
-  path: "openvla/openvla-7b-finetuned-libero-${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10}}"
+  path: "openvla/openvla-7b-finetuned-libero-${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10, libero_90: unknown, several: unknown}}"
   statistics_key: "libero_${per_suite:{default: spatial, libero_object: object, libero_goal: goal, libero_10: 10}}"
   resize: jpeg_lanczos
   crop: 0.9

@@ -1,7 +1,7 @@
 # π0's action expert with Flow-SDE and GRPO on LIBERO, at RLinf's settings for the suite. Needs 8 x 80 GB.
 defaults: [base, policy: pi0, env: libero, algorithm: grpo, _self_]
 policy:
-  path: "${per_suite:{default: RLinf/RLinf-Pi0-LIBERO-Spatial-Object-Goal-SFT, libero_10: RLinf/RLinf-Pi0-LIBERO-Long-SFT}}"
+  path: "${per_suite:{default: RLinf/RLinf-Pi0-LIBERO-Spatial-Object-Goal-SFT, libero_10: RLinf/RLinf-Pi0-LIBERO-Long-SFT, libero_90: unknown}}"
   delta_dims: 6
   denoise_steps: 4
 env:

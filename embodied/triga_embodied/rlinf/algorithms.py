@@ -22,24 +22,25 @@ _OF_POLICY_GRADIENTS = (
 def convert(rlinf: Settings, ours: Ours) -> Ours:
     """Return the algorithm's settings, given the policy's and those of `keys.ANY_JOB`."""
     loss = rlinf.take("algorithm.loss_type")
-    if loss not in _LOSSES:
+    if str(loss) not in _LOSSES:
         raise UserError(f"Triga lacks RLinf's algorithm {loss} for robots. It has: {', '.join(_LOSSES)}.")
     own = _batch(rlinf, ours)
     own |= _LOSSES[loss](rlinf, ours | own)
     rlinf.dismiss(_OF_POLICY_GRADIENTS, "This algorithm does not use these")
-    return own | _schedule(rlinf)
+    replays = "algorithm.updates_per_decision" in own  # RLinf's schedule then counts updates, and not steps.
+    return own | _schedule(rlinf, rlinf.given.get("algorithm.update_epoch", 1) if replays else 1)
 
 
 def _batch(rlinf: Settings, ours: Ours) -> Ours:
     """With `auto_reset`, RLinf collects for a fixed time. Without it, each environment gives one episode a round."""
-    limit, rounds = ours["env.train_max_steps"], rlinf.take(TRAIN + "rollout_epoch", 1)
+    limit, rounds = ours["env.train_max_steps"], rlinf.take_count(TRAIN + "rollout_epoch", 1)
     size, never_ends = rlinf.given.get("algorithm.group_size", 1), rlinf.take(TRAIN + "ignore_terminations", False)
     rlinf.require(TRAIN + "group_size", size, instead=f"A group shares its start here. Add {TRAIN}group_size={size}.")
     past_success = rlinf.take("algorithm.bootstrap_type", "standard", among=("standard", "always")) == "always"
     if rlinf.take(TRAIN + "auto_reset", False):
         ending = "never" if never_ends else "truncate" if past_success else "terminate"
         return {
-            "rollout.horizon": rlinf.take(TRAIN + "max_steps_per_rollout_epoch", 1) * rounds,
+            "rollout.horizon": rlinf.take_count(TRAIN + "max_steps_per_rollout_epoch") * rounds,
             "env.early_end": ending,
         }
     rlinf.require(TRAIN + "max_steps_per_rollout_epoch", limit, instead=f"Without auto_reset it must be {limit}.")
@@ -123,6 +124,9 @@ def _critic(rlinf: Settings, ours: Ours) -> Ours:
 
 def _asynchronous(rlinf: Settings, ours: Ours) -> Ours:
     own = _policy_gradient(rlinf, ours)
+    rlinf.require("algorithm.normalize_advantages", True, instead="Triga whitens a critic's advantages once.")
+    if rlinf.given.get("algorithm.staleness_threshold") is None:
+        rlinf.note("algorithm.staleness_threshold", None, "lag always has a bound here, and run.max_lag=1 is taken")
     threshold = rlinf.take("algorithm.behave_weight_threshold")
     reason = (
         "RLinf interpolates its proximal policy and drops what weighs more than this. Triga scores that policy, and "
@@ -147,6 +151,9 @@ def _from_replay(rlinf: Settings, ours: Ours, updates: int) -> Ours:
     if is_asynchronous:
         rlinf.note("algorithm.update_epoch", updates, "RLinf's asynchronous learner runs freely. Here it keeps pace")
         rlinf.take("runner.weight_sync_interval")
+    else:
+        reason = "this is taken to be a job of run_embodiment.sh. For one of run_async.sh, set run.max_lag=1"
+        rlinf.note("algorithm.update_epoch", updates, reason)
     return {"algorithm.updates_per_decision": updates / _decisions_a_step(ours), "run.max_lag": int(is_asynchronous)}
 
 
@@ -166,6 +173,9 @@ def _sac(rlinf: Settings, ours: Ours) -> Ours:
 
     rlinf.require(MODEL + "q_head_type", "default", instead="Triga lacks CrossQ.")
     steers = rlinf.take(OPENPI + "use_dsrl", False)
+    if (chunk := ours["env.chunk"]) > 1:
+        reason = "counts only a chunk's first reward" if steers else "discounts once a chunk"
+        rlinf.note(MODEL + "num_action_chunks", chunk, f"RLinf {reason}. Triga counts and discounts each step's")
     dimensions = rlinf.take(OPENPI + "dsrl_action_noise_dim", 32) if steers else rlinf.given[MODEL + "action_dim"]
     entropy = rlinf.take("algorithm.entropy_tuning.target_entropy", -float(dimensions))
     target = rlinf.take("algorithm.agg_q", "min", among=("min", "mean"))
@@ -182,7 +192,7 @@ def _sac(rlinf: Settings, ours: Ours) -> Ours:
 
 def _steering(rlinf: Settings) -> Ours:
     own = {"algorithm.critics": rlinf.take(OPENPI + "dsrl_num_q_heads", 10), "policy.steer_bound": 1}
-    own["algorithm.critic_width"] = rlinf.take(OPENPI + "dsrl_hidden_dims", [128])[0]
+    own["algorithm.critic_width"] = max(rlinf.take(OPENPI + "dsrl_hidden_dims", [128]), default=128)
     rlinf.take_under(OPENPI + "dsrl_")
     rlinf.note(
         OPENPI + "dsrl_*", "...", "Triga's actor has an encoder of its own, and steers only the robot's dimensions"
@@ -204,12 +214,13 @@ def _dagger(rlinf: Settings, ours: Ours) -> Ours:
     return own | {"algorithm": "dagger", "teacher.path": teacher and published(str(teacher))}
 
 
-def _schedule(rlinf: Settings) -> Ours:
+def _schedule(rlinf: Settings, ticks_a_step: int) -> Ours:
     shape = rlinf.take(OPTIM + "lr_scheduler", "constant", among=("constant", "torch_constant", "cosine"))
     rlinf.require(OPTIM + "num_cycles", 0.5)
-    own = {"optim.warmup_steps": max(0, rlinf.take(OPTIM + "lr_warmup_steps", 0))}
+    own = {"optim.warmup_steps": math.ceil(max(0, rlinf.take(OPTIM + "lr_warmup_steps", 0)) / ticks_a_step)}
     length, floor = rlinf.take(OPTIM + "total_training_steps"), rlinf.take(OPTIM + "min_lr_rate", 0.0)
     if shape == "cosine":
+        length = length and math.ceil(length / ticks_a_step)
         own |= {"optim.decay": "cosine", "optim.decay_steps": length, "optim.final_lr_fraction": floor}
     return own
 

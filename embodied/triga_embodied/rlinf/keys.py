@@ -9,7 +9,7 @@ MODEL, OPTIM, TRAIN, EVAL = "actor.model.", "actor.optim.", "env.train.", "env.e
 ANY_JOB: dict[str, tuple[str, Any]] = {
     "actor.seed": ("run.seed", 1234),
     "actor.global_batch_size": ("optim.minibatch_decisions", None),
-    OPTIM + "lr": ("optim.lr", None),
+    OPTIM + "lr": ("optim.lr", 1e-6),
     OPTIM + "adam_beta1": ("optim.beta1", 0.9),
     OPTIM + "adam_beta2": ("optim.beta2", 0.999),
     OPTIM + "adam_eps": ("optim.eps", 1e-8),

@@ -25,11 +25,13 @@ _PRECISIONS = {"bf16": "bfloat16", "bf16-mixed": "bfloat16", "fp16": "float16", 
 
 def convert(rlinf: Settings) -> Ours:
     kind = rlinf.take(MODEL + "model_type")
-    if kind not in _FAMILIES:
+    if str(kind) not in _FAMILIES:
         raise UserError(f"Triga lacks the model {kind}. Of RLinf's it has: {', '.join(_FAMILIES)}.")
     ours = _FAMILIES[kind](rlinf)
     precision = rlinf.take(MODEL + "precision", "None", among=[*_PRECISIONS, "None"])
     ours["trainer.precision"] = _PRECISIONS.get(str(precision))
+    if not kind.startswith("openvla"):
+        rlinf.dismiss(f"{_SAMPLING}*", "Only action tokens are sampled with these")
     rlinf.dismiss("rollout.*model.precision", "The engine has the trainer's precision")
     for key in rlinf.matching("rollout.model.*"):
         trainers = rlinf.given.get(key.replace("rollout.", "actor.", 1))
@@ -55,8 +57,12 @@ def _weights(rlinf: Settings) -> Ours:
     path = rlinf.take(MODEL + "model_path")
     if not path:
         raise UserError(f"{MODEL}model_path is not set.")
-    ours = {"policy.path": published(str(path))}
+    ours: Ours = {"policy.path": published(str(path))}
     adapter = rlinf.take(MODEL + "lora_path")
+    if re.search(r"LIBERO-\d+-Base-Lora", str(path)) and not (adapter and rlinf.given.get(MODEL + "is_lora")):
+        ours["run.allow"] = ["unused_weights"]
+        reason = "as in RLinf, its adapter is left out. To merge that, write policy.path=NAME+NAME"
+        rlinf.note(MODEL + "model_path", path, reason, harmless=True)
     if rlinf.take(MODEL + "is_lora", False):
         ours["policy.lora_rank"] = rlinf.take(MODEL + "lora_rank", 32)
         if adapter:
@@ -67,6 +73,7 @@ def _weights(rlinf: Settings) -> Ours:
 
 def _openvla(rlinf: Settings) -> Ours:
     simulator, top_k = rlinf.given.get(TRAIN + "env_type"), rlinf.take(_SAMPLING + "top_k", 0)
+    either = rlinf.take(_SAMPLING + "temperature")
     ours = _weights(rlinf) | {
         "policy": "openvla",
         "policy.statistics_key": rlinf.take(MODEL + "unnorm_key"),
@@ -75,8 +82,8 @@ def _openvla(rlinf: Settings) -> Ours:
         "policy.action_dims": [0, 1, 2, 6] if simulator == "metaworld" and _action_dims(rlinf) == 7 else None,
         "policy.cameras": rlinf.take(MODEL + "num_images_in_input", 1),
         "policy.top_k": top_k if top_k > 0 else None,
-        "rollout.temperature": rlinf.take(_SAMPLING + "temperature_train", 1.0),
-        "eval.temperature": max(0.0, rlinf.take(_SAMPLING + "temperature_eval", 0.0)),
+        "rollout.temperature": rlinf.take(_SAMPLING + "temperature_train", either or 1.0),
+        "eval.temperature": max(0.0, rlinf.take(_SAMPLING + "temperature_eval", either or 0.0)),
     }
     rlinf.require(_SAMPLING + "do_sample", True)
     for key in ("top_p", "repetition_penalty"):
@@ -137,22 +144,23 @@ def _noise(rlinf: Settings, section: str) -> Ours:
     level = rlinf.take(section + "noise_level", 0.5)
     if method == "flow_sde":
         return {"policy.noise_level": level}
-    least, most = rlinf.take(section + "noise_logvar_range", [0.08, 0.16])
-    return {"policy.noise": method, "policy.min_std": least, "policy.max_std": most}
+    bounds = rlinf.take(section + "noise_logvar_range", [0.08, 0.16])
+    return {"policy.noise": method, **dict(zip(("policy.min_std", "policy.max_std"), bounds, strict=False))}
 
 
 def _groot(rlinf: Settings) -> Ours:
+    rlinf.require(_HEAD + "noise_method", "flow_sde")
     ours = _weights(rlinf) | _noise(rlinf, _HEAD) | {"policy": "groot"}
     ours["policy.embodiment"] = rlinf.take(MODEL + "embodiment_tag")
     ours["policy.denoise_steps"] = rlinf.take(MODEL + "denoising_steps", 4)
     if backbone := rlinf.take(MODEL + "backbone_model_path"):
         ours["policy.tokenizer"] = published(str(backbone))
     rlinf.require(MODEL + "obs_converter_type", "libero")
-    same = {"disable_dropout": True, "detach_critic_input": True, "chunk_critic_input": False}
+    same = {"disable_dropout": True, "detach_critic_input": True, "chunk_critic_input": False, "use_vlm_value": False}
     for key, value in (same | {"value_vlm_mode": "mean_token"}).items():
         rlinf.require(_HEAD + key, value)
-    rlinf.dismiss(f"{MODEL}num_steps|{_HEAD}add_value_head|{_HEAD}use_vlm_value", "These follow from other settings")
-    if scale := rlinf.take(_HEAD + "action_noise_scale"):
+    rlinf.dismiss(f"{MODEL}num_steps|{_HEAD}add_value_head", "These follow from other settings")
+    if scale := rlinf.take(_HEAD + "action_noise_scale", 0.1):
         rlinf.note(
             _HEAD + "action_noise_scale", scale, "RLinf adds this noise to the actions, unscored. Triga does not"
         )
@@ -166,9 +174,11 @@ def _mlp(rlinf: Settings) -> Ours:
         raise UserError(
             "Triga's LIBERO is observed through cameras, so mlp_policy cannot read it. See policy=smallvla."
         )
-    rlinf.dismiss(MODEL + "model_path", "RLinf does not read these")
+    rlinf.dismiss(f"{MODEL}model_path|{MODEL}hidden_dim", "RLinf does not read these")
+    for key in ("runner.ckpt_path", "runner.resume_dir"):
+        rlinf.require(key, None, instead="Triga's perceptron cannot take the weights of RLinf's.")
     rlinf.note(MODEL + "model_type", "mlp_policy", "Triga's has two hidden layers, not three, and normalises its input")
-    return {"policy": "mlp", "policy.width": rlinf.take(MODEL + "hidden_dim", 256)}
+    return {"policy": "mlp", "policy.width": 256}
 
 
 def _action_dims(rlinf: Settings) -> int:

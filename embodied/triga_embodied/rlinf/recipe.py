@@ -14,6 +14,11 @@ from triga_envs import UserError
 _ROLES = {"actor": "trainer", "rollout": "engine", "env": "env"}
 _PLACEMENT = "cluster.component_placement."
 _FILE_KEYS = ("policy.path", "teacher.path")
+_NEEDED = ("actor.global_batch_size", "actor.optim.lr", "env.train.max_episode_steps", "actor.model.action_dim")
+_COUNTS = (
+    "actor.global_batch_size|actor.model.action_dim|actor.model.num_action_chunks|algorithm.group_size|"
+    "algorithm.update_epoch|cluster.num_nodes|env.train.max_episode_steps|env.train.total_num_envs"
+)
 _OTHER_JOBS = {
     "reward.use_reward_model": "a reward model",
     "actor.enable_sft_co_train": "fine-tuning beside RL",
@@ -37,18 +42,21 @@ def as_ours(rlinf: Settings) -> Ours:
         raise UserError(f"{rlinf.file} has runner.task_type={kind}. Only RLinf's embodied jobs are converted.")
     for key, what in _OTHER_JOBS.items():
         rlinf.require(key, False, instead=f"It asks for {what}.")
+    for key, value in rlinf.matching(_COUNTS).items():
+        rlinf.left[key] = rlinf.given[key] = rlinf.take_count(key, value)
     ours = simulators.choose(rlinf) | policies.convert(rlinf) | rlinf.take_each(keys.ANY_JOB)
-    for key in ("actor.global_batch_size", keys.OPTIM + "lr", keys.TRAIN + "max_episode_steps"):
-        if type(rlinf.given.get(key)) not in (int, float):
-            raise UserError(f"{key}={rlinf.given.get(key)} must be a number.")
+    if missing := [key for key in _NEEDED if rlinf.given.get(key) is None]:
+        raise UserError(f"{rlinf.file} does not set {missing[0]}.")
     ours |= algorithms.convert(rlinf, ours)
     ours |= simulators.convert(rlinf, ours)
     return ours | _run(rlinf) | _placement(rlinf, ours["cluster.nodes"])
 
 
 def _run(rlinf: Settings) -> Ours:
-    limits = [rlinf.take("runner.max_epochs", 1), rlinf.take("runner.max_steps", -1)]
+    limits = [rlinf.take_count("runner.max_epochs"), int(rlinf.take("runner.max_steps", -1))]
     trackers = rlinf.take("runner.logger.logger_backends", [])
+    if others := [tracker for tracker in trackers if tracker not in ("tensorboard", "wandb")]:
+        rlinf.note("runner.logger.logger_backends", others, "Triga has only TensorBoard and wandb", harmless=True)
     folder, name = rlinf.take("runner.logger.log_path", "runs"), rlinf.take("runner.logger.experiment_name")
     rlinf.note("runner.logger.log_path", f"{folder}/{name}", "set run.dir to choose a folder", harmless=True)
     rlinf.require("runner.weight_sync_interval", 1)

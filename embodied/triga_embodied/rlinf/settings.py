@@ -33,7 +33,7 @@ _UNREAD = (
     "algorithm.kl_beta|algorithm.kl_penalty|algorithm.loss_agg_func|algorithm.ratio_clip_eps|algorithm.reward_coef|"
     "algorithm.*rollout_epoch|algorithm.length_params.*|algorithm.sampling_params.*|algorithm.use_fixed_reset_state_ids|"
     "runner.max_prompt_length|runner.seq_length|actor.num_steps|actor.optim.warmup_style|rollout.unnorm_key|"
-    "actor.model.noise_level|actor.model.model_name|env.*.is_eval|env.*.policy_setup|env.*.init_params.num_envs"
+    "actor.model.noise_level|actor.model.model_name|env.*.policy_setup|env.*.init_params.num_envs"
 )
 """The keys that RLinf's own workers for these jobs never read, unless another key refers to them."""
 
@@ -43,6 +43,8 @@ class Settings(Account):
 
     def __init__(self, file: Path, overrides: Sequence[str]) -> None:
         self.file, self.given = file, _composed(file, overrides)
+        if not self.has("rollout.sampling_params.*"):  # RLinf then takes them from their earlier place.
+            self.given = {key.replace("algorithm.sampling", "rollout.sampling"): own for key, own in self.given.items()}
         super().__init__(self.given)
         self._idle: dict[str, list[str]] = {}
 
@@ -70,7 +72,7 @@ class Settings(Account):
         return self._notes, [f"{reason}: {' '.join(keys)}" for reason, keys in self._idle.items()]
 
     def has(self, globs: str) -> bool:
-        return any(value and matches(key, globs) for key, value in self.given.items())
+        return any(value is not None and matches(key, globs) for key, value in self.given.items())
 
 
 def _composed(file: Path, overrides: Sequence[str]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _RLINFS_TASKS = r"PutOnPlateInScene25|PutCarrotOnPlateInScene-v2|PickCube3View"
 
 
 def choose(rlinf: Settings) -> Ours:
-    if (kind := rlinf.take(TRAIN + "env_type")) not in _SIMULATORS:
+    if (kind := str(rlinf.take(TRAIN + "env_type"))) not in _SIMULATORS:
         raise UserError(f"Triga lacks the simulator {kind}. Of RLinf's it has: {', '.join(_SIMULATORS)}.")
     return {"env": kind}
 
@@ -29,6 +29,11 @@ def convert(rlinf: Settings, ours: Ours) -> Ours:
     """Return the settings of the simulator that has been chosen, given the policy's and the algorithm's."""
     kind = ours["env"]
     rlinf.require(EVAL + "env_type", kind)
+    if kind == "libero":
+        rlinf.require(TRAIN + "is_eval", False)
+        if not rlinf.take(EVAL + "is_eval", True):
+            rlinf.note(EVAL + "is_eval", False, "an evaluation takes the benchmark's starts in order")
+    rlinf.dismiss("env.*.is_eval", "These follow from other settings")
     training = _SIMULATORS[kind](rlinf, TRAIN, ours)
     if not rlinf.has(EVAL + "*"):
         return training
@@ -44,7 +49,7 @@ def convert(rlinf: Settings, ours: Ours) -> Ours:
 
 
 def _evaluation(rlinf: Settings) -> Ours:
-    steps = rlinf.take(EVAL + "max_episode_steps", 1)
+    steps = rlinf.take_count(EVAL + "max_episode_steps")
     rounds = rlinf.take(EVAL + "rollout_epoch", 1) * max(
         1, rlinf.take(EVAL + "max_steps_per_rollout_epoch", 1) // steps
     )
@@ -66,7 +71,7 @@ def _sparse_reward(rlinf: Settings, section: str, ours: Ours) -> Ours:
         rlinf.note(section + "ignore_terminations", True, "LIBERO pays only for the first step of success here")
     if has_penalty and is_change:
         raise UserError(f"{section}use_step_penalty=True cannot be carried over together with use_rel_reward.")
-    return {"env.step_penalty": 1.0} if has_penalty else {}
+    return {"env.step_penalty": 1 / (ours["env.chunk"] if ours["algorithm"] == "dsrl" else 1)} if has_penalty else {}
 
 
 def _side(rlinf: Settings, section: str) -> int:
@@ -103,6 +108,7 @@ def _maniskill(rlinf: Settings, section: str, ours: Ours) -> Ours:
     task, mode = rlinf.take(params + "id"), rlinf.take(section + "reward_mode", "default", among=("default", "raw"))
     if section == TRAIN:
         rlinf.require(section + "use_rel_reward", mode == "default")
+        rlinf.require(params + "obs_mode", *(("rgb+segmentation", "rgb") if has_cameras else ("state",)))
     setup = rlinf.given.get(MODEL + "policy_setup")
     if setup not in _CONTROL_MODES:
         raise UserError(f"{MODEL}policy_setup={setup} has no counterpart. These have: {', '.join(_CONTROL_MODES)}.")

@@ -6,5 +6,14 @@ from triga_embodied.simulators.gymnasium import GymnasiumConfig
 from triga_embodied.simulators.libero import LiberoConfig
 from triga_embodied.simulators.maniskill import ManiSkillConfig
 from triga_embodied.simulators.metaworld import MetaWorldConfig
+from triga_embodied.simulators.remote import RemoteConfig
 
-SIMULATORS = (ManiSkillConfig, LiberoConfig, MetaWorldConfig, BehaviorConfig, GymnasiumConfig, DemonstrationsConfig)
+SIMULATORS = (
+    ManiSkillConfig,
+    LiberoConfig,
+    MetaWorldConfig,
+    BehaviorConfig,
+    GymnasiumConfig,
+    DemonstrationsConfig,
+    RemoteConfig,
+)

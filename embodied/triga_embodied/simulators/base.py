@@ -151,7 +151,7 @@ class SimulatorBuilder(EnvBuilder[SimulatorSettings]):
 
         return episodes(path, spec, self.settings.early_end, self.config.run)
 
-    def host_bytes(self, slots: int, cores: int) -> int:
+    def host_bytes(self, slots: int, cores: int, gpu: bool) -> int:
         processes = min(slots, self.settings.processes or cores)
         return (processes * self.process_mb + slots * self.slot_mb) * 2**20
 

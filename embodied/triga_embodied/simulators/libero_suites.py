@@ -30,7 +30,11 @@ def for_suite(values: Mapping[str, Any], selection: str) -> Any:
 
 
 def _resolve(values: Mapping[str, Any], *, _root_: DictConfig) -> Any:
-    return for_suite(values, _root_.env.get("id", ""))
+    """A value of `unknown` has to be given by the user, unless the run starts from another's weights."""
+    value = for_suite(values, selection := _root_.env.get("id", ""))
+    if value == "unknown" and not _root_.run.init_from:
+        raise UserError(f"the recipe knows of no checkpoint for env.id={selection}. Set policy.path")
+    return values["default"] if value == "unknown" else value
 
 
 OmegaConf.register_new_resolver("per_suite", _resolve)

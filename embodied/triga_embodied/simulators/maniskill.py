@@ -88,6 +88,12 @@ class ManiSkillBuilder(SimulatorBuilder[ManiSkillConfig]):
     def factory(self) -> Callable[[], Simulator]:
         return partial(maniskill.make, self.settings.id, **self._task_options())
 
+    def host_bytes(self, slots: int, cores: int, gpu: bool) -> int:
+        """On a GPU, its slots are one scene, which shares its meshes."""
+        if gpu and not self.settings.steps_in_processes:
+            return (2 * self.process_mb + slots) * 2**20
+        return super().host_bytes(slots, cores, gpu)
+
     async def start(self, resources: EnvResources) -> Env:
         settings, has_gpu = self.settings, self._has_gpu(resources)
         if settings.physics == "gpu" and not has_gpu:

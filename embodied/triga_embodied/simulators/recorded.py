@@ -51,13 +51,16 @@ def _episode(recording: Recording, number: int, spec: Spec, early_end: str) -> B
     ends_early = early_end != "never" and is_over.any()
     terminates = ends_early and early_end == "terminate"
     steps = int(is_over.argmax()) + 1 if ends_early else len(actions)
-    steps = steps if terminates else min(steps, len(actions) - 1)
+    observed = recording.observed_steps(number)
+    steps = steps if terminates else min(steps, observed[-1]) if len(observed) else 0
     if not steps:
         return None
-    starts = np.arange(0, steps, spec.chunk)
+    starts = np.arange(0, steps, spec.chunk) if len(observed) == len(actions) else observed[observed < steps]
+    executed = torch.from_numpy(np.diff([*starts, steps] + [steps] * (not terminates)))
+    if executed.max() > spec.chunk:
+        raise UserError(f"it has an observation only every {int(executed.max())} steps. Set env.chunk to that.")
     starts = starts if terminates else np.append(starts, steps)
-    executed = torch.from_numpy(np.minimum(spec.chunk, steps - starts))
-    inputs = _observations(recording, number, starts, states, spec)
+    inputs = observations(recording, number, starts, states, spec)
     inputs["chunk"] = torch.from_numpy(chunks_from(actions, starts, spec.chunk))
     table = EpisodeTable.blank(torch.tensor([len(starts)]), torch.tensor([number]))
     end = torch.tensor([End.TERMINATED if terminates else End.TRUNCATED])
@@ -70,7 +73,8 @@ def _episode(recording: Recording, number: int, spec: Spec, early_end: str) -> B
     )
 
 
-def _observations(recording: Recording, number: int, steps: np.ndarray, states: np.ndarray, spec: Spec) -> Columns:
+def observations(recording: Recording, number: int, steps: np.ndarray, states: np.ndarray, spec: Spec) -> Columns:
+    """Return some steps of an episode, as the simulator of `spec` would have given them."""
     looks = [recording.look(number, int(step)) for step in steps] if spec.shapes.keys() - {"state"} else []
 
     def column(name: str) -> Column:

@@ -19,6 +19,8 @@ class Trajectory:
     columns: dict[str, Any] = field(default_factory=dict)
     """A row for each step: the `state` and frames observed before it, its `action` to imitate, the
     `executed_action`, its `reward`, its `success`, and whether the simulator `terminated`."""
+    notes: dict[str, np.ndarray] = field(default_factory=dict)
+    """Further columns, which a data set keeps under their own names."""
 
     def add(self, row: Mapping[str, Any]) -> None:
         for key, value in row.items():

@@ -25,6 +25,8 @@ class Collecting:
     """Whether the teacher gives its log-prob for each token that the policy samples."""
     final_observations: bool = False
     """Whether a truncated episode ends with one more decision, which runs no action, and holds its last observation."""
+    corrections: Literal["left out", "stored", "labels"] = "left out"
+    """What becomes of a decision in which a person took over. Under `stored`, any decision holds what really ran."""
     compares_groups: bool = False
     """Whether only the differences within a group count, so that a group of equal returns teaches nothing."""
     resample_rounds: int = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from triga.config.algorithm.base import AlgorithmConfig, Collecting, Family
 from triga.config.schema import Count, Fraction, Natural, Positive, one_of, within
@@ -45,7 +45,8 @@ class DAggerConfig(OffPolicyConfig):
         return "triga.algorithms.dagger:DAgger"
 
     def collecting(self, has_teacher: bool) -> Collecting:
-        return Collecting(labels="teacher" if has_teacher else "expert", expert_share=self._share_after)
+        labels: Literal["teacher", "expert"] = "teacher" if has_teacher else "expert"
+        return Collecting(labels=labels, expert_share=self._share_after, corrections="labels")
 
     def _share_after(self, steps: int) -> float:
         return max(self.expert_share * self.expert_decay**steps, min(self.expert_share, self.min_expert_share))
@@ -90,7 +91,8 @@ class SACConfig(OffPolicyConfig):
         return "triga.algorithms.sac:SAC"
 
     def collecting(self, has_teacher: bool) -> Collecting:
-        return Collecting(final_observations=True)
+        """DSRL's actions are noise, and none is known to lead to what a person did."""
+        return Collecting(final_observations=True, corrections="left out" if self.family == "dsrl" else "stored")
 
     @property
     def shards_policy(self) -> bool:

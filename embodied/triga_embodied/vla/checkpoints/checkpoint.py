@@ -74,6 +74,7 @@ class Checkpoint:
                 self.folder = adapter
         if lerobot.policy_type(self.folder):
             self.rename(lambda name: re.sub(r"^(_groot_)?model\.", "", name))
+        self._is_replaced = trained is not None
         if trained:
             self._replace_weights(trained)
 
@@ -116,7 +117,7 @@ class Checkpoint:
         Weights that hold an adapter's change project onto it with a factor near 1, and others with one near 0.
         """
         folder = self.folder / "lora_adapter"
-        if self._adapted or not (folder / "adapter_model.safetensors").exists():
+        if self._adapted or self._is_replaced or not (folder / "adapter_model.safetensors").exists():
             return False
         adapted = Checkpoint(f"{self.folder}+{folder}")
         overlap = size = 0.0
@@ -143,6 +144,11 @@ class Checkpoint:
         listed = {self.folder / Path(name).name for name in index.get("weight_map", {}).values()}
         found = {file for file in self.folder.glob("*.safetensors") if not lerobot.is_statistics_file(file)}
         shards = sorted(listed | found - {self.folder / "adapter_model.safetensors"})
+        if shards and peers.rlinf_weights(self.folder) and len(files.parts(self.path)) == 1:
+            raise UserError(
+                f"policy.path={self.path} also holds weights that RLinf has trained. To take those, write "
+                f"policy.path={self.path}+{self.path}. For the others, move them out."
+            )
         if shards:
             return shards
         if (self.folder / "adapter_config.json").exists():

@@ -66,6 +66,7 @@ class GrootFiles(ConventionFiles):
     @staticmethod
     def _of_nvidia(folder: Path) -> tuple[Json, Json, Json, Json]:
         config = _network_config(folder)
+        folder = folder / "processor" if (folder / "processor" / _PROCESSOR).exists() else folder
         processor = files.read_json(folder / _PROCESSOR)["processor_kwargs"]
         stored = files.read_json(folder / _STATISTICS, optional=True)
         statistics = {name.removesuffix(_FOR_TRIGA): entry for name, entry in stored.items()}

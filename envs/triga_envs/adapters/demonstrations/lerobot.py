@@ -28,6 +28,8 @@ log = logging.getLogger("triga.envs")
 
 SIMULATOR_FILE = "meta/triga.json"
 """Where `triga record` notes what a LeRobot data set has no place for, such as the bounds of the actions."""
+OBSERVED = "observed"
+"""The feature that is false at the steps whose observation only repeats the one before, as inside a robot's chunk."""
 _PARTS = {"state": ("observation.state.", "observation.states.", "state."), "action": ("action.", "actions.")}
 _ENDINGS = ("next.terminated", "next.done", "next.success")
 """The features that may say where a task is over. The first that a data set has is taken."""
@@ -106,6 +108,17 @@ class LeRobot(Recording):
         if not np.isfinite(rewards).all():
             raise UserError(f"{file}: episode {number} has a reward that is not a finite number.")
         return rewards, np.asarray(rows[endings[0]], bool).ravel() if endings else np.zeros(len(rewards), bool)
+
+    def observed_steps(self, episode: int) -> np.ndarray:
+        if OBSERVED not in self._kinds:
+            return super().observed_steps(episode)
+        return np.flatnonzero(self.column(episode, OBSERVED))
+
+    def column(self, episode: int, name: str) -> np.ndarray:
+        """Return a feature that has one number for each of an episode's steps."""
+        _, file, first = self._episodes[episode]
+        with reading(file):
+            return np.asarray(_slice(file, [name], first, self.lengths[episode])[name].to_pylist()).ravel()
 
     def look(self, episode: int, step: int) -> dict[str, Any]:
         number, file, first = self._episodes[episode]

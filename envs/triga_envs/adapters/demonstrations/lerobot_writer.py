@@ -1,7 +1,9 @@
 """Writing trajectories as a LeRobot data set of version 3, with a table and a video of each camera for each episode."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import pyarrow.parquet as parquet
 
 from triga_envs.actions import ActionScale
 from triga_envs.adapters.demonstrations.lerobot import SIMULATOR_FILE
+from triga_envs.errors import UserError
 from triga_envs.host.trajectory import Trajectory
 from triga_envs.protocol import Spec
 
@@ -30,35 +33,32 @@ _TASK_AS_INDEX = {
 """LeRobot reads its tasks with pandas, and takes their texts from the index."""
 
 
-class LeRobotWriter:
-    """The writer of a LeRobot data set, an episode at a time.
+Samples = dict[str, np.ndarray]
+"""Some of each feature's values, for its statistics."""
 
-    Frames are stored upright, and actions as the commands that the robot took. `finish` completes the data set.
-    """
+
+class _DataSetFiles:
+    """The files of a LeRobot data set. Frames are stored upright, and actions as the commands that the robot took."""
 
     def __init__(self, folder: Path, spec: Spec) -> None:
         self._folder, self._spec = folder, spec
         self._cameras = {key: f"observation.images.{key}" for key in spec.shapes if key.endswith("image")}
         self._tasks: dict[str, int] = {}
-        self._episodes: list[dict[str, Any]] = []
-        """Each episode's row of `meta/episodes`."""
-        self._samples: list[dict[str, np.ndarray]] = []
-        """Each episode's values of each feature, for the statistics."""
-        self._fps = 0
+        self._count = self.frames = self._fps = 0
 
     def __len__(self) -> int:
-        return len(self._episodes)
+        return self._count
 
     @property
-    def frames(self) -> int:
-        return self._episodes[-1]["dataset_to_index"] if self._episodes else 0
+    def _next_place(self) -> dict[str, int]:
+        return dict(zip(("chunk_index", "file_index"), divmod(len(self), _FILES_A_CHUNK), strict=True))
 
-    def add(self, trajectory: Trajectory) -> None:
+    def _write_videos(self, trajectory: Trajectory) -> tuple[dict[str, np.ndarray], dict[str, Any], Samples]:
+        """Begin the next episode. Return its table, its row of `meta/episodes`, and its samples."""
         self._fps = self._fps or max(1, round(trajectory.fps))
         table = self._table(trajectory)
         length = len(table["action"])
-        place = dict(zip(("chunk_index", "file_index"), divmod(len(self), _FILES_A_CHUNK), strict=True))
-        _write_table(self._folder / _DATA_PATH.format(**place), {name: _column(each) for name, each in table.items()})
+        place = self._next_place
         row = {"episode_index": len(self), "tasks": [trajectory.instruction], "length": length}
         row |= {"dataset_from_index": self.frames, "dataset_to_index": self.frames + length}
         row |= {f"data/{key}": index for key, index in place.items()}
@@ -74,22 +74,20 @@ class LeRobotWriter:
             samples[feature] = pixels[chosen, :, None, None] / 255
         for feature, values in samples.items():
             row |= {f"stats/{feature}/{name}": figure for name, figure in _statistics(values, length).items()}
-        self._samples.append(samples)
-        self._episodes.append(row)
+        return table, row, samples
 
-    def finish(self) -> None:
-        """Write the data set's `meta` folder, for the episodes that have been added whole."""
-        spec, meta = self._spec, self._folder / "meta"
-        for unfinished in self._folder.glob("**/chunk-{:03d}/file-{:03d}.*".format(*divmod(len(self), _FILES_A_CHUNK))):
-            unfinished.unlink()
-        episodes = {name: [row[name] for row in self._episodes] for name in self._episodes[0]}
-        _write_table(meta / "episodes/chunk-000/file-000.parquet", episodes)
+    def _write_data(self, table: Mapping[str, np.ndarray]) -> None:
+        """Complete the episode that has been begun."""
+        columns = {name: _column(values) for name, values in table.items()}
+        _write_table(self._folder / _DATA_PATH.format(**self._next_place), columns)
+        self._count, self.frames = self._count + 1, self.frames + len(table["action"])
+
+    def _write_tasks(self) -> None:
         tasks = {"task_index": list(self._tasks.values()), "task": list(self._tasks)}
-        _write_table(meta / "tasks.parquet", tasks, {"pandas": json.dumps(_TASK_AS_INDEX)})
-        statistics = {
-            feature: _statistics(np.concatenate([each[feature] for each in self._samples]), self.frames)
-            for feature in self._samples[0]
-        }
+        _write_table(self._folder / "meta/tasks.parquet", tasks, {"pandas": json.dumps(_TASK_AS_INDEX)})
+
+    def _write_json(self, statistics: Mapping[str, Any], samples: Samples) -> None:
+        spec = self._spec
         simulator = {
             "format": 1,
             "task": spec.tasks[0] if len(spec.tasks) == 1 else None,
@@ -103,9 +101,10 @@ class LeRobotWriter:
         for path, contents in (
             ("meta/stats.json", statistics),
             (SIMULATOR_FILE, simulator),
-            ("meta/info.json", self._info()),
+            ("meta/info.json", self._info(samples)),
         ):
-            (self._folder / path).write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
+            with _replacing(self._folder / path) as partial:
+                partial.write_text(json.dumps(contents) + "\n", encoding="utf-8")
 
     def _table(self, trajectory: Trajectory) -> dict[str, np.ndarray]:
         columns, steps = trajectory.columns, np.arange(len(trajectory.columns["action"]))
@@ -121,6 +120,7 @@ class LeRobotWriter:
             "episode_index": np.full_like(steps, len(self)),
             "index": self.frames + steps,
             "task_index": np.full_like(steps, self._tasks.setdefault(trajectory.instruction, len(self._tasks))),
+            **trajectory.notes,
         }
 
     def _commands(self, actions: np.ndarray) -> np.ndarray:
@@ -131,11 +131,11 @@ class LeRobotWriter:
             actions = actions.clip(*np.transpose(spec.saturation_limits))
         return actions.astype(np.float32)
 
-    def _info(self) -> dict[str, Any]:
+    def _info(self, samples: Samples) -> dict[str, Any]:
         names = {"observation.state": self._spec.names("state"), "action": self._spec.names("action")}
         features: dict[str, Any] = {
             feature: {"dtype": values.dtype.name, "shape": [values.shape[1]], "names": names.get(feature)}
-            for feature, values in self._samples[0].items()
+            for feature, values in samples.items()
         }
         for key, feature in self._cameras.items():
             height, width, channels = shape = self._spec.shapes[key]
@@ -171,6 +171,93 @@ class LeRobotWriter:
         }
 
 
+class LeRobotWriter(_DataSetFiles):
+    """The writer of a LeRobot data set, an episode at a time. `finish` completes it."""
+
+    def __init__(self, folder: Path, spec: Spec) -> None:
+        super().__init__(folder, spec)
+        self._episodes: list[dict[str, Any]] = []
+        self._samples: list[Samples] = []
+
+    def add(self, trajectory: Trajectory) -> None:
+        table, row, samples = self._write_videos(trajectory)
+        self._write_data(table)
+        self._samples.append(samples)
+        self._episodes.append(row)
+
+    def finish(self) -> None:
+        """Write the data set's `meta` folder, for the episodes that have been added whole."""
+        for unfinished in self._folder.glob(f"**/{_PLACE.format(**self._next_place)}.*"):
+            unfinished.unlink()
+        episodes = {name: [row[name] for row in self._episodes] for name in self._episodes[0]}
+        _write_table(self._folder / "meta/episodes/chunk-000/file-000.parquet", episodes)
+        self._write_tasks()
+        statistics = {
+            feature: _statistics(np.concatenate([each[feature] for each in self._samples]), self.frames)
+            for feature in self._samples[0]
+        }
+        self._write_json(statistics, self._samples[0])
+
+
+class GrowingDataSet(_DataSetFiles):
+    """A LeRobot data set that is whole after each episode, and that goes on from the one in its folder.
+
+    An episode counts once its table is there. Its statistics' quantiles are means over episodes, as LeRobot's own are.
+    """
+
+    def __init__(self, folder: Path, spec: Spec) -> None:
+        super().__init__(folder, spec)
+        self._statistics: dict[str, dict[str, list]] = {}
+        if not (folder / "meta/info.json").exists():
+            return
+        info = json.loads((folder / "meta/info.json").read_bytes())
+        sizes = {"action": spec.action_shape, "observation.state": spec.shapes.get("state")}
+        for feature, shape in (sizes | {name: spec.shapes[key] for key, name in self._cameras.items()}).items():
+            if (stored := info["features"].get(feature, {}).get("shape")) != (shape and list(shape)):
+                raise UserError(f"{folder} has another robot's episodes, with {feature} of {stored}. Move it away.")
+        self._statistics, self._fps = json.loads((folder / "meta/stats.json").read_bytes()), info["fps"]
+        self._tasks = {
+            row["task"]: row["task_index"] for row in parquet.read_table(folder / "meta/tasks.parquet").to_pylist()
+        }
+        lengths = [parquet.read_metadata(file).num_rows for file in folder.glob("data/*/*.parquet")]
+        self._count, self.frames = len(lengths), sum(lengths)
+
+    def append(self, trajectory: Trajectory) -> None:
+        known_tasks, place = len(self._tasks), self._next_place
+        table, row, samples = self._write_videos(trajectory)
+        row |= {f"meta/episodes/{key}": index for key, index in place.items()}
+        file = self._folder / f"meta/episodes/{_PLACE.format(**place)}.parquet"
+        _write_table(file, {name: [value] for name, value in row.items()})
+        if len(self._tasks) > known_tasks:
+            self._write_tasks()
+        self._write_data(table)
+        for feature in samples:
+            prefix = f"stats/{feature}/"
+            own = {name.removeprefix(prefix): figure for name, figure in row.items() if name.startswith(prefix)}
+            self._statistics[feature] = _merged(self._statistics[feature], own) if feature in self._statistics else own
+        self._write_json(self._statistics, samples)
+
+
+def _merged(first: Mapping[str, list], second: Mapping[str, list]) -> dict[str, list]:
+    """Return the statistics of two sets of frames together."""
+    both = {name: np.array([first[name], second[name]], np.float64) for name in first}
+    counts = both.pop("count")[:, 0]
+    merged = {name: np.average(pair, 0, counts) for name, pair in both.items()}
+    variance = np.average(both["std"] ** 2 + (both["mean"] - merged["mean"]) ** 2, 0, counts)
+    merged |= {"min": both["min"].min(0), "max": both["max"].max(0), "std": np.sqrt(variance)}
+    return {name: figure.tolist() for name, figure in merged.items()} | {"count": [int(counts.sum())]}
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Give a file to write, which then takes the place of `path` whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    yield (partial := path.with_name(f"{path.name}.partial"))
+    with partial.open("rb") as written:
+        os.fsync(written.fileno())
+    partial.replace(path)
+
+
 def _column(values: np.ndarray) -> Any:
     """Turn [steps, ...] values into a column. LeRobot keeps a feature of one number as that number, and not a list."""
     flat, width = arrow.array(values.ravel()), values[0].size
@@ -180,13 +267,13 @@ def _column(values: np.ndarray) -> Any:
 def _statistics(values: np.ndarray, frames: int) -> dict[str, list]:
     values = values.astype(np.float64)
     figures = {"min": values.min(0), "max": values.max(0), "mean": values.mean(0), "std": values.std(0)}
-    figures |= {f"q{percent:02}": np.percentile(values, percent, axis=0) for percent in _QUANTILES}
+    figures |= zip((f"q{percent:02}" for percent in _QUANTILES), np.percentile(values, _QUANTILES, axis=0), strict=True)
     return {name: figure.tolist() for name, figure in figures.items()} | {"count": [frames]}
 
 
 def _write_table(path: Path, columns: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    parquet.write_table(arrow.table(columns, metadata=metadata), path)
+    with _replacing(path) as partial:
+        parquet.write_table(arrow.table(columns, metadata=metadata), partial)
 
 
 def _pixel_format(height: int, width: int) -> str:

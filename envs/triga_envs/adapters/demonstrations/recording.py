@@ -48,6 +48,10 @@ class Recording(ABC):
         """Return each step's reward, and whether the task was over after it."""
         raise UserError("rewards are read only from LeRobot data sets, such as `triga record` writes.")
 
+    def observed_steps(self, episode: int) -> np.ndarray:
+        """Return the steps that have an observation of their own. Any other repeats the one before it."""
+        return np.arange(self.lengths[episode])
+
     def numbers(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
         """Return `recorded_numbers`, with the actions that a policy must give for the recorded commands."""
         commands, states = self.recorded_numbers(episode)

@@ -49,7 +49,9 @@ class Replay(Simulator):
         ends = self._held_out_ends if self.trials and seed < HELD_OUT else self._training_ends
         frame = np.random.default_rng(seed).integers(ends[-1])
         self._episode = int(np.searchsorted(ends, frame, side="right"))
-        self._step = int(frame - ends[self._episode] + self._recording.lengths[self._episode])
+        drawn = frame - ends[self._episode] + self._recording.lengths[self._episode]
+        observed = _observed_steps(self._recording, self._episode)
+        self._step = int(observed[np.searchsorted(observed, drawn, side="right") - 1])
         actions, states = _numbers(self._recording, self._episode)
         self._due = list(chunks_from(actions, np.array([self._step]), self._chunk)[0])
         self._state = states[self._step]
@@ -73,6 +75,11 @@ def held_out_episodes(count: int, share: float) -> np.ndarray:
     """
     held = min(count - 1, max(1, round(share * count))) if share and count >= _FEWEST_TO_SPLIT else 0
     return np.isin(np.arange(count), [int((index + 0.5) * count / held) for index in range(held)])
+
+
+@lru_cache(maxsize=256)
+def _observed_steps(recording: Recording, episode: int) -> np.ndarray:
+    return recording.observed_steps(episode)
 
 
 @lru_cache(maxsize=256)

@@ -1,0 +1,57 @@
+"""Starting `env=remote`."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from triga.batch import Batch
+from triga.builders import KEY_VARIABLE, Address, EnvBuilder, EnvResources
+from triga.results.folder import RunFolder
+from triga.workers import transfer
+from triga_embodied.remote.env import RemoteEnv, RemoteOptions
+from triga_embodied.request_format import RequestFormat
+from triga_embodied.simulators import recorded
+from triga_embodied.simulators.remote import RemoteConfig
+from triga_embodied.vla.config import VLAConfig
+from triga_envs import Env, Spec, UserError
+from triga_envs.actions import ActionRange, ActionScale
+
+
+class RemoteBuilder(EnvBuilder[RemoteConfig]):
+    """The builder of `env=remote`."""
+
+    async def start(self, resources: EnvResources) -> Env:
+        settings, config = self.settings, self.config
+        spec = replace(self.read_spec(), partitions=[range(slot, slot + 1) for slot in range(resources.slots)])
+        requests = RequestFormat(
+            config.policy.name, spec, spec.shapes, resizes=not isinstance(config.policy, VLAConfig)
+        )
+        address = Address(settings.host, settings.port, os.environ.get(KEY_VARIABLE))
+        folder = RunFolder(Path(str(config.run.dir))).recordings("robots")
+        reads_back = config.collecting.corrections != "left out"
+        return RemoteEnv(spec, requests, RemoteOptions(address, folder, settings.fps, settings.max_steps, reads_back))
+
+    def read_spec(self) -> Spec:
+        """The robots stand in for whatever the policy was trained on, unless the settings describe them otherwise."""
+        settings = self.settings
+        spec = transfer.source_spec(self.config) or Spec(["robot"], range(1), range(0), 0)
+        if settings.observations:
+            shapes = {key: tuple(shape) for key, shape in settings.observations.items()}
+            spec = replace(spec, shapes=shapes)
+        if settings.action_low:
+            bounds = zip(settings.action_low, settings.action_high or (), strict=True)
+            ranges = tuple(ActionRange(low, high, "float32") for low, high in bounds)
+            spec = replace(spec, action_ranges=ranges, action_shape=(len(ranges),), choices=())
+        if not (spec.shapes and spec.action_shape) or spec.action_ranges is None:
+            raise UserError(
+                "env=remote does not know its robot. Set run.init_from to a run or an export for that robot, or else "
+                "env.observations, env.action_low and env.action_high."
+            )
+        limits = ActionScale(spec.action_ranges, spec.choices).saturation_limits() if spec.action_ranges else ()
+        return replace(spec, chunk=settings.chunk, saturation_limits=limits, replay_safe=False)
+
+    def recorded_episodes(self, path: str, spec: Spec) -> Iterator[Batch]:
+        """A robot has no task's name to compare with the data set's."""
+        run = self.config.run
+        return recorded.episodes(path, spec, "terminate", replace(run, allow=[*run.allow, "other_task"]))

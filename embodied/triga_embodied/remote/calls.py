@@ -1,0 +1,100 @@
+"""A client's requests, sorted into episodes."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from triga import UserError
+from triga.ragged import Columns
+from triga_embodied.request_format import RequestFormat, as_array, finite_numbers
+from triga_envs import End, Spec
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request: an observation, and what has come of the actions before it."""
+
+    obs: Columns
+    reward: float = 0.0
+    end: End = End.OPEN
+    success: bool = False
+    executed: np.ndarray | None = None
+    """[steps, dimensions]: the actions that ran, in the policy's units. It is None if the whole chunk ran as it was."""
+    intervened: bool = False
+    reply: asyncio.Future[np.ndarray] = field(default_factory=asyncio.Future)
+
+    def answer(self, commands: np.ndarray) -> None:
+        if not self.reply.done():
+            self.reply.set_result(commands)
+
+    def refuse(self, error: Exception) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error)
+
+
+Episode = asyncio.Queue[Call | None]
+"""An episode's calls as they come. None says that its client has left it."""
+
+
+class Robot:
+    """The server's side of one robot's connection, which puts each episode that it begins into `arrivals`."""
+
+    def __init__(self, spec: Spec, requests: RequestFormat, arrivals: asyncio.Queue[Episode], waiting: set) -> None:
+        self._spec, self._requests, self._arrivals = spec, requests, arrivals
+        self._waiting: set[asyncio.Future[np.ndarray]] = waiting
+        self._episode: Episode | None = None
+
+    async def actions_for(self, request: Any) -> np.ndarray:
+        call = self._read(request)
+        if _flag(request, "episode_start") or self._episode is None:
+            self._check_start(request, call)
+            self.close()
+            self._episode = Episode()
+            self._arrivals.put_nowait(self._episode)
+        self._episode.put_nowait(call)
+        if call.end != End.OPEN:
+            self._episode = None
+        self._waiting.add(call.reply)
+        call.reply.add_done_callback(self._waiting.discard)
+        return await call.reply
+
+    def close(self) -> None:
+        if self._episode:
+            self._episode.put_nowait(None)
+        self._episode = None
+
+    def _read(self, request: Any) -> Call:
+        obs, executed = self._requests.read(request), request.get("executed")
+        for name, key in self._requests.keys.items():
+            if key.endswith("image") and obs[key].shape[1:] != self._spec.shapes[key]:
+                raise UserError(f"{name} must be {list(self._spec.shapes[key])}, as env.observations has it.")
+        reward = float(finite_numbers("reward", 0.0 if request.get("reward") is None else request["reward"], ()))
+        intervened, success = _flag(request, "intervened"), _flag(request, "success")
+        if intervened and executed is None:
+            raise UserError("`intervened` needs `executed`: the actions that really ran.")
+        end = End.TRUNCATED if _flag(request, "truncated") else End.TERMINATED if _flag(request, "done") else End.OPEN
+        return Call(obs, reward, end, success, None if executed is None else self._actions(executed), intervened)
+
+    def _actions(self, executed: Any) -> np.ndarray:
+        commands, chunk = np.atleast_2d(as_array(executed)), self._spec.chunk
+        if not 1 <= len(commands) <= chunk:
+            raise UserError(f"executed has {len(commands)} actions. It takes from 1 to the {chunk} of a chunk.")
+        return self._requests.actions(finite_numbers("executed", commands, (len(commands), *self._spec.action_shape)))
+
+    def _check_start(self, request: Mapping[str, Any], call: Call) -> None:
+        """A client that goes on after a restart must not have the rest of its episode taken for a whole one."""
+        if _flag(request, "episode_start"):
+            if call.end != End.OPEN:
+                raise UserError("a request cannot both start an episode and end one. Send `done` first.")
+        elif "episode_start" in request or call.reward or call.executed is not None or call.end != End.OPEN:
+            raise UserError("no episode is open, as after a restart. Begin a new one, with episode_start=True.")
+
+
+def _flag(request: Mapping[str, Any], name: str) -> bool:
+    value = as_array(False if request.get(name) is None else request[name])
+    if value.size != 1 or value.dtype.kind not in "biuf" or value.item() not in (0, 1):
+        raise UserError(f"{name} must be True or False.")
+    return bool(value.item())
