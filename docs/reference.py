@@ -85,6 +85,7 @@ HAS_RUN = {
     "metaworld_ppo_smallvla metaworld_dagger_cnn": learned("manipulation-from-pixels"),
     "*_sac_mlp metaworld_rlpd_mlp metaworld_dagger_mlp": learned("learning-from-few-episodes"),
     "metaworld_sft_flow metaworld_dsrl_flow gsm8k_distill_smollm": learned("learning-from-few-episodes"),
+    "remote_*": "A CPU, where it [learns](results.md#robots-that-call-the-policy) from simulated clients",
     "text_grpo": "A CPU, where SmolLM2-135M [learns a word game](results.md#a-game-of-two-turns)",
     "math_grpo": "A CPU: some steps on GSM8K with SmolLM2-135M",
     "maniskill_ppo_cnn": "A CPU: a few steps",

@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ from common import ROOT, VARYING_REWARD, write_model, write_rows
 from triga.config import references
 from triga.runner import supervisor
 from triga.training import self_check
+from triga_envs import machine
 from vlas import tiny
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -91,6 +94,16 @@ def vla(tmp_path_factory, random_vlas):
 def reference_vla(tmp_path_factory, test_data):
     """As `vla`, with the checkpoints that the authors' own code has made, for tests whose numbers depend on those."""
     return vla_recipes(tmp_path_factory.mktemp("reference_vla"), test_data)
+
+
+@pytest.fixture(scope="session")
+def openpi_python(tmp_path_factory):
+    """The interpreter of a venv with the real openpi-client, which needs an older NumPy than Triga does."""
+    uv, venv = machine.uv(), tmp_path_factory.mktemp("openpi")
+    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, venv], check=True)
+    packages = ["openpi-client", "typing-extensions"]
+    subprocess.run([uv, "pip", "install", "--quiet", "--python", venv / "bin/python", *packages], check=True)
+    return venv / "bin/python"
 
 
 def vla_recipes(folder, checkpoints):

@@ -5,6 +5,7 @@ usage: python tests/install_lerobot.py, with uv on the path. It is safe to run a
 
 import asyncio
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rattler import VirtualPackage, install, solve
 PREFIX = Path(__file__).resolve().parents[1] / ".venv-lerobot"
 FROM_CONDA = ["python 3.12.*", "pytorch >=2.7,<2.12 cpu_generic*", "torchvision * cpu*"]
 FROM_PYPI = ["lerobot[smolvla,pi,groot,training,feetech,metaworld]==0.6.1", "sentencepiece", "protobuf"]
+FROM_PYPI += ["msgpack", "websockets"]  # These are for openpi-client.
 FROM_PYPI += ["mujoco==3.3.0"]  # LeRobot's MetaWorld fails under MuJoCo 4.
 
 
@@ -20,13 +22,14 @@ async def main():
     stamp, wanted = PREFIX / "installed", str([FROM_CONDA, FROM_PYPI])
     if stamp.exists() and stamp.read_text() == wanted:
         return
+    shutil.rmtree(PREFIX, ignore_errors=True)
     channel = os.environ.get("TRIGA_CONDA_CHANNEL", "conda-forge")
     records = await solve([channel], FROM_CONDA, virtual_packages=VirtualPackage.detect())
     await install(records, PREFIX, show_progress=False)
     python = PREFIX / "bin/python"
-    subprocess.run(
-        ["uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *FROM_PYPI], check=True
-    )
+    pip_install = ["uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
+    subprocess.run([*pip_install, *FROM_PYPI], check=True)
+    subprocess.run([*pip_install, "--no-deps", "openpi-client"], check=True)  # It asks for an older NumPy.
     stamp.write_text(wanted)
 
 

@@ -2,19 +2,23 @@
 
 import os
 import signal
+import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from websockets import ConnectionClosed, InvalidStatus
 
+import remote_robots
 from batches import make_batch
 from common import metrics, same, train, weights
 from remote_robots import POINT, Caller, episode, training
 from triga import UserError, cli
 from triga.algorithms import objective
 from triga.algorithms.transitions import TransitionBuffer
+from triga.algorithms.update_schedule import update_count
 from triga.cluster.placement import Cluster, place
 from triga.config import recipes
 from triga.config.algorithm import PRESETS
@@ -104,6 +108,24 @@ def test_it_takes_its_policy_and_its_chunk_from_init_from_and_a_key_from_the_env
     assert not same(weights(tmp_path / "source", 2), weights(tmp_path / "run", 1))
     assert stored(tmp_path / "run").observed_steps(0).tolist() == [0, 1] and stored(tmp_path / "run").lengths == [3]
     assert cli.main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "export")]) == 0
+
+
+@pytest.mark.learn
+@pytest.mark.parametrize(("recipe", "steps"), [("remote_ppo", 40), ("remote_rlpd", 60)])
+def test_openpis_client_learns_a_task_of_its_own(recipe, steps, openpi_python, tmp_path):
+    with training(tmp_path, recipe, *POINT, f"run.steps={steps}") as run:
+        command = [openpi_python, remote_robots.__file__, str(run.port)]
+        successes = np.array(subprocess.check_output(command, env={"no_proxy": "*"}).split(), int)
+        assert run.process.wait(60) == 0
+    before, after = successes[:20].mean(), successes[-50:].mean()
+    print(f"{recipe}: {before:.0%} of the first 20 episodes, and {after:.0%} of the last 50 of {len(successes)}")
+    assert before < 0.5 and after > 0.9
+
+
+def test_episodes_that_outrun_the_trainer_earn_no_more_updates():
+    config, buffer = recipes.load("remote_rlpd", [*POINT, "rollout.groups=2"]), SimpleNamespace(stop=1000)
+    counts = [update_count(config, buffer, SimpleNamespace(episodes=range(n)), 10 * n) for n in (2, 3, 50)]
+    assert counts == [20 * config.algorithm.updates_per_decision] * 3
 
 
 def with_excluded(batch, excluded):

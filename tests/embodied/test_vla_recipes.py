@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from jobs import run
 from serving import request, served
 from triga import builders, cli
 from triga.config import recipes
-from triga_envs import End, machine
+from triga_envs import End
 from vlas import FAMILIES, tiny
 
 FULL_SIZE = {name: family for name in recipes.shipped() for family in FAMILIES if name.endswith(f"_{family}")}
@@ -119,10 +118,7 @@ for line in sys.stdin:
 
 
 @pytest.mark.long
-def test_openpis_client_drives_a_libero_episode_as_the_evaluation_does(random_vlas, tmp_path):
-    uv, python = machine.uv(), tmp_path / "client/bin/python"
-    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, tmp_path / "client"], check=True)
-    subprocess.run([uv, "pip", "install", "-q", "--python", python, "openpi-client", "typing-extensions"], check=True)
+def test_openpis_client_drives_a_libero_episode_as_the_evaluation_does(random_vlas, openpi_python, tmp_path):
     settings = [*tiny(random_vlas, "openvla_oft"), "smoke=true", *VARIED["libero"], "eval.protocol=openpi"]
     settings += ["eval.episodes=1", "eval.record=0", "env.max_steps=220", "env.train_max_steps=8", "run.steps=1"]
     train(tmp_path / "run", "libero_ppo_openvla_oft", *settings, "env.wrist_camera=true", "policy.cameras=2")
@@ -135,7 +131,7 @@ def test_openpis_client_drives_a_libero_episode_as_the_evaluation_does(random_vl
     )
     with (
         served(tmp_path / "export", "--api-key", "secret") as port,
-        subprocess.Popen([python, "-c", CLIENT, str(port)], text=True, env={"no_proxy": "*"}, **pipes) as client,
+        subprocess.Popen([openpi_python, "-c", CLIENT, str(port)], text=True, env={"no_proxy": "*"}, **pipes) as client,
         hosted(builders.env(config).factory(), builders.env(config).rules()) as libero,
     ):
         (obs,), end, rewards = libero.reset({0: (0, 0)}, evaluation=True).values(), End.OPEN, []

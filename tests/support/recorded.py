@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import av
 import h5py
@@ -111,3 +112,5 @@ def _video(path, frames):
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         file.mux(stream.encode())
+    # Under root, the encoder leaves its caller at real-time priority, where a busy child would starve the tests.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from serving import client, packed, unpacked
 
 POINT = ["env.observations={state:[2]}", "env.action_low=[-5,-5]", "env.action_high=[5,5]", "policy.width=64"]
+ARM = ["env.observations={state:[6]}", f"env.action_low={[-3] * 6}", f"env.action_high={[3] * 6}"]
 STEPS, REACH = 15, 12.0
 
 
@@ -52,7 +53,7 @@ def towards_the_origin(position):
     return np.clip(-position, -5, 5)
 
 
-def episode(policy, rng, helps=lambda step: False):
+def episode(policy, rng, helps=lambda step: False, pay_per_mm=0.0):
     """Run one, in millimetres. Return whether it succeeded, and the commands that ran."""
     angle = rng.uniform(0, 2 * np.pi)
     position, ran = rng.uniform(30, 50) * np.array([np.cos(angle), np.sin(angle)]), []
@@ -65,7 +66,23 @@ def episode(policy, rng, helps=lambda step: False):
         if helps(len(ran)):
             commands = towards_the_origin(position)[None]
             report = {"executed": commands, "intervened": True}
-        position, ran = position + commands.sum(0), [*ran, commands]
+        before, position, ran = position, position + commands.sum(0), [*ran, commands]
+        progress = pay_per_mm * (np.linalg.norm(before) - np.linalg.norm(position))
         success = bool(np.linalg.norm(position) < REACH)
-        report |= {"reward": float(success), "success": success, "done": success or len(ran) == STEPS}
+        report |= {"reward": success + progress, "success": success, "done": success or len(ran) == STEPS}
         report["truncated"] = report["done"] and not success
+
+
+def main(port):
+    """In a venv that has the real openpi-client: print whether each episode succeeded, until the run ends."""
+    from openpi_client.websocket_client_policy import WebsocketClientPolicy
+    from websockets import ConnectionClosed
+
+    policy, rng = WebsocketClientPolicy("127.0.0.1", port), np.random.default_rng(0)
+    with suppress(RuntimeError, ConnectionClosed):
+        while True:
+            print(int(episode(policy, rng, pay_per_mm=0.02)[0]), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

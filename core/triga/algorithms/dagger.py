@@ -26,7 +26,7 @@ class DAgger(Algorithm):
         labelled = self._keep(batch)
         generator = seeds.generator(self.config.run.seed, seeds.SeedStream.REPLAY, step)
         decisions = torch.arange(update_schedule.minibatch_size(self.config))
-        for _ in range(update_schedule.update_count(self.config, self.buffer, labelled)):
+        for _ in range(update_schedule.update_count(self.config, self.buffer, batch, labelled)):
             inputs = self.buffer.rows(self.buffer.draw(len(decisions), generator))
             tokens = inputs.pop(_TOKENS)
             loader = self.learner.loader(Batch.of_decisions(inputs, tokens))

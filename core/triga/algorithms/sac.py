@@ -79,7 +79,7 @@ class SAC(Algorithm):
         self.demonstrations = self._read_demonstrations() if config.replay.demonstrations else None
 
     def train_step(self, batch: Batch, step: int) -> dict[str, float]:
-        count = update_schedule.update_count(self.config, self.buffer, self.transitions.add(batch))
+        count = update_schedule.update_count(self.config, self.buffer, batch, self.transitions.add(batch))
         generator = seeds.generator(self.config.run.seed, seeds.SeedStream.REPLAY, step)
         for number in range(1, count + 1):
             trains_actor = number % self.settings.actor_every == 0 or number == count

@@ -1,0 +1,48 @@
+"""In LeRobot's venv: runs two episodes on the simulated arm, brings about a fault in the third, and prints what followed.
+
+usage: python arm_faults.py EXAMPLES PORT RUN_PID FAULT
+"""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+sys.path.append(sys.argv[1])
+from simulated_arm import GOAL_POSITION, POSITION, TORQUE, Scene
+
+port, run, fault = sys.argv[2:]
+
+
+class Watched(Scene):
+    largest_step, moves_in_third, moves_at_fault = 0.0, 0, None
+
+    def _watch(self):
+        step = self.follower.angles(GOAL_POSITION) - self.follower.angles(POSITION)
+        self.largest_step = max(self.largest_step, np.degrees(abs(step).max()))
+        super()._watch()
+        self.moves_in_third += self.episodes == 3
+        if self.moves_in_third == 4:
+            self.moves_at_fault = self.moves
+            faults[fault]()
+
+
+scene = Watched(seed=0, demonstrations=3, corrects=False)
+faults = {
+    "kill the client": lambda: client.kill(),
+    "stop the client": lambda: client.terminate(),
+    "kill the run": lambda: os.kill(int(run), signal.SIGKILL),
+    "unplug the bus": lambda: setattr(scene.follower, "is_plugged_in", False),
+}
+with tempfile.TemporaryDirectory() as folder, scene.client(Path(folder), f"--port={port}") as client:
+    outcomes = list(scene.outcomes(client, reset_s=0.1))
+scene.follower.is_plugged_in = True
+time.sleep(0.5)
+powered = any(own[TORQUE] for own in scene.follower.registers.values())
+report = {"outcomes": outcomes, "code": client.returncode, "powered": powered, "largest_step": scene.largest_step}
+print(json.dumps(report | {"later_moves": scene.moves - scene.moves_at_fault}))
