@@ -41,6 +41,7 @@ nav:
       - Demonstrations: robots/demonstrations.md
       - Evaluating: robots/evaluating.md
       - Exporting and serving: robots/serving.md
+      - Your own robot: robots/remote.md
   - Language models:
       - Language models: language/index.md
       - Data: language/data.md

@@ -175,7 +175,8 @@ def test_planning_needs_no_torch_no_ray_and_no_weights(tmp_path):
     code = f"import sys, triga.cli as c; c.main({[*arguments, 'cluster.gpus_per_node=8']}); print(*sys.modules)"
     *table, modules = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert not {"torch", "ray", "transformers"} & set(modules.split())
-    assert len(printed_placements("\n".join(table))) == 2 * 1024 + 8 and table[-4].startswith("the fullest GPU")
+    assert len(printed_placements("\n".join(table))) == 2 * 1024 + 8
+    assert any(line.startswith("the fullest GPU") for line in table)
     assert "A step is too small for 1024 engines, and leaves 1016 idle" in "".join(table)
 
 

@@ -202,7 +202,7 @@ FAULTS = {
     r"all dimensions but \[1\]": with_step(registry_name="relative_actions_processor", config=RELATIVE),
     "migrate_policy_normalization": lambda folder: (folder / PREPROCESSOR).unlink(),
     "are damaged": lambda folder: next(folder.glob("policy_post*.safetensors")).write_bytes(b"cut short"),
-    "Set policy.tokenizer": without_backbone,
+    "set policy.tokenizer": without_backbone,
     "Set policy.path=.*pretrained_model": nested,
 }
 

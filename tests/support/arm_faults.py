@@ -24,7 +24,7 @@ class Watched(Scene):
 
     def _watch(self):
         step = self.follower.angles(GOAL_POSITION) - self.follower.angles(POSITION)
-        self.largest_step = max(self.largest_step, np.degrees(abs(step).max()))
+        self.largest_step = max(self.largest_step, np.degrees(abs(step[:-1]).max()))  # The gripper is in percent.
         super()._watch()
         self.moves_in_third += self.episodes == 3
         if self.moves_in_third == 4:

@@ -187,7 +187,8 @@ def test_a_simulator_on_the_gpu_waits_while_a_graph_is_captured():
 def test_no_shipped_recipe_fixes_the_micro_batch_and_the_plan_says_so():
     for name in recipes.shipped():
         path = next(ROOT.glob(f"*/triga_*/recipes/{name}.yaml"))
-        assert "microbatch_tokens" not in path.read_text() and "gradient_checkpointing" not in path.read_text()
+        assert "gradient_checkpointing" not in path.read_text()
+        assert "microbatch_tokens" not in path.read_text() or "_24gb_" in name  # Those are for one size of card.
     config = recipes.load("libero_grpo_openvla_oft")
     plan = place(config, Cluster(1, 8))
     assert "as many tokens as fit" in estimate.describe(config, plan)
