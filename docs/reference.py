@@ -81,6 +81,7 @@ HAS_RUN = {
     "libero_ppo_smallvla": learned("libero-from-pixels"),
     "metaworld_ppo_flow metaworld_grpo_tokens": learned("a-puck-with-a-flow-or-with-tokens"),
     "maniskill_ppo_smallvla maniskill_ppo_mlp arithmetic_grpo_smollm": learned("the-quickest-recipes"),
+    "metaworld_recap_flow": learned("recap"),
     "metaworld_ppo_mlp metaworld_sft_mlp gymnasium_ppo_mlp": learned("metaworld-and-gymnasium"),
     "metaworld_ppo_smallvla metaworld_dagger_cnn": learned("manipulation-from-pixels"),
     "*_sac_mlp metaworld_rlpd_mlp metaworld_dagger_mlp": learned("learning-from-few-episodes"),

@@ -11,6 +11,8 @@ from triga.ragged import Columns, concat, offsets_of, segment_elements, take, wi
 from triga.stored_inputs import StoredInputs
 from triga.table import Table
 
+INTERVENED = "intervened"
+"""Among inputs that hold the `chunk` that really ran, the name of whether a person chose it."""
 LEVELS = ("episode", "decision", "action", "token")
 
 

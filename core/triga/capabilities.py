@@ -10,6 +10,9 @@ from triga.ragged import Column, Columns
 from triga.truncation import Truncation
 from triga_envs import Spec
 
+IS_BAD = "is_bad"
+"""The name of RECAP's mark among the observations, as [decisions] booleans."""
+
 
 class Request(NamedTuple):
     """Observations that wait in an engine for their decisions."""
@@ -117,6 +120,17 @@ class HasSquashedActor(Protocol):
     """A policy that SAC can train."""
 
     def squashed_actor(self) -> SquashedActor: ...
+
+
+@runtime_checkable
+class LearnsFromMarks(Protocol):
+    """A policy that RECAP can train. Its `encode` heeds `IS_BAD`, and a good decision is one with no mark at all."""
+
+    env_spec: Spec
+
+    def build_value_encoder(self) -> CriticEncoder:
+        """Build a new encoder of the observations that it reads, which shares no weights with it."""
+        ...
 
 
 @runtime_checkable

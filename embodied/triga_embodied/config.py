@@ -20,7 +20,7 @@ from triga_embodied.vla.families import FAMILIES
 
 _TRAINED_BY: dict[str, tuple[Family, ...]] = {
     "gaussian": ("policy gradient", "imitation", "distillation", "dagger", "sac"),
-    "flow": ("policy gradient", "imitation", "dagger", "dsrl"),
+    "flow": ("policy gradient", "imitation", "dagger", "recap", "dsrl"),
     "tokens": ("policy gradient", "imitation", "dagger"),
 }
 _KEYS_OF_HEAD = {
@@ -97,7 +97,7 @@ class SmallConfig(SteerableConfig, GaussianConfig):
     noisy_step: Annotated[int | None, within(0)] = None
     """The denoising step, from 0, in which Flow-SDE adds its noise. Unset, each decision draws one."""
 
-    trained_by: ClassVar[tuple[Family, ...]] = (*GaussianConfig.trained_by, "dsrl")
+    trained_by: ClassVar[tuple[Family, ...]] = (*GaussianConfig.trained_by, "recap", "dsrl")
     identity: ClassVar[tuple[str, ...]] = (*GaussianConfig.identity, "head", "flow_target", "normalize_actions")
 
     @property
@@ -119,6 +119,8 @@ class SmallConfig(SteerableConfig, GaussianConfig):
             yield f"policy.noisy_step={self.noisy_step} must be below policy.denoise_steps={self.denoise_steps}."
         if self.steers(config) and not (self.weights or config.run.init_from):
             yield "algorithm=dsrl steers a policy that has been trained. Set run.init_from to its run or its export."
+        if family == "recap" and not (self.weights or config.run.init_from or config.warmup.episodes):
+            yield "algorithm=recap improves a policy that has been trained. Set run.init_from, or warmup.episodes."
 
     def is_squashed(self, config: Config) -> bool:
         return self.head == "gaussian" and super().is_squashed(config)

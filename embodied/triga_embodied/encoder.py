@@ -51,6 +51,11 @@ class ObservationEncoder(CriticEncoder):
         return torch.cat([inputs[name][..., None].flatten(1).float() for name in self._vectors], 1)
 
 
+def encoder_of(shapes: Mapping[str, tuple[int, ...]], reads: Sequence[str] | None) -> ObservationEncoder:
+    """Build one for these observations, as an environment gives them."""
+    return ObservationEncoder(blank_observation({name: shapes[name] for name in reads or shapes}, torch.device("cpu")))
+
+
 def _is_picture(name: str, column: Tensor) -> bool:
     return column.dim() == 4 and (column.dtype == torch.uint8 or name.endswith("depth"))
 

@@ -3,7 +3,7 @@
 It runs in LeRobot's own venv, after `pip install --no-deps openpi-client && pip install msgpack websockets`:
 
     python lerobot_arm.py --robot.type=so101_follower --robot.port=/dev/ttyACM0 --robot.id=mine \
-        --teleop.type=so101_leader --teleop.port=/dev/ttyACM1 --teleop.id=mine
+        --teleop.type=so101_leader --teleop.port=/dev/ttyACM1 --teleop.id=mine --relative=false
 
 Keys: Enter starts an episode. Space takes over, or hands back. s is success, f is failure, and q quits.
 Without a leader arm, 1 to 9 choose a joint while you have taken over, and + and - move it.
@@ -17,7 +17,7 @@ import termios
 import time
 import tty
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,13 @@ import draccus
 import numpy as np
 from lerobot.cameras import opencv  # noqa: F401  Each of these imports adds its types to the command line.
 from lerobot.robots import Robot, RobotConfig, koch_follower, make_robot_from_config, so_follower  # noqa: F401
-from lerobot.teleoperators import Teleoperator, TeleoperatorConfig, make_teleoperator_from_config, so_leader  # noqa: F401
+from lerobot.teleoperators import (  # noqa: F401
+    Teleoperator,
+    TeleoperatorConfig,
+    koch_leader,
+    make_teleoperator_from_config,
+    so_leader,
+)
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 
@@ -33,6 +39,8 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 class Options:
     robot: RobotConfig
     """Name its cameras as the policy does: image, wrist_image."""
+    relative: bool
+    """Whether the policy's actions are changes of the joints' positions. LeRobot's data sets have the positions."""
     teleop: TeleoperatorConfig | None = None
     host: str = "127.0.0.1"
     port: int = 8000
@@ -40,8 +48,6 @@ class Options:
     episode_steps: int = 300
     max_step: float = 3
     """The furthest that a joint is sent from where it is, in the arm's units, such as degrees."""
-    relative: bool = False
-    """Whether the policy's actions are changes of the joints' positions. LeRobot's data sets have the positions."""
     prompt: str = ""
 
 
@@ -51,30 +57,37 @@ class Person:
     def __init__(self, leader: Teleoperator | None, joints: list[str], max_step: float) -> None:
         self._leader, self._joints, self._max_step = leader, joints, max_step
         self._chosen, self._nudge = 0, np.zeros(len(joints))
+        self._leader_offset: np.ndarray | None = None
         self.has_control = self.is_ready = False
         self.verdict: str | None = None
 
     def read_keys(self) -> None:
         while select.select([sys.stdin], [], [], 0)[0]:
-            key = os.read(sys.stdin.fileno(), 1).decode(errors="ignore")
-            if key in ("q", ""):
+            key = os.read(sys.stdin.fileno(), 1)
+            if key in (b"q", b""):
                 raise SystemExit(0)
-            if key == "\n":
+            if key == b"\n" and not self.is_ready:
                 self.is_ready, self.has_control, self.verdict = True, False, None
-            elif key == " ":
-                self.has_control = not self.has_control
-            elif key in "sf":
-                self.verdict = key
-            elif key in "123456789"[: len(self._joints)]:
+            elif key == b" ":
+                self.has_control, self._leader_offset = not self.has_control, None
+            elif key in b"sf":
+                self.verdict = key.decode()
+            elif key in b"123456789"[: len(self._joints)]:
                 self._chosen = int(key) - 1
-            elif key in "+-" and self.has_control:
-                self._nudge[self._chosen] = self._max_step if key == "+" else -self._max_step
+            elif key in b"+-" and self.has_control:
+                self._nudge[self._chosen] = self._max_step if key == b"+" else -self._max_step
 
     def target(self, held: np.ndarray) -> np.ndarray:
-        """`held` is where the arm was last sent, which does not sag as its measured position does."""
+        """`held` is where the arm was last sent, which does not sag as its measured position does.
+
+        It follows how the leader has moved since the person took over, wherever that was lying then.
+        """
         if self._leader:
-            pose = self._leader.get_action()
-            return np.array([pose[joint] for joint in self._joints])
+            reading = self._leader.get_action()
+            pose = np.array([reading[joint] for joint in self._joints])
+            if self._leader_offset is None:
+                self._leader_offset = held - pose
+            return pose + self._leader_offset
         nudge, self._nudge = self._nudge, np.zeros_like(self._nudge)
         return held + nudge
 
@@ -111,6 +124,7 @@ class Arm:
 
 
 def wait_for_reset(arm: Arm, person: Person) -> None:
+    person.read_keys()  # An Enter from before this moment does not count.
     print("Reset the scene, and press Enter. Space lets you move the arm.", flush=True)
     person.is_ready = person.has_control = False
     while not person.is_ready:
@@ -136,7 +150,7 @@ def run_episode(policy: WebsocketClientPolicy, arm: Arm, person: Person, options
         executed, intervened = [], person.has_control
         for action in chunk[: options.episode_steps - steps]:
             target = person.target(arm.held) if intervened else action + arm.position * options.relative
-            executed.append(arm.move(target))
+            executed.append(arm.move(arm.held if person.verdict else target))
             person.read_keys()
             if person.verdict or person.has_control != intervened:
                 break
@@ -144,6 +158,23 @@ def run_episode(policy: WebsocketClientPolicy, arm: Arm, person: Person, options
         truncated = steps == options.episode_steps and not person.verdict
         report = {"executed": np.array(executed), "intervened": intervened, "reward": float(success)}
         report |= {"success": success, "done": bool(person.verdict) or truncated, "truncated": truncated}
+
+
+def check_bounds(metadata: dict[str, Any], arm: Arm, options: Options) -> None:
+    """Refuse a policy whose bounds show that changes are being taken for positions, or positions for changes."""
+    low, high = (np.array(metadata.get(name, np.nan), float) for name in ("action_low", "action_high"))
+    if options.relative and not (np.maximum(-low, high) <= options.max_step).all():
+        raise SystemExit(f"--relative=true needs bounds within --max_step, and the policy's are {low} to {high}.")
+    if not options.relative and (np.maximum(low - arm.position, arm.position - high) > options.max_step).any():
+        raise SystemExit(f"The arm is at {arm.position}, and the policy's positions are from {low} to {high}.")
+
+
+def turn_motors_off(robot: Any) -> None:
+    """LeRobot's own `disconnect` gives up at the first servo that does not answer."""
+    for motor in robot.bus.motors:
+        with suppress(Exception):
+            robot.bus.port_handler.is_using = False
+            robot.bus.disable_torque(motor)
 
 
 @contextmanager
@@ -159,20 +190,24 @@ def single_keys() -> Iterator[None]:
 
 @draccus.wrap()
 def main(options: Options) -> None:
-    """Whatever ends it, the arm is disconnected, which turns its motors off. So it must be free to sink."""
+    """Whatever ends it, the motors are turned off. So the arm must be free to sink."""
     policy = WebsocketClientPolicy(options.host, options.port, os.environ.get("TRIGA_API_KEY"))
     robot = make_robot_from_config(options.robot)
     leader = make_teleoperator_from_config(options.teleop) if options.teleop else None
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
     with ExitStack() as stack:
-        for device in filter(None, (leader, robot)):
-            stack.enter_context(device)
+        if leader:
+            stack.enter_context(leader)
+        stack.callback(lambda: robot.is_connected and robot.disconnect())
+        stack.callback(turn_motors_off, robot)
+        robot.connect()
         stack.enter_context(single_keys())
         arm = Arm(robot, options)
         person = Person(leader, arm.joints, options.max_step)
         while True:
             wait_for_reset(arm, person)
+            check_bounds(policy.get_server_metadata(), arm, options)
             run_episode(policy, arm, person, options)
 
 

@@ -124,6 +124,8 @@ class Scene:
         self.physics, self.follower, self._leader = Physics(), Bus(self._watch), Bus()
         self._keyboard, self._terminal = pty.openpty()
         self._start: np.ndarray | None = None
+        self._aim: np.ndarray | None = None
+        """The pose that the person is steering to, while they have control."""
         self._distances: list[float] = []
         self._is_judged, self._helps_for = True, 0
         self.moves, self.episodes, self.was_helped = 0, 0, False
@@ -145,10 +147,11 @@ class Scene:
             if line.startswith("Reset"):
                 time.sleep(reset_s)
                 self._start = np.radians(self._rng.uniform([-40, -10, 0, -20, -10, -10], [10, 20, 40, 20, 10, 10]))
-                self._leader.set_angles(POSITION, self._start)
+                self._aim = self._start
                 self.press(" ")
             elif line.startswith(("Success", "Failure")):
-                self._is_judged = True
+                self._is_judged, self._aim = True, None
+                self._leader.set_angles(POSITION, self.follower.angles(GOAL_POSITION))
                 yield line.startswith("Success")
 
     def press(self, keys: str) -> None:
@@ -158,31 +161,35 @@ class Scene:
         self.moves += 1
         self.physics.follow(self.follower.angles(GOAL_POSITION))
         self.follower.set_angles(POSITION, self.physics.data.qpos)
-        if self._start is not None and abs(self.physics.data.qpos - self._start).max() < 0.03:
+        aim = self._aim
+        if self._start is not None and abs(self.physics.data.qpos - self._start)[:-1].max() < 0.03:
             self._begin()
         elif not self._is_judged:
             self._judge()
+        is_steering = aim is not None and aim is self._aim  # Until then, the person keeps the leader in step.
+        self._leader.set_angles(POSITION, aim if is_steering else self.follower.angles(GOAL_POSITION))
 
     def _begin(self) -> None:
         self.episodes += 1
         self._start, self._is_judged, self._distances = None, False, [self.physics.distance]
-        self._leader.set_angles(POSITION, GOAL)
         self.was_helped = self.episodes <= self._demonstrations
-        self._helps_for = EPISODE_STEPS * self.was_helped
+        self._helps_for, self._aim = (EPISODE_STEPS, GOAL) if self.was_helped else (0, None)
         self.press("\n " if self.was_helped else "\n")
 
     def _judge(self) -> None:
         """The person takes over for a few steps whenever the gripper has stopped coming nearer."""
         self._distances.append(self.physics.distance)
         if self.physics.distance < REACH:
-            self._is_judged = True
+            self._is_judged, self._aim = True, None
             self.press("s")
         elif self._helps_for:
             self._helps_for -= 1
             self._distances = self._distances[-1:]
-            self.press(" " * (not self._helps_for))
+            if not self._helps_for:
+                self._aim = None
+                self.press(" ")
         elif self._corrects and self._has_stalled():
-            self._helps_for, self.was_helped = 2 * PATIENCE, True
+            self._helps_for, self._aim, self.was_helped = 2 * PATIENCE, GOAL, True
             self.press(" ")
 
     def _has_stalled(self) -> bool:

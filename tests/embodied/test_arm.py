@@ -14,7 +14,13 @@ pytestmark = pytest.mark.lerobot
 
 @pytest.mark.parametrize(
     ("fault", "stays_powered"),
-    [("stop the client", False), ("kill the run", False), ("kill the client", True), ("unplug the bus", True)],
+    [
+        ("stop the client", False),
+        ("kill the run", False),
+        ("lose a servo", False),
+        ("kill the client", True),
+        ("unplug the bus", True),
+    ],
 )
 def test_a_fault_stops_the_arm_and_loses_only_the_open_episode(fault, stays_powered, tmp_path):
     """A killed client or a cut cable can tell the servos nothing more, so they hold their place."""

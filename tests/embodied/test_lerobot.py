@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import sentencepiece
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 import lerobot_venv
@@ -164,6 +165,7 @@ def test_after_rl_lerobot_loads_the_export_and_gives_our_actions(case, written, 
 
 
 def test_at_full_size_the_tensors_have_lerobots_names_and_shapes(tmp_path, monkeypatch):
+    snapshot_download("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", allow_patterns=["*.json", "*.txt"])
     folders = {family: tmp_path / family for family in ("smolvla", "pi0", "pi05")}
     tokenizer = write_gemma_tokenizer(tmp_path / "gemma")
     arguments = {"cameras": [MAIN, WRIST], "tokenizer": tokenizer}

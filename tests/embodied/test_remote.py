@@ -128,6 +128,23 @@ def test_episodes_that_outrun_the_trainer_earn_no_more_updates():
     assert counts == [20 * config.algorithm.updates_per_decision] * 3
 
 
+@pytest.mark.slow
+def test_recap_learns_from_robots_that_are_helped_now_and_then(tmp_path):
+    train(tmp_path / "source", "gymnasium_ppo_mlp", "env.id=Pendulum-v1", "policy.head=flow", "smoke=true")
+    (tmp_path / "recap.yaml").write_text("defaults: [base, policy: mlp, env: remote, algorithm: recap]")
+    settings = [f"run.init_from={tmp_path / 'source'}", "rollout.groups=2", "run.steps=1", "algorithm.updates=2"]
+    with training(tmp_path / "run", tmp_path / "recap.yaml", *settings, "algorithm.value_updates=2") as run:
+        robot, obs = Caller(run.port), {"observation/state": np.zeros(3)}
+        for reward in (0.0, 1.0):
+            robot.infer(obs)
+            robot.infer(obs | {"executed": np.array([[9.0]]), "intervened": True})
+            robot.infer(obs | {"reward": reward, "done": True})
+        assert run.process.wait(60) == 0
+    (line,) = metrics(tmp_path / "run")
+    assert line["replay/decisions"] == 4 and line["grad_norm"] > 0
+    assert stored(tmp_path / "run").interventions(0).tolist() == [True, False]
+
+
 def with_excluded(batch, excluded):
     return replace(batch, decisions=replace(batch.decisions, excluded=torch.tensor(excluded)))
 

@@ -1,4 +1,4 @@
-"""In LeRobot's venv: runs two episodes on the simulated arm, brings about a fault in the third, and prints what followed.
+"""In LeRobot's venv: brings about a fault in the simulated arm's third episode, and prints what followed.
 
 usage: python arm_faults.py EXAMPLES PORT RUN_PID FAULT
 """
@@ -9,6 +9,7 @@ import signal
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,11 +33,17 @@ class Watched(Scene):
             faults[fault]()
 
 
+def all_but_the_first(reply, number, data):
+    if number != 1:
+        reply(number, data)
+
+
 scene = Watched(seed=0, demonstrations=3, corrects=False)
 faults = {
     "kill the client": lambda: client.kill(),
     "stop the client": lambda: client.terminate(),
     "kill the run": lambda: os.kill(int(run), signal.SIGKILL),
+    "lose a servo": lambda: setattr(scene.follower, "_reply", partial(all_but_the_first, scene.follower._reply)),
     "unplug the bus": lambda: setattr(scene.follower, "is_plugged_in", False),
 }
 with tempfile.TemporaryDirectory() as folder, scene.client(Path(folder), f"--port={port}") as client:

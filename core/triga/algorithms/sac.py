@@ -12,7 +12,7 @@ from triga import builders, seeds
 from triga.algorithms import critics, update_schedule
 from triga.algorithms.critics import Critics
 from triga.algorithms.transitions import TransitionBuffer, Transitions
-from triga.batch import Batch
+from triga.batch import INTERVENED, Batch
 from triga.capabilities import HasSquashedActor, KeepsStatistics
 from triga.config import Config
 from triga.config.algorithm import SACConfig
@@ -131,6 +131,9 @@ class SAC(Algorithm):
         values_by_critic = self.critics(features.detach(), actions)
         action_values = values_by_critic.amin(0) if self.settings.actor_value == "min" else values_by_critic.mean(0)
         actor_loss = (alpha * logprobs - action_values).sum() / size
+        if INTERVENED in inputs:
+            errors = (actions - inputs["chunk"].flatten(1)).square().mean(1)
+            actor_loss = actor_loss + self.settings.correction_coef * (errors * inputs[INTERVENED]).sum() / size
         # If the critics' update was skipped, a NaN has the actor's skipped too, and that is counted as a bad value.
         actor_loss.backward(torch.where(critics_norm.isfinite(), 1.0, torch.nan), inputs=self._actor_weights)
         terms: Terms = {
@@ -173,7 +176,8 @@ class SAC(Algorithm):
         for episode in builders.env(config).recorded_episodes(str(config.replay.demonstrations), self.actor.spec):
             obs = policy.to_device({**episode.inputs}, device)
             chunks = obs.pop("chunk")
-            buffer.add(replace(episode, inputs=policy.encode(obs, chunks).inputs))
+            corrections = {INTERVENED: obs[INTERVENED]} if config.env.calls_policy else {}
+            buffer.add(replace(episode, inputs=policy.encode(obs, chunks).inputs | corrections))
             if buffer.rows.start:
                 raise UserError(f"replay.demonstrations need more than replay.limit_gb={config.replay.limit_gb:g}.")
         evenly_spaced = torch.arange(0, len(buffer.rows), math.ceil(len(buffer.rows) / _STATISTICS_ROWS))

@@ -11,6 +11,7 @@ from triga import builders, teacher
 from triga.builders import Footprint
 from triga.cluster.placement import Plan, spans
 from triga.config import Config
+from triga.config.algorithm import RecapConfig
 from triga.config.algorithm.off_policy import REPLAY_MINIBATCH, OffPolicyConfig
 from triga_envs import Spec
 from triga_envs.errors import counted
@@ -278,6 +279,9 @@ def _batches(config: Config, plan: Plan) -> Iterator[Sequence[str]]:
     )
     if isinstance(config.algorithm, OffPolicyConfig):
         rate = f"{config.algorithm.updates_per_decision:g} for each new decision"
+        yield "an update", f"{limit or REPLAY_MINIBATCH} decisions from the replay buffer; {rate}"
+    elif isinstance(config.algorithm, RecapConfig):
+        rate = f"{config.algorithm.updates} in each step"
         yield "an update", f"{limit or REPLAY_MINIBATCH} decisions from the replay buffer; {rate}"
     else:
         update = f"at most {limit} decisions" if limit else "the whole step"

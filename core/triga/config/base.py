@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 from omegaconf import MISSING
 
 from triga import pretrained
-from triga.config.algorithm import PRESETS, AlgorithmConfig, Collecting, Family, SACConfig
+from triga.config.algorithm import PRESETS, AlgorithmConfig, Collecting, Family, OffPolicyConfig, SACConfig
 from triga.config.references import References, unresolved
 from triga.config.schema import Count, NonNegative, OptionalCount, Positive, one_of, within
 from triga.config.sections import (
@@ -31,7 +31,7 @@ from triga_envs.errors import UserError, counted, suggest
 DEFAULT_MICROBATCH_TOKENS = 4096
 """If `trainer.microbatch_tokens` is unset, this is a CPU's micro-batch, and the size that a GPU's trial aims for
 first."""
-_SMOKE_ALGORITHM = {"resample_rounds": 0, "updates_per_decision": 0.25}
+_SMOKE_ALGORITHM = {"resample_rounds": 0, "updates_per_decision": 0.25, "updates": 2, "value_updates": 2}
 _NOT_A_SETTING = {"omegaconf_ignore": True}
 _MOST_EPISODES = 2**22
 """The most episodes in one step, or in one evaluation."""
@@ -344,7 +344,8 @@ class Config:
 
     @property
     def collecting(self) -> Collecting:
-        return self.algorithm.collecting(has_teacher=bool(self.teacher.path))
+        collecting = self.algorithm.collecting(has_teacher=bool(self.teacher.path))
+        return collecting if self.env.rewarded else Collecting(expert_acts=True)
 
     @property
     def streams(self) -> bool:
@@ -438,14 +439,14 @@ class Config:
                 f"algorithm={algorithm.name} compares the episodes of a group, but rollout.group_size=1. "
                 "Set it to 2 or more; 8 is usual."
             )
-        if rollout.horizon and not (algorithm.critic or algorithm.replays):
+        if rollout.horizon and not (algorithm.critic or isinstance(algorithm, OffPolicyConfig)):
             yield (
                 f"algorithm={algorithm.name} needs whole episodes, but rollout.horizon={rollout.horizon} cuts them. "
                 "Set rollout.horizon=null."
             )
         if self.run.epochs and rollout.horizon:
             yield "run.epochs counts whole episodes, but rollout.horizon cuts them. Set run.steps instead."
-        if not self.env.rewarded and not algorithm.imitates:
+        if not self.env.rewarded and algorithm.family not in ("imitation", "recap"):
             yield f"env={self.env.name} gives no reward for algorithm={algorithm.name} to raise. Set algorithm=sft."
         if (self.env.shards or 1) > self.slots:
             yield f"env.shards={self.env.shards} is more than the {self.slots} environments there are to share."
@@ -465,8 +466,10 @@ class Config:
         algorithm, demonstrations, teacher = self.algorithm, self.replay.demonstrations, self.teacher.path
         if algorithm.name == "rlpd" and not (demonstrations or self.env.calls_policy):
             yield "algorithm=rlpd needs replay.demonstrations: a data set such as `triga record` writes."
-        if demonstrations and algorithm.family != "sac":
-            yield f"replay.demonstrations are for algorithm=rlpd or sac, and not for algorithm={algorithm.name}."
+        if demonstrations and algorithm.family not in ("sac", "recap"):
+            yield f"replay.demonstrations are for algorithm=rlpd, sac or recap, and not for algorithm={algorithm.name}."
+        elif demonstrations and not self.env.rewarded:
+            yield f"env={self.env.name} reads env.id. Unset replay.demonstrations."
         elif demonstrations:
             yield from pretrained.validate_path("replay.demonstrations", demonstrations, "data set")
         if self.collecting.asks_teacher and not teacher:
@@ -502,6 +505,8 @@ class Config:
             idle += [("replay.limit_gb", algorithm), ("replay.start_decisions", algorithm)]
         if not self.replay.demonstrations:
             idle += [("replay.demonstration_share", "replay.demonstrations=null")]
+        elif self.algorithm.family == "recap":
+            idle += [("replay.demonstration_share", algorithm)]
         if not self.teacher.path:
             idle += [(key, "teacher.path=null") for key in ("placement.teacher", "teacher.policy")]
         if not self.collecting.teacher_scores:

@@ -164,7 +164,7 @@ class WarmupConfig:
 
 @dataclass
 class ReplayConfig:
-    """The replay buffer of SAC, RLPD, DSRL and DAgger."""
+    """The replay buffer of SAC, RLPD, DSRL, DAgger and RECAP."""
 
     limit_gb: Positive = 4.0
     """The gigabytes of host memory that the replay buffer may fill, in each rank of the trainer. After that, new

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from triga import bad_values, seeds
 from triga.bad_values import Flaw
+from triga.batch import INTERVENED
 from triga.config.algorithm import Collecting
 from triga.policy import Decisions
 from triga.ragged import Column, Columns, Ragged, concat, offsets_of, segment_sum, size, take
@@ -89,6 +90,8 @@ class LiveEpisodes:
         if size(final_obs) and self._collecting.final_observations and acting.train and acting.temperature:
             truncated = take(ended, ended["end"] == End.TRUNCATED)
             unused = await self._decide(final_obs, seeds.key(truncated["key"], truncated["turn"]), acting.temperature)
+            if INTERVENED in decisions.inputs:
+                unused.inputs[INTERVENED] = torch.zeros_like(truncated["number"], dtype=torch.bool)
             log.add_final_observations(truncated["number"], unused)
         if not ended:
             return {}
@@ -120,9 +123,11 @@ class LiveEpisodes:
             labelled = await self._engine.encode(self.obs, labels, keys)
             return labelled._replace(version=decisions.version), chunks, step
         step = await self._env.step(slots, self._to_env(decisions.chunks))
+        if self._collecting.keeps_observations:
+            decisions = decisions._replace(inputs=self.obs | {"chunk": decisions.chunks})
         if step.ran is not None and self._collecting.corrections == "stored":
-            ran = self._from_env(step.ran)
-            decisions = decisions._replace(chunks=ran, inputs=decisions.inputs | {"chunk": ran})
+            ran = {"chunk": self._from_env(step.ran), INTERVENED: self._from_env(step.intervened)}
+            decisions = decisions._replace(chunks=ran["chunk"], inputs=decisions.inputs | ran)
         # Only samples from the policy's whole distribution measure its divergence from the teacher's.
         if self._teacher and self._collecting.teacher_scores and acting.temperature and not acting.truncation:
             logprobs = await self._teacher.score(self.obs, decisions.chunks, acting.temperature)

@@ -88,7 +88,8 @@ class Runner:
         elif self._folder.awaits_evaluation():
             self._log.amend(resumed.step, await self._evaluator.run(resumed.step))
         self._log.display.start_clock()
-        self._watchdog.grace_s = self._config.run.stop_grace_s
+        if not self._config.env.calls_policy:  # Its clients may never finish the step in hand.
+            self._watchdog.grace_s = self._config.run.stop_grace_s
         start = resumed or Position(0)
         kind = StreamingPipeline if self._config.streams else OrderedPipeline
         return kind(self._config, self._folder, self._runtime, start.step, start.cursor)

@@ -9,6 +9,7 @@ from triga.batch import Batch
 from triga.builders import KEY_VARIABLE, Address, EnvBuilder, EnvResources
 from triga.results.folder import RunFolder
 from triga.workers import transfer
+from triga_embodied.config import GaussianConfig
 from triga_embodied.remote.env import RemoteEnv, RemoteOptions
 from triga_embodied.request_format import RequestFormat
 from triga_embodied.simulators import recorded
@@ -47,6 +48,12 @@ class RemoteBuilder(EnvBuilder[RemoteConfig]):
             raise UserError(
                 "env=remote does not know its robot. Set run.init_from to a run or an export for that robot, or else "
                 "env.observations, env.action_low and env.action_high."
+            )
+        policy = self.config.policy
+        if not spec.action_ranges and isinstance(policy, GaussianConfig) and policy.is_squashed(self.config):
+            raise UserError(
+                "a squashed policy acts between -1 and 1, and that of run.init_from has no bounds to scale that to. "
+                "Fine-tune it with env.action_low and env.action_high."
             )
         limits = ActionScale(spec.action_ranges, spec.choices).saturation_limits() if spec.action_ranges else ()
         return replace(spec, chunk=settings.chunk, saturation_limits=limits, replay_safe=False)

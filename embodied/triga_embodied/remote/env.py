@@ -125,6 +125,7 @@ class RemoteEnv:
     def _outcome(self, episode: _Running, chunk: np.ndarray, call: Call) -> Step:
         ran, count = chunk.copy(), len(chunk if call.executed is None else call.executed)
         if call.intervened:  # What the policy would have done next has nothing to do with what the person did.
+            assert call.executed is not None
             ran = chunks_from(call.executed, np.zeros(1, int), len(chunk))[0]
         elif call.executed is not None:
             ran[:count] = call.executed

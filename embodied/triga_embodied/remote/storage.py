@@ -15,11 +15,11 @@ from triga.results import files
 from triga_embodied.remote.calls import Call, Episode
 from triga_embodied.simulators.recorded import observations
 from triga_envs import End, Spec
-from triga_envs.adapters.demonstrations.lerobot import OBSERVED, LeRobot
+from triga_envs.adapters.demonstrations.lerobot import INTERVENED, OBSERVED, LeRobot
 from triga_envs.adapters.demonstrations.lerobot_writer import GrowingDataSet
 from triga_envs.host.trajectory import Trajectory
 
-_NUMBER, _INTERVENED = "episode_number", "intervened"
+_NUMBER = "episode_number"
 
 
 class Turn(NamedTuple):
@@ -78,7 +78,7 @@ class Storage:
         columns["reward"] = by_step([call.reward for call in outcomes]) * last
         columns["success"] = np.maximum.accumulate(by_step([call.success for call in outcomes]) & last)
         columns["terminated"] = by_step([call.end == End.TERMINATED for call in outcomes]) & last
-        notes = {_INTERVENED: by_step([call.intervened for call in outcomes]), OBSERVED: first}
+        notes = {INTERVENED: by_step([call.intervened for call in outcomes]), OBSERVED: first}
         notes[_NUMBER] = np.full(len(first), number)
         texts = turns[0].obs.get("instruction")
         instruction = bytes(texts.tuples()[0]).decode() if texts is not None else self._spec.tasks[0]
@@ -90,7 +90,7 @@ class Storage:
         stored = self._earlier
         assert stored
         actions, (rewards, terminated) = stored.executed_actions(place), stored.outcomes(place)
-        successes, intervened = stored.column(place, "next.success"), stored.column(place, _INTERVENED)
+        successes, intervened = stored.column(place, "next.success"), stored.interventions(place)
         starts = stored.observed_steps(place)
         seen = observations(stored, place, starts, stored.numbers(place)[1], self._spec)
         obs = [take(seen, slice(row, row + 1)) for row in range(len(starts))]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 from omegaconf import MISSING
@@ -16,11 +16,15 @@ from triga import pretrained
 from triga.config import Config
 from triga.config.schema import within
 from triga_embodied.simulators.base import SimulatorBuilder, SimulatorConfig
-from triga_envs import Simulator
+from triga_envs import Simulator, Spec
 from triga_envs.actions import ActionRange
 from triga_envs.adapters import demonstrations
 from triga_envs.adapters.demonstrations.recording import KEYS
+from triga_envs.adapters.demonstrations.replay import held_out_episodes
 from triga_envs.errors import suggest
+
+if TYPE_CHECKING:
+    from triga.batch import Batch
 
 
 @dataclass
@@ -91,6 +95,16 @@ class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
         columns = demonstrations.hashable(self.settings.columns)
         recording = demonstrations.read(self._place(), columns, True, self._bounds(), self.settings.scene_state)
         return recording.sample(self.settings.chunk)
+
+    def recorded_episodes(self, path: str, spec: Spec) -> Iterator[Batch]:
+        """Yield its own episodes, but for those that are held out."""
+        from triga_embodied.simulators import recorded
+
+        settings, has_frames = self.settings, any(name.endswith("image") for name in spec.shapes)
+        columns = demonstrations.hashable(settings.columns)
+        recording = demonstrations.read(self._place(), columns, has_frames, self._bounds(), settings.scene_state)
+        numbers = np.flatnonzero(~held_out_episodes(len(recording.lengths), settings.held_out))
+        return recorded.batches(recording, numbers.tolist(), spec, "terminate")
 
     def _pixels(self) -> bool | None:
         return self.settings.pixels if self.config.policy.reads_frames else False

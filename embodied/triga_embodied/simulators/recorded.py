@@ -1,13 +1,13 @@
 """Reading `replay.demonstrations` as the episodes that the run's own simulator would have given."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from triga import UserError, pretrained
-from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable
+from triga.batch import INTERVENED, ActionTable, Batch, DecisionTable, EpisodeTable
 from triga.config import RunConfig
 from triga.ragged import Column, Columns, Ragged
 from triga_envs import End, Spec
@@ -29,15 +29,17 @@ def episodes(path: str, spec: Spec, early_end: str, run: RunConfig) -> Iterator[
             run.refuse_unless("other_task", f"it shows {recording.task}, and this run trains on {spec.tasks[0]}.")
         if (own := spec.about.get("controller")) and recording.controller not in (None, own):
             run.refuse_unless("other_task", f"it was recorded with the controller {recording.controller}, not {own}.")
-        batches = filter(
-            None, (_episode(recording, number, spec, early_end) for number in range(len(recording.lengths)))
-        )
-        if (first := next(batches, None)) is None:
-            raise UserError("it has no episode with a whole step.")
-        yield first
-        yield from batches
+        yield from batches(recording, range(len(recording.lengths)), spec, early_end)
     except UserError as error:
         raise UserError(f"{_KEY}={path}: {str(error).removeprefix(f'env.id={folder} ')}") from None
+
+
+def batches(recording: Recording, numbers: Iterable[int], spec: Spec, early_end: str) -> Iterator[Batch]:
+    found = filter(None, (_episode(recording, number, spec, early_end) for number in numbers))
+    if (first := next(found, None)) is None:
+        raise UserError("the data set has no episode with a whole step.")
+    yield first
+    yield from found
 
 
 def _episode(recording: Recording, number: int, spec: Spec, early_end: str) -> Batch | None:
@@ -62,6 +64,7 @@ def _episode(recording: Recording, number: int, spec: Spec, early_end: str) -> B
     starts = starts if terminates else np.append(starts, steps)
     inputs = observations(recording, number, starts, states, spec)
     inputs["chunk"] = torch.from_numpy(chunks_from(actions, starts, spec.chunk))
+    inputs[INTERVENED] = torch.from_numpy(recording.interventions(number)[np.minimum(starts, len(actions) - 1)])
     table = EpisodeTable.blank(torch.tensor([len(starts)]), torch.tensor([number]))
     end = torch.tensor([End.TERMINATED if terminates else End.TRUNCATED])
     return Batch(

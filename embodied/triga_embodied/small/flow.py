@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from triga.capabilities import IS_BAD
 from triga.policy import NOISE_KEYS, Policy
 from triga.ragged import Columns
 from triga_embodied.config import SmallConfig
@@ -59,7 +60,7 @@ class FlowHead(Head):
         if self._predicts_actions:  # No step starts later, and there the velocity's error would grow without bound.
             time = time.clamp(min=1 / self._denoiser.steps)
         actions = self._units.normalized(inputs["chunk"])
-        errors, _ = denoising.matching_errors(self._field(outputs), actions, noise[:, 0], time)
+        errors, _ = denoising.matching_errors(self._field(outputs, inputs.get(IS_BAD)), actions, noise[:, 0], time)
         return {"logprob": -errors} | ({"entropy": torch.zeros_like(errors)} if entropy else {})
 
     def adapt(self, inputs: Columns) -> None:
@@ -70,13 +71,17 @@ class FlowHead(Head):
     def _units(self) -> ActionUnits:
         return cast(ActionUnits, self._policy.action_units)
 
-    def _field(self, features: Tensor) -> denoising.Field:
+    def _field(self, features: Tensor, is_bad: Tensor | None = None) -> denoising.Field:
         network = cast(nn.Module, self._policy.network)
-        velocity = partial(self._policy.compiler.call, _velocity, network, self._predicts_actions, features)
+        velocity = partial(self._policy.compiler.call, _velocity, network, self._predicts_actions, features, is_bad)
         return lambda x, time: (velocity(x.flatten(1), time.float()[:, None]).view_as(x), features)
 
 
-def _velocity(network: nn.Module, predicts_actions: bool, features: Tensor, x: Tensor, time: Tensor) -> Tensor:
+def _velocity(
+    network: nn.Module, predicts_actions: bool, features: Tensor, is_bad: Tensor | None, x: Tensor, time: Tensor
+) -> Tensor:
+    """RECAP's mark shifts the time's waves to where no time has them. So any trained flow takes it as it is."""
     angles = time * math.pi * 2 ** torch.arange(_TIME_FREQUENCIES, device=time.device) / 2
-    predicted = network(torch.cat([features, x, angles.sin(), angles.cos()], 1)).float()
+    waves = torch.cat([angles.sin(), angles.cos()], 1)
+    predicted = network(torch.cat([features, x, waves if is_bad is None else waves + is_bad[:, None]], 1)).float()
     return (x - predicted) / time if predicts_actions else predicted

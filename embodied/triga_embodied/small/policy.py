@@ -8,11 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from triga import UserError
-from triga.capabilities import CriticEncoder, HasMeasurements, HasSquashedActor, ScoresGivenChunks, SquashedActor
+from triga.capabilities import (
+    IS_BAD,
+    CriticEncoder,
+    HasMeasurements,
+    HasSquashedActor,
+    ScoresGivenChunks,
+    SquashedActor,
+)
 from triga.policy import Decisions, Policy
 from triga.ragged import Column, Columns, Ragged
 from triga_embodied.config import GaussianConfig, SmallConfig
-from triga_embodied.encoder import ObservationEncoder, blank_observation
+from triga_embodied.encoder import ObservationEncoder, blank_observation, encoder_of
 from triga_embodied.small.flow import FlowHead
 from triga_embodied.small.gaussian import GaussianHead
 from triga_embodied.small.head import Head
@@ -32,7 +39,7 @@ class SmallPolicy(Policy, HasMeasurements, HasSquashedActor, ScoresGivenChunks):
         super().__init__()
         if len(spec.action_shape) != 1:
             raise UserError(f"policy={config.name} needs an environment whose actions are vectors.")
-        self._env_spec = spec
+        self.env_spec = spec
         self._head = self._build_head(config, spec, features)
         self.shape, self.max_tokens, self.steered_dims = self._head.shape, self._head.tokens, spec.action_shape[0]
         self.outputs = self._head.outputs
@@ -64,7 +71,8 @@ class SmallPolicy(Policy, HasMeasurements, HasSquashedActor, ScoresGivenChunks):
 
     def encode(self, obs: Columns, chunks: Column) -> Decisions:
         assert isinstance(chunks, Tensor)
-        return Decisions(chunks, self.prepare(obs) | self._head.imitation_columns(chunks), self._lengths(chunks), {})
+        labels = self._head.imitation_columns(chunks) | ({IS_BAD: obs[IS_BAD]} if IS_BAD in obs else {})
+        return Decisions(chunks, self.prepare(obs) | labels, self._lengths(chunks), {})
 
     def inputs_as_sampled(self, obs: Columns, chunks: Column) -> Columns:
         return self.prepare(obs) | {"chunk": chunks}
@@ -82,7 +90,7 @@ class SmallPolicy(Policy, HasMeasurements, HasSquashedActor, ScoresGivenChunks):
         return inputs.get("state")
 
     def squashed_actor(self) -> SquashedActor:
-        return SquashedActor(self._env_spec, self.max_tokens, self._means_and_log_stds, self.build_q_encoder)
+        return SquashedActor(self.env_spec, self.max_tokens, self._means_and_log_stds, self.build_q_encoder)
 
     def _means_and_log_stds(self, inputs: Columns) -> tuple[Tensor, Tensor]:
         head, (outputs, _) = cast(GaussianHead, self._head), self._predicted(inputs)
@@ -92,7 +100,10 @@ class SmallPolicy(Policy, HasMeasurements, HasSquashedActor, ScoresGivenChunks):
     def build_q_encoder(self) -> CriticEncoder:
         """Encode all that `prepare` keeps. Override it to give SAC's critics another encoder."""
         device = next(self.parameters()).device
-        return ObservationEncoder(self.prepare(blank_observation(self._env_spec.shapes, device)))
+        return ObservationEncoder(self.prepare(blank_observation(self.env_spec.shapes, device)))
+
+    def build_value_encoder(self) -> CriticEncoder:
+        return encoder_of(self.env_spec.shapes, self.reads)
 
     def _lengths(self, rows: Tensor) -> Tensor:
         return torch.full((len(rows),), self.max_tokens, device=rows.device)

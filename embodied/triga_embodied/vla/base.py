@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_map_only
 
 from triga import UserError
 from triga.capabilities import (
+    IS_BAD,
     AugmentsDemonstrations,
     CachesFrozenFeatures,
     CountsFlops,
+    CriticEncoder,
     HasAutocastWeights,
     HasFrozenModules,
     HasMeasurements,
@@ -33,6 +35,7 @@ from triga.device import Compute, upload
 from triga.policy import NOISE_KEYS, Decisions, Policy
 from triga.ragged import Column, Columns, Ragged, size
 from triga.weights import check_fit
+from triga_embodied.encoder import encoder_of
 from triga_embodied.validation import warn_of_fresh_layers
 from triga_embodied.vla.checkpoints.checkpoint import SEPARATE, Checkpoint
 from triga_embodied.vla.config import VLAConfig
@@ -83,6 +86,7 @@ class VLA(
     def __init__(self, settings: VLAConfig, config: Config, spec: Spec, checkpoint: Checkpoint) -> None:
         super().__init__()
         self.settings, self.checkpoint, self._run_settings = settings, checkpoint, config.run
+        self.env_spec = spec
         self.horizon = settings.action_horizon or spec.chunk
         if self.horizon < spec.chunk:
             raise UserError(f"env.chunk={spec.chunk} is more than the {self.horizon} actions that the policy predicts.")
@@ -186,6 +190,9 @@ class VLA(
     def measurements(self, inputs: Columns) -> Tensor | None:
         return inputs.get("state")
 
+    def build_value_encoder(self) -> CriticEncoder:
+        return encoder_of(self.env_spec.shapes, self.reads)
+
     def blocks(self) -> Sequence[nn.Module]:
         frozen = {inner for module in self.frozen_modules() for inner in module.modules()}
         return [block for block in blocks_in(self) if block not in frozen]
@@ -229,7 +236,7 @@ class VLA(
 
         `new_modules` belong to the published network, but start from their initial weights and train whole.
         """
-        self.host_columns = ("instruction", "prompt", *self.robot.host_cameras)
+        self.host_columns = ("instruction", "prompt", IS_BAD, *self.robot.host_cameras)
         optional = (*RL_HEADS, *SEPARATE)
         built = {name: tensor for name, tensor in self.state_dict().items() if root(name) != "robot"}
         if self._run_settings.init_from:

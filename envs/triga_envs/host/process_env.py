@@ -230,7 +230,7 @@ class ProcessEnv:
 def _join(parts: Sequence[Any]) -> Any:
     """Concatenate the arrays of replies that have the same structure. An observation with no rows is empty."""
     first = parts[0]
-    if len(parts) == 1:
+    if len(parts) == 1 or first is None:
         return first
     if isinstance(first, Step):
         parts = _with_same_measures(parts)

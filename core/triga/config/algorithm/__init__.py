@@ -5,8 +5,18 @@ from dataclasses import replace
 from triga.config.algorithm.base import AlgorithmConfig, Collecting, Family
 from triga.config.algorithm.off_policy import DAggerConfig, OffPolicyConfig, SACConfig
 from triga.config.algorithm.on_policy import OnPolicyConfig
+from triga.config.algorithm.recap import RecapConfig
 
-__all__ = ["PRESETS", "AlgorithmConfig", "Collecting", "Family", "OffPolicyConfig", "OnPolicyConfig", "SACConfig"]
+__all__ = [
+    "PRESETS",
+    "AlgorithmConfig",
+    "Collecting",
+    "Family",
+    "OffPolicyConfig",
+    "OnPolicyConfig",
+    "RecapConfig",
+    "SACConfig",
+]
 
 _GRPO = OnPolicyConfig("grpo", advantage="group", aggregation="episode_mean")
 _RLPD = SACConfig(
@@ -41,6 +51,7 @@ PRESETS: dict[str, AlgorithmConfig] = {
         OnPolicyConfig("sft", advantage="imitate"),
         OnPolicyConfig("distill", advantage="teacher"),
         DAggerConfig("dagger", updates_per_decision=0.25),
+        RecapConfig("recap"),
         SACConfig("sac"),
         _RLPD,
         replace(_RLPD, name="dsrl", actor_every=1),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from triga.config import user_functions
 
-Family = Literal["policy gradient", "imitation", "distillation", "dagger", "sac", "dsrl"]
+Family = Literal["policy gradient", "imitation", "distillation", "dagger", "recap", "sac", "dsrl"]
 """The algorithms of one family all ask the same of a policy."""
 
 
@@ -25,6 +25,8 @@ class Collecting:
     """Whether the teacher gives its log-prob for each token that the policy samples."""
     final_observations: bool = False
     """Whether a truncated episode ends with one more decision, which runs no action, and holds its last observation."""
+    keeps_observations: bool = False
+    """Whether a batch's inputs are the observations as they came, with the `chunk` that ran."""
     corrections: Literal["left out", "stored", "labels"] = "left out"
     """What becomes of a decision in which a person took over. Under `stored`, any decision holds what really ran."""
     compares_groups: bool = False
@@ -73,7 +75,7 @@ class AlgorithmConfig:
     @property
     def fits_labels(self) -> bool:
         """Whether the policy is trained by its imitation loss."""
-        return self.family in ("imitation", "dagger")
+        return self.family in ("imitation", "dagger", "recap")
 
     @property
     def replays(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from triga.config.algorithm.base import AlgorithmConfig, Collecting, Family
-from triga.config.schema import Count, Fraction, Natural, Positive, one_of, within
+from triga.config.schema import Count, Fraction, Natural, NonNegative, Positive, one_of, within
 
 REPLAY_MINIBATCH = 256
 """The decisions in an update, if `optim.minibatch_decisions` is unset."""
@@ -79,6 +79,8 @@ class SACConfig(OffPolicyConfig):
     entropy_in_targets: bool = True
     """Whether the critics learn the value of future entropy too. Where success ends an episode, that rewards the
     policy for putting success off."""
+    correction_coef: NonNegative = 0.3
+    """Under `env=remote`, the weight in the actor's loss of its squared distance from a person's corrections."""
     shift_pixels: Natural = 4
     """The most pixels by which each sampled frame is shifted at random, as in DrQ."""
 

@@ -44,7 +44,7 @@ class FlowConfig(SteerableConfig, VLAConfig):
     own bounds."""
 
     own_builder = VLAConfig.builder
-    trained_by: ClassVar[tuple[Family, ...]] = (*VLAConfig.trained_by, "dsrl")
+    trained_by: ClassVar[tuple[Family, ...]] = (*VLAConfig.trained_by, "recap", "dsrl")
     sampling_keys = ("denoise_steps", "noise", "noise_level")
     exported_keys: ClassVar[tuple[str, ...]] = (*VLAConfig.exported_keys, "horizon")
     pads_actions: ClassVar[bool] = True

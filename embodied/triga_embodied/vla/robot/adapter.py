@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from triga import UserError, builders
+from triga.capabilities import IS_BAD
 from triga.config import Config
 from triga.device import upload
 from triga.ragged import Columns, size
@@ -25,6 +26,9 @@ from triga_envs import Spec
 AUGMENTATION_KEYS = "augmentation_keys"
 """The column by which an observation asks for its frames to be augmented."""
 _OPENS = {"libero": -1, "bridge": 1}
+
+_BAD_MARK = "Advantage: negative. "
+"""It comes before the instruction, where a limit on the prompt's length cannot cut it off."""
 
 
 class Robot(nn.Module):
@@ -98,8 +102,12 @@ class Robot(nn.Module):
 
     def instructions(self, obs: Columns) -> list[str]:
         if "instruction" in self.reads:
-            return [bytes(row).decode() for row in obs["instruction"].tuples()]
-        return [self._task if self._config.instruction is None else self._config.instruction] * size(obs)
+            texts = [bytes(row).decode() for row in obs["instruction"].tuples()]
+        else:
+            texts = [self._task if self._config.instruction is None else self._config.instruction] * size(obs)
+        if IS_BAD not in obs:
+            return texts
+        return [_BAD_MARK * is_bad + text for text, is_bad in zip(texts, obs[IS_BAD].tolist(), strict=True)]
 
     def state(self, obs: Columns) -> Tensor:
         """Return the robot's state, normalised, in float64."""

@@ -31,6 +31,7 @@ SIMULATOR_FILE = "meta/triga.json"
 OBSERVED = "observed"
 """The feature that is false at the steps whose observation only repeats the one before, as inside a robot's chunk."""
 _PARTS = {"state": ("observation.state.", "observation.states.", "state."), "action": ("action.", "actions.")}
+INTERVENED = "intervened"
 _ENDINGS = ("next.terminated", "next.done", "next.success")
 """The features that may say where a task is over. The first that a data set has is taken."""
 
@@ -98,8 +99,12 @@ class LeRobot(Recording):
             return self._in_policy_units(checked(commands, None, f"{file}: episode {number}")[0])
 
     def outcomes(self, episode: int) -> tuple[np.ndarray, np.ndarray]:
+        """Without a reward of its own, a success pays 1, and ends the task."""
         if "next.reward" not in self._kinds:
-            raise UserError(f"{self._folder} has no next.reward. Record the episodes with `triga record`.")
+            if "next.success" not in self._kinds:
+                raise UserError(f"{self._folder} has no next.reward or next.success, as `triga record` writes them.")
+            successes = self.column(episode, "next.success").astype(bool)
+            return successes.astype(np.float32), successes
         number, file, first = self._episodes[episode]
         endings = [name for name in _ENDINGS if name in self._kinds][:1]
         with reading(file):
@@ -108,6 +113,11 @@ class LeRobot(Recording):
         if not np.isfinite(rewards).all():
             raise UserError(f"{file}: episode {number} has a reward that is not a finite number.")
         return rewards, np.asarray(rows[endings[0]], bool).ravel() if endings else np.zeros(len(rewards), bool)
+
+    def interventions(self, episode: int) -> np.ndarray:
+        if INTERVENED not in self._kinds:
+            return super().interventions(episode)
+        return self.column(episode, INTERVENED).astype(bool)
 
     def observed_steps(self, episode: int) -> np.ndarray:
         if OBSERVED not in self._kinds:

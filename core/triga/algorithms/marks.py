@@ -1,0 +1,112 @@
+"""Which logged decisions were good: a value function, and each decision's advantage under it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from triga.capabilities import CriticEncoder
+from triga.config.algorithm import RecapConfig
+from triga.ragged import Columns, move
+
+_WIDTH, _MINIBATCH, _LEARNING_RATE = 128, 256, 2e-3
+
+
+class Outcomes(NamedTuple):
+    """What came of each decision of some episodes, which lie end to end. Every field is [decisions]."""
+
+    returns: Tensor
+    """The discounted sum of the rewards from the decision to its episode's end."""
+    steps_left: Tensor
+    """The number of actions that ran from the decision to that end."""
+    is_last: Tensor
+    task: Tensor
+    intervened: Tensor
+
+    @property
+    def episode(self) -> Tensor:
+        return self.is_last.cumsum(0) - self.is_last.long()
+
+
+class Marks(NamedTuple):
+    """The judgement of those decisions."""
+
+    is_good: Tensor
+    explained_variance: float
+    """How much of the returns the value function foresees, in episodes that it was not fitted on."""
+
+
+def mark(outcomes: Outcomes, values: Tensor, settings: RecapConfig) -> Marks:
+    gains, is_good = advantages(outcomes, values, settings.gamma, settings.lookahead), outcomes.intervened.clone()
+    for task in outcomes.task.unique():
+        own = outcomes.task == task
+        is_good[own] |= gains[own] >= gains[own].quantile(1 - settings.good_share)
+    unexplained = (outcomes.returns - values).var() / outcomes.returns.var().clamp(min=1e-12)
+    return Marks(is_good, max(-1.0, 1 - float(unexplained)))
+
+
+def advantages(outcomes: Outcomes, values: Tensor, gamma: float, lookahead: int) -> Tensor:
+    """Return the rewards of the next `lookahead` decisions, plus the value after them, less the value now."""
+    errors, episode = outcomes.returns - values, outcomes.episode
+    ahead = torch.arange(len(values)) + lookahead
+    later = ahead.clamp(max=len(values) - 1)
+    goes_on = (later == ahead) & (episode[later] == episode)
+    discounts = (gamma ** (outcomes.steps_left - outcomes.steps_left[later])).where(goes_on, 0)
+    return errors - discounts * errors[later]
+
+
+def discounted_returns(rewards: Tensor, offsets: Tensor, gamma: float) -> Tensor:
+    """Return each step's return, for episodes that begin at these offsets among the steps."""
+    returns, following, ends = rewards.tolist(), 0.0, set(offsets.tolist())
+    for step in reversed(range(len(returns))):
+        returns[step] = following = returns[step] + (0.0 if step + 1 in ends else gamma * following)
+    return torch.tensor(returns)
+
+
+class _Value(nn.Module):
+    def __init__(self, encoder: CriticEncoder, tasks: int) -> None:
+        super().__init__()
+        self.encoder, self.first, self.task = encoder, nn.Linear(encoder.features, _WIDTH), nn.Embedding(tasks, _WIDTH)
+        self.rest = nn.Sequential(nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, 1))
+
+    def forward(self, obs: Columns, task: Tensor) -> Tensor:
+        return self.rest(self.first(self.encoder(obs)) + self.task(task))[:, 0]
+
+
+def held_out_values(
+    observe: Callable[[Tensor], Columns],
+    outcomes: Outcomes,
+    build_encoder: Callable[[], CriticEncoder],
+    *,
+    updates: int,
+    seed: int,
+    device: torch.device,
+) -> Tensor:
+    """Return each decision's value. `observe` gives the observations of the decisions with these indices.
+
+    One network is fitted to the even episodes, and values the odd, and another the reverse. A network that had learned
+    an episode's outcome by heart would find no advantage anywhere in it.
+    """
+    known, tasks = outcomes.task.unique(return_inverse=True)
+    scale, mean = torch.std_mean(outcomes.returns)
+    targets, values = ((outcomes.returns - mean) / scale.clamp(min=1e-6)).to(device), torch.zeros(len(tasks))
+    torch.manual_seed(seed)
+
+    def predict(network: _Value, rows: Tensor) -> Tensor:
+        return network(move(observe(rows), device), tasks[rows].to(device))
+
+    for is_fitted_on in (outcomes.episode % 2 == 0, outcomes.episode % 2 == 1):
+        fitted, valued = is_fitted_on.nonzero()[:, 0], (~is_fitted_on).nonzero()[:, 0]
+        network = _Value(build_encoder(), len(known)).to(device)
+        network.encoder.adapt(move(observe(fitted[torch.randint(len(fitted), (4 * _MINIBATCH,))]), device))
+        adam = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, updates)
+        for rows in fitted[torch.randint(len(fitted), (updates, _MINIBATCH))]:
+            (predict(network, rows) - targets[rows]).square().mean().backward()
+            adam.step()
+            adam.zero_grad()
+            schedule.step()
+        with torch.no_grad():
+            values[valued] = torch.cat([predict(network, rows) for rows in valued.split(_MINIBATCH)]).cpu()
+    return mean + scale * values
