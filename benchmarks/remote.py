@@ -71,6 +71,7 @@ def episodes_to_learn(seed: str, corrections: str) -> int | None:
                 unaided.append(line.split()[-1] == "success")
                 if sum(unaided[-WINDOW:]) >= 0.9 * WINDOW:
                     scene.send_signal(signal.SIGINT)
+                    scene.communicate()
                     return len(unaided)
     assert len(unaided) == MOST_EPISODES
     return None

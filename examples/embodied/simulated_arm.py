@@ -95,7 +95,8 @@ class Physics:
     def __init__(self) -> None:
         bodies, below = "", 0.0
         for name, (axis, length) in zip(JOINTS, LINKS, strict=True):
-            bodies += f'<body pos="0 0 {below}"><joint name="{name}" axis="{axis}" damping="0.3" armature="0.003"/>'
+            bodies += f'<body pos="0 0 {below}">'
+            bodies += f'<joint name="{name}" axis="{axis}" range="-110 110" damping="0.3" armature="0.003"/>'
             bodies += f'<geom type="capsule" fromto="0 0 0 0 0 {length}" size="0.012" contype="0" conaffinity="0"/>'
             below = length
         motors = "".join(f'<position joint="{name}" kp="30"/>' for name in JOINTS)
@@ -162,7 +163,7 @@ class Scene:
         self.physics.follow(self.follower.angles(GOAL_POSITION))
         self.follower.set_angles(POSITION, self.physics.data.qpos)
         aim = self._aim
-        if self._start is not None and abs(self.physics.data.qpos - self._start)[:-1].max() < 0.03:
+        if self._start is not None and abs(self.physics.data.qpos - self._start).max() < 0.03:
             self._begin()
         elif not self._is_judged:
             self._judge()
@@ -216,6 +217,8 @@ def main() -> None:
             for number, succeeded in enumerate(outcomes, 1):
                 outcome = "success" if succeeded else "failure"
                 print(f"episode {number}: {outcome}{' with help' * scene.was_helped}", flush=True)
+        except KeyboardInterrupt:
+            pass
         finally:
             scene.press("q")
     raise SystemExit(client.returncode)
