@@ -1,6 +1,6 @@
 """RECAP: imitate all logged decisions, good and bad, with a mark that says which. The policy then acts as the good did.
 
-It follows Physical Intelligence's "π*0.6: a VLA That Learns From Experience" (2025).
+It follows Physical Intelligence, in their report on π*0.6 (2025).
 """
 
 import zlib
