@@ -181,7 +181,8 @@ def test_a_small_recipe_takes_any_policy_gradient():
     small = [name for name, recipe in recipes.shipped().items() if recipe.needs.startswith(("2 CPU", "a GPU"))]
     for name in small:
         config = recipes.load(name, required := required_by(name))
-        if not ("env.id=owner/data" in required or config.teacher.path or config.replay.demonstrations):
+        needs_data = "env.id=owner/data" in required or config.teacher.path or config.replay.demonstrations
+        if not (needs_data or config.env.calls_policy):
             for algorithm in ON_POLICY:
                 settings = [*required, f"algorithm={algorithm}", "rollout.group_size=2", "rollout.horizon=null"]
                 assert recipes.load(name, settings).algorithm.name == algorithm

@@ -138,7 +138,8 @@ def test_an_absurd_size_is_refused_at_once(size):
 
 @pytest.mark.slow
 def test_a_policy_too_large_for_memory_gets_one_message(tmp_path):
-    ended = triga("train", "gymnasium_ppo_mlp", "policy.width=1000000", "env.processes=1", f"run.dir={tmp_path}")
+    settings = ["policy.width=1000000", "env.processes=1", "run.allow=[too_large]"]
+    ended = triga("train", "gymnasium_ppo_mlp", *settings, f"run.dir={tmp_path}")
     assert ended.returncode == 2
     assert "needs more memory" in ended.stderr
     assert "Traceback" not in ended.stderr
