@@ -359,8 +359,10 @@ class Config:
     @property
     def updates_per_epoch(self) -> int | None:
         """How many mini-batches a step's batch is cut into, if `optim.fixed_updates` settles that."""
+        if not self.optim.fixed_updates:
+            return None
         size, longest, rollout = self.optim.minibatch_decisions, self.env.longest_episode, self.rollout
-        if not (self.optim.fixed_updates and size and longest) or rollout.horizon or self.algorithm.replays:
+        if not (size and longest) or rollout.horizon or self.algorithm.replays:
             return None
         return math.ceil(rollout.groups * rollout.group_size * longest / size)
 
