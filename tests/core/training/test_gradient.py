@@ -136,7 +136,9 @@ def plain_gradient(a, shape, batch):
             value, before = features[token] @ critic, float(batch.tokens.value[token])
             held = before + (value - before).clamp(-a.value_clip, a.value_clip) if a.value_clip else value
             worse = max(huber(value - target, a.huber_delta), huber(held - target, a.huber_delta))
-            loss = loss + a.value_coef * worse / len(returns)
+            own = next(units(episode, a.credit) for episode in episodes if token in units(episode, "episode")[0])
+            count = len(own) * len(episodes) if a.aggregation == "episode_mean" else len(returns)
+            loss = loss + a.value_coef * worse / count
     if a.kl_in == "loss":
         loss = loss + a.kl_coef * aggregate("token", lambda unit: kl(logprob, reference, a.kl_estimator)[unit[0]])
     loss = loss - a.entropy_coef * aggregate("token", lambda unit: logprob[unit[0]].cos())
