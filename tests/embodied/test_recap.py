@@ -10,6 +10,7 @@ import triga
 from common import ROOT, same, train, weights
 from triga import UserError, cli
 from triga.algorithms import marks
+from triga.algorithms.advantages import discounted_sums
 from triga.capabilities import IS_BAD
 from triga.config.algorithm import RecapConfig
 from triga_envs import Spec
@@ -32,7 +33,7 @@ RECAP = ["algorithm=recap", "algorithm.updates=150", "algorithm.value_updates=20
 def outcomes_of(episodes, task=0, intervened=False):
     """Each decision has one action, and each episode is a list of their rewards."""
     offsets = torch.tensor([0, *map(len, episodes)]).cumsum(0)
-    returns = marks.discounted_returns(torch.tensor([reward for each in episodes for reward in each]), offsets, GAMMA)
+    returns = discounted_sums(torch.tensor([reward for each in episodes for reward in each]), GAMMA, offsets)
     left = torch.cat([torch.arange(len(each), 0, -1) for each in episodes])
     notes = (torch.tensor(each).expand(len(left)) for each in (task, intervened))
     return marks.Outcomes(returns, left, left == 1, *notes)

@@ -56,14 +56,6 @@ def advantages(outcomes: Outcomes, values: Tensor, gamma: float, lookahead: int)
     return errors - discounts * errors[later]
 
 
-def discounted_returns(rewards: Tensor, offsets: Tensor, gamma: float) -> Tensor:
-    """Return each step's return, for episodes that begin at these offsets among the steps."""
-    returns, following, ends = rewards.tolist(), 0.0, set(offsets.tolist())
-    for step in reversed(range(len(returns))):
-        returns[step] = following = returns[step] + (0.0 if step + 1 in ends else gamma * following)
-    return torch.tensor(returns)
-
-
 class _Value(nn.Module):
     def __init__(self, encoder: CriticEncoder, tasks: int) -> None:
         super().__init__()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from triga import builders, seeds
 from triga.algorithms import marks, update_schedule
+from triga.algorithms.advantages import discounted_sums
 from triga.batch import INTERVENED, Batch
 from triga.capabilities import IS_BAD, AugmentsDemonstrations, LearnsFromMarks
 from triga.config import Config
@@ -104,7 +105,7 @@ class Recap(Algorithm):
         first_actions = offsets_of(executed)[:-1]
         steps_left = offsets[1:][segment_ids(offsets)[first_actions]] - first_actions
         outcomes = marks.Outcomes(
-            returns=marks.discounted_returns(batch.actions.reward, offsets, self.settings.gamma)[first_actions],
+            returns=discounted_sums(batch.actions.reward, self.settings.gamma, offsets)[first_actions],
             steps_left=steps_left,
             is_last=steps_left == executed,
             task=_task_ids(inputs, len(steps_left)),

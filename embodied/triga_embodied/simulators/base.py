@@ -110,6 +110,13 @@ class SimulatorConfig(EnvConfig):
         return dict.fromkeys(keys, decisions * self.chunk)
 
 
+def validate_bounds(low: list[Any], high: list[Any]) -> Iterator[str]:
+    if len(low) != len(high) or not all(isinstance(bound, int | float | None) for bound in (*low, *high)):
+        yield "env.action_low and env.action_high must be lists of numbers, with one for each number of an action."
+    elif any(None not in ends and ends[0] > ends[1] for ends in zip(low, high, strict=True)):
+        yield "env.action_low must not be above env.action_high."
+
+
 SimulatorSettings = TypeVar("SimulatorSettings", bound=SimulatorConfig)
 
 

@@ -15,7 +15,7 @@ from omegaconf import MISSING
 from triga import pretrained
 from triga.config import Config
 from triga.config.schema import within
-from triga_embodied.simulators.base import SimulatorBuilder, SimulatorConfig
+from triga_embodied.simulators.base import SimulatorBuilder, SimulatorConfig, validate_bounds
 from triga_envs import Simulator, Spec
 from triga_envs.actions import ActionRange
 from triga_envs.adapters import demonstrations
@@ -69,9 +69,7 @@ class DemonstrationsConfig(SimulatorConfig):
                 yield f"env.columns.{key} is not a key. {suggest(key, KEYS)}"
             elif not isinstance(names, str) and not (is_list and key in ("state", "action")):
                 yield f"env.columns.{key}={names} must be a column's name. Only the state and the action take a list."
-        low, high = self.action_low or [], self.action_high or []
-        if len(low) != len(high) or not all(isinstance(bound, int | float | None) for bound in (*low, *high)):
-            yield "env.action_low and env.action_high must be lists of numbers, with one for each number of an action."
+        yield from validate_bounds(self.action_low or [], self.action_high or [])
         if self.early_end != "terminate" or self.max_steps or self.train_max_steps:
             yield "env=demonstrations ends each episode after one chunk. Unset env.early_end and the time limits."
 

@@ -11,6 +11,7 @@ from triga.builders import KEY_VARIABLE
 from triga.config import Config, EnvConfig
 from triga.config.base import Slots
 from triga.config.schema import Count, Positive, within
+from triga_embodied.simulators.base import validate_bounds
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _HIGHEST_VLA_RATE = 1e-4
@@ -58,11 +59,7 @@ class RemoteConfig(EnvConfig):
         is_published = hasattr(config.policy, "lora_rank") and config.algorithm.family != "dsrl"
         if is_published and config.optim.lr > _HIGHEST_VLA_RATE and not config.is_chosen("optim.lr"):
             yield f"optim.lr={config.optim.lr:g} is for small policies. Set it for policy={config.policy.name}."
-        low, high = self.action_low or [], self.action_high or []
-        if len(low) != len(high) or not all(isinstance(bound, int | float | None) for bound in (*low, *high)):
-            yield "env.action_low and env.action_high must be lists of numbers, with one for each number of an action."
-        elif any(None not in ends and ends[0] > ends[1] for ends in zip(low, high, strict=True)):
-            yield "env.action_low must not be above env.action_high."
+        yield from validate_bounds(self.action_low or [], self.action_high or [])
         yield from filter(None, map(_fault_in_shape, self.observations.keys(), self.observations.values()))
 
 

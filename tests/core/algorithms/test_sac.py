@@ -271,7 +271,7 @@ def test_demonstrations_of_another_task_are_refused(demonstrations, tmp_path):
         ("gymnasium_sac_mlp policy.squash=false", "needs a squashed policy"),
         ("gymnasium_sac_mlp algorithm=dsrl", "cannot train policy.head=gaussian. Set policy.head=flow"),
         ("gymnasium_sac_mlp trainer.cpu_offload=true", "each rank holds its small networks whole"),
-        ("gymnasium_ppo_mlp replay.demonstrations=owner/data", "are for algorithm=rlpd, sac"),
+        ("gymnasium_ppo_mlp replay.demonstrations=owner/data", "are for algorithm=rlpd, sac or recap"),
         ("arithmetic_grpo_smollm algorithm=sac", "cannot train policy=causal_lm. Those that can are: ppo, grpo"),
     ],
 )
