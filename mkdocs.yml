@@ -19,6 +19,7 @@ nav:
   - Tutorials:
       - A VLA: tutorials/vla.md
       - Your own ManiSkill task: tutorials/maniskill.md
+      - An arm that learns: tutorials/arm.md
       - GRPO on your own data: tutorials/grpo.md
       - A comparison of seeds: tutorials/research.md
   - Robots:

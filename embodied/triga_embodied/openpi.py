@@ -26,8 +26,8 @@ MOST_BYTES = 32 * 2**20
 class Client(Protocol):
     """The server's side of one connection."""
 
-    async def actions_for(self, request: Any) -> np.ndarray:
-        """Answer a request. An error is sent to the client, and ends the connection."""
+    async def answer(self, request: Any) -> dict[str, Any]:
+        """Return a reply, with its `actions`. An error is sent to the client, and ends the connection."""
         ...
 
     def close(self) -> None: ...
@@ -71,7 +71,7 @@ async def _serve_client(
         async for message in connection:
             started = time.perf_counter()
             try:
-                actions = await client.actions_for(_unpack(message))
+                reply = await client.answer(_unpack(message))
             except Exception as error:
                 if not isinstance(error, UserError):
                     log.warning(f"a request failed: {error!r}")
@@ -79,7 +79,7 @@ async def _serve_client(
                 await connection.close(CloseCode.INTERNAL_ERROR, "See the frame before this one.")
                 return
             timing = {"infer_ms": 1000 * (time.perf_counter() - started)}
-            await connection.send(_pack({"actions": actions, "server_timing": timing}))
+            await connection.send(_pack(reply | {"server_timing": timing}))
 
 
 def _pack(message: Mapping[str, Any]) -> bytes:

@@ -55,10 +55,8 @@ class RequestFormat:
         return self._scale(actions) if self._scale else actions
 
     def actions(self, commands: np.ndarray) -> np.ndarray:
-        """Return the actions that a policy must give for these commands, or the nearest that it can."""
-        if not self._scale:
-            return commands.astype(np.float32)
-        return self._scale.inverse(commands).clip(*np.transpose(self._scale.saturation_limits())).astype(np.float32)
+        """Return the actions that a policy must give for these commands."""
+        return (self._scale.inverse(commands) if self._scale else commands).astype(np.float32)
 
     def _column(self, name: str, key: str, value: Any) -> Column:
         """Turn a request's value into one row of an observation, as the simulator would have given it."""

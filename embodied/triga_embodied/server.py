@@ -5,8 +5,6 @@ import itertools
 import signal
 from typing import Any
 
-import numpy as np
-
 from triga.builders import Address
 from triga.config import Config
 from triga.policy import Policy
@@ -23,8 +21,9 @@ class _Client:
     def __init__(self, policy: RobotPolicy) -> None:
         self._policy, self._numbers = policy, itertools.count()
 
-    async def actions_for(self, request: Any) -> np.ndarray:
-        return await self._policy.act(await asyncio.to_thread(self._policy.read, request), next(self._numbers))
+    async def answer(self, request: Any) -> dict[str, Any]:
+        obs = await asyncio.to_thread(self._policy.read, request)
+        return {"actions": await self._policy.act(obs, next(self._numbers))}
 
     def close(self) -> None:
         """It holds nothing."""

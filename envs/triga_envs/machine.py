@@ -37,6 +37,23 @@ def cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
+def give_way() -> None:
+    """Let the other threads on this one's core go first. Threads that it starts do the same."""
+    if sys.platform == "linux":  # Elsewhere, the whole process would.
+        os.nice(5)
+
+
+@contextmanager
+def on_one_core(core: int) -> Iterator[None]:
+    """Keep this thread, and those that it starts, on one core."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 def cpu_count() -> int:
     """Return the cores that this process may use, by its affinity mask and its cgroup's quota."""
     count = len(cores()) or os.cpu_count() or 1

@@ -33,6 +33,7 @@ from lerobot.teleoperators import (  # noqa: F401
     so_leader,
 )
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from websockets import ConnectionClosedOK
 
 
 @dataclass
@@ -58,15 +59,17 @@ class Person:
         self._leader, self._joints, self._max_step = leader, joints, max_step
         self._chosen, self._nudge = 0, np.zeros(len(joints))
         self._leader_offset: np.ndarray | None = None
-        self.has_control = self.is_ready = False
+        self.has_control = self.is_ready = self.quits = False
         self.verdict: str | None = None
 
     def read_keys(self) -> None:
         while select.select([sys.stdin], [], [], 0)[0]:
             key = os.read(sys.stdin.fileno(), 1)
-            if key in (b"q", b""):
-                raise SystemExit(0)
-            if key == b"\n" and not self.is_ready:
+            if key == b"":
+                raise SystemExit(1)
+            if key == b"q":
+                self.quits = True
+            elif key == b"\n" and not self.is_ready:
                 self.is_ready, self.has_control, self.verdict = True, False, None
             elif key == b" ":
                 self.has_control, self._leader_offset = not self.has_control, None
@@ -123,11 +126,12 @@ class Arm:
         self.look()
 
 
-def wait_for_reset(arm: Arm, person: Person) -> None:
+def wait_for_key(arm: Arm, person: Person, request: str) -> None:
+    """Hold the arm, or let the person move it, until they press Enter or q."""
     person.read_keys()  # An Enter from before this moment does not count.
-    print("Reset the scene, and press Enter. Space lets you move the arm.", flush=True)
+    print(f"{request} Space lets you move the arm.", flush=True)
     person.is_ready = person.has_control = False
-    while not person.is_ready:
+    while not (person.is_ready or person.quits):
         if person.has_control:
             arm.move(person.target(arm.held))
         else:
@@ -141,23 +145,38 @@ def run_episode(policy: WebsocketClientPolicy, arm: Arm, person: Person, options
     while True:
         frames = {f"observation/{camera}": arm.seen[camera] for camera in cameras}
         request = {"observation/state": arm.position, "prompt": options.prompt, **frames, **report}
-        chunk = policy.infer(request)["actions"]
+        reply = policy.infer(request)
         if report.get("done"):
             print(f"{'Success' if report['success'] else 'Failure'} after {steps} steps.", flush=True)
             return
         arm.look()  # The answer may have taken a while.
         person.read_keys()
+        if reply.get("success") and not person.verdict:  # The run's classifier has seen it.
+            person.verdict = "s"
         executed, intervened = [], person.has_control
-        for action in chunk[: options.episode_steps - steps]:
+        for action in reply["actions"][: options.episode_steps - steps]:
             target = person.target(arm.held) if intervened else action + arm.position * options.relative
-            executed.append(arm.move(arm.held if person.verdict else target))
+            executed.append(arm.move(arm.held if person.verdict or person.quits else target))
             person.read_keys()
-            if person.verdict or person.has_control != intervened:
+            if person.verdict or person.quits or person.has_control != intervened:
                 break
         steps, success = steps + len(executed), person.verdict == "s"
-        truncated = steps == options.episode_steps and not person.verdict
+        truncated = (steps == options.episode_steps or person.quits) and not person.verdict
         report = {"executed": np.array(executed), "intervened": intervened, "reward": float(success)}
         report |= {"success": success, "done": bool(person.verdict) or truncated, "truncated": truncated}
+
+
+def run_episodes(policy: WebsocketClientPolicy, arm: Arm, person: Person, options: Options) -> None:
+    """Go on until the person quits, or the run has ended."""
+    try:
+        while not person.quits:
+            wait_for_key(arm, person, "Reset the scene, and press Enter.")
+            if not person.quits:
+                check_bounds(policy.get_server_metadata(), arm, options)
+                run_episode(policy, arm, person, options)
+    except (RuntimeError, ConnectionClosedOK) as error:
+        if isinstance(error, RuntimeError) and "the run has stopped" not in str(error):
+            raise
 
 
 def check_bounds(metadata: dict[str, Any], arm: Arm, options: Options) -> None:
@@ -167,6 +186,14 @@ def check_bounds(metadata: dict[str, Any], arm: Arm, options: Options) -> None:
         raise SystemExit(f"--relative=true needs bounds within --max_step, and the policy's are {low} to {high}.")
     if not options.relative and (np.maximum(low - arm.position, arm.position - high) > options.max_step).any():
         raise SystemExit(f"The arm is at {arm.position}, and the policy's positions are from {low} to {high}.")
+
+
+def connect(options: Options) -> WebsocketClientPolicy:
+    print(f"Waiting for the policy at {options.host}, port {options.port}.", flush=True)
+    while True:
+        with suppress(ConnectionRefusedError):
+            return WebsocketClientPolicy(options.host, options.port, os.environ.get("TRIGA_API_KEY"))
+        time.sleep(1)
 
 
 def turn_motors_off(robot: Any) -> None:
@@ -190,8 +217,8 @@ def single_keys() -> Iterator[None]:
 
 @draccus.wrap()
 def main(options: Options) -> None:
-    """Whatever ends it, the motors are turned off. So the arm must be free to sink."""
-    policy = WebsocketClientPolicy(options.host, options.port, os.environ.get("TRIGA_API_KEY"))
+    """An error turns the motors off at once, so the arm must be free to sink. Any other end waits for a key."""
+    policy = connect(options)
     robot = make_robot_from_config(options.robot)
     leader = make_teleoperator_from_config(options.teleop) if options.teleop else None
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -205,10 +232,9 @@ def main(options: Options) -> None:
         stack.enter_context(single_keys())
         arm = Arm(robot, options)
         person = Person(leader, arm.joints, options.max_step)
-        while True:
-            wait_for_reset(arm, person)
-            check_bounds(policy.get_server_metadata(), arm, options)
-            run_episode(policy, arm, person, options)
+        run_episodes(policy, arm, person, options)
+        person.quits = False
+        wait_for_key(arm, person, "The end. Rest the arm, and press Enter to turn its motors off.")
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ class Scene:
         self._aim: np.ndarray | None = None
         """The pose that the person is steering to, while they have control."""
         self._distances: list[float] = []
-        self._is_judged, self._helps_for = True, 0
+        self._is_judged, self._helps_for, self._quits = True, 0, False
         self.moves, self.episodes, self.was_helped = 0, 0, False
 
     def client(self, folder: Path, *options: str) -> subprocess.Popen[str]:
@@ -145,7 +145,7 @@ class Scene:
     def outcomes(self, client: subprocess.Popen[str], reset_s: float) -> Iterator[bool]:
         """Play the person, and yield for each episode whether it succeeded."""
         for line in client.stdout or ():
-            if line.startswith("Reset"):
+            if line.startswith("Reset") and not self._quits:
                 time.sleep(reset_s)
                 self._start = np.radians(self._rng.uniform([-40, -10, 0, -20, -10, -10], [10, 20, 40, 20, 10, 10]))
                 self._aim = self._start
@@ -154,6 +154,13 @@ class Scene:
                 self._is_judged, self._aim = True, None
                 self._leader.set_angles(POSITION, self.follower.angles(GOAL_POSITION))
                 yield line.startswith("Success")
+            elif line.startswith("The end"):
+                self.press("\n")
+
+    def quit(self, client: subprocess.Popen[str]) -> None:
+        self._quits, self._is_judged, self._start = True, True, None
+        self.press("q")
+        list(self.outcomes(client, reset_s=0))
 
     def press(self, keys: str) -> None:
         os.write(self._keyboard, keys.encode())
@@ -220,7 +227,7 @@ def main() -> None:
         except KeyboardInterrupt:
             pass
         finally:
-            scene.press("q")
+            scene.quit(client)
     raise SystemExit(client.returncode)
 
 

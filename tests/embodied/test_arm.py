@@ -6,10 +6,42 @@ import subprocess
 import pytest
 
 from common import ROOT, metrics
+from pages import run_page
 from remote_robots import ARM, training
 from triga_envs.adapters.demonstrations.lerobot import LeRobot
 
 pytestmark = pytest.mark.lerobot
+
+
+def test_the_tutorial_ends_with_a_policy_that_needs_no_help(tmp_path, monkeypatch):
+    monkeypatch.setenv("LEROBOT", str(ROOT / ".venv-lerobot/bin/python"))
+    printed = run_page(ROOT / "docs/tutorials/arm.md", tmp_path)
+    print(printed)
+    assert sum(line.endswith("success") for line in printed.splitlines()[-10:]) >= 9
+
+
+def after_a_fault(run, fault):
+    command = [ROOT / ".venv-lerobot/bin/python", ROOT / "tests/support/arm_faults.py", ROOT / "examples/embodied"]
+    printed = subprocess.check_output([*command, str(run.port), str(run.process.pid), fault], timeout=120)
+    run.process.kill()
+    return json.loads(printed)
+
+
+@pytest.mark.parametrize("ending", ["press q", "stop the run"])
+def test_an_orderly_end_holds_the_arm_until_a_key_is_pressed(ending, tmp_path):
+    with training(tmp_path, "remote_rlpd", *ARM) as run:
+        after = after_a_fault(run, ending)
+    assert (after["code"], after["held"], after["powered"]) == (0, True, False)
+    stored = LeRobot(tmp_path / "episodes/robots", {}, None, scene_state=False)
+    if ending == "press q":
+        assert len(stored.lengths) == 3 and not stored.outcomes(2)[1].any()
+
+
+def test_bounds_that_do_not_fit_changes_are_refused_before_an_episode(tmp_path):
+    with training(tmp_path, "remote_rlpd", *ARM, f"env.action_high={[90] * 6}") as run:
+        command = [ROOT / ".venv-lerobot/bin/python", ROOT / "examples/embodied/simulated_arm.py", f"--port={run.port}"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and "needs bounds within --max_step" in result.stderr and not result.stdout
 
 
 @pytest.mark.parametrize(
@@ -26,10 +58,7 @@ def test_a_fault_stops_the_arm_and_loses_only_the_open_episode(fault, stays_powe
     """A killed client or a cut cable can tell the servos nothing more, so they hold their place."""
     settings = ["remote_rlpd", *ARM, "rollout.groups=2", "run.steps=2"]
     with training(tmp_path, *settings) as run:
-        command = [ROOT / ".venv-lerobot/bin/python", ROOT / "tests/support/arm_faults.py", ROOT / "examples/embodied"]
-        printed = subprocess.check_output([*command, str(run.port), str(run.process.pid), fault], timeout=120)
-        run.process.kill()
-    after = json.loads(printed)
+        after = after_a_fault(run, fault)
     assert after["outcomes"] == [True, True] and after["code"] != 0
     assert after["powered"] == stays_powered and after["later_moves"] <= 1
     assert 2.9 < after["largest_step"] < 3.2  # The leader arm is much further off than max_step.

@@ -143,6 +143,25 @@ def test_recap_learns_from_robots_that_are_helped_now_and_then(tmp_path):
     (line,) = metrics(tmp_path / "run")
     assert line["replay/decisions"] == 4 and line["grad_norm"] > 0
     assert stored(tmp_path / "run").interventions(0).tolist() == [True, False]
+    assert stored(tmp_path / "run").recorded_numbers(0)[0][0] == 9 and "outside the policy's bounds" in "".join(
+        run.said
+    )
+
+
+@pytest.mark.long
+def test_on_ray_it_says_where_it_listens_and_learns(tmp_path):
+    with training(tmp_path, "remote_ppo", *POINT, "rollout.groups=2", "run.steps=1", "placement.trainer=cpu:1") as run:
+        robot, rng = Caller(run.port), np.random.default_rng(0)
+        for _ in range(2):
+            episode(robot, rng, pay_per_mm=0.02)
+        assert run.process.wait(60) == 0
+    assert metrics(tmp_path)[-1]["grad_norm"] > 0
+
+
+def test_a_policy_with_no_bounds_is_refused(robot, tmp_path):
+    train(tmp_path / "source", robot, "run.steps=1", "run.eval_every=0")
+    with pytest.raises(UserError, match=r"has no bounds.*Fine-tune it with env\.action_low"):
+        train(tmp_path / "run", "remote_ppo", f"run.init_from={tmp_path / 'source'}")
 
 
 def with_excluded(batch, excluded):

@@ -53,7 +53,9 @@ def test_the_manuals_commands_compose(command, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in TUTORIALS if "$LEROBOT" not in page.read_text()], ids=lambda page: page.stem
+)
 def test_a_tutorial_runs_in_its_smoke_form(page, tmp_path):
     run_page(page, tmp_path, smoke=True)
     assert {metrics(file.parent)[-1]["step"] for file in tmp_path.rglob("metrics.jsonl")} == {2}

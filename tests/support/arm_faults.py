@@ -23,6 +23,14 @@ port, run, fault = sys.argv[2:]
 class Watched(Scene):
     largest_step, moves_in_third, moves_at_fault = 0.0, 0, None
 
+    held_at_the_end = False
+
+    def press(self, keys):
+        if keys == "\n" and self.moves_at_fault:
+            time.sleep(0.3)
+            self.held_at_the_end = all(own[TORQUE] for own in self.follower.registers.values())
+        super().press(keys)
+
     def _watch(self):
         step = self.follower.angles(GOAL_POSITION) - self.follower.angles(POSITION)
         self.largest_step = max(self.largest_step, np.degrees(abs(step[:-1]).max()))  # The gripper is in percent.
@@ -43,6 +51,8 @@ faults = {
     "kill the client": lambda: client.kill(),
     "stop the client": lambda: client.terminate(),
     "kill the run": lambda: os.kill(int(run), signal.SIGKILL),
+    "stop the run": lambda: os.kill(int(run), signal.SIGTERM),
+    "press q": lambda: scene.press("q"),
     "lose a servo": lambda: setattr(scene.follower, "_reply", partial(all_but_the_first, scene.follower._reply)),
     "unplug the bus": lambda: setattr(scene.follower, "is_plugged_in", False),
 }
@@ -52,4 +62,4 @@ scene.follower.is_plugged_in = True
 time.sleep(0.5)
 powered = any(own[TORQUE] for own in scene.follower.registers.values())
 report = {"outcomes": outcomes, "code": client.returncode, "powered": powered, "largest_step": scene.largest_step}
-print(json.dumps(report | {"later_moves": scene.moves - scene.moves_at_fault}))
+print(json.dumps(report | {"held": scene.held_at_the_end, "later_moves": scene.moves - scene.moves_at_fault}))

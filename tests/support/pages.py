@@ -21,3 +21,4 @@ def run_page(page, tmp_path, smoke=False):
     options = {"cwd": tmp_path, "env": os.environ | WITH_VENV, "capture_output": True, "text": True, "timeout": 1800}
     result = subprocess.run(["bash", "-ec", f"trap 'kill $(jobs -p) 2> /dev/null || true' EXIT\n{script}"], **options)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    return result.stdout

@@ -3,7 +3,7 @@
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -23,6 +23,16 @@ _ROOM_FOR_NAMES = 100
 def say(text: str) -> None:
     with suppress(OSError):
         print(text, file=sys.stderr, flush=True)
+
+
+listeners: list[Callable[[str], None]] = [say]
+"""Where announcements go. A Ray worker, whose stderr is a file, adds the way to the run's console."""
+
+
+def announce(text: str) -> None:
+    """Say something that the person must see, from whichever worker."""
+    for listener in listeners:
+        listener(text)
 
 
 def resume_hint(folder: RunFolder) -> str:

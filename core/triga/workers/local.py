@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+import psutil
 import torch
 
 from triga import builders
@@ -18,11 +19,14 @@ from triga.workers.handle import Local
 from triga.workers.monitor import Monitor
 from triga.workers.runtime import ObjectRef, Runtime, T
 from triga.workers.trace import Heartbeat, Tracer
-from triga_envs import Env, Spec
+from triga_envs import Env, Spec, machine
 from triga_envs.machine import cpu_count
 
 _SMALL = 100_000
 """Parameters. More threads gain such a policy nothing, and they spin on the simulators' cores between its calls."""
+_SMALL_TO_SERVE = 1_000_000
+"""Parameters. Python's own work is most of what such a policy costs, so its threads only take turns with the GIL. On
+one core, one that answers a client keeps the GIL, where on several the trainer's would take it at every operation."""
 
 
 @asynccontextmanager
@@ -57,9 +61,15 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
                 teacher = tracers["teacher"].watch(roles.build_teacher(config, spec, compute))
         if policy is not None:
             trainer = tracers["trainer"].watch(builders.trainer(config).build(policy, compute))
-        if "image" not in spec.shapes and sum(parameter.numel() for parameter in sampler.parameters()) < _SMALL:
+        size = sum(parameter.numel() for parameter in sampler.parameters())
+        has_frames, serves = any(name.endswith("image") for name in spec.shapes), config.env.calls_policy
+        shares_a_core = serves and not has_frames and size < _SMALL_TO_SERVE and bool(machine.cores())
+        if shares_a_core or (not has_frames and size < _SMALL):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
+        if shares_a_core:
+            stack.enter_context(machine.on_one_core(psutil.Process().cpu_num()))
+        trainer_thread = ThreadPoolExecutor(1, "trainer", machine.give_way if serves else None) if overlap else None
 
         async def transfer(version: int) -> None:
             await engine.load(trainer.weights() if trainer and sampler is not policy else (), version)
@@ -78,7 +88,7 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
                 collector(env, shard.slots, config.slots) for env, shard in zip(envs, plan.env_shards, strict=True)
             ],
             engines=[Local(engine)],
-            trainers=[Local(trainer, ThreadPoolExecutor(1, "trainer") if overlap else None)] if trainer else [],
+            trainers=[Local(trainer, trainer_thread)] if trainer else [],
             collector_slots=[len(shard.slots) for shard in plan.env_shards],
             put=_keep_here,
             store=lambda batch: batch,

@@ -13,6 +13,7 @@ from typing import Any
 
 from triga.cluster.placement import Cluster
 from triga.config import RunConfig
+from triga.results import progress
 from triga.workers.trace import Heartbeat, Tracer
 from triga_envs.errors import Fault
 
@@ -116,6 +117,8 @@ class Monitor:
             times = {"ts": round(span.start * 1e6), "dur": round(span.seconds * 1e6)}
             event = {"ph": "X", "name": span.name, "pid": self._ids[name], "tid": span.track, **times}
             self._events.append(event | {"args": {"rows": span.rows}} if span.rows else event)
+        for text in heartbeat.announcements:
+            progress.say(text)
         for warning in heartbeat.warnings:
             if warning not in self._warned:  # the workers of a role all say the same
                 self._warned.add(warning)

@@ -48,6 +48,7 @@ class Heartbeat(NamedTuple):
     closed: list[Span]
     """The spans that have ended since the last heartbeat."""
     warnings: list[str]
+    announcements: list[str]
 
 
 class Tracer:
@@ -55,6 +56,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self._announcements: list[str] = []
         self._lock = threading.Lock()
         self._open: dict[int, tuple[str, float]] = {}
         self._closed: list[Span] = []
@@ -87,6 +89,10 @@ class Tracer:
             with self.span(name, rows):
                 pass
 
+    def announce(self, text: str) -> None:
+        with self._lock:
+            self._announcements.append(text)
+
     def watch(self, target: T) -> T:
         """Return the target, with a span around each call of a method."""
         return cast(T, _Watched(target, self))
@@ -96,7 +102,8 @@ class Tracer:
             now = self._tick()
             closed, self._closed, warnings, self.warnings = self._closed, [], self.warnings, []
             ages = [(name, now - max(start, self._resumed_at)) for name, start in self._at_work()]
-            return Heartbeat(now, self._busy, ages, closed, warnings)
+            announcements, self._announcements = self._announcements, []
+            return Heartbeat(now, self._busy, ages, closed, warnings, announcements)
 
     def _at_work(self) -> Iterator[tuple[str, float]]:
         return (span for span in self._open.values() if not (self._is_paused and span[0] in _HELD_BY_PAUSE))

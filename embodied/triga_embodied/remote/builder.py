@@ -9,11 +9,11 @@ from triga.batch import Batch
 from triga.builders import KEY_VARIABLE, Address, EnvBuilder, EnvResources
 from triga.results.folder import RunFolder
 from triga.workers import transfer
-from triga_embodied.config import GaussianConfig
 from triga_embodied.remote.env import RemoteEnv, RemoteOptions
 from triga_embodied.request_format import RequestFormat
 from triga_embodied.simulators import recorded
 from triga_embodied.simulators.remote import RemoteConfig
+from triga_embodied.success import classifier
 from triga_embodied.vla.config import VLAConfig
 from triga_envs import Env, Spec, UserError
 from triga_envs.actions import ActionRange, ActionScale
@@ -31,7 +31,16 @@ class RemoteBuilder(EnvBuilder[RemoteConfig]):
         address = Address(settings.host, settings.port, os.environ.get(KEY_VARIABLE))
         folder = RunFolder(Path(str(config.run.dir))).recordings("robots")
         reads_back = config.collecting.corrections != "left out"
-        return RemoteEnv(spec, requests, RemoteOptions(address, folder, settings.fps, settings.max_steps, reads_back))
+        options = RemoteOptions(address, folder, settings.fps, settings.max_steps, reads_back, self._classifier(spec))
+        return RemoteEnv(spec, requests, options)
+
+    def _classifier(self, spec: Spec) -> classifier.SuccessClassifier | None:
+        if not self.settings.success_classifier:
+            return None
+        loaded = classifier.load(self.settings.success_classifier, self.config.run)
+        if missing := [camera for camera in loaded.cameras if camera not in spec.shapes]:
+            raise UserError(f"env.success_classifier reads `{missing[0]}`. Add that camera to env.observations.")
+        return loaded
 
     def read_spec(self) -> Spec:
         """The robots stand in for whatever the policy was trained on, unless the settings describe them otherwise."""
@@ -49,13 +58,13 @@ class RemoteBuilder(EnvBuilder[RemoteConfig]):
                 "env=remote does not know its robot. Set run.init_from to a run or an export for that robot, or else "
                 "env.observations, env.action_low and env.action_high."
             )
-        policy = self.config.policy
-        if not spec.action_ranges and isinstance(policy, GaussianConfig) and policy.is_squashed(self.config):
+        if not spec.action_ranges:
+            remedy = "Set" if self.config.policy.gives_commands else "Fine-tune it with"
             raise UserError(
-                "a squashed policy acts between -1 and 1, and that of run.init_from has no bounds to scale that to. "
-                "Fine-tune it with env.action_low and env.action_high."
+                "the policy has no bounds, so nothing would limit the commands that it explores with. "
+                f"{remedy} env.action_low and env.action_high."
             )
-        limits = ActionScale(spec.action_ranges, spec.choices).saturation_limits() if spec.action_ranges else ()
+        limits = ActionScale(spec.action_ranges, spec.choices).saturation_limits()
         return replace(spec, chunk=settings.chunk, saturation_limits=limits, replay_safe=False)
 
     def recorded_episodes(self, path: str, spec: Spec) -> Iterator[Batch]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from triga import UserError
 from triga.ragged import Columns
 from triga_embodied.request_format import RequestFormat, as_array, finite_numbers
+from triga_embodied.success.classifier import SuccessClassifier, upright
 from triga_envs import End, Spec
 
 
@@ -22,7 +23,7 @@ class Call:
     end: End = End.OPEN
     success: bool = False
     executed: np.ndarray | None = None
-    """[steps, dimensions]: the actions that ran, in the policy's units. It is None if the whole chunk ran as it was."""
+    """[steps, dimensions]: the commands that ran. It is None if the whole chunk ran as it was sent."""
     intervened: bool = False
     reply: asyncio.Future[np.ndarray] = field(default_factory=asyncio.Future)
 
@@ -39,27 +40,38 @@ Episode = asyncio.Queue[Call | None]
 """An episode's calls as they come. None says that its client has left it."""
 
 
-class Robot:
-    """The server's side of one robot's connection, which puts each episode that it begins into `arrivals`."""
+class Lobby:
+    """Where the connections leave their episodes for the environment, and the calls that wait for an answer."""
 
-    def __init__(self, spec: Spec, requests: RequestFormat, arrivals: asyncio.Queue[Episode], waiting: set) -> None:
-        self._spec, self._requests, self._arrivals = spec, requests, arrivals
-        self._waiting: set[asyncio.Future[np.ndarray]] = waiting
+    def __init__(self) -> None:
+        self.arrivals: asyncio.Queue[Episode] = asyncio.Queue()
+        self.unanswered: set[asyncio.Future[np.ndarray]] = set()
+
+
+class Robot:
+    """The server's side of one robot's connection, which puts each episode that it begins into the `lobby`."""
+
+    def __init__(self, spec: Spec, requests: RequestFormat, lobby: Lobby, classifier: SuccessClassifier | None) -> None:
+        self._spec, self._requests, self._lobby, self._classifier = spec, requests, lobby, classifier
         self._episode: Episode | None = None
 
-    async def actions_for(self, request: Any) -> np.ndarray:
-        call = self._read(request)
+    async def answer(self, request: Any) -> dict[str, Any]:
+        call, verdict = self._read(request), {}
         if _flag(request, "episode_start") or self._episode is None:
             self._check_start(request, call)
             self.close()
             self._episode = Episode()
-            self._arrivals.put_nowait(self._episode)
+            self._lobby.arrivals.put_nowait(self._episode)
+        elif self._classifier:
+            frames = upright({camera: call.obs[camera] for camera in self._classifier.cameras}, self._spec.upside_down)
+            verdict["success"] = bool(await asyncio.to_thread(self._classifier.shows_success, frames))
+            call = replace(call, success=True, reward=call.reward or 1.0) if verdict["success"] else call
         self._episode.put_nowait(call)
         if call.end != End.OPEN:
             self._episode = None
-        self._waiting.add(call.reply)
-        call.reply.add_done_callback(self._waiting.discard)
-        return await call.reply
+        self._lobby.unanswered.add(call.reply)
+        call.reply.add_done_callback(self._lobby.unanswered.discard)
+        return {"actions": await call.reply, **verdict}
 
     def close(self) -> None:
         if self._episode:
@@ -76,13 +88,13 @@ class Robot:
         if intervened and executed is None:
             raise UserError("`intervened` needs `executed`: the actions that really ran.")
         end = End.TRUNCATED if _flag(request, "truncated") else End.TERMINATED if _flag(request, "done") else End.OPEN
-        return Call(obs, reward, end, success, None if executed is None else self._actions(executed), intervened)
+        return Call(obs, reward, end, success, None if executed is None else self._commands(executed), intervened)
 
-    def _actions(self, executed: Any) -> np.ndarray:
+    def _commands(self, executed: Any) -> np.ndarray:
         commands, chunk = np.atleast_2d(as_array(executed)), self._spec.chunk
         if not 1 <= len(commands) <= chunk:
             raise UserError(f"executed has {len(commands)} actions. It takes from 1 to the {chunk} of a chunk.")
-        return self._requests.actions(finite_numbers("executed", commands, (len(commands), *self._spec.action_shape)))
+        return finite_numbers("executed", commands, (len(commands), *self._spec.action_shape))
 
     def _check_start(self, request: Mapping[str, Any], call: Call) -> None:
         """A client that goes on after a restart must not have the rest of its episode taken for a whole one."""

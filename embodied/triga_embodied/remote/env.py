@@ -1,6 +1,6 @@
 """The environment whose episodes are run by clients."""
 
-import asyncio
+import logging
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,12 +12,18 @@ from triga.builders import Address
 from triga.ragged import Columns, Ragged
 from triga.results import progress
 from triga_embodied import openpi
-from triga_embodied.remote.calls import Call, Episode, Robot
+from triga_embodied.remote.calls import Call, Episode, Lobby, Robot
 from triga_embodied.remote.storage import Storage, Turn
 from triga_embodied.request_format import RequestFormat
+from triga_embodied.success.classifier import SuccessClassifier
 from triga_envs import End, Packed, Spec, Starts, Step
 from triga_envs.adapters.demonstrations.recording import chunks_from
 from triga_envs.protocol import Array, Obs
+
+log = logging.getLogger("triga.server")
+
+_NOTICEABLE = 0.05
+"""How far outside its bounds a command must lie to be worth a warning, as a share of their range."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class RemoteOptions:
     max_steps: int
     reads_back: bool
     """Whether the algorithm can learn from a stored episode, which has no log-probs."""
+    classifier: SuccessClassifier | None
 
 
 @dataclass
@@ -56,18 +63,18 @@ class RemoteEnv:
 
     def __init__(self, spec: Spec, requests: RequestFormat, options: RemoteOptions) -> None:
         self.spec, self._requests, self._options = spec, requests, options
-        self._storage = Storage(options.folder, spec, options.fps)
-        self._arrivals: asyncio.Queue[Episode] = asyncio.Queue()
-        self._unanswered: set[asyncio.Future[np.ndarray]] = set()
+        self._storage = Storage(options.folder, spec, options.fps, reads_back=options.reads_back)
+        self._lobby = Lobby()
         self._running: dict[int, _Running] = {}
         self._stack, self._is_listening = AsyncExitStack(), False
+        self._has_warned_of_bounds = False
 
     async def reset(self, slots: Array, starts: Starts) -> Obs:
         assert starts.number is not None
         await self._listen()
         (slot,), (number,) = slots.tolist(), starts.number.tolist()
-        stored = await self._storage.read(number) if self._options.reads_back else None
-        calls = stored or await self._arrivals.get()
+        stored = await self._storage.read(number)
+        calls = stored or await self._lobby.arrivals.get()
         first = calls.get_nowait()
         assert first
         self._running[slot] = _Running(number, calls, first, is_stored=stored is not None)
@@ -76,14 +83,14 @@ class RemoteEnv:
     async def step(self, slots: Array, chunks: Array) -> Step:
         episode, (chunk,) = self._running[int(slots[0])], chunks
         try:
-            episode.waiting.answer(self._requests.commands(chunk))
+            episode.waiting.answer(sent := self._requests.commands(chunk))
         except UserError as error:
             episode.waiting.refuse(error)  # The episode ends with the policy's flaw, which the run then reports.
             return self._outcome(episode, chunk, Call({}, end=End.TERMINATED))
         if (call := await episode.calls.get()) is None:
             return self._outcome(episode, chunk, Call({}, end=End.LOST))
 
-        executed = chunk.copy() if call.executed is None else call.executed
+        executed = sent if call.executed is None else call.executed
         episode.steps += len(executed)
         episode.corrected_steps += len(executed) * call.intervened
         episode.success |= call.success
@@ -95,7 +102,7 @@ class RemoteEnv:
             await self._storage.write(episode.number, episode.turns)
             if is_overdue:
                 call.refuse(UserError(f"the episode has reached env.max_steps={self._options.max_steps}."))
-            call.answer(self._requests.commands(chunk[:0]))
+            call.answer(sent[:0])
         return self._outcome(episode, chunk, call)
 
     async def supervise(self, slots: Array, chunks: Array, takes_over: Array) -> tuple[Array, Step]:
@@ -107,7 +114,7 @@ class RemoteEnv:
         raise NotImplementedError("a robot's client has no expert to ask")
 
     async def close(self) -> None:
-        for reply in list(self._unanswered):
+        for reply in list(self._lobby.unanswered):
             reply.set_exception(UserError("the run has stopped. If it starts again, begin a new episode."))
         await self._stack.aclose()
         self._storage.close()
@@ -117,18 +124,27 @@ class RemoteEnv:
         if not self._is_listening:
             self._is_listening = True
             server = openpi.listening(self._options.address, self._requests.metadata, self._new_robot)
-            progress.say(f"Waiting for robots at {await self._stack.enter_async_context(server)}")
+            progress.announce(f"Waiting for robots at {await self._stack.enter_async_context(server)}")
 
     def _new_robot(self) -> Robot:
-        return Robot(self.spec, self._requests, self._arrivals, self._unanswered)
+        return Robot(self.spec, self._requests, self._lobby, self._options.classifier)
+
+    def _nearest_actions(self, commands: np.ndarray) -> np.ndarray:
+        """A policy can learn only actions within its bounds. The stored episode keeps the commands as they ran."""
+        actions = self._requests.actions(commands)
+        nearest = actions.clip(*np.float32(self.spec.saturation_limits).T)
+        if abs(nearest - actions).max() > 2 * _NOTICEABLE and not self._has_warned_of_bounds:
+            self._has_warned_of_bounds = True
+            log.warning("a robot has executed commands outside the policy's bounds. It learns the nearest ones inside.")
+        return nearest
 
     def _outcome(self, episode: _Running, chunk: np.ndarray, call: Call) -> Step:
         ran, count = chunk.copy(), len(chunk if call.executed is None else call.executed)
         if call.intervened:  # What the policy would have done next has nothing to do with what the person did.
             assert call.executed is not None
-            ran = chunks_from(call.executed, np.zeros(1, int), len(chunk))[0]
+            ran = chunks_from(self._nearest_actions(call.executed), np.zeros(1, int), len(chunk))[0]
         elif call.executed is not None:
-            ran[:count] = call.executed
+            ran[:count] = self._nearest_actions(call.executed)
         rewards = np.zeros((1, len(chunk)), np.float32)
         rewards[0, count - 1] = call.reward
         measures = {

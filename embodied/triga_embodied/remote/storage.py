@@ -14,7 +14,7 @@ from triga.ragged import Columns, take
 from triga.results import files
 from triga_embodied.remote.calls import Call, Episode
 from triga_embodied.simulators.recorded import observations
-from triga_envs import End, Spec
+from triga_envs import End, Spec, machine
 from triga_envs.adapters.demonstrations.lerobot import INTERVENED, OBSERVED, LeRobot
 from triga_envs.adapters.demonstrations.lerobot_writer import GrowingDataSet
 from triga_envs.host.trajectory import Trajectory
@@ -26,7 +26,7 @@ class Turn(NamedTuple):
     """One decision of an episode."""
 
     obs: Columns
-    actions: np.ndarray
+    commands: np.ndarray
     """[steps, dimensions]: those that ran."""
     outcome: Call
 
@@ -34,14 +34,15 @@ class Turn(NamedTuple):
 class Storage:
     """The data set in `folder`. It is written and read in a thread of its own, so that no answer waits for it."""
 
-    def __init__(self, folder: Path, spec: Spec, fps: float) -> None:
+    def __init__(self, folder: Path, spec: Spec, fps: float, *, reads_back: bool) -> None:
         self._folder, self._spec, self._fps = folder, spec, fps
-        self._thread = ThreadPoolExecutor(1, "episodes")
+        self._thread = ThreadPoolExecutor(1, "episodes", machine.give_way)
         self._data_set = GrowingDataSet(folder, spec)
-        self._earlier = LeRobot(folder, {}, None, scene_state=False) if len(self._data_set) else None
+        earlier = len(self._data_set) if reads_back else 0
+        self._earlier = LeRobot(folder, {}, None, scene_state=False) if earlier else None
         self._place_of: dict[int, int] = {}
         """Where each episode that an earlier start of the run has stored lies, by its number in the run's schedule."""
-        for place in range(len(self._data_set)):
+        for place in range(earlier):
             assert self._earlier
             self._place_of[int(self._earlier.column(place, _NUMBER)[0])] = place
 
@@ -63,7 +64,7 @@ class Storage:
 
     def _write(self, number: int, turns: Sequence[Turn]) -> None:
         """A data set has a row for each step. All of a chunk's get its one observation, and the last its reward."""
-        counts = np.array([len(turn.actions) for turn in turns])
+        counts = np.array([len(turn.commands) for turn in turns])
         last, first = np.zeros((2, counts.sum()), bool)
         last[counts.cumsum() - 1], first[counts.cumsum() - counts] = True, True
 
@@ -74,12 +75,14 @@ class Storage:
         columns = {
             key: by_step([turn.obs[key][0] for turn in turns]) for key in self._spec.shapes if key != "instruction"
         }
-        columns["action"] = columns["executed_action"] = np.concatenate([turn.actions for turn in turns])
+        commands = np.concatenate([turn.commands for turn in turns]).astype(np.float32)
+        columns["action"] = columns["executed_action"] = commands
         columns["reward"] = by_step([call.reward for call in outcomes]) * last
         columns["success"] = np.maximum.accumulate(by_step([call.success for call in outcomes]) & last)
         columns["terminated"] = by_step([call.end == End.TERMINATED for call in outcomes]) & last
         notes = {INTERVENED: by_step([call.intervened for call in outcomes]), OBSERVED: first}
         notes[_NUMBER] = np.full(len(first), number)
+        notes["action"] = notes["executed_action"] = commands  # As columns, they would be scaled and clipped.
         texts = turns[0].obs.get("instruction")
         instruction = bytes(texts.tuples()[0]).decode() if texts is not None else self._spec.tasks[0]
         with files.writing(self._folder):
@@ -89,8 +92,8 @@ class Storage:
         """No observation is stored after the last action. So unless the task terminated, the last decision is lost."""
         stored = self._earlier
         assert stored
-        actions, (rewards, terminated) = stored.executed_actions(place), stored.outcomes(place)
-        successes, intervened = stored.column(place, "next.success"), stored.interventions(place)
+        actions, (rewards, terminated) = stored.recorded_numbers(place)[0], stored.outcomes(place)
+        successes, intervened = stored.successes(place), stored.interventions(place)
         starts = stored.observed_steps(place)
         seen = observations(stored, place, starts, stored.numbers(place)[1], self._spec)
         obs = [take(seen, slice(row, row + 1)) for row in range(len(starts))]

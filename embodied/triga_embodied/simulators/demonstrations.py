@@ -52,6 +52,8 @@ class DemonstrationsConfig(SimulatorConfig):
     in `env=gymnasium`, which scales actions to them. A data set from `triga record` knows its own."""
     action_high: list[Any] | None = None
     """The upper bounds, to go with `env.action_low`."""
+    success_classifier: str | None = None
+    """A folder from `triga fit-success`. Under `algorithm=recap`, it gives the rewards, in place of the data set's."""
 
     rewarded: ClassVar[bool] = False
     builder = f"{__name__}:DemonstrationsBuilder"
@@ -70,11 +72,13 @@ class DemonstrationsConfig(SimulatorConfig):
             elif not isinstance(names, str) and not (is_list and key in ("state", "action")):
                 yield f"env.columns.{key}={names} must be a column's name. Only the state and the action take a list."
         yield from validate_bounds(self.action_low or [], self.action_high or [])
+        if self.success_classifier and config.algorithm.family != "recap" and config.trains:
+            yield f"env.success_classifier gives rewards, which algorithm={config.algorithm.name} does not read."
         if self.early_end != "terminate" or self.max_steps or self.train_max_steps:
             yield "env=demonstrations ends each episode after one chunk. Unset env.early_end and the time limits."
 
     def paths(self) -> dict[str, str | None]:
-        return super().paths() | {"env.id": self.id}
+        return super().paths() | {"env.id": self.id, "env.success_classifier": self.success_classifier}
 
 
 class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
@@ -97,12 +101,15 @@ class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
     def recorded_episodes(self, path: str, spec: Spec) -> Iterator[Batch]:
         """Yield its own episodes, but for those that are held out."""
         from triga_embodied.simulators import recorded
+        from triga_embodied.success import classifier
 
         settings, has_frames = self.settings, any(name.endswith("image") for name in spec.shapes)
-        columns = demonstrations.hashable(settings.columns)
-        recording = demonstrations.read(self._place(), columns, has_frames, self._bounds(), settings.scene_state)
+        read = partial(demonstrations.read, self._place(), demonstrations.hashable(settings.columns))
+        recording, outcomes = read(has_frames, self._bounds(), settings.scene_state), None
+        if settings.success_classifier:
+            outcomes = partial(classifier.load(settings.success_classifier, self.config.run).outcomes, read(True))
         numbers = np.flatnonzero(~held_out_episodes(len(recording.lengths), settings.held_out))
-        return recorded.batches(recording, numbers.tolist(), spec, "terminate")
+        return recorded.batches(recording, numbers.tolist(), spec, "terminate", outcomes)
 
     def _pixels(self) -> bool | None:
         return self.settings.pixels if self.config.policy.reads_frames else False

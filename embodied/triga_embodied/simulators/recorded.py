@@ -1,6 +1,6 @@
 """Reading `replay.demonstrations` as the episodes that the run's own simulator would have given."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,9 @@ from triga_envs.adapters import demonstrations
 from triga_envs.adapters.demonstrations.recording import Recording, chunks_from
 
 _KEY = "replay.demonstrations"
+
+Outcomes = Callable[[int], tuple[np.ndarray, np.ndarray]]
+"""A function like `Recording.outcomes`."""
 
 
 def episodes(path: str, spec: Spec, early_end: str, run: RunConfig) -> Iterator[Batch]:
@@ -34,22 +37,27 @@ def episodes(path: str, spec: Spec, early_end: str, run: RunConfig) -> Iterator[
         raise UserError(f"{_KEY}={path}: {str(error).removeprefix(f'env.id={folder} ')}") from None
 
 
-def batches(recording: Recording, numbers: Iterable[int], spec: Spec, early_end: str) -> Iterator[Batch]:
-    found = filter(None, (_episode(recording, number, spec, early_end) for number in numbers))
+def batches(
+    recording: Recording, numbers: Iterable[int], spec: Spec, early_end: str, outcomes: Outcomes | None = None
+) -> Iterator[Batch]:
+    """With `outcomes`, the recording's own are not read."""
+    judge = outcomes or recording.outcomes
+    found = filter(None, (_episode(recording, number, spec, early_end, judge) for number in numbers))
     if (first := next(found, None)) is None:
         raise UserError("the data set has no episode with a whole step.")
     yield first
     yield from found
 
 
-def _episode(recording: Recording, number: int, spec: Spec, early_end: str) -> Batch | None:
+def _episode(recording: Recording, number: int, spec: Spec, early_end: str, outcomes: Outcomes) -> Batch | None:
     """Cut an episode into chunks, and end it as `env.early_end` would have.
 
     A data set has no observation after its last action. So unless the task terminated, that action is left out, and the
     observation before it is the final one.
     """
     actions, states = recording.executed_actions(number), recording.numbers(number)[1]
-    rewards, is_over = recording.outcomes(number)
+    actions = actions.clip(*np.float32(spec.saturation_limits).T) if spec.saturation_limits else actions
+    rewards, is_over = outcomes(number)
     ends_early = early_end != "never" and is_over.any()
     terminates = ends_early and early_end == "terminate"
     steps = int(is_over.argmax()) + 1 if ends_early else len(actions)

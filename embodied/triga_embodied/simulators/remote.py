@@ -42,10 +42,16 @@ class RemoteConfig(EnvConfig):
     """The robots' actions a second, which the stored episodes record."""
     max_steps: Count = 10_000
     """The most actions in an episode. One that reaches it is kept, and its client gets an error."""
+    success_classifier: str | None = None
+    """A folder from `triga fit-success`. A request whose pictures show success then counts as one, and earns 1 unless
+    it brings a reward of its own."""
 
     builder = "triga_embodied.remote.builder:RemoteBuilder"
     calls_policy: ClassVar[bool] = True
     scales_actions: ClassVar[bool] = True
+
+    def paths(self) -> dict[str, str | None]:
+        return {"env.success_classifier": self.success_classifier}
 
     def validate(self, config: Config) -> Iterator[str]:
         if not config.trains:

@@ -15,6 +15,7 @@ import psutil
 import ray
 
 from triga.cluster.ray_node import last_lines, restore_surroundings
+from triga.results import progress
 from triga.workers.handle import Local, P
 from triga.workers.trace import Heartbeat, Tracer
 from triga_envs.errors import Fault, RunError, UserError
@@ -78,6 +79,7 @@ class Host:
         self._context.objects[""] = Local(self._context)
         logging.getLogger("triga").addHandler(_Warnings(self._context.tracer))
         logging.getLogger("triga").propagate = False
+        progress.listeners.append(self._context.tracer.announce)
 
     async def call(self, name: str, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

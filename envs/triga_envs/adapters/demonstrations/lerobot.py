@@ -114,6 +114,14 @@ class LeRobot(Recording):
             raise UserError(f"{file}: episode {number} has a reward that is not a finite number.")
         return rewards, np.asarray(rows[endings[0]], bool).ravel() if endings else np.zeros(len(rewards), bool)
 
+    def successes(self, episode: int) -> np.ndarray:
+        """A reward will do for a label if it is only ever 0 or 1, as in LeRobot's own RL."""
+        if "next.success" in self._kinds:
+            return self.column(episode, "next.success").astype(bool)
+        if not np.isin(rewards := self.outcomes(episode)[0], (0, 1)).all():
+            raise UserError(f"{self._folder} has no next.success, and its next.reward is not just 0 or 1.")
+        return rewards.astype(bool)
+
     def interventions(self, episode: int) -> np.ndarray:
         if INTERVENED not in self._kinds:
             return super().interventions(episode)

@@ -48,6 +48,10 @@ class Recording(ABC):
         """Return each step's reward, and whether the task was over after it."""
         raise UserError("rewards are read only from LeRobot data sets, such as `triga record` writes.")
 
+    def successes(self, episode: int) -> np.ndarray:
+        """Return whether the task was done after each step."""
+        raise UserError("success is read only from LeRobot data sets, such as `triga record` writes.")
+
     def interventions(self, episode: int) -> np.ndarray:
         """Return whether a person chose each step's action, in an episode that a policy ran."""
         return np.zeros(self.lengths[episode], bool)

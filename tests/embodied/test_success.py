@@ -1,0 +1,93 @@
+"""Success from pictures: the classifier, and its rewards for robots and for RECAP."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from common import metrics, train
+from remote_robots import Caller, training
+from triga import UserError, builders, cli
+from triga.config import recipes
+from triga_envs import Spec
+from triga_envs.adapters.demonstrations.lerobot_writer import GrowingDataSet
+from triga_envs.host.trajectory import Trajectory
+
+SHAPES = {"state": (1,), "image": (32, 32, 3)}
+ROBOT = ["env.observations={state:[1],image:[32,32,3]}", "env.action_low=[-1]", "env.action_high=[1]"]
+
+
+def picture(row):
+    """A block, which is in its place at the top."""
+    frame = np.full(SHAPES["image"], 40, np.uint8)
+    frame[row : row + 6, 12:20] = 220
+    return frame
+
+
+def write_log(folder, episodes=16, labelled=True, instructions=("up",)):
+    """The block rises in every episode, but reaches the top only in the even ones, at their third picture."""
+    log = GrowingDataSet(folder, Spec(["up"], range(1), range(0), 0, SHAPES | {"instruction": ()}, (1,)))
+    for number in range(episodes):
+        rows = np.array([26, 18, 0, 0] if number % 2 == 0 else [26, 20, 14, 12])
+        success = (np.append(rows[1:], rows[-1]) == 0) & labelled
+        columns = {"state": rows[:, None] / 32, "image": np.stack([*map(picture, rows)]), "success": success}
+        columns |= dict.fromkeys(("action", "executed_action"), np.zeros((4, 1)))
+        columns |= {"reward": 1.0 * success, "terminated": np.zeros(4, bool)}
+        log.append(Trajectory("", instructions[number % len(instructions)], 10, columns))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("success")
+    assert cli.main(["fit-success", write_log(folder / "log"), "--to", str(folder / "it"), "--updates", "40"]) == 0
+    return folder / "it"
+
+
+def test_it_is_measured_on_held_out_episodes(classifier):
+    card = json.loads((classifier / "classifier.json").read_text())
+    assert card["held_out"] == {"episodes": 4, "successes": 2, "reported": 2, "right": 2}
+
+
+def test_recap_gets_the_rewards_of_an_unlabelled_log_from_it(classifier, tmp_path):
+    (tmp_path / "recap.yaml").write_text("defaults: [base, policy: mlp, env: demonstrations, algorithm: recap]")
+    log = write_log(tmp_path / "log", 2, labelled=False)
+    settings = [f"env.id={log}", f"env.success_classifier={classifier}", "policy.head=flow", "warmup.episodes=1"]
+    builder = builders.env(recipes.load(str(tmp_path / "recap.yaml"), settings))
+    episodes = builder.recorded_episodes(log, Spec(["up"], range(1), range(0), 0, {"state": (1,)}, (1,)))
+    assert [each.actions.reward.tolist() for each in episodes] == [[0, 1], [0, 0, 0]]
+
+
+@pytest.mark.slow
+def test_a_robot_is_told_of_its_success_and_paid_for_it(classifier, tmp_path):
+    settings = [*ROBOT, f"env.success_classifier={classifier}", "rollout.groups=2", "run.steps=1"]
+    with training(tmp_path, "remote_ppo", *settings) as run:
+        robot, verdicts = Caller(run.port), []
+        for last_row in (0, 14):
+            robot.infer({"observation/state": [1], "observation/image": picture(26)})
+            last = {"observation/state": [0], "observation/image": picture(last_row), "done": True}
+            verdicts.append(robot.infer(last)["success"])
+        assert run.process.wait(60) == 0
+    (line,) = metrics(tmp_path)
+    assert verdicts == [True, False] and (line["success"], line["reward"]) == (0.5, 0.5)
+
+
+def test_data_that_cannot_measure_a_classifier_is_refused(tmp_path, capsys):
+    logs = {
+        "3 successes and 3 failures": {"episodes": 6},
+        "several instructions": {"episodes": 8, "instructions": "ab"},
+    }
+    for message, options in logs.items():
+        assert cli.main(["fit-success", write_log(tmp_path / message, **options), "--to", str(tmp_path / "it")]) == 2
+        assert message in capsys.readouterr().err and not (tmp_path / "it").exists()
+
+
+def test_one_that_is_unsure_or_lacks_its_camera_is_no_reward(classifier, tmp_path):
+    card = shutil.copytree(classifier, tmp_path / "unsure") / "classifier.json"
+    card.write_text(card.read_text().replace('"right": 2', '"right": 1'))
+    with pytest.raises(UserError, match="its precision is 50%"):
+        train(tmp_path / "run", "remote_ppo", *ROBOT, f"env.success_classifier={card.parent}")
+    with pytest.raises(UserError, match="Add that camera"):
+        blind = [*ROBOT[1:], "env.observations={state:[1]}"]
+        train(tmp_path / "run", "remote_ppo", *blind, f"env.success_classifier={classifier}")
