@@ -132,7 +132,7 @@ class RemoteEnv:
     def _nearest_actions(self, commands: np.ndarray) -> np.ndarray:
         """A policy can learn only actions within its bounds. The stored episode keeps the commands as they ran."""
         actions = self._requests.actions(commands)
-        nearest = actions.clip(*np.float32(self.spec.saturation_limits).T)
+        nearest = actions.clip(*np.array(self.spec.saturation_limits, np.float32).T)
         if abs(nearest - actions).max() > 2 * _NOTICEABLE and not self._has_warned_of_bounds:
             self._has_warned_of_bounds = True
             log.warning("a robot has executed commands outside the policy's bounds. It learns the nearest ones inside.")

@@ -56,7 +56,7 @@ def _episode(recording: Recording, number: int, spec: Spec, early_end: str, outc
     observation before it is the final one.
     """
     actions, states = recording.executed_actions(number), recording.numbers(number)[1]
-    actions = actions.clip(*np.float32(spec.saturation_limits).T) if spec.saturation_limits else actions
+    actions = actions.clip(*np.array(spec.saturation_limits, np.float32).T) if spec.saturation_limits else actions
     rewards, is_over = outcomes(number)
     ends_early = early_end != "never" and is_over.any()
     terminates = ends_early and early_end == "terminate"

@@ -64,7 +64,7 @@ class SuccessClassifier(nn.Module):
     def shows_success(self, frames: Columns) -> Tensor:
         return self(frames).sigmoid() > _SURE
 
-    def frames_of(self, recording: Recording, episode: int, steps: Sequence[int]) -> Columns:
+    def frames_of(self, recording: Recording, episode: int, steps: np.ndarray) -> Columns:
         looks = [self._small(recording.look(episode, int(step))) for step in steps]
         frames = {camera: torch.cat([look[camera] for look in looks]) for camera in self.cameras}
         return upright(frames, recording.upside_down)
