@@ -31,6 +31,7 @@ class Flaw(IntEnum):
     REWARD = 2
     POLICY = 3
     OUTLIER = 4
+    FAILED = 5
 
 
 _DESCRIPTIONS = {
@@ -38,6 +39,7 @@ _DESCRIPTIONS = {
     Flaw.REWARD: "had a reward that is not a finite number",
     Flaw.POLICY: "got an action, a log-prob or a value from the policy that is not a finite number",
     Flaw.OUTLIER: "had an observation over run.outlier_ratio times as far out as is usual",
+    Flaw.FAILED: "could not be scored, or another of its group could not",
 }
 
 

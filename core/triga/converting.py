@@ -94,7 +94,7 @@ def write(base: str, ours: Ours, comments: Sequence[str], notes: Sequence[str]) 
     tree: dict[str, Any] = {}
     for key, value in sorted(ours.items()):
         *sections, name = key.split(".")
-        if sections and value is not None:
+        if key not in GROUPS and value is not None:
             branch = tree
             for section in sections:
                 branch = branch.setdefault(section, {})

@@ -41,6 +41,8 @@ def naming_teacher_keys() -> Iterator[None]:
 @naming_teacher_keys()
 def settings(config: Config) -> TeacherSettings:
     """Return the teacher's settings. No weights are read."""
+    if config.reward_model:
+        return TeacherSettings(_around(config.reward_model, config), None)
     folder = RunFolder(Path(str(config.teacher.path)))
     if folder.is_run() or is_checkpoint(folder.path):
         raise UserError(f"teacher.path={folder.path} may still change. Make an export of it, with `triga export`.")
@@ -53,7 +55,14 @@ def settings(config: Config) -> TeacherSettings:
         policy = _overridden(config.policy.as_teacher(str(config.teacher.path)), overrides)
     if config.collecting.teacher_scores and "distillation" not in policy.trained_by:
         raise UserError(f"policy={policy.name} gives no log-probs for another's actions. Use algorithm=dagger.")
-    own = replace(
+    own = _around(policy, config)
+    if faults := list(validate_values(policy, "teacher.policy.")) or list(policy.validate(own) if card is None else ()):
+        raise UserError("\n".join(faults))
+    return TeacherSettings(own, builders.policy(own).open_export(folder.path, given) if card else None)
+
+
+def _around(policy: PolicyConfig, config: Config) -> Config:
+    return replace(
         config,
         policy=policy,
         algorithm=PRESETS["grpo"],  # It asks for no critic, and no head that the teacher's weights would lack.
@@ -63,9 +72,6 @@ def settings(config: Config) -> TeacherSettings:
         warmup=WarmupConfig(),
         teacher=TeacherConfig(),
     )
-    if faults := list(validate_values(policy, "teacher.policy.")) or list(policy.validate(own) if card is None else ()):
-        raise UserError("\n".join(faults))
-    return TeacherSettings(own, builders.policy(own).open_export(folder.path, given) if card else None)
 
 
 def _overridden(policy: PolicyConfig, overrides: list[str]) -> PolicyConfig:

@@ -105,6 +105,8 @@ class Spec:
     """Each held-out task that only repeats an earlier one, with that one. Its episodes are further attempts at it."""
     partitions: Sequence[range] = ()
     """Runs of slots that can each be called while a call on another is under way. Empty if calls must take turns."""
+    mixture: Sequence[tuple[range, float]] = field(default=(), kw_only=True)
+    """Parts of `train`, each with how often it is drawn from, relative to the others. Empty if all tasks are alike."""
 
     def names(self, what: str) -> list[str]:
         """Return a name for each number of the `state` or of an `action`. Those that have none are numbered."""
@@ -124,6 +126,19 @@ class Starts(NamedTuple):
     evaluation: bool = False
     number: Array | None = None
     """Each episode's place in the run's schedule, which stays the same when a resumed run starts it again."""
+
+
+class LateRewards(NamedTuple):
+    """The last reward of some episodes, which have ended in this step or an earlier one. They are in rising order."""
+
+    number: Array
+    """Each one's `Starts.number`."""
+    reward: Array
+    """It is added to the reward of the episode's last action."""
+    success: Array
+    failed: Array
+    """Whether it could not be scored. Its group is then left out."""
+    measures: dict[str, Array]
 
 
 class Step(NamedTuple):
@@ -146,6 +161,8 @@ class Step(NamedTuple):
     """[slots, chunk, dimensions]: the actions that really ran, from an environment that may run others than it gets."""
     intervened: Array | None = None
     """With `ran`, whether a person chose them."""
+    late: LateRewards | None = None
+    """From an environment that judges episodes after their end. An episode is then finished only once it is here."""
 
 
 class Env(Protocol):

@@ -126,12 +126,12 @@ class Arm:
         self.look()
 
 
-def wait_for_key(arm: Arm, person: Person, request: str) -> None:
-    """Hold the arm, or let the person move it, until they press Enter or q."""
+def wait_for_key(arm: Arm, person: Person, request: str, *, q_too: bool = True) -> None:
+    """Hold the arm, or let the person move it, until they press Enter, or perhaps q."""
     person.read_keys()  # An Enter from before this moment does not count.
     print(f"{request} Space lets you move the arm.", flush=True)
     person.is_ready = person.has_control = False
-    while not (person.is_ready or person.quits):
+    while not (person.is_ready or (person.quits and q_too)):
         if person.has_control:
             arm.move(person.target(arm.held))
         else:
@@ -151,7 +151,8 @@ def run_episode(policy: WebsocketClientPolicy, arm: Arm, person: Person, options
             return
         arm.look()  # The answer may have taken a while.
         person.read_keys()
-        if reply.get("success") and not person.verdict:  # The run's classifier has seen it.
+        is_paid = bool(reply.get("success"))  # The run's classifier has seen a success, and has paid for it.
+        if is_paid and not person.verdict:
             person.verdict = "s"
         executed, intervened = [], person.has_control
         for action in reply["actions"][: options.episode_steps - steps]:
@@ -162,7 +163,7 @@ def run_episode(policy: WebsocketClientPolicy, arm: Arm, person: Person, options
                 break
         steps, success = steps + len(executed), person.verdict == "s"
         truncated = (steps == options.episode_steps or person.quits) and not person.verdict
-        report = {"executed": np.array(executed), "intervened": intervened, "reward": float(success)}
+        report = {"executed": np.array(executed), "intervened": intervened, "reward": float(success and not is_paid)}
         report |= {"success": success, "done": bool(person.verdict) or truncated, "truncated": truncated}
 
 
@@ -233,8 +234,7 @@ def main(options: Options) -> None:
         arm = Arm(robot, options)
         person = Person(leader, arm.joints, options.max_step)
         run_episodes(policy, arm, person, options)
-        person.quits = False
-        wait_for_key(arm, person, "The end. Rest the arm, and press Enter to turn its motors off.")
+        wait_for_key(arm, person, "The end. Rest the arm, and press Enter to turn its motors off.", q_too=False)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,14 @@ from triga_envs import UserError
 from triga_reasoning import footprint
 from triga_reasoning.config.engines import StandaloneConfig
 from triga_reasoning.config.megatron import MegatronConfig
-from triga_reasoning.config.text import CausalLMConfig, ProblemsConfig, TextConfig, TextEnvConfig
+from triga_reasoning.config.text import (
+    AgentConfig,
+    CausalLMConfig,
+    ProblemsConfig,
+    RewardModelConfig,
+    TextConfig,
+    TextEnvConfig,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,6 +67,34 @@ class TextEnvBuilder(EnvBuilder[TextEnvConfig]):
         from triga_reasoning.env.own import OwnEnv
 
         return OwnEnv(self.settings, self.config, resources.slots, evaluation_only=resources.evaluation_only)
+
+
+class AgentBuilder(EnvBuilder[AgentConfig]):
+    """The builder of `env=agent`."""
+
+    config: TextConfig
+
+    async def start(self, resources: EnvResources) -> Env:
+        from triga_reasoning.agent.env import AgentEnv
+
+        return AgentEnv(self.settings, self.config, resources.slots, evaluation_only=resources.evaluation_only)
+
+
+class RewardModelBuilder(PolicyBuilder[RewardModelConfig]):
+    """The builder of `reward.model`."""
+
+    config: TextConfig
+
+    def footprint(self) -> Footprint | None:
+        return footprint.estimate(self.settings, self.config)
+
+    def build(self, spec: Spec, compute: Compute) -> Policy:
+        from triga_reasoning.model.causal_lm import CausalLM
+        from triga_reasoning.model.classifier import SequenceClassifier
+
+        if self.settings.judge_tokens:
+            return CausalLM(self.settings, self.settings.judge_tokens, compute.dtype, critic=False)
+        return SequenceClassifier(self.settings.path, compute.dtype)
 
 
 class CausalLMBuilder(PolicyBuilder[CausalLMConfig]):

@@ -1,5 +1,7 @@
 """RECAP: its advantages, its marks, and what a policy makes of them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from triga.algorithms import marks
 from triga.algorithms.advantages import discounted_sums
 from triga.capabilities import IS_BAD
 from triga.config.algorithm import RecapConfig
+from triga_embodied.encoder import encoder_of
 from triga_envs import Spec
 from triga_envs.adapters.demonstrations.lerobot_writer import GrowingDataSet
 from triga_envs.host.trajectory import Trajectory
@@ -57,6 +60,14 @@ def test_each_task_has_its_own_share_of_good_decisions_and_a_correction_is_alway
     outcomes = outcomes_of(rewards, [0, 0, 0, 7, 7, 7], [False, False, False, True, False, False])
     found = marks.mark(outcomes, torch.zeros(6), RecapConfig("recap", good_share=0.3))
     assert found.is_good.tolist() == [False, False, True, True, False, True]
+
+
+def test_under_a_dense_reward_the_time_that_is_left_gives_no_advantage():
+    outcomes = outcomes_of([[1.0] * 20] * 4)
+    options = {"gamma": GAMMA, "updates": 300, "seed": 0, "device": torch.device("cpu")}
+    build = partial(encoder_of, {"state": (1,)}, None)
+    values = marks.held_out_values(lambda rows: {"state": torch.zeros(len(rows), 1)}, outcomes, build, **options)
+    assert marks.advantages(outcomes, values, GAMMA, 5).abs().max() < 0.5  # A constant value would give over 5.
 
 
 def write_log(folder, pay=1.0):

@@ -61,16 +61,18 @@ def test_recap_gets_the_rewards_of_an_unlabelled_log_from_it(classifier, tmp_pat
 
 @pytest.mark.slow
 def test_a_robot_is_told_of_its_success_and_paid_for_it(classifier, tmp_path):
-    settings = [*ROBOT, f"env.success_classifier={classifier}", "rollout.groups=2", "run.steps=1"]
+    """Once in an episode, and not if it says itself that it has failed."""
+    settings = [*ROBOT, f"env.success_classifier={classifier}", "rollout.groups=3", "run.steps=1"]
     with training(tmp_path, "remote_ppo", *settings) as run:
         robot, verdicts = Caller(run.port), []
-        for last_row in (0, 14):
-            robot.infer({"observation/state": [1], "observation/image": picture(26)})
-            last = {"observation/state": [0], "observation/image": picture(last_row), "done": True}
-            verdicts.append(robot.infer(last)["success"])
+        for rows, ending in (([26, 0, 0], {}), ([26, 20, 14], {}), ([26, 20, 0], {"success": False})):
+            for row, report in zip(rows, ({}, {}, {"done": True, **ending}), strict=True):
+                reply = robot.infer({"observation/state": [0], "observation/image": picture(row), **report})
+                verdicts.append(reply["success"])
         assert run.process.wait(60) == 0
     (line,) = metrics(tmp_path)
-    assert verdicts == [True, False] and (line["success"], line["reward"]) == (0.5, 0.5)
+    assert verdicts == [False, True, True] + [False] * 6
+    assert line["success"] == line["reward"] == 1 / 3
 
 
 def test_data_that_cannot_measure_a_classifier_is_refused(tmp_path, capsys):

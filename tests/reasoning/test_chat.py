@@ -18,7 +18,8 @@ from exports import export, trained
 from serving import served
 from triga import cli
 from triga_reasoning.chat.model import ChatModel
-from triga_reasoning.chat.server import MOST_BYTES, _Api
+from triga_reasoning.chat.http import MOST_BYTES
+from triga_reasoning.chat.server import _Api
 from triga_reasoning.config.text import CausalLMConfig
 
 IDS = torch.arange(3, 40)[None]

@@ -173,6 +173,24 @@ def from_script(text, tmp_path):
             {"algorithm.name": "gspo", "algorithm.ratio": "decision", "algorithm.clip_low": 0.0002},
         ),
         (
+            f"{MAIN}{GRPO}reward_model.enable=True reward_model.model.path=owner/judge trainer.val_before_train=False",
+            {"reward.model": "owner/judge", "run.eval_at_start": False},
+        ),
+        (
+            f"{MAIN}{GRPO}actor_rollout_ref.rollout.multi_turn.tool_config_path=tools.yaml "
+            "actor_rollout_ref.rollout.multi_turn.max_user_turns=2",
+            {"tools": ["tools.yaml"], "rollout.turns": 3, "rollout.tool_reply_chars": 256},
+        ),
+        (
+            f"{MAIN}{GRPO}algorithm.rollout_correction.rollout_is=sequence algorithm.rollout_correction.rollout_rs="
+            "seq_mean_k1 algorithm.rollout_correction.rollout_rs_threshold=0.5_4.0",
+            {
+                "algorithm.importance_by_episode": True,
+                "algorithm.importance_cap": 2,
+                "algorithm.keep_ratios": [0.25, 2],
+            },
+        ),
+        (
             f"{MAIN}{GRPO}{ACTOR}.policy_loss.loss_mode=cispo {ACTOR}.clip_ratio_low=10",
             {"algorithm.surrogate": "cispo", "algorithm.clip_low": 1},
         ),
@@ -264,7 +282,7 @@ JOB = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4"]
 @pytest.mark.parametrize(
     "setting",
     [
-        "reward_model.enable=True",
+        "actor_rollout_ref.rollout.multi_turn.interaction_config_path=user.yaml",
         "reward_model.sandbox_fusion.url=http://127.0.0.1/run",
         "actor_rollout_ref.rollout.multi_turn.enable=True",
         "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",

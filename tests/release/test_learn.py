@@ -91,6 +91,15 @@ def test_grpo_teaches_smollm_to_read_the_word_games_replies(tmp_path):
     assert after >= before + 0.3 and metrics(tmp_path)[-1]["eval/blank/success"] <= 0.05
 
 
+@pytest.mark.parametrize("harness", ["play", "play_with_short_memory"])
+def test_a_harness_teaches_smollm_the_word_game(harness, tmp_path):
+    command = [sys.executable, "-m", "triga", "train", "examples/reasoning/word_game.yaml", "env=agent"]
+    command += [f"env.id=examples/reasoning/word_game_agent.py:{harness}"]
+    before, after = run(tmp_path, *command, advice=r"\d+% of recent answers are cut off")
+    assert before < 0.1 and after > 0.9
+    assert max(line["logprob_gap"] for line in metrics(tmp_path)[1:]) < 1e-4
+
+
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_grpo_teaches_the_minimum_in_float16(seed, tmp_path):
     command = [sys.executable, "tests/cpu/half_products.py", "train", "arithmetic_grpo_smollm"]

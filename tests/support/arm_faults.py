@@ -27,6 +27,7 @@ class Watched(Scene):
 
     def press(self, keys):
         if keys == "\n" and self.moves_at_fault:
+            super().press("q")
             time.sleep(0.3)
             self.held_at_the_end = all(own[TORQUE] for own in self.follower.registers.values())
         super().press(keys)

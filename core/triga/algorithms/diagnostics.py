@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from triga.algorithms.objective import LossInputs, final_values
+from triga.algorithms.objective import LossInputs, final_values, rejected
 from triga.batch import Batch
 from triga.config.algorithm import OnPolicyConfig
 from triga.ragged import segment_sum
@@ -20,6 +20,9 @@ def of_targets(config: OnPolicyConfig, batch: Batch, inputs: LossInputs) -> dict
         return {}
     metrics = {} if sampled.kl_penalties is None else {"kl": float(sampled.kl_penalties.mean())}
     metrics["entropy"] = -float(sampled.sampler_logprobs.mean())
+    if config.keep_ratios:
+        drift = sampled.old_logprobs - sampled.sampler_logprobs
+        metrics["rejected"] = float(rejected(config, batch, drift).double().mean())
     if inputs.critic is None:
         returns = segment_sum(batch.actions.reward, batch.offsets("episode", "action"))
         return metrics | _moments("return", returns) | _moments("advantage", sampled.advantages[sampled.starts_unit])

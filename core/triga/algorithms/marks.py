@@ -28,6 +28,11 @@ class Outcomes(NamedTuple):
     def episode(self) -> Tensor:
         return self.is_last.cumsum(0) - self.is_last.long()
 
+    @property
+    def steps_done(self) -> Tensor:
+        is_first = self.is_last.roll(1)
+        return self.steps_left[is_first][self.episode] - self.steps_left
+
 
 class Marks(NamedTuple):
     """The judgement of those decisions."""
@@ -57,13 +62,15 @@ def advantages(outcomes: Outcomes, values: Tensor, gamma: float, lookahead: int)
 
 
 class _Value(nn.Module):
-    def __init__(self, encoder: CriticEncoder, tasks: int) -> None:
+    def __init__(self, encoder: CriticEncoder, tasks: int, *, has_clock: bool) -> None:
         super().__init__()
         self.encoder, self.first, self.task = encoder, nn.Linear(encoder.features, _WIDTH), nn.Embedding(tasks, _WIDTH)
         self.rest = nn.Sequential(nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, 1))
+        self.clock = nn.Linear(1, _WIDTH) if has_clock else None
 
-    def forward(self, obs: Columns, task: Tensor) -> Tensor:
-        return self.rest(self.first(self.encoder(obs)) + self.task(task))[:, 0]
+    def forward(self, obs: Columns, task: Tensor, time: Tensor) -> Tensor:
+        features = self.first(self.encoder(obs)) + self.task(task)
+        return self.rest(features + self.clock(time[:, None]) if self.clock else features)[:, 0]
 
 
 def held_out_values(
@@ -71,6 +78,7 @@ def held_out_values(
     outcomes: Outcomes,
     build_encoder: Callable[[], CriticEncoder],
     *,
+    gamma: float,
     updates: int,
     seed: int,
     device: torch.device,
@@ -79,18 +87,24 @@ def held_out_values(
 
     One network is fitted to the even episodes, and values the odd, and another the reverse. A network that had learned
     an episode's outcome by heart would find no advantage anywhere in it.
+
+    Where rewards come all along an episode, a return depends on the time that is left. So the networks are then told
+    the time, or else the last decisions before a time limit would all be marked alike.
     """
     known, tasks = outcomes.task.unique(return_inverse=True)
     scale, mean = torch.std_mean(outcomes.returns)
     targets, values = ((outcomes.returns - mean) / scale.clamp(min=1e-6)).to(device), torch.zeros(len(tasks))
+    rewards = advantages(outcomes, torch.zeros(len(tasks)), gamma, lookahead=1)
+    is_dense = bool((rewards[~outcomes.is_last].abs() > 1e-3 * scale).any())
+    times = 4 * outcomes.steps_done / outcomes.steps_left.max() - 2
     torch.manual_seed(seed)
 
     def predict(network: _Value, rows: Tensor) -> Tensor:
-        return network(move(observe(rows), device), tasks[rows].to(device))
+        return network(move(observe(rows), device), tasks[rows].to(device), times[rows].to(device))
 
     for is_fitted_on in (outcomes.episode % 2 == 0, outcomes.episode % 2 == 1):
         fitted, valued = is_fitted_on.nonzero()[:, 0], (~is_fitted_on).nonzero()[:, 0]
-        network = _Value(build_encoder(), len(known)).to(device)
+        network = _Value(build_encoder(), len(known), has_clock=is_dense).to(device)
         network.encoder.adapt(move(observe(fitted[torch.randint(len(fitted), (4 * _MINIBATCH,))]), device))
         adam = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, updates)

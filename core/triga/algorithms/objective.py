@@ -4,7 +4,7 @@
 totals. After that the loss is a plain sum over tokens, so any split into micro-batches and ranks gives one gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -91,15 +91,37 @@ def loss_inputs(
     else:
         advantage, critic = _advantages(config, batch, rewards)
     starts_unit = _starts_unit(batch, config.ratio)
+    drift = old_logprobs - sampler_logprobs
     if config.importance_cap is not None:
-        drift = _unit_log_ratios(config, old_logprobs - sampler_logprobs, starts_unit)
-        advantage = advantage * losses.ratio(drift).clamp(max=config.importance_cap)
+        if config.importance_by_episode:
+            log_weights = segment_sum(drift, batch.offsets("episode"))[segment_ids(batch.offsets("episode"))]
+        else:
+            log_weights = _unit_log_ratios(config, drift, starts_unit)
+        advantage = advantage * losses.ratio(log_weights).clamp(max=config.importance_cap)
     policy_gradient = PolicyGradientInputs(advantage, sampler_logprobs, old_logprobs, starts_unit, kl_penalties)
     policy_weights, token_weights = _weights(config, batch, config.ratio), _weights(config, batch, "token")
-    if (excluded := batch.decisions.excluded) is not None:
-        counts = ~excluded[segment_ids(batch.offsets("decision"))]
+    for level, is_left_out in _left_out(config, batch, drift):
+        counts = ~is_left_out[segment_ids(batch.offsets(level))]
         policy_weights, token_weights = policy_weights * counts, token_weights * counts
     return LossInputs(policy_weights, token_weights, reference_logprobs, policy_gradient, critic)
+
+
+def _left_out(config: OnPolicyConfig, batch: Batch, drift: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yield each mask of what the policy is not to be trained on, with the level of the batch that it is over."""
+    if batch.decisions.excluded is not None:
+        yield "decision", batch.decisions.excluded
+    if config.mask_cut_off and "cut_off" in batch.episodes.measures:
+        yield "episode", batch.episodes.measures["cut_off"].bool()
+    if config.keep_ratios:
+        yield "episode", rejected(config, batch, drift)
+
+
+def rejected(config: OnPolicyConfig, batch: Batch, drift: Tensor) -> Tensor:
+    """Return [episodes], true outside `algorithm.keep_ratios`. `drift` has each token's log-ratio."""
+    assert config.keep_ratios
+    (low, high), offsets = config.keep_ratios, batch.offsets("episode")
+    ratios = (segment_sum(drift, offsets) / (offsets.diff() if config.keep_ratios_per_token else 1)).exp()
+    return (ratios < low) | (ratios > high)
 
 
 def _teacher_advantages(config: OnPolicyConfig, batch: Batch, old_logprobs: Tensor) -> Tensor:

@@ -145,7 +145,7 @@ class PolicyGradient(OnPolicy):
 
             the sampler            in float32, or if older weights sampled
             the update itself      in 16 bits, if the step has only one update
-            a pass of their own    in 16 bits with several updates, and always under `algorithm.importance_cap`
+            a pass of their own    in 16 bits with several updates, and to correct for the sampler
 
         That pass also gives the critic's values, if the engine has none.
         """
@@ -153,7 +153,7 @@ class PolicyGradient(OnPolicy):
         assert batch.tokens is not None
         rounds_differently = on_policy and learner.compute.dtype != torch.float32
         one_update = optim.epochs == 1 and (optim.minibatch_decisions or math.inf) >= len(batch.decisions)
-        needs_old_pass = settings.importance_cap is not None or (rounds_differently and not one_update)
+        needs_old_pass = settings.corrects_for_sampler or (rounds_differently and not one_update)
         needs_values = settings.critic and batch.tokens.value is None
 
         passes = optim.epochs + sum((needs_old_pass or needs_values, settings.keeps_reference))
@@ -174,7 +174,7 @@ class PolicyGradient(OnPolicy):
         """Whether one rank's log-probs change the advantages, which all ranks must agree on."""
         settings = self.settings
         penalises_reward = settings.keeps_reference and settings.kl_in == "reward"
-        return settings.importance_cap is not None or penalises_reward or settings.advantage == "teacher"
+        return settings.corrects_for_sampler or penalises_reward or settings.advantage == "teacher"
 
     def _exceeds_target_kl(self, terms: Terms) -> bool:
         """Return, alike on every rank, whether an update's mini-batch showed that the policy has moved far enough."""

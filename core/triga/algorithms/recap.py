@@ -17,6 +17,7 @@ from triga.capabilities import IS_BAD, AugmentsDemonstrations, LearnsFromMarks
 from triga.config import Config
 from triga.config.algorithm import RecapConfig
 from triga.ragged import Columns, Ragged, move, offsets_of, segment_ids, take
+from triga.results import progress
 from triga.training import ranks
 from triga.training.algorithm import Algorithm, Learner, likelihood_loss
 from triga.training.replay import ReplayBuffer
@@ -68,16 +69,17 @@ class Recap(Algorithm):
         self.learner.update(loader, every, likelihood_loss(loader, every))
 
     def _current_marks(self) -> marks.Marks | None:
-        """Return None until there are two episodes, one to judge the other by."""
+        """Return None until there are two episodes, one to judge the other by, and something to prefer."""
         if self._marks is None:
             numbers = torch.arange(self.buffer.start, self.buffer.stop)
             outcomes = marks.Outcomes(*(self.buffer.rows(numbers, (name,))[name] for name in _OUTCOMES))
-            if outcomes.is_last.sum() < 2:
+            if outcomes.is_last.sum() < 2 or not (outcomes.returns.any() or outcomes.intervened.any()):
                 return None
             values = marks.held_out_values(
                 lambda rows: self.buffer.rows(numbers[rows], self._observations),
                 outcomes,
                 self._marked.build_value_encoder,
+                gamma=self.settings.gamma,
                 updates=self.settings.value_updates,
                 seed=int(seeds.key(self.config.run.seed, seeds.SeedStream.REPLAY, 0, self.buffer.stop)),
                 device=self.learner.compute.device,
@@ -89,14 +91,18 @@ class Recap(Algorithm):
     def _read_logged_episodes(self) -> None:
         config = self.config
         if logged := config.replay.demonstrations if config.env.rewarded else config.env.id:  # type: ignore[attr-defined]
-            is_rewarded = False
+            is_rewarded = []
             for episode in builders.env(config).recorded_episodes(str(logged), self._marked.env_spec):
                 self._keep(episode)
-                is_rewarded |= bool(episode.actions.reward.any())
+                is_rewarded.append(bool(episode.actions.reward.any()))
                 if self.buffer.start:
                     raise UserError(f"{logged} needs more than replay.limit_gb={config.replay.limit_gb:g}.")
-            if not (is_rewarded or config.env.rewarded):
-                raise UserError(f"no episode of {logged} has a reward or a success, so none is better than another.")
+            if not (any(is_rewarded) or config.env.rewarded):
+                raise UserError(
+                    f"no episode of {logged} has a reward, so none is better than another. A data set's next.success "
+                    "counts only if it has no next.reward."
+                )
+            progress.announce(f"{sum(is_rewarded)} of the {len(is_rewarded)} episodes of {logged} have a reward.")
 
     def _keep(self, batch: Batch) -> None:
         inputs, batch = cast(Columns, batch.fetched().inputs), batch.to(torch.device("cpu"))

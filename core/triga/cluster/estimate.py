@@ -211,10 +211,11 @@ def describe(config: Config, plan: Plan) -> str:
 def _notes_on_memory(config: Config) -> Iterator[str]:
     if config.algorithm.replays:
         yield f"Each trainer rank is counted with a full replay buffer: replay.limit_gb={config.replay.limit_gb:g}."
-    if config.teacher.path and (size := _teacher_size(config)):
-        yield f"The teacher has about {(size.trainable + size.frozen + size.engine_only) / 1e6:,.2f} M parameters."
-    elif config.teacher.path:
-        yield "The teacher is not counted, because its size could not be read."
+    second = "reward model" if config.reward_model else "teacher"
+    if config.has_teacher_role and (size := _teacher_size(config)):
+        yield f"The {second} has about {(size.trainable + size.frozen + size.engine_only) / 1e6:,.2f} M parameters."
+    elif config.has_teacher_role:
+        yield f"The {second} is not counted, because its size could not be read."
 
 
 def _placement_rows(plan: Plan) -> Iterator[Sequence[str]]:

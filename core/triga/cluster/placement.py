@@ -128,7 +128,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
             by_role[role] = []
             problems.append(f"{source} {error}")
     by_role["env"] = by_role["env"][: _most_collectors(config)]
-    if config.teacher.path:
+    if config.has_teacher_role:
         try:
             by_role["teacher"] = _place_teachers(config.placement.teacher, by_role["engine"], cluster)
         except ValueError as error:
@@ -153,7 +153,7 @@ def place(config: Config, cluster: Cluster) -> Plan:
     in_process = (
         all(len(by_role[role]) == 1 and by_role[role][0].node == 0 for role in ROLES)
         and (trainer.gpus == engine.gpus == (0,) or not (trainer.gpus or engine.gpus))
-        and not (config.teacher.path and config.placement.teacher)
+        and not (config.has_teacher_role and config.placement.teacher)
         and env.gpus in ((), trainer.gpus)
         and (
             bool(trainer.gpus)

@@ -348,6 +348,15 @@ class Config:
         return collecting if self.env.rewarded else Collecting(expert_acts=True)
 
     @property
+    def reward_model(self) -> PolicyConfig | None:
+        """The model that scores episodes, in a workload that may have one. It takes the teacher's role."""
+        return None
+
+    @property
+    def has_teacher_role(self) -> bool:
+        return bool(self.teacher.path or self.reward_model)
+
+    @property
     def streams(self) -> bool:
         """Whether collectors take their groups from a queue, and not a batch at a time."""
         return self.env.calls_policy or (self.run.max_lag > 0 and not self.rollout.horizon)
@@ -474,6 +483,8 @@ class Config:
             yield f"env={self.env.name} reads env.id. Unset replay.demonstrations."
         elif demonstrations:
             yield from pretrained.validate_path("replay.demonstrations", demonstrations, "data set")
+        if self.reward_model and algorithm.family != "policy gradient":
+            yield f"algorithm={algorithm.name} learns from no reward, so it takes no reward model."
         if self.collecting.asks_teacher and not teacher:
             yield f"algorithm={algorithm.name} needs a teacher. Set teacher.path."
         elif teacher and not self.collecting.asks_teacher:
@@ -510,7 +521,9 @@ class Config:
         elif self.algorithm.family == "recap":
             idle += [("replay.demonstration_share", algorithm)]
         if not self.teacher.path:
-            idle += [(key, "teacher.path=null") for key in ("placement.teacher", "teacher.policy")]
+            idle += [("teacher.policy", "teacher.path=null")]
+        if not self.has_teacher_role:
+            idle += [("placement.teacher", "teacher.path=null")]
         if not self.collecting.teacher_scores:
             idle += [("teacher.microbatch_tokens", algorithm)]
         if self.algorithm.imitates:

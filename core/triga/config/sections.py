@@ -23,7 +23,7 @@ from triga_envs.errors import refuse_unless_allowed
 
 ROLES = ("trainer", "engine", "env")
 ALL_ROLES = (*ROLES, "teacher")
-"""Every run has the `ROLES`. Only one with `teacher.path` has a teacher."""
+"""Every run has the `ROLES`. Only one with `teacher.path`, or with a reward model, has a teacher."""
 
 ALLOWANCES = (
     *("names", "units", "turned_frames", "squash", "unsteered", "unused_weights"),
@@ -58,6 +58,8 @@ class RunConfig:
     """Whether the step with the best evaluation is also saved and kept. `--step best` names it."""
     eval_every: Natural = 10
     """The number of steps between evaluations, besides those at step 0 and at the last step. 0 turns them all off."""
+    eval_at_start: bool = True
+    """Whether step 0 is evaluated, unless it is also the last."""
     max_lag: Natural = 0
     """How many weight versions older than the trainer's a token may be. At 0 a run is reproducible. From 1, no step
     waits for a slow episode until it is due, and collection overlaps training where the two share no GPU."""
@@ -104,8 +106,8 @@ class PlacementConfig:
     """Whether the trainer and the engines offload to host memory during each other's phase, even where they share no
     GPU."""
     teacher: str | None = None
-    """Where the copies of `teacher.path` run: GPUs such as `0-3`, or CPU workers such as `cpu:2`. Unset, there is one
-    beside each engine."""
+    """Where the copies of `teacher.path` or of a reward model run: GPUs such as `0-3`, or CPU workers such as `cpu:2`.
+    Unset, there is one beside each engine."""
 
 
 PLACEMENTS = ("single", "collocated", "disaggregated", "hybrid", "auto")
@@ -240,7 +242,7 @@ class EvalConfig:
     """The number of held-out episodes in an evaluation. Unset, it is the protocol's number, or all of the held-out
     problems."""
     samples: Count = 1
-    """The number of attempts at each held-out episode, for avg@k and pass@k."""
+    """The number of attempts at each held-out episode, for avg@k, and pass@k for every k up to it."""
     protocol: str | None = None
     """The name of a published way to evaluate, for a simulator that has several. Unset, the simulator's first is
     used."""

@@ -126,8 +126,10 @@ def show_evaluation(report: dict[str, Any]) -> None:
     for row in rows if 1 < len(rows) <= _MOST_ROWS else ():
         say(f"  {score(row):<48}{row.get('name') or row['task']}")
     say(f"Success: {score(report)}. Mean return: {report['means']['return']:.4g}.")
-    for name in (name for name in report["means"] if name.startswith("pass@")):
-        say(f"That is avg@{report['samples']}. {name}: {report['means'][name]:.1%}.")
+    if (samples := report["samples"]) > 1:
+        names = [f"pass@{k}" for k in range(2, samples + 1) if k == samples or k.bit_count() == 1]
+        passes = [f"{name}: {report['means'][name]:.1%}" for name in names if report["means"].get(name) is not None]
+        say(f"That is avg@{samples}. {', '.join(passes)}.")
     name, differences = report["protocol"]["name"], report["protocol"]["departures"]
     say(f"Protocol: {name}, but with {'; '.join(differences)}." if differences else f"Protocol: {name}.")
     if errors := report["simulator_errors"]:

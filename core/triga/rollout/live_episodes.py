@@ -13,6 +13,7 @@ from triga.config.algorithm import Collecting
 from triga.policy import Decisions
 from triga.ragged import Column, Columns, Ragged, concat, offsets_of, segment_sum, size, take
 from triga.rollout.engine import ActOptions, Batching, Engine
+from triga.rollout.link import RunLink
 from triga.rollout.sources import EpisodeSource
 from triga.rollout.teacher import Teacher
 from triga.rollout.turn_log import TurnLog
@@ -43,6 +44,8 @@ class LiveEpisodes:
     ) -> None:
         self._env, self._engine, self._acting = env, engine, acting
         self._collecting, self._teacher = collecting, teacher
+        self._link: RunLink = getattr(env, "link", RunLink())
+        self._link.teacher = teacher
         self._device = torch.device(env.spec.device)
         self._slots = torch.arange(slots.start, slots.stop, device=self._device)
         self.live: Columns = {}
@@ -93,6 +96,9 @@ class LiveEpisodes:
             if INTERVENED in decisions.inputs:
                 unused.inputs[INTERVENED] = torch.zeros_like(truncated["number"], dtype=torch.bool)
             log.add_final_observations(truncated["number"], unused)
+        if step.late is not None:
+            late = self._from_env(step.late._asdict())
+            ended = log.judge(ended, late, measures=late.pop("measures"))
         if not ended:
             return {}
         is_lost = ended["end"] == End.LOST
@@ -113,6 +119,7 @@ class LiveEpisodes:
             decisions = await self._engine.encode(self.obs, self._from_env(chunks), keys if acting.augment else None)
             return decisions, decisions.chunks, step
         decisions = await self._decide(self.obs, keys, acting.temperature)
+        self._link.version = decisions.version
         is_labelled = acting.train and self._collecting.labels
         if is_labelled or not acting.train:
             self._mark_broken_decisions(decisions)

@@ -9,11 +9,11 @@ from triga import bad_values
 from triga.bad_values import Flaw
 from triga.batch import ActionTable, Batch, DecisionTable, EpisodeTable, TokenTable
 from triga.policy import Decisions
-from triga.ragged import Columns, Ragged, concat, offsets_of, segment_sum, take, take_from_all, with_same_columns
+from triga.ragged import Columns, Ragged, concat, offsets_of, segment_sum, size, take, take_from_all, with_same_columns
 
 _FORGOTTEN = -1
 _EPISODE_COLUMNS = ("number", "group", "task", "seed", "end", "bootstrap", "flaw", "length", "success")
-_NOT_MEASURES = (*_EPISODE_COLUMNS, "return", "slot", "turn", "key")
+_NOT_MEASURES = (*_EPISODE_COLUMNS, "return", "slot", "turn", "key", "late_reward")
 
 
 @dataclass
@@ -25,6 +25,8 @@ class TurnLog:
     tokens: list[Columns] = field(default_factory=list)
     """The sampler's outputs, end to end, with those of actions that never ran."""
     episodes: list[Columns] = field(default_factory=list)
+    unjudged: Columns = field(default_factory=dict)
+    """The episodes that have ended, and await their `LateRewards`."""
     history: list[Columns] = field(default_factory=list)
     """The chunks that have run, from which an episode that is left open can be replayed."""
     count: int = 0
@@ -63,6 +65,22 @@ class TurnLog:
             outcomes["excluded"] = torch.zeros_like(numbers, dtype=torch.bool)
         self.add({"number": numbers, **outcomes}, decisions, train=True)
         self.final_observations += len(numbers)
+
+    def judge(self, ended: Columns, late: Columns, measures: Columns) -> Columns:
+        """Hold episodes that have just ended, and return those that the columns of some `LateRewards` finish."""
+        held = concat([self.unjudged, ended])
+        if not size(late):
+            self.unjudged = held
+            return {}
+        is_due = torch.isin(held["number"], late["number"])
+        self.unjudged, due = take(held, ~is_due), take(held, is_due)
+        due, reward = take(due, due["number"].argsort()), late["reward"].float()
+        is_sound = due["flaw"] == Flaw.NONE
+        flaw = due["flaw"].masked_fill(is_sound & ~reward.isfinite(), Flaw.REWARD)
+        flaw = flaw.masked_fill(late["failed"] & (flaw != Flaw.POLICY), Flaw.FAILED)
+        reward = reward.nan_to_num(0, 0, 0)
+        judged = {"flaw": flaw, "late_reward": reward, "return": due["return"] + reward, "success": late["success"]}
+        return due | judged | measures
 
     def remove(self, numbers: Tensor) -> "TurnLog":
         """Move these training episodes, which have ended, into a log of their own. Forgotten decisions are dropped."""
@@ -112,6 +130,11 @@ def assemble(log: TurnLog) -> Batch:
     rewards = Ragged.from_padded(decisions["rewards"], executed).values
     actions = Ragged.from_padded(decisions["chunk"], executed).values if "chunk" in decisions else None
     num_decisions = decisions["number"].unique_consecutive(return_counts=True)[1]
+    if "late_reward" in episodes:
+        last_actions = offsets_of(executed)[num_decisions.cumsum(0)] - 1
+        rewards = rewards.index_add(0, last_actions, episodes["late_reward"].nan_to_num())
+        has_failed = torch.isin(episodes["group"], episodes["group"][episodes["flaw"] == Flaw.FAILED])
+        episodes["flaw"] = episodes["flaw"].masked_fill(has_failed & (episodes["flaw"] == Flaw.NONE), Flaw.FAILED)
     measures = {name: column for name, column in episodes.items() if name not in _NOT_MEASURES}
     if "teacher_kl" in decisions:
         sums, counts = (segment_sum(decisions[name], offsets_of(num_decisions)) for name in ("teacher_kl", "tokens"))

@@ -108,6 +108,8 @@ class Rollout:
         counts = {"env_steps": int(self.counts.actions.sum()), "tokens": int(self.counts.tokens.sum())}
         counts |= {"perf/simulator_restarts": self.restarts} if self.restarts else {}
         counts |= {"bad_episodes": self.bad_count} if self.bad_count else {}
+        if failed := len(self.episodes.group[self.episodes.flaw == Flaw.FAILED].unique()):
+            counts["failed_groups"] = failed
         if self.kept_groups is not None:
             counts["filtered_groups"] = len(self.episodes.group.unique()) - len(self.kept_groups)
         metrics = {"reward": means.pop("return"), **means, "episodes": len(ended), **counts}

@@ -1,5 +1,6 @@
 """An evaluation: a fixed list of held-out episodes, each run once."""
 
+import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from triga.runner.collection import Rollout, run_episodes
 from triga.training.protocol import Trainer
 from triga.truncation import Truncation
 from triga.workers.runtime import EvalSet, Runtime
-from triga_envs import Spec
+from triga_envs import RunError, Spec
 
 _HELD_OUT_DECISIONS = 1024
 """The decisions that a held-out loss may hold in memory, unless a training step has more."""
@@ -33,7 +34,8 @@ async def evaluate(
 ) -> tuple[dict[str, Any], EpisodeTable]:
     """Return the contents of an evaluation file, and the episodes. Videos or transcripts go into `recordings`.
 
-    An episode that meets a bad value cannot be replaced, so it ends there, and counts with what it had earned.
+    An episode that meets a bad value cannot be replaced, so it ends there, and counts with what it had earned. One
+    that could not be scored does not count.
     """
     config, spec = eval_set.config, eval_set.spec
     count = config.eval.episodes or spec.eval_episodes
@@ -68,9 +70,11 @@ async def held_out_loss(config: Config, runtime: Runtime) -> float | None:
 
 
 def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[str, Any]:
-    episodes = rollout.episodes
+    episodes = rollout.episodes[rollout.episodes.flaw != Flaw.FAILED]
+    if not len(episodes):
+        raise RunError(f"none of the evaluation's {len(rollout.episodes)} episodes could be scored.")
     results, tasks = outcomes.columns(episodes), episodes.task.tolist()
-    if rollout.bad_count:
+    if episodes.flaw.any():
         results["bad"] = episodes.flaw != Flaw.NONE
     columns = {
         "task": [spec.tasks[task] for task in tasks],
@@ -85,13 +89,17 @@ def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[st
     counts = set(map(len, attempts.values()))
     samples = counts.pop() if len(counts) == 1 else config.eval.samples
     if samples > 1:
-        solved = sum(any(successes[:samples]) for successes in attempts.values())
-        means |= {f"avg@{samples}": means["success"], f"pass@{samples}": solved / len(attempts)}
+        means[f"avg@{samples}"] = means["success"]
+        means |= {f"pass@{k}": pass_at(k, attempts.values()) for k in range(1, samples + 1)}
+    protocol = _protocol(config, spec, count)
+    if failed := len(rollout.episodes) - len(episodes):
+        means["failed_episodes"] = failed
+        protocol["departures"].append(f"{failed} episodes left out, which could not be scored")
     return {
         **_score(attempts.values()),
         "samples": samples,
         "temperature": config.eval_temperature,
-        "protocol": _protocol(config, spec, count),
+        "protocol": protocol,
         "simulator": dict(spec.about),
         "simulator_errors": rollout.restarts,
         "means": means,
@@ -119,6 +127,13 @@ def _attempts(spec: Spec, episodes: EpisodeTable) -> dict[tuple[int, int], list[
     ):
         attempts.setdefault((spec.repeats.get(task, task), seed), []).append(success)
     return attempts
+
+
+def pass_at(k: int, attempts: Collection[Sequence[bool]]) -> float | None:
+    """Return the chance that any of k attempts succeeds, by Chen and others' unbiased estimate (2021)."""
+    counts = [(len(own), sum(own)) for own in attempts if len(own) >= k]
+    chances = [1 - math.comb(made - successes, k) / math.comb(made, k) for made, successes in counts]
+    return math.fsum(chances) / len(chances) if chances else None
 
 
 def _score(attempts: Collection[Sequence[bool]]) -> dict[str, Any]:

@@ -29,7 +29,9 @@ class Evaluator:
     def is_due(self, step: int) -> bool:
         run = self._config.run
         has_evaluation = self._runtime.spec.eval or self._runtime.eval_sets
-        return bool(run.eval_every and has_evaluation) and (step % run.eval_every == 0 or step == run.steps)
+        if not (run.eval_every and has_evaluation):
+            return False
+        return step == run.steps or (step % run.eval_every == 0 and (step > 0 or run.eval_at_start))
 
     async def run(self, step: int) -> Metrics:
         """Evaluate the weights that the engines have, if this step is due."""

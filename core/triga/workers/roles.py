@@ -89,13 +89,16 @@ def load_trained(policy: Policy, folder: Path) -> None:
 
 def build_teacher(config: Config, spec: Spec, compute: Compute) -> TeacherEngine:
     own, weights = teacher.settings(config)
-    with teacher.naming_teacher_keys():
-        builders.policy(config).check_teacher(own.policy)
+    if config.reward_model:
         policy = build_engine_policy(own, spec, compute)
-        if weights:
-            load_trained(policy, weights)
-    if trained_on := exports.read_spec(Path(str(config.teacher.path)).expanduser()):
-        transfer.check(trained_on, spec, own)
+    else:
+        with teacher.naming_teacher_keys():
+            builders.policy(config).check_teacher(own.policy)
+            policy = build_engine_policy(own, spec, compute)
+            if weights:
+                load_trained(policy, weights)
+        if trained_on := exports.read_spec(Path(str(config.teacher.path)).expanduser()):
+            transfer.check(trained_on, spec, own)
     return TeacherEngine(own.engine, policy.requires_grad_(False), compute, config.teacher.microbatch_tokens)
 
 

@@ -54,29 +54,37 @@ class Robot:
     def __init__(self, spec: Spec, requests: RequestFormat, lobby: Lobby, classifier: SuccessClassifier | None) -> None:
         self._spec, self._requests, self._lobby, self._classifier = spec, requests, lobby, classifier
         self._episode: Episode | None = None
+        self._has_succeeded = False
 
     async def answer(self, request: Any) -> dict[str, Any]:
-        call, verdict = self._read(request), {}
+        call, is_success = self._read(request), False
         if _flag(request, "episode_start") or self._episode is None:
             self._check_start(request, call)
             self.close()
-            self._episode = Episode()
+            self._episode, self._has_succeeded = Episode(), False
             self._lobby.arrivals.put_nowait(self._episode)
-        elif self._classifier:
-            frames = upright({camera: call.obs[camera] for camera in self._classifier.cameras}, self._spec.upside_down)
-            verdict["success"] = bool(await asyncio.to_thread(self._classifier.shows_success, frames))
-            call = replace(call, success=True, reward=call.reward or 1.0) if verdict["success"] else call
+        elif is_success := await self._shows_success(request, call):
+            call = replace(call, success=True, reward=call.reward or float(not self._has_succeeded))
+        self._has_succeeded |= call.success
         self._episode.put_nowait(call)
         if call.end != End.OPEN:
             self._episode = None
         self._lobby.unanswered.add(call.reply)
         call.reply.add_done_callback(self._lobby.unanswered.discard)
-        return {"actions": await call.reply, **verdict}
+        return {"actions": await call.reply, **({"success": is_success} if self._classifier else {})}
 
     def close(self) -> None:
         if self._episode:
             self._episode.put_nowait(None)
         self._episode = None
+
+    async def _shows_success(self, request: Mapping[str, Any], call: Call) -> bool:
+        """A client that ends its episode as a failure overrules the classifier."""
+        is_overruled = call.end == End.TERMINATED and request.get("success") is not None and not call.success
+        if not self._classifier or is_overruled:
+            return False
+        frames = upright({camera: call.obs[camera] for camera in self._classifier.cameras}, self._spec.upside_down)
+        return bool(await asyncio.to_thread(self._classifier.shows_success, frames))
 
     def _read(self, request: Any) -> Call:
         obs, executed = self._requests.read(request), request.get("executed")

@@ -56,6 +56,7 @@ class DemonstrationsConfig(SimulatorConfig):
     """A folder from `triga fit-success`. Under `algorithm=recap`, it gives the rewards, in place of the data set's."""
 
     rewarded: ClassVar[bool] = False
+    identity: ClassVar[tuple[str, ...]] = (*SimulatorConfig.identity, "success_classifier")
     builder = f"{__name__}:DemonstrationsBuilder"
 
     @property

@@ -43,8 +43,8 @@ class RemoteConfig(EnvConfig):
     max_steps: Count = 10_000
     """The most actions in an episode. One that reaches it is kept, and its client gets an error."""
     success_classifier: str | None = None
-    """A folder from `triga fit-success`. A request whose pictures show success then counts as one, and earns 1 unless
-    it brings a reward of its own."""
+    """A folder from `triga fit-success`. A request whose pictures show success then counts as one. An episode's first
+    earns 1, unless it brings another reward."""
 
     builder = "triga_embodied.remote.builder:RemoteBuilder"
     calls_policy: ClassVar[bool] = True

@@ -29,7 +29,9 @@ def fit_success(data: str, to: str, updates: int, overrides: Sequence[str]) -> N
     if updates < 1:
         raise UserError(f"--updates {updates} must be at least 1.")
     folder = pretrained.fetch("the data set", data, kind="dataset")
-    recording = demonstrations.read(str(folder), _columns(overrides), True)
+    recording = demonstrations.read(str(folder), _columns(overrides))
+    if not recording.has_frames:
+        raise UserError(f"{data} has no pictures. Record it with a camera.")
     numbers = [number for number, length in enumerate(recording.lengths) if length]
     successes = [number for number in numbers if recording.successes(number).any()]
     failures = sorted({*numbers} - {*successes})

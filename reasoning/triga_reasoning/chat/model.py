@@ -1,10 +1,9 @@
 """Answering chat requests on transformers, one at a time."""
 
 import threading
-import time
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,11 +14,13 @@ from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 from triga import UserError
 from triga.device import Compute
 from triga_envs.errors import suggest
+from triga_reasoning.chat import answer
 from triga_reasoning.chat.reply import ChatReply
 from triga_reasoning.chat.request import OPTIONS, ChatRequest, checked
 from triga_reasoning.config.text import CausalLMConfig
 from triga_reasoning.model import loading
 from triga_reasoning.model.tokens import Vocabulary
+from triga_reasoning.model.tool_calls import ToolFormat
 
 _SLICE = 2**15
 """The characters of a long prompt that are counted at a time. Tokenising takes a hundred times a text's memory."""
@@ -32,28 +33,16 @@ class ChatJob:
     request: ChatRequest
     prompt: list[int]
     replies: list[ChatReply]
-    head: dict[str, Any]
-    """The keys that its answer, and each chunk of that, begins with."""
+    envelope: answer.Envelope
     cancelled: threading.Event = field(default_factory=threading.Event)
+    choices: list[answer.Json] = field(default_factory=list)
+    """Each reply's entry in the answer, once all have ended."""
 
-    def usage(self) -> dict[str, int]:
-        read, written = len(self.prompt), sum(len(reply.ids) for reply in self.replies)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    def usage(self) -> answer.Json:
+        return answer.usage(len(self.prompt), sum(len(reply.ids) for reply in self.replies))
 
     def answer(self) -> dict[str, Any]:
-        choices = [
-            {
-                "index": index,
-                "message": {"role": "assistant", "content": reply.text},
-                "finish_reason": reply.finish_reason,
-                "logprobs": {"content": reply.logprobs} if self.request.logprobs else None,
-            }
-            for index, reply in enumerate(self.replies)
-        ]
-        return self.head | {"object": "chat.completion", "choices": choices, "usage": self.usage()}
-
-    def chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return self.head | {"object": "chat.completion.chunk", "choices": choices}
+        return self.envelope.whole(self.choices, self.usage())
 
 
 class ChatModel:
@@ -88,11 +77,13 @@ class ChatModel:
         replies = [
             ChatReply(self._vocabulary, request.stop, min(room, request.max_tokens or room)) for _ in range(request.n)
         ]
-        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.name}
-        return ChatJob(request, prompt, replies, head)
+        return ChatJob(request, prompt, replies, answer.Envelope(self.name))
 
     def run(self, job: ChatJob, send: Callable[[dict[str, Any]], object]) -> None:
-        """Write a job's replies, until they end or it is cancelled. `send` gets a chunk for each token."""
+        """Write a job's replies, until they end or it is cancelled.
+
+        `send` gets a chunk for each token, or if the request has tools, one chunk at the end.
+        """
         request, device = job.request, self._model.device
         generator = torch.Generator(device)
         generator.seed() if request.seed is None else generator.manual_seed(request.seed)
@@ -102,7 +93,9 @@ class ChatModel:
             tokens = _draw(request, logits, sequences[:, len(job.prompt) :], generator)
             for index, token in enumerate(tokens.tolist()):
                 if not job.replies[index].finish_reason:
-                    send(job.chunk([self._extend(job, index, token, logits[index])]))
+                    entry = self._extend(job, index, token, logits[index])
+                    if not request.tools:
+                        send(job.envelope.chunk([entry]))
             return torch.zeros_like(logits).scatter(1, tokens[:, None], 1)
 
         def is_over(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -114,15 +107,33 @@ class ChatModel:
         with self._turn:
             if not job.cancelled.is_set():
                 self._model.generate(ids, settings, [choose], [is_over], attention_mask=torch.ones_like(ids))
+        job.choices = [self._choice(job, index) for index in range(request.n)]
+        if request.tools:
+            send(job.envelope.chunk([*map(answer.as_delta, job.choices)]))
+
+    def _choice(self, job: ChatJob, index: int) -> answer.Json:
+        reply, request, vocabulary = job.replies[index], job.request, self._vocabulary
+        message = {"role": "assistant", "content": reply.text}
+        choice = {"index": index, "message": message, "finish_reason": reply.finish_reason}
+        if request.tools:
+            text = vocabulary.opened_thoughts(job.prompt) + reply.with_special_tokens()
+            parsed = self._tool_format.parse(text, request.tools)
+            choice = answer.parsed_choice(index, parsed, text, reply.finish_reason, vocabulary)
+        return choice | {"logprobs": {"content": reply.logprobs} if request.logprobs else None}
+
+    @cached_property
+    def _tool_format(self) -> ToolFormat:
+        return ToolFormat.of(self._vocabulary, self._vocabulary.tokenizer.chat_template, self._render)
+
+    def _render(self, messages: list[Any], *, is_whole: bool = False, **options: Any) -> str:
+        template = self._vocabulary.tokenizer.apply_chat_template
+        return template(messages, tokenize=False, add_generation_prompt=not is_whole, **options)
 
     def _tokenize(self, request: ChatRequest, context: int) -> list[int]:
-        tokenizer, thinking = self._vocabulary.tokenizer, request.enable_thinking
-        options = {"add_generation_prompt": True, **({} if thinking is None else {"enable_thinking": thinking})}
+        tokenizer = self._vocabulary.tokenizer
+        messages = self._tool_format.for_template(request.messages) if request.tools else request.messages
         try:
-            text = tokenizer.apply_chat_template(request.messages, tokenize=False, **options)
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"the messages hold {error.object[error.start]!a}, which is half of a character.") from None
+            text = self._render(messages, **request.template_options)
         except (TemplateError, TypeError, RecursionError) as error:
             raise UserError(f"the chat template refuses these messages: {error!s:.300}") from None
         counted = 0

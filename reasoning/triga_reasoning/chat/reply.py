@@ -17,6 +17,13 @@ class ChatReply:
         self.finish_reason: str | None = None
         self.logprobs: list[dict[str, Any]] = []
 
+    def with_special_tokens(self) -> str:
+        """Return its text as it was written, without its stop token or stop string."""
+        text = self._vocabulary.tokenizer.decode(
+            [token for token in self.ids if token not in self._vocabulary.stop_ids]
+        )
+        return text[: min((text.index(stop) for stop in self._stops if stop in text), default=None)]
+
     def add(self, token: int) -> str:
         """Take the next token, and return the text that can now be given out.
 

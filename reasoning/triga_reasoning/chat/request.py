@@ -1,6 +1,7 @@
 """Checking the body of a chat request. An option that would be ignored is refused."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from typing import Any
 
 from triga import UserError
@@ -16,7 +17,9 @@ _WHOLE_RANGES = {
 }
 _FLAGS = ("stream", "logprobs", "enable_thinking")
 _OTHERS = ("model", "messages", "user", "stop", "stream_options", "chat_template_kwargs")
-OPTIONS = (*_REAL_RANGES, *_WHOLE_RANGES, *_FLAGS, *_OTHERS)
+_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+OPTIONS = (*_REAL_RANGES, *_WHOLE_RANGES, *_FLAGS, *_OTHERS, *_TOOLS)
+_ONLY_FOR_RECORDS = ("metadata", "store", "prompt_cache_key", "safety_identifier")
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 
 
@@ -25,7 +28,7 @@ class ChatRequest:
     """The checked body of a request to the chat API."""
 
     messages: list[dict[str, Any]]
-    """Each one's content is a text."""
+    """Each one's content is a text, and the arguments of its calls are dictionaries."""
     stop: list[str]
     include_usage: bool
     max_tokens: int | None = None
@@ -40,14 +43,22 @@ class ChatRequest:
     logprobs: bool = False
     top_logprobs: int = 0
     enable_thinking: bool | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    given: frozenset[str] = frozenset()
+    """The options that the body has."""
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        options = {"enable_thinking": self.enable_thinking, "tools": self.tools or None}
+        return {name: value for name, value in options.items() if value is not None}
 
 
 def checked(body: Any) -> ChatRequest:
     if not isinstance(body, dict):
         raise UserError("the body must be a JSON object.")
     options = {key: value for key, value in body.items() if value is not None}
-    if unknown := [key for key, value in options.items() if value and key not in OPTIONS]:
-        raise UserError(f"{unknown[0]!s:.60} is not supported without vLLM or SGLang.")
+    if unknown := [key for key, value in options.items() if value and key not in (*OPTIONS, *_ONLY_FOR_RECORDS)]:
+        raise UserError(f"{unknown[0]!s:.60} is not supported.")
     options |= _inner(options, "chat_template_kwargs", "enable_thinking")
     fields = {key: _number(key, options[key]) for key in (*_REAL_RANGES, *_WHOLE_RANGES) if key in options}
     if "max_completion_tokens" in fields:
@@ -57,13 +68,19 @@ def checked(body: Any) -> ChatRequest:
             raise UserError(f"{key} must be true or false.")
         fields[key] = options[key]
     include_usage = bool(_inner(options, "stream_options", "include_usage").get("include_usage"))
-    return ChatRequest(_messages(options.get("messages")), _stops(options.get("stop", [])), include_usage, **fields)
+    fields |= {"tools": _tools(options), "given": frozenset(options)}
+    messages = history(options.get("messages"))
+    try:
+        json.dumps([messages, fields["tools"]], ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the messages hold {error.object[error.start]!a}, which is half of a character.") from None
+    return ChatRequest(messages, _stops(options.get("stop", [])), include_usage, **fields)
 
 
 def _inner(options: dict[str, Any], key: str, only: str) -> dict[str, Any]:
     inner = options.get(key, {})
     if not isinstance(inner, dict) or inner.keys() - {only}:
-        raise UserError(f"{key} takes only {only} without vLLM or SGLang.")
+        raise UserError(f"{key} takes only {only}.")
     return {name: value for name, value in inner.items() if value is not None}
 
 
@@ -82,12 +99,43 @@ def _stops(given: Any) -> list[str]:
     return stops
 
 
-def _messages(given: Any) -> list[dict[str, Any]]:
+def _tools(options: dict[str, Any]) -> list[dict[str, Any]]:
+    tools, choice = options.get("tools", []), options.get("tool_choice", "auto")
+    if choice not in ("auto", "none"):
+        raise UserError("tool_choice must be auto or none, since nothing forces the model to call a tool.")
+    functions = (
+        [tool.get("function") if isinstance(tool, dict) else None for tool in tools]
+        if isinstance(tools, list)
+        else [None]
+    )
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+        raise UserError("tools must be a list in which each has a `function` with a `name`.")
+    return tools if choice == "auto" else []
+
+
+def history(given: Any) -> list[dict[str, Any]]:
+    """Return the API's messages as a chat template takes them."""
     if not (given and isinstance(given, list) and all(isinstance(message, dict) for message in given)):
         raise UserError("messages must be a list in which each has a role, and text as its content.")
-    return [
-        message | {"role": _text(message.get("role")), "content": _text(message.get("content"))} for message in given
-    ]
+    return list(map(_message, given))
+
+
+def _message(given: dict[str, Any]) -> dict[str, Any]:
+    message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
+    role = _text(message.get("role"))
+    message |= {"role": role, "content": _text(message.get("content", "" if role == "assistant" else None))}
+    message |= {"name": str(message["name"])} if "name" in message else {}
+    try:
+        calls = list(map(_call, given.get("tool_calls") or ()))
+    except (TypeError, KeyError, ValueError, RecursionError):
+        raise UserError("each of `tool_calls` needs a `function` with a `name`, and `arguments` in JSON.") from None
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _call(given: dict[str, Any]) -> dict[str, Any]:
+    name, arguments = given["function"]["name"], given["function"]["arguments"]
+    arguments = dict(json.loads(arguments or "{}") if isinstance(arguments, str) else arguments)
+    return {"id": given.get("id", ""), "type": "function", "function": {"name": str(name), "arguments": arguments}}
 
 
 def _text(content: Any) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import json
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -13,17 +12,17 @@ from typing import Any
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from triga import UserError
 from triga.builders import Address
 from triga.results import progress
+from triga_reasoning.chat import http
 from triga_reasoning.chat.model import ChatJob, ChatModel
 from triga_reasoning.config.text import CausalLMConfig
 
-MOST_BYTES = 4 * 2**20
 _GRACE_S = 30
 
 
@@ -50,10 +49,9 @@ class _Api:
         self._model, self._api_key, self._worker = model, api_key, worker
 
     def app(self) -> Starlette:
-        routes = [Route(path, lambda request: _json({})) for path in ("/health", "/healthz")]
+        routes = [Route(path, lambda request: http.json_response({})) for path in ("/health", "/healthz")]
         routes += [Route("/v1/models", self._models), Route("/v1/chat/completions", self._chat, methods=["POST"])]
-        refusals = dict.fromkeys((HTTPException, UserError, ClientDisconnect), _refusal)
-        return Starlette(routes=routes, exception_handlers=refusals)
+        return http.application(routes)
 
     def _admit(self, request: Request) -> None:
         given, due = request.headers.get("Authorization", "").encode("latin-1"), f"Bearer {self._api_key}".encode()
@@ -62,11 +60,11 @@ class _Api:
 
     async def _models(self, request: Request) -> Response:
         self._admit(request)
-        return _json({"object": "list", "data": [{"id": self._model.name, "object": "model"}]})
+        return http.model_list(self._model.name)
 
     async def _chat(self, request: Request) -> Response:
         self._admit(request)
-        job = self._model.accept(await _read_json(request))
+        job = self._model.accept(await http.read_json(request))
         if job.request.stream:
             return StreamingResponse(self._events(job), media_type="text/event-stream")
         hang_up = asyncio.ensure_future(request.receive())  # After the body, that is all that can come.
@@ -75,7 +73,7 @@ class _Api:
             await self._run(job, lambda chunk: None)
         finally:
             hang_up.cancel()
-        return _json(job.answer())
+        return http.json_response(job.answer())
 
     def _run(self, job: ChatJob, send: Callable[[dict[str, Any]], object]) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._worker.submit(self._model.run, job, send))
@@ -86,37 +84,11 @@ class _Api:
         running.add_done_callback(lambda _: chunks.put_nowait(None))
         try:
             while chunk := await chunks.get():
-                yield f"data: {json.dumps(chunk)}\n\n"
+                yield http.event(chunk)
                 await asyncio.sleep(0)  # A hang-up is noticed only here, if chunks come faster than they are sent.
         finally:
             job.cancelled.set()
         await running
         if job.request.include_usage:
-            yield f"data: {json.dumps(job.chunk([]) | {'usage': job.usage()})}\n\n"
-        yield "data: [DONE]\n\n"
-
-
-async def _read_json(request: Request) -> Any:
-    too_large = HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"a body has at most {MOST_BYTES} bytes.")
-    if int(request.headers.get("Content-Length", 0)) > MOST_BYTES:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MOST_BYTES:
-            raise too_large
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"the body cannot be read as JSON: {error}") from None
-
-
-def _refusal(request: Request, error: Exception) -> Response:
-    status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
-    if status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
-        message = "this serves POST /v1/chat/completions and GET /v1/models."
-    return _json({"error": {"message": message, "type": "invalid_request_error"}}, status)
-
-
-def _json(body: dict[str, Any], status: int = 200) -> Response:
-    return Response(json.dumps(body), status, media_type="application/json")
+            yield http.event(job.envelope.chunk([]) | {"usage": job.usage()})
+        yield http.LAST_EVENT

@@ -3,11 +3,12 @@
 from triga.config import recipes
 from triga_reasoning.config.engines import SGLangConfig, VLLMConfig
 from triga_reasoning.config.megatron import MegatronConfig
-from triga_reasoning.config.text import CausalLMConfig, ProblemsConfig, TextConfig, TextEnvConfig
+from triga_reasoning.config.text import AgentConfig, CausalLMConfig, ProblemsConfig, TextConfig, TextEnvConfig
 
 recipes.register_base("text", TextConfig)
 recipes.register("env", ProblemsConfig)
 recipes.register("env", TextEnvConfig)
+recipes.register("env", AgentConfig)
 recipes.register("policy", CausalLMConfig)
 recipes.register("engine", VLLMConfig)
 recipes.register("engine", SGLangConfig)

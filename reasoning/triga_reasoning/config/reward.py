@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+from triga import pretrained
 from triga.config import user_functions
-from triga.config.schema import Natural, NonNegative, Positive, within
+from triga.config.schema import Count, Natural, NonNegative, Positive, within
 from triga_envs.errors import suggest
 from triga_reasoning.grader.places import NAMED_PLACES
 
-GRADER = "grader"
+GRADER, MODEL = "grader", "model"
 
 
 @dataclass
@@ -19,8 +20,8 @@ class RewardConfig:
     """The `reward` section: what scores a completion."""
 
     function: Any = None
-    """The reward: your function as `FILE.py:NAME`, written as for verl or TRL; `grader`; or a list of those.
-    Unset, it is the grader's 1 or 0."""
+    """The reward: your function as `FILE.py:NAME`, written as for verl or TRL; `grader`; `model`; or a list of
+    those. Unset, it is `reward.model`, or else the grader's 1 or 0. It adds to what an environment of your own pays."""
     weights: list[float] | None = None
     """The weight of each of `reward.function`'s entries in their sum. Unset, all are 1."""
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -36,6 +37,21 @@ class RewardConfig:
     processes: Natural = 2
     """The number of processes that run the reward functions which are not `async`. With 0 they run in the env worker,
     and hold it up."""
+    concurrency: Count = 256
+    """The most calls of reward functions that an env worker has under way."""
+    retries: Natural = 3
+    """How often a reward function is called again after it has failed, with waits that double from half a second. After
+    that, the episode's group is left out."""
+    timeout_s: Positive = 600.0
+    """The seconds after which a call of an `async` reward function has failed."""
+    model: str | None = None
+    """A reward model, as a folder or a hub name: a sequence classifier, or with `reward.judge`, a language model. It
+    runs where `placement.teacher` says."""
+    judge: str | None = None
+    """What `reward.model` is asked, with `{question}`, `{answer}` and perhaps `{reference}` in it. The last number of
+    its reply is the score."""
+    judge_tokens: Count = 512
+    """The most tokens in the reply to `reward.judge`."""
     answer: str = "auto"
     """Where the grader finds the answer: `marked` by the last box or #### line, on the `last_line`, between `<answer>`
     `tags`, the `whole` completion, or in the first group of a regular expression. `auto` is `marked`, but first looks
@@ -46,19 +62,25 @@ class RewardConfig:
     """The megabytes that the grader's algebra may use on one answer."""
 
     @property
-    def parts(self) -> list[str]:
-        if self.function is None:
-            return [GRADER]
-        listed = self.function if isinstance(self.function, list) else [self.function]
-        return list(map(str, listed)) or [GRADER]
+    def listed(self) -> list[str]:
+        """The parts of the reward that the settings name. `reward.model` is the last, unless it is given a place."""
+        given = self.function if isinstance(self.function, list) else [] if self.function is None else [self.function]
+        return [*map(str, given), *([MODEL] if self.model and MODEL not in given else [])]
 
     def validate(self) -> Iterator[str]:
-        if self.weights is not None and (len(self.weights) != len(self.parts) or not math.isfinite(sum(self.weights))):
-            yield f"reward.weights={self.weights} must be {len(self.parts)} finite numbers, one for each function."
+        count = len(self.listed) or 1
+        if self.weights is not None and (len(self.weights) != count or not math.isfinite(sum(self.weights))):
+            yield f"reward.weights={self.weights} must be {count} finite numbers, one for each function."
+        if self.model:
+            yield from pretrained.validate_path("reward.model", self.model)
+        elif self.judge or MODEL in self.listed:
+            yield "reward.judge, and `model` in reward.function, need reward.model."
+        if self.judge and "{answer}" not in self.judge:
+            yield "reward.judge must hold {answer}, where the policy's reply goes."
         if self.answer not in NAMED_PLACES and not _has_group(self.answer):
             hint = suggest(self.answer, NAMED_PLACES)
             yield f"reward.answer={self.answer} is neither a choice, nor a regular expression with a (group). {hint}"
-        for part in (part for part in self.parts if part != GRADER):
+        for part in (part for part in self.listed if part not in (GRADER, MODEL)):
             yield from user_functions.validate("reward.function", part)
 
 

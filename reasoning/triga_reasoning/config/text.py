@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from omegaconf import MISSING
@@ -11,10 +12,10 @@ from omegaconf import MISSING
 from triga import pretrained
 from triga.config import Config, EnvConfig, PolicyConfig, RolloutConfig, user_functions
 from triga.config.algorithm import Family
-from triga.config.schema import Count, Natural, OptionalCount, above, within
+from triga.config.schema import Count, Natural, OptionalCount, Positive, above, within
 from triga.config.sections import EvalConfig
 from triga.truncation import Truncation
-from triga_reasoning.config.reward import RewardConfig
+from triga_reasoning.config.reward import GRADER, RewardConfig
 from triga_reasoning.data import DataConfig
 
 LOGITS = 2**26
@@ -30,10 +31,16 @@ class TextRolloutConfig(RolloutConfig):
     max_new_tokens: Count = 1024
     """The most tokens that the model may write in each turn."""
     turns: Count = 1
-    """The most turns that the model gets in an episode. Under `env=problems`, each but the last may call `tools`."""
+    """The most turns that the model gets in an episode. Each but the last may call `tools`."""
     stop: list[str] = field(default_factory=list)
     """Strings that end a completion, as a stop token does. The completion keeps the token that completed one. In
     them, `\\n` stands for a new line."""
+    tool_timeout_s: Positive = 60.0
+    """The seconds after which the model reads an error in place of a tool's reply."""
+    tool_concurrency: Count = 1024
+    """The most calls of `tools` that an env worker has under way."""
+    tool_reply_chars: Count = 2000
+    """A tool's reply is cut to this many characters."""
 
     @property
     def stop_strings(self) -> list[str]:
@@ -59,7 +66,21 @@ class TextConfig(Config):
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     tools: list[str] = field(default_factory=list)
-    """The functions that the model may call, each as `FILE.py:NAME`."""
+    """The functions that the model may call, each as `FILE.py:NAME`, or a YAML file of verl's tools."""
+
+    @property
+    def reward_parts(self) -> list[str]:
+        """What is summed to a completion's reward."""
+        return self.reward.listed or ([GRADER] if isinstance(self.env, ProblemsConfig) else [])
+
+    @property
+    def reward_model(self) -> PolicyConfig | None:
+        reward = self.reward
+        if not reward.model:
+            return None
+        if not reward.judge:
+            return RewardModelConfig(path=reward.model, compile=False)
+        return RewardModelConfig(path=reward.model, compile=self.policy.compile, judge_tokens=reward.judge_tokens)
 
     @property
     def max_completion_tokens(self) -> int:
@@ -80,6 +101,11 @@ class TextConfig(Config):
         yield from super().validate()
         if "" in self.rollout.stop:
             yield "rollout.stop holds an empty string, which would end every completion at once."
+        for tool in self.tools:
+            if not is_verl_tool_config(tool):
+                yield from user_functions.validate("tools", tool)
+            elif not Path(tool).expanduser().is_file():
+                yield f"tools={tool}: there is no such file."
 
     def validate_evaluation(self) -> Iterator[str]:
         yield from super().validate_evaluation()
@@ -90,18 +116,24 @@ class TextConfig(Config):
         return super().paths() | {
             "policy.tokenizer": getattr(self.policy, "tokenizer", None),
             **self.data.paths(),
-            **{f"reward.function[{at}]": part.rpartition(":")[0] for at, part in enumerate(self.reward.parts)},
-            **{f"tools[{at}]": tool.rpartition(":")[0] for at, tool in enumerate(self.tools)},
+            **{f"reward.function[{at}]": part.rpartition(":")[0] for at, part in enumerate(self.reward.listed)},
+            "reward.model": self.reward.model,
+            **{f"tools[{at}]": tool.rpartition(":")[0] or tool for at, tool in enumerate(self.tools)},
         }
 
     def identity_keys(self) -> set[str]:
-        return super().identity_keys() | {"data.train"}
+        """A weighted mixture may gain and lose data sets."""
+        return super().identity_keys() | (set() if self.data.weights else {"data.train"})
 
     def task_keys(self) -> set[str]:
         return super().task_keys() | {"data.train", "data.eval"}
 
     def smoke_limits(self) -> dict[str, int]:
         return super().smoke_limits() | {"rollout.max_new_tokens": 16, "env.num_envs": 8, "reward.overlong_tokens": 8}
+
+
+def is_verl_tool_config(setting: str) -> bool:
+    return setting.endswith((".yaml", ".yml"))
 
 
 @dataclass
@@ -131,21 +163,16 @@ class ProblemsConfig(EnvConfig):
             yield "data.prefill=true continues a message in the chat template. Set data.chat=true."
         if bool(config.tools) != (config.rollout.turns > 1):
             yield "tools need rollout.turns of 2 or more, and further turns need tools."
-        for tool in config.tools:
-            yield from user_functions.validate("tools", tool)
 
 
 @dataclass
-class TextEnvConfig(EnvConfig):
-    """The settings of `env=text`."""
+class OwnEnvConfig(EnvConfig):
+    """The base of the settings of the environments that a user writes."""
 
-    name: str = "text"
     id: str = MISSING
-    """Your `TextEnv`, as `FILE.py:NAME`. See examples/reasoning/word_game.py."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """The keyword arguments with which `env.id` is called, once for each episode."""
 
-    builder = "triga_reasoning.builders:TextEnvBuilder"
     identity: ClassVar[tuple[str, ...]] = ("name", "id")
     optional_keys = ("data.train",)
     advice: ClassVar[Mapping[str, str]] = {"no reward": "Read a transcript under episodes/, and check rollout.turns"}
@@ -154,17 +181,52 @@ class TextEnvConfig(EnvConfig):
         return {"env.id": self.id.rpartition(":")[0]}
 
     def validate(self, config: Config) -> Iterator[str]:
+        env = f"env={self.name}"
         if not isinstance(config, TextConfig) or not isinstance(config.policy, CausalLMConfig):
-            yield "env=text needs policy=causal_lm, in a recipe that builds on `text`, such as text_grpo."
+            yield f"{env} needs policy=causal_lm, in a recipe that builds on `text`, such as text_grpo."
             return
         yield from user_functions.validate("env.id", self.id)
         yield from config.data.validate()
+        yield from config.reward.validate()
         if "data.instruction" in config.given and config.data.instruction not in ("", DataConfig.instruction):
-            yield "data.instruction has no effect under env=text, where env.id writes every message. Leave it out."
+            yield f"data.instruction has no effect under {env}, where env.id writes every message. Leave it out."
         if config.data.eval and not config.data.train:
-            yield "under env=text, data.eval needs data.train. With neither, a task is only a seed."
-        if config.reward.function or config.reward.overlong_tokens or config.tools:
-            yield "under env=text, only env.id responds. Unset reward.function, reward.overlong_tokens and tools."
+            yield f"under {env}, data.eval needs data.train. With neither, a task is only a seed."
+        if GRADER in config.reward.listed:
+            yield f"under {env}, no row has an answer for the grader. Take it out of reward.function."
+        if config.reward.weights and not config.reward.listed:
+            yield "reward.weights needs reward.function."
+        if config.tools and config.rollout.turns < 2:
+            yield "tools need rollout.turns of 2 or more."
+
+
+@dataclass
+class TextEnvConfig(OwnEnvConfig):
+    """The settings of `env=text`."""
+
+    name: str = "text"
+    id: str = MISSING
+    """Your `TextEnv`, as `FILE.py:NAME`. See examples/reasoning/word_game.py."""
+
+    builder = "triga_reasoning.builders:TextEnvBuilder"
+
+
+@dataclass
+class AgentConfig(OwnEnvConfig):
+    """The settings of `env=agent`."""
+
+    name: str = "agent"
+    id: str = MISSING
+    """Your harness, as `FILE.py:NAME`. `NAME(task, endpoint)` runs one episode, and returns its reward."""
+    timeout_s: Positive = 600.0
+    """The seconds that a harness may take before its next call, or its end. After that, its episode has failed."""
+
+    builder = "triga_reasoning.builders:AgentBuilder"
+
+    def validate(self, config: Config) -> Iterator[str]:
+        yield from super().validate(config)
+        if isinstance(config, TextConfig) and (config.tools or not config.data.chat or config.rollout.horizon):
+            yield "under env=agent, a harness chats, and runs its tools. Unset tools, data.chat and rollout.horizon."
 
 
 @dataclass
@@ -205,5 +267,15 @@ class CausalLMConfig(PolicyConfig):
         yield from pretrained.validate_path("policy.path", self.path)
         if self.tokenizer:
             yield from pretrained.validate_path("policy.tokenizer", self.tokenizer)
-        if not isinstance(config.env, ProblemsConfig | TextEnvConfig):
-            yield "policy=causal_lm needs env=problems or env=text."
+        if not isinstance(config.env, ProblemsConfig | OwnEnvConfig):
+            yield "policy=causal_lm needs env=problems, env=text or env=agent."
+
+
+@dataclass
+class RewardModelConfig(CausalLMConfig):
+    """`reward.model`, as the policy of the worker that runs it."""
+
+    judge_tokens: int = 0
+    """The most tokens that it writes. A sequence classifier writes none."""
+
+    builder = "triga_reasoning.builders:RewardModelBuilder"

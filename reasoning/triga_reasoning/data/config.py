@@ -1,5 +1,7 @@
 """The `data` section of a recipe."""
 
+import bisect
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -28,7 +30,10 @@ class DataConfig:
     train: Any = MISSING  # OmegaConf has no type for `str | list[str]`
     """The training problems: a file, a folder, a hub's `owner/name`, `modelscope:owner/name`, a `generated:` set, or a
     list of those. A folder or a name stands for its train split, unless it ends in `:SUBSET`, `:SPLIT` or
-    `:SUBSET/SPLIT`. Under `env=text` it is optional, and its rows are the tasks."""
+    `:SUBSET/SPLIT`. Under `env=text` and `env=agent` it is optional, and its rows are the tasks."""
+    weights: list[float] | None = None
+    """How often each entry of `data.train` is drawn from, relative to the others. The two may then change on resume.
+    Unset, every row comes once in each pass."""
     eval: Any = None
     """The held-out problems, in any form that `data.train` takes. A folder or a name stands for its test split, or else
     its validation split. Unset, those splits of `data.train` are used, if it has any."""
@@ -75,6 +80,20 @@ class DataConfig:
                     source.check(splits)
                 except UserError as error:
                     yield str(error)
+        if (weights := self.weights) is not None:
+            count = len(self._sources("train"))
+            if len(weights) != count or min(weights, default=0) < 0 or not 0 < sum(weights) < math.inf:
+                yield f"data.weights={weights} must be {count} numbers, one for each of data.train, and none below 0."
+
+    def mixture(self, names: Sequence[str]) -> list[tuple[range, float]]:
+        """Return `Spec.mixture`, for training tasks with these names, which are in the order of their sources."""
+        if not (names and self.weights and self.weights[1:]):
+            return []
+        bounds = [bisect.bisect_left(names, index, key=_source_of) for index in range(len(self.weights) + 1)]
+        parts = list(zip(map(range, bounds, bounds[1:]), self.weights, strict=True))
+        for index in (index for index, (tasks, weight) in enumerate(parts) if weight and not tasks):
+            raise UserError(f"data.train[{index}] has no row left to train on. Give it a weight of 0.")
+        return parts
 
     def load(
         self, *, graded: bool, imitated: bool = False, held_out_only: bool = False, allow: Sequence[str] = ()
@@ -144,6 +163,10 @@ class DataConfig:
         if isinstance(value := getattr(self, name), list):
             return [Source(f"data.{name}[{index}]", str(text), tuple(allow)) for index, text in enumerate(value)]
         return [Source(f"data.{name}", str(value), tuple(allow))] if value else []
+
+
+def _source_of(name: str) -> int:
+    return int(name[1 : name.index("]")])
 
 
 def _files(sources: list[Source], found: list[tuple[Path, list[str]]]) -> list[DataFile]:

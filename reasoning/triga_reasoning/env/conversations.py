@@ -1,22 +1,33 @@
 """Conversations as an `Env`: a prompt is the observation, and a completion the action."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from triga import UserError
 from triga.results import files
+from triga.rollout.link import RunLink
 from triga_envs import End, Packed, Spec, Starts, Step
 from triga_envs.output import Nonessential
-from triga_envs.protocol import Obs
-from triga_reasoning.env.protocol import Reply, Response
+from triga_envs.protocol import LateRewards, Obs
+from triga_reasoning.config.text import TextConfig
+from triga_reasoning.data import Problem
+from triga_reasoning.env.protocol import Message, Reply, Response
+from triga_reasoning.env.reward_functions import Completion
+from triga_reasoning.env.rewards import Reward, Rewards
+from triga_reasoning.env.tool_use import ToolUse
 
 if TYPE_CHECKING:
-    from triga_reasoning.env.prompts import Prompts, TokenizedPrompt
+    from triga_reasoning.env.prompts import TokenizedPrompt
+    from triga_reasoning.model.tool_calls import ToolCall
 
 State = TypeVar("State")
 
@@ -26,11 +37,12 @@ class Conversation(Generic[State]):
     """One episode of a language model, as far as it has come."""
 
     name: str
+    problem: Problem
     state: State
-    """Whatever answers and judges it: a problem, or a user's environment."""
+    """Whatever else answers and judges it, such as a user's environment."""
     prompt: "TokenizedPrompt"
     """The conversation so far, up to the model's newest turn."""
-    images: tuple[bytes, ...] = ()
+    number: int = 0
     record: str | None = None
     """The path of its transcript without the suffix, if one is to be kept."""
     evaluation: bool = False
@@ -41,12 +53,17 @@ class Conversation(Generic[State]):
     """All the text that came after the first prompt."""
     raw_text: str = ""
     """The same, with its special tokens."""
+    messages: list[Message] = field(default_factory=list)
+    """The same, with its roles."""
     replies: list[str] = field(default_factory=list)
     reward: float = 0.0
     """The sum of its turns' rewards."""
     is_over: bool = False
     cut_off: bool = False
     """Whether its last reply, or the whole of it, ran out of tokens."""
+
+    def __post_init__(self) -> None:
+        self.first_prompt, self.tool_use = self.prompt.bare, ToolUse(self.problem.extra_info)
 
 
 class Judgement(NamedTuple):
@@ -59,6 +76,8 @@ class Judgement(NamedTuple):
     """Figures to log, with one for each name in `Conversations.FLAGS`."""
     transcript: dict[str, Any]
     """Further entries for its transcript."""
+    failed: bool = False
+    """Whether it could not be scored."""
 
 
 class Conversations(ABC, Generic[State]):
@@ -72,27 +91,39 @@ class Conversations(ABC, Generic[State]):
     restarts = 0
     spec: Spec
 
-    def __init__(self, prompts: "Prompts", turns: int, *, has_images: bool = False) -> None:
-        self._prompts, self._turns, self._has_images = prompts, turns, has_images
-        self._tokenizer = prompts.vocabulary.tokenizer
+    def __init__(self, config: TextConfig, rewards: Rewards) -> None:
+        # These are slow to import, and a subclass's own mistakes should show at once.
+        from triga_reasoning.env.prompts import Prompts
+        from triga_reasoning.env.tools import Tools
+
+        self._config, self._rewards, self._turns = config, rewards, config.rollout.turns
+        self.link: RunLink = rewards.link
+        self._tools = Tools(config.tools, config.rollout)
+        self._prompts = Prompts(config, self._tools.schemas)
+        self._tokenizer, self._has_images = self._prompts.vocabulary.tokenizer, False
         self._conversations: dict[int, Conversation[State]] = {}
+        self._judges_groups = rewards.takes_lists and config.rollout.group_size > 1 and not config.rollout.horizon
+        self._awaiting_group: dict[int, list[Conversation[State]]] = defaultdict(list)
+        """Where a reward function may compare a group's episodes, those that have ended before the rest."""
         self._transcripts = Nonessential("a transcript could not be kept")
 
     @abstractmethod
     async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[State]: ...
 
     @abstractmethod
-    async def _respond(self, conversation: Conversation[State], reply: Reply) -> Response: ...
-
-    @abstractmethod
     async def _judge(self, ended: Sequence[Conversation[State]]) -> list[Judgement]: ...
+
+    async def _respond(self, conversation: Conversation[State], reply: Reply) -> Response:
+        """Answer a reply that calls no tool. By default, that ends the episode."""
+        return Response([], 0.0, done=True)
 
     async def reset(self, slots: np.ndarray, starts: Starts) -> Obs:
         tasks = zip(starts.task.tolist(), starts.seed.tolist(), strict=True)
         begun = await asyncio.gather(*(self._begin(task, seed, starts.evaluation) for task, seed in tasks))
-        for slot, conversation in zip(slots.tolist(), begun, strict=True):
+        numbers = slots if starts.number is None else starts.number
+        for slot, number, conversation in zip(slots.tolist(), numbers.tolist(), begun, strict=True):
             conversation.record, conversation.evaluation = starts.record.get(slot), starts.evaluation
-            self._conversations[slot] = conversation
+            conversation.number, self._conversations[slot] = number, conversation
         return self._observe(slots)
 
     async def step(self, slots: np.ndarray, chunks: Packed) -> Step:
@@ -100,33 +131,99 @@ class Conversations(ABC, Generic[State]):
         turn_rewards = np.array(await asyncio.gather(*map(self._turn, conversations, chunks.rows())), float)
         over = np.array([conversation.is_over for conversation in conversations])
         ended = [conversation for conversation in conversations if conversation.is_over]
-        judgements = await self._judge(ended) if ended else []
-        for conversation, judgement in zip(ended, judgements, strict=True):
-            self._keep_transcript(conversation, judgement)
-
-        def column(values: Sequence[Any], otherwise: float | bool) -> np.ndarray:
-            """Spread the values of the episodes that ended over the slots."""
-            spread = np.full(len(slots), otherwise)
-            spread[over] = values
-            return spread
-
         measures = {
             "length": np.array([len(conversation.written) for conversation in conversations]),
-            "cut_off": column([conversation.cut_off for conversation in ended], False),
+            "cut_off": np.array([conversation.cut_off for conversation in conversations]),
         }
-        for name in dict.fromkeys([*self.FLAGS, *(name for each in judgements for name in each.measures)]):
-            absent = False if name in self.FLAGS else np.nan
-            measures[name] = column([each.measures.get(name, absent) for each in judgements], absent)
         if self._turns > 1:
             measures["turns"] = np.array([conversation.turns for conversation in conversations])
         return Step(
             obs=self._observe(slots[~over]),
-            rewards=(turn_rewards + column([each.reward for each in judgements], 0.0))[:, None],
+            rewards=turn_rewards[:, None],
             executed=np.ones(len(slots), dtype=np.int64),
             end=np.where(over, End.TERMINATED, End.OPEN),  # also when cut off: there is nothing to bootstrap
-            success=column([each.success for each in judgements], False),
+            success=np.zeros(len(slots), bool),
             measures=measures,
+            late=await self._late_rewards(self._due(ended)),
         )
+
+    async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
+        raise UserError(f"env={self._config.env.name} has no expert.")
+
+    async def close(self) -> None:
+        self._rewards.close()
+
+    def _limits(self, slots: int) -> dict[str, Any]:
+        """Return the fields of its `Spec` that hold for any conversation. Each slot goes on at its own pace."""
+        partitions = [range(slot, slot + 1) for slot in range(slots)]
+        longest = {"prompt": self._prompts.max_later_tokens}
+        return {"longest": longest, "max_decisions": self._turns, "partitions": partitions}
+
+    def _unjudged(self) -> list[Conversation[State]]:
+        waiting = [each for group in self._awaiting_group.values() for each in group]
+        return [*waiting, *(each for each in self._conversations.values() if not each.is_over)]
+
+    def _due(self, ended: list[Conversation[State]]) -> list[Conversation[State]]:
+        """Return the episodes that are to be judged, now that these have ended."""
+        if not (ended and self._judges_groups) or ended[0].evaluation or self._config.algorithm.imitates:
+            return ended
+        size, due = self._config.rollout.group_size, list[Conversation[State]]()
+        for conversation in ended:
+            self._awaiting_group[group := conversation.number // size].append(conversation)
+            due += self._awaiting_group.pop(group) if len(self._awaiting_group[group]) == size else ()
+        return due
+
+    async def _late_rewards(self, due: list[Conversation[State]]) -> LateRewards:
+        due = sorted(due, key=lambda conversation: conversation.number)
+        judgements = await self._judge(due) if due else []
+        for conversation, judgement in zip(due, judgements, strict=True):
+            judgement.measures.update(self._tools.measures(conversation.tool_use))
+            self._keep_transcript(conversation, judgement)
+        names = dict.fromkeys(name for each in judgements for name in each.measures)
+        return LateRewards(
+            number=np.array([each.number for each in due], np.int64),
+            reward=np.array([each.reward for each in judgements], float),
+            success=np.array([each.success for each in judgements], bool),
+            failed=np.array([each.failed for each in judgements], bool),
+            measures={name: np.array([each.measures.get(name, np.nan) for each in judgements]) for name in names},
+        )
+
+    async def _reward(self, ended: Sequence[Conversation[State]], correct: Sequence[bool]) -> list[Reward]:
+        """`correct` has the grader's verdicts."""
+        completions = [
+            Completion(
+                replace(each.problem, images=()),  # They would only be copied to the reward's process.
+                self._tokenizer.decode(each.first_prompt) if self._rewards.reads_prompts else "",
+                each.text,
+                each.raw_text,
+                each.written,
+                each.turns,
+                each.cut_off,
+                each.messages,
+                each.tool_use.state if self._rewards.reads_tool_state else {},
+                group=each.number // self._config.rollout.group_size,
+                step=self.link.version,
+            )
+            for each in ended
+        ]
+        return await self._rewards(completions, correct)
+
+    async def _judge_by_reports(
+        self, ended: Sequence[Conversation[State]], reports: Sequence[tuple[Any, Any]]
+    ) -> list[Judgement]:
+        """Judge episodes of the user's own, which may each have reported a success, and a mapping of figures."""
+        judgements, success_at = [], self._config.reward.success_at
+        rewards = await self._reward(ended, [False] * len(ended))
+        for conversation, (success, info), reward in zip(ended, reports, rewards, strict=True):
+            if success is None:
+                success = reward.success or (success_at is not None and conversation.reward >= success_at)
+            entries = info.items() if isinstance(info, Mapping) else ()
+            measures = {f"info/{key}": float(value) for key, value in entries if isinstance(value, Real | np.bool_)}
+            transcript = {"replies": conversation.replies} | ({"details": reward.details} if reward.details else {})
+            judgements.append(
+                Judgement(reward.total, bool(success), measures | reward.measures, transcript, reward.failed)
+            )
+        return judgements
 
     def _observe(self, slots: np.ndarray) -> Obs:
         from triga_reasoning.model.images import pack
@@ -135,19 +232,24 @@ class Conversations(ABC, Generic[State]):
         columns = {"prompt": [conversation.prompt.ids for conversation in conversations]}
         if self._has_images:
             columns["bare_prompt"] = [conversation.prompt.bare for conversation in conversations]
-            columns["images"] = [pack(conversation.images) for conversation in conversations]
+            columns["images"] = [pack(conversation.problem.images) for conversation in conversations]
         return {name: Packed.of(rows) for name, rows in columns.items() if rows}
 
     async def _turn(self, conversation: Conversation[State], ids: np.ndarray) -> float:
         """Take one completion, and return its reward. The response to it joins the prompt, or the episode is over."""
         reply = self._read_reply(conversation, ids)
-        messages, reward, done = await self._respond(conversation, reply)
+        if calls := self._read_calls(conversation, reply):
+            messages, reward, done = await self._run_tools(conversation, calls)
+        else:
+            messages, reward, done = await self._respond(conversation, reply)
         conversation.reward += reward
+        done = done or not math.isfinite(reward)  # The collector ends such an episode.
         if not done and not reply.is_last:
-            between = self._prompts.after_reply(messages, int(ids[-1]))
+            between = self._prompts.after_reply(conversation.messages[-1], messages, int(ids[-1]))
             longer = conversation.prompt.followed_by(ids, between)
             if len(longer.ids) <= self._prompts.max_later_tokens:
                 conversation.prompt = longer
+                conversation.messages += messages
                 self._add_text(conversation, between)
                 return reward
         conversation.is_over = True
@@ -155,18 +257,38 @@ class Conversations(ABC, Generic[State]):
         return reward
 
     def _read_reply(self, conversation: Conversation[State], ids: np.ndarray) -> Reply:
-        vocabulary = self._prompts.vocabulary
+        vocabulary, before = self._prompts.vocabulary, len(conversation.text)
         has_stop_token = int(ids[-1]) in vocabulary.stop_ids
-        # Some chat templates open the <think> block themselves.
-        is_thinking = self._tokenizer.decode(conversation.prompt.ids[-8:]).rstrip().endswith("<think>")
         text = self._add_text(conversation, ids[:-1] if has_stop_token else ids)
-        conversation.replies.append(f"<think>{text}" if is_thinking else text)
+        conversation.replies.append(vocabulary.opened_thoughts(conversation.prompt.ids) + text)
+        conversation.messages.append({"role": "assistant", "content": conversation.text[before:]})
         conversation.turns += 1
         conversation.written += ids.tolist()
         reply = Reply(conversation.replies[-1])
         reply.cut_off = not has_stop_token and not self._prompts.stop_strings.found(ids.tolist())
         reply.is_last = conversation.turns >= self._turns or int(ids[-1]) in vocabulary.placeholders
         return reply
+
+    def _read_calls(self, conversation: Conversation[State], reply: Reply) -> list["ToolCall"]:
+        """Return the calls that are to run, and note them in the reply's message."""
+        if not self._tools.schemas or reply.cut_off or reply.is_last or self._config.algorithm.imitates:
+            return []
+        content, reasoning, calls = self._prompts.tool_format.parse(reply, self._tools.schemas)
+        if calls:
+            entries = [call.as_written(len(conversation.messages) + index) for index, call in enumerate(calls)]
+            message = {"role": "assistant", "content": content, "tool_calls": entries}
+            conversation.messages[-1] = message | ({"reasoning_content": reasoning} if reasoning else {})
+        return calls
+
+    async def _run_tools(self, conversation: Conversation[State], calls: Sequence["ToolCall"]) -> Response:
+        results = zip(
+            conversation.messages[-1]["tool_calls"], await self._tools.answer(calls, conversation.tool_use), strict=True
+        )
+        messages = [
+            {"role": "tool", "name": entry["function"]["name"], "tool_call_id": entry["id"], "content": result}
+            for entry, result in results
+        ]
+        return Response(messages, 0.0, done=False)
 
     def _add_text(self, conversation: Conversation[State], ids: np.ndarray) -> str:
         """Add tokens to a conversation's text. Return them with their special tokens, such as <think>."""
@@ -184,15 +306,10 @@ class Conversations(ABC, Generic[State]):
             "completion": conversation.text,
             **judgement.transcript,
             "success": judgement.success,
-            "reward": conversation.reward + judgement.reward,
+            "reward": None if judgement.failed else conversation.reward + judgement.reward,
             **{name: value for name, value in judgement.measures.items() if name not in self.FLAGS},
             "cut_off": conversation.cut_off,
         }
         with self._transcripts.attempt():
             text = files.to_json(transcript, indent=1, ensure_ascii=False)
             files.write_atomically(Path(f"{conversation.record}.json"), f"{text}\n")
-
-
-def partitions_of(slots: int, width: int = 1) -> list[range]:
-    """Return `Spec.partitions` for conversations that go on `width` at a time. Slots left over are not used."""
-    return [range(first, first + width) for first in range(0, slots - width + 1, width)] or [range(slots)]

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,10 +14,8 @@ from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.data.sequences import Joined
 from triga_reasoning.env import held_out as keeping_apart
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement, partitions_of
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
 from triga_reasoning.env.problem_sets import LoadedSet, MappedSet
-from triga_reasoning.env.protocol import Reply, Response
-from triga_reasoning.env.reward_functions import Completion
 from triga_reasoning.env.rewards import GRADER, Reward, Rewards
 from triga_reasoning.grader import places
 
@@ -32,15 +30,11 @@ _FEWEST_TO_JUDGE = 32
 """The completions that must all earn 0 before a warning says so, unless there are fewer slots."""
 
 
-@dataclass
-class _Question:
-    problem: Problem
-    first_prompt: np.ndarray
-    later_turns: list[tuple[Problem, "TokenizedPrompt"]] = field(default_factory=list)
-    """When a conversation is imitated, the assistant's turns that are still to come."""
+LaterTurns = list[tuple[Problem, "TokenizedPrompt"]]
+"""When a conversation is imitated, the assistant's turns that are still to come."""
 
 
-class Problems(Conversations[_Question]):
+class Problems(Conversations[LaterTurns]):
     """The environment in which a language model answers the problems of a data set.
 
     An episode has one turn, and one more after each that calls a tool.
@@ -50,10 +44,8 @@ class Problems(Conversations[_Question]):
 
     def __init__(self, config: TextConfig, slots: int, *, evaluation_only: bool = False) -> None:
         reward = config.reward
-        self._rewards, self._place = Rewards(reward, config.max_completion_tokens), reward.answer
-        # A function that takes lists may compare a group's completions, so it gets them together.
-        self._partition_width = config.rollout.group_size if self._rewards.takes_lists else 1
-        self._imitates, self._uses_grader = config.algorithm.imitates, GRADER in reward.parts
+        rewards, self._place = Rewards(config), reward.answer
+        self._imitates, self._uses_grader = config.algorithm.imitates, GRADER in config.reward_parts
         self._grader = grader.Grader(reward.grader_timeout_s, reward.grader_memory_mb)
         reading: dict[str, Any] = {"graded": self._uses_grader, "imitated": self._imitates, "allow": config.run.allow}
         mapped = None if evaluation_only else config.data.map(**reading)
@@ -63,7 +55,7 @@ class Problems(Conversations[_Question]):
         if "data.eval" not in rows and config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
         if rows:
-            self._rewards.check(next(iter(rows.values()))[0])
+            rewards.check(next(iter(rows.values()))[0])
 
         evaluated = [*rows.get("data.eval", ())]
         for each in () if evaluation_only else keeping_apart.text_sets(config):
@@ -74,26 +66,21 @@ class Problems(Conversations[_Question]):
         overlap = keeping_apart.resolve(config, shared, len(mapped or train))
         withheld = identities if overlap.leaves_out else set()
 
-        # Slow to import, and the mistakes above should show at once.
-        from triga_reasoning.env.prompts import Prompts
-        from triga_reasoning.env.tools import Tools
-
-        self._tools = Tools(config.tools)
-        prompts = Prompts(config, self._tools.schemas)
+        super().__init__(config, rewards)
+        prompts = self._prompts
         self._train: MappedSet | LoadedSet
         if mapped:
             self._train = MappedSet(mapped, prompts, examples, withheld)
         else:
             self._train = LoadedSet("data.train", [each for each in train if each.identity not in withheld], prompts)
         self._held_out = LoadedSet("data.eval", rows.get("data.eval", []), prompts)
-        has_images = self._train.may_have_images or self._held_out.may_have_images
-        super().__init__(prompts, config.rollout.turns, has_images=has_images)
+        self._has_images = self._train.may_have_images or self._held_out.may_have_images
         checked = [problem for problem, _ in (*self._train.checked, *self._held_out.checked)]
         self._rewards.check(checked[0])
         self.spec = replace(self._spec(checked, slots), held_out=overlap.is_held_out)
         self._slots = slots
         self._has_seen_training = config.algorithm.family != "policy gradient"  # Only there do first rewards matter.
-        self._first_results: list[tuple[Conversation[_Question], grader.Verdict, Reward]] = []
+        self._first_results: list[tuple[Conversation[LaterTurns], grader.Verdict, Reward]] = []
 
     def _spec(self, checked: Sequence[Problem], slots: int) -> Spec:
         train, held_out = self._train, self._held_out
@@ -111,7 +98,8 @@ class Problems(Conversations[_Question]):
             },
             max_decisions=max(len(problem.each_reply()) for problem in checked) if self._imitates else self._turns,
             subsets=Joined(train.subsets, held_out.subsets),
-            partitions=partitions_of(slots, self._partition_width),
+            partitions=self._limits(slots)["partitions"],
+            mixture=self._config.data.mixture(train.names),
             benchmark_differences=[f"{held_out.left_out} prompts left out for their length"]
             if held_out.left_out
             else [],
@@ -120,9 +108,7 @@ class Problems(Conversations[_Question]):
 
     async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
         """Answer as an expert, and end with a stop token."""
-        written = (
-            self._prompts.as_written(self._demonstration(self._conversations[slot].state.problem)) for slot in slots
-        )
+        written = (self._prompts.as_written(self._demonstration(self._conversations[slot].problem)) for slot in slots)
         encoded = ([*self._tokenizer.encode(text, add_special_tokens=False), stop] for text, stop in written)
         chunks = Packed.of([np.array(ids, dtype=np.int64) for ids in encoded])
         return chunks, await self.step(slots, chunks)
@@ -136,61 +122,46 @@ class Problems(Conversations[_Question]):
         return replace(problem, reply={"role": "assistant", "content": text})
 
     async def close(self) -> None:
-        self._rewards.close()
+        await super().close()
         await self._grader.close()
 
-    async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[_Question]:
+    async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[LaterTurns]:
         last_turn = self._train[task] if task in self.spec.train else self._held_out[task - self.spec.eval.start]
         earlier = last_turn[0].each_reply()[:-1] if self._imitates and not evaluation else []
         turns = [*zip(earlier, self._prompts.tokenize(earlier), strict=True), last_turn] if earlier else [last_turn]
         problem, prompt = turns[0]
-        return Conversation(last_turn[0].name, _Question(problem, prompt.bare, turns[1:]), prompt, problem.images)
+        return Conversation(last_turn[0].name, problem, turns[1:], prompt)
 
-    async def _turn(self, conversation: Conversation[_Question], ids: np.ndarray) -> float:
+    async def _turn(self, conversation: Conversation[LaterTurns], ids: np.ndarray) -> float:
         """Take one completion. In a conversation that is imitated, the next prompt is the row's own."""
-        question = conversation.state
-        if not question.later_turns:
+        if not conversation.state:
             return await super()._turn(conversation, ids)
-        question.problem, conversation.prompt = question.later_turns.pop(0)
-        question.first_prompt, conversation.images = conversation.prompt.bare, question.problem.images
+        conversation.problem, conversation.prompt = conversation.state.pop(0)
+        conversation.first_prompt = conversation.prompt.bare
         conversation.written += ids.tolist()
         return 0.0
 
-    async def _respond(self, conversation: Conversation[_Question], reply: Reply) -> Response:
-        return Response([], 0.0, done=True) if self._imitates else await self._tools.step(reply)
-
-    async def _judge(self, ended: Sequence[Conversation[_Question]]) -> list[Judgement]:
+    async def _judge(self, ended: Sequence[Conversation[LaterTurns]]) -> list[Judgement]:
         verdicts = await asyncio.gather(*map(self._grade, ended))
-        rewards = await self._rewards(list(map(self._completion, ended)), [verdict.correct for verdict in verdicts])
+        rewards = await self._reward(ended, [verdict.correct for verdict in verdicts])
         if not ended[0].evaluation and not self._has_seen_training:
             self._first_results += zip(ended, verdicts, rewards, strict=True)
             if len(self._first_results) >= min(self._slots, _FEWEST_TO_JUDGE):
                 self._check_first_rewards(*zip(*self._first_results, strict=True))
         return list(map(_judgement, ended, verdicts, rewards))
 
-    async def _grade(self, conversation: Conversation[_Question]) -> grader.Verdict:
+    async def _grade(self, conversation: Conversation[LaterTurns]) -> grader.Verdict:
         """The grader reads only the last turn, so a tool cannot answer for the model."""
-        problem = conversation.state.problem
+        problem = conversation.problem
         marked = places.as_marked(conversation.replies[-1], self._place, problem.data_source)
         return await self._grader.grade(marked, problem.gold, whole=self._place == "whole")
 
-    def _completion(self, conversation: Conversation[_Question]) -> Completion:
-        return Completion(
-            replace(conversation.state.problem, images=()),  # They would only be copied to the reward's process.
-            self._tokenizer.decode(conversation.state.first_prompt) if self._rewards.reads_prompts else "",
-            conversation.text,
-            conversation.raw_text,
-            conversation.written,
-            conversation.turns,
-            conversation.cut_off,
-        )
-
     def _check_first_rewards(
-        self, ended: Sequence[Conversation[_Question]], verdicts: Sequence[grader.Verdict], rewards: Sequence[Reward]
+        self, ended: Sequence[Conversation[LaterTurns]], verdicts: Sequence[grader.Verdict], rewards: Sequence[Reward]
     ) -> None:
         """Show a completion if none of the first that are trained on has earned anything."""
         self._has_seen_training = True
-        if any(reward.total for reward in rewards):
+        if any(reward.total or reward.failed for reward in rewards):
             return
         cause = "" if self._uses_grader else " A reward function's solution_str holds no prompt."
         if self._uses_grader and not any(verdict.answer for verdict in verdicts):
@@ -200,9 +171,9 @@ class Problems(Conversations[_Question]):
         log.warning(f"the first {len(ended)} completions all earned 0.{cause} That of {ended[0].name} is {shown!r}")
 
 
-def _judgement(conversation: Conversation[_Question], verdict: grader.Verdict, reward: Reward) -> Judgement:
+def _judgement(conversation: Conversation[LaterTurns], verdict: grader.Verdict, reward: Reward) -> Judgement:
     flags = {"no_answer": not verdict.answer, **{name: verdict.fault == fault for name, fault in _FAULTS.items()}}
-    transcript = {"gold": conversation.state.problem.gold, **verdict._asdict()}
+    transcript = {"gold": conversation.problem.gold, **verdict._asdict()}
     if reward.details:
         transcript["details"] = reward.details
-    return Judgement(reward.total, reward.success, {**flags, **reward.measures}, transcript)
+    return Judgement(reward.total, reward.success, {**flags, **reward.measures}, transcript, reward.failed)

@@ -1,8 +1,9 @@
 """From problems to token ids. Text is tokenised once: what the model wrote is never tokenised again."""
 
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from triga_reasoning.env.protocol import Message
 from triga_reasoning.model import images
 from triga_reasoning.model.sampling import StopStrings
 from triga_reasoning.model.tokens import Vocabulary
+from triga_reasoning.model.tool_calls import Schema, ToolCall, ToolFormat
 
 log = logging.getLogger("triga.problems")
 
@@ -24,6 +26,7 @@ _TOKENISED_AT_ONCE = 1024
 """A tokenizer's result takes far more memory than its ids do."""
 _REPLY_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 """Stands for the model's own words, where a template is rendered to see what follows them."""
+_RESULT_MARK = "\N{DOUBLE DAGGER}"
 
 
 class TokenizedPrompt(NamedTuple):
@@ -61,10 +64,8 @@ class Prompts:
                 raise UserError(f"{key} needs a chat template that reads `{name}`, and data.chat=true.")
             self._options |= {} if value is None else {name: value}
 
-        if tools and "<tool_call>" not in str(self._template):
-            raise UserError(
-                "tools need a model that calls them with <tool_call>, and this chat template never says so."
-            )
+        if tools:
+            self.format_for(tools)
 
         new, context = config.rollout.max_new_tokens, self.vocabulary.context or np.inf
         self.max_first_tokens = self._data.max_prompt_tokens
@@ -82,6 +83,26 @@ class Prompts:
         self._imitates = config.algorithm.imitates
         if self._imitates and self.vocabulary.context:
             self.limit_text += f", or with its reply than the model's {context} tokens"
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        """How the model writes a call. It is refused unless it is told of its tools, and hears their replies."""
+        found = ToolFormat.of(self.vocabulary, self._template, self._chat)
+        result = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": _RESULT_MARK}
+        if _RESULT_MARK not in self._after_calls(found, [ToolCall("tool", {}).as_written(0)], [result]):
+            raise UserError("the model cannot use tools: its chat template shows no tool's reply after a stop token.")
+        return found
+
+    @cached_property
+    def _format_without_tools(self) -> ToolFormat:
+        """A model's thoughts may have marks of their own, even where it calls nothing."""
+        try:
+            return self.tool_format
+        except UserError:
+            return ToolFormat()
+
+    def format_for(self, tools: Sequence[Schema]) -> ToolFormat:
+        return self.tool_format if tools else self._format_without_tools
 
     def encode(self, key: str, problems: Sequence[Problem]) -> list[tuple[Problem, TokenizedPrompt]]:
         """Tokenise the problems, and leave out those that are too long. Repeats of a prompt share its tokens."""
@@ -121,12 +142,19 @@ class Prompts:
         reply, room = self.as_written(problem)[0], self.vocabulary.context - len(prompt.ids)
         return len(reply.encode()) < room or len(self._tokenizer.encode(reply, verbose=False)) < room
 
-    def first(self, name: str, messages: Sequence[Message]) -> TokenizedPrompt:
+    def first(self, problem: Problem) -> TokenizedPrompt:
         """Tokenise the messages with which an environment begins an episode."""
-        (prompt,) = self.tokenize([Problem(name, list(map(dict, messages)), "", None)])
-        if not 0 < len(prompt.ids) <= self.max_first_tokens:
-            raise UserError(f"{name} begins with {len(prompt.ids)} tokens. That must be from 1 to {self.limit_text}.")
+        (prompt,) = self.tokenize([problem])
+        if not 0 < (length := len(prompt.ids)) <= self.max_first_tokens:
+            raise UserError(f"{problem.name} begins with {length} tokens. That must be from 1 to {self.limit_text}.")
         return prompt
+
+    def of_messages(self, messages: Sequence[Message], **options: Any) -> TokenizedPrompt:
+        """Tokenise a whole conversation that a harness has sent."""
+        cleaned = self._format_without_tools.for_template(self._cleaned(messages))
+        with _refusals():
+            ids = self._ids(self._chat(cleaned, **options))
+        return TokenizedPrompt(ids, ids)
 
     def tokenize(self, problems: Sequence[Problem]) -> list[TokenizedPrompt]:
         texts = list(map(self._render, problems))
@@ -145,7 +173,7 @@ class Prompts:
             raise UserError(f"{problem.name} calls a tool, and the chat template does not write that.")
         conversation = self._render(problem, problem.reply)
         text = replies.after_prompt(problem.name, problem.reply, self._render(problem), conversation)
-        end = re.search("|".join(map(re.escape, filter(None, stops))), text)
+        end = self.vocabulary.stop_pattern.search(text)
         return (text[: end.start()], stops[end[0]]) if end else (text, self.vocabulary.stop_ids[0])
 
     def refuse_if_templated(self, problem: Problem) -> None:
@@ -156,7 +184,7 @@ class Prompts:
         text = as_text(problem.messages("")[-1]["content"])
         stops = [stop for stop in self.vocabulary.stop_ids if stop not in self.vocabulary.placeholders]
         marks = [self._tokenizer.decode([stop]) for stop in stops]
-        marks += [special for special in self._specials() if special in rendered.replace(text, "")]
+        marks += [special for special in self.vocabulary.special_tokens if special in rendered.replace(text, "")]
         if found := next((mark for mark in marks if len(mark) > 1 and "think" not in mark and mark in text), None):
             self._run.refuse_unless(
                 "doubtful_data",
@@ -164,34 +192,37 @@ class Prompts:
                 "the prompts are already in the model's format, set data.chat=false.",
             )
 
-    def _specials(self) -> list[str]:
-        added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
-        return sorted({*self._tokenizer.all_special_tokens, *added})
+    def after_reply(self, reply: Message, messages: Sequence[Message], last_token: int, **options: Any) -> np.ndarray:
+        """Return the ids between a reply, which ended with `last_token`, and the model's turn after these messages."""
+        messages, has_stopped = self._cleaned(messages), last_token in self.vocabulary.stop_ids
+        if not self._data.chat:
+            return self._ids("\n\n".join(message["content"] for message in messages))
+        if "tool_calls" in reply:
+            text = self._after_calls(self.tool_format, reply["tool_calls"], messages, **options)
+            return self._ids(self.vocabulary.stop_pattern.sub("", text, count=1) if has_stopped else text)
+        text = self._after_mark([{"role": "assistant", "content": _REPLY_MARK}, *messages], **options)
+        return self._ids(text.removeprefix(self._tokenizer.decode([last_token])) if has_stopped else text)
 
-    def after_reply(self, messages: Sequence[Message], last_token: int) -> np.ndarray:
-        """Return the ids between a completion, which ended with `last_token`, and the model's next turn."""
-        messages = [{**message, "content": self._without_special_tokens(message["content"])} for message in messages]
-        if self._data.chat:
-            said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY_MARK}]
-            try:
-                text = self._chat([*said, *messages]).partition(_REPLY_MARK)[2]
-            except TemplateError as error:
-                raise UserError(f"the chat template refuses the messages that follow a reply: {error}") from None
-            if last_token in self.vocabulary.stop_ids:
-                text = text.removeprefix(self._tokenizer.decode([last_token]))
-        else:
-            text = "\n\n".join(message["content"] for message in messages)
-        return np.array(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int64)
+    def _after_calls(
+        self, tool_format: ToolFormat, calls: Sequence[Message], messages: Sequence[Message], **options: Any
+    ) -> str:
+        """Return the template's text from the stop token that follows some calls. One call stands for them all."""
+        name = self.vocabulary.without_special_tokens(calls[-1]["function"]["name"])
+        call = {**calls[-1], "function": {"name": name, "arguments": {"text": _REPLY_MARK}}}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        text = self._after_mark([*tool_format.for_template([reply]), *messages], **options)
+        return text[stop.start() :] if (stop := self.vocabulary.stop_pattern.search(text)) else ""
 
-    def _without_special_tokens(self, text: str) -> str:
-        """Remove the special tokens from what an environment or a tool says.
+    def _after_mark(self, messages: Sequence[Message], **options: Any) -> str:
+        with _refusals("the messages that follow a reply"):
+            return self._chat([{"role": "user", "content": "?"}, *messages], **options).partition(_REPLY_MARK)[2]
 
-        That may echo the model, and must not end a turn. Taking one token out can join the halves of another.
-        """
-        specials = self._specials()
-        while found := next((special for special in specials if special and special in text), None):
-            text = text.replace(found, "")
-        return text
+    def _cleaned(self, messages: Sequence[Message]) -> list[Message]:
+        clean = self.vocabulary.without_special_tokens
+        return [{**each, **{key: clean(each[key]) for key in ("content", "name") if key in each}} for each in messages]
+
+    def _ids(self, text: str) -> np.ndarray:
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype=np.int64)
 
     def _chat(self, messages: Sequence[Message], *, is_whole: bool = False, **own: Any) -> str:
         if self._image_processor:  # Some of their templates read nothing but parts.
@@ -231,6 +262,14 @@ class Prompts:
             )
         except (OSError, ValueError) as error:
             raise UserError(f"{problem.name}: its images cannot be used: {error}") from None
+
+
+@contextmanager
+def _refusals(what: str = "these messages") -> Iterator[None]:
+    try:
+        yield
+    except (TemplateError, TypeError) as error:
+        raise UserError(f"the chat template refuses {what}: {error}") from None
 
 
 def _in_parts(message: Message) -> Message:

@@ -3,15 +3,16 @@
 import asyncio
 import inspect
 import reprlib
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from triga.config import user_functions
-from triga_envs.errors import RunError, UserError, exited
+from triga_envs.errors import UserError
 from triga_reasoning.data import Problem
+from triga_reasoning.env import user_code
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Completion:
     """The tokens that the model wrote."""
     turns: int
     cut_off: bool
+    messages: Sequence[Mapping[str, Any]] = ()
+    """Everything after the first prompt, with its roles."""
+    tool_state: Mapping[str, Any] = field(default_factory=dict)
+    group: int = 0
+    step: int = 0
+    """The number of steps that had trained the weights which wrote it."""
 
     @property
     def extra_info(self) -> dict[str, Any]:
@@ -35,8 +42,8 @@ class Completion:
         return {"num_turns": 2 * self.turns, **self.problem.extra_info}
 
     @property
-    def as_in_trl(self) -> str | list[dict[str, str]]:
-        return self.text if isinstance(self.problem.prompt, str) else [{"role": "assistant", "content": self.text}]
+    def as_in_trl(self) -> str | list[dict[str, Any]]:
+        return self.text if isinstance(self.problem.prompt, str) else list(map(dict, self.messages))
 
 
 class Score(NamedTuple):
@@ -45,6 +52,19 @@ class Score(NamedTuple):
     value: float
     details: dict[str, Any]
     """The other keys of a dictionary that the function returned."""
+    applies: bool = True
+    """It is false where a function of TRL's kind has returned None."""
+    error: Exception | None = None
+    """Why there is no score, if there is none."""
+    retries: int = 0
+
+    @classmethod
+    def failed(cls, error: Exception) -> "Score":
+        return cls(0.0, {}, error=error)
+
+
+class UnreadableScore(UserError):
+    """The error for a result that is no score. Another call may give a better one."""
 
 
 Keywords = Mapping[str, Callable[[Completion], Any]]
@@ -67,6 +87,8 @@ _ON_REQUEST: Keywords = {
     "num_tokens": lambda each: len(each.ids),
     "cut_off": lambda each: each.cut_off,
     "turns": lambda each: each.turns,
+    "messages": lambda each: list(map(dict, each.messages)),
+    "tool_state": lambda each: each.tool_state,
 }
 """These are passed only to a function that names them, and not into its `**kwargs`."""
 
@@ -77,7 +99,8 @@ class RewardFunction:
     A score that is not finite is passed on, for the collector to leave its episode out.
     """
 
-    def __init__(self, setting: str) -> None:
+    def __init__(self, setting: str, steps: int) -> None:
+        self._steps = steps
         self._setting, self._function = setting, user_functions.load("reward.function", setting)
         self.is_async = inspect.iscoroutinefunction(self._function)
         self._signature = inspect.signature(self._function)
@@ -86,7 +109,7 @@ class RewardFunction:
         self._is_trls = not self._names.keys().isdisjoint(_TRL)
         self.takes_lists = self._is_trls or "solution_strs" in self._names
         """Whether one call scores several completions."""
-        self.reads_prompt = "prompt" in self._names
+        self.reads_prompt, self.reads_tool_state = "prompt" in self._names, "tool_state" in self._names
         self._usual = _TRL if self._is_trls else _VERL_BATCH if self.takes_lists else _VERL
 
     def takes(self, keyword: str) -> bool:
@@ -100,7 +123,7 @@ class RewardFunction:
             columns = ", the row's columns" if self._is_trls else ""
             raise UserError(
                 f"reward.function: {self._setting} is called with {', '.join(self._usual)}{columns} and any "
-                f"reward.kwargs, and may ask for {', '.join(_ON_REQUEST)}, but is {error}."
+                f"reward.kwargs, and may ask for {', '.join(_ON_REQUEST)} and step, but is {error}."
             ) from None
 
     def call(self, completions: Sequence[Completion], kwargs: Mapping[str, Any]) -> list[Score]:
@@ -120,45 +143,48 @@ class RewardFunction:
 
     def _arguments(self, completions: Sequence[Completion], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         lists = {key: list(map(read, completions)) for key, read in _ON_REQUEST.items() if key in self._names}
+        step = max(each.step for each in completions)
+        progress: dict[str, Any] = {"step": step} if "step" in self._names else {}
         if self._is_trls:
             rows = [_columns(each.problem) for each in completions]
             names = dict.fromkeys(name for row in rows for name in row)
-            lists = {name: [row.get(name) for row in rows] for name in names if self.takes(name)} | lists
+            columns = {name: [row.get(name) for row in rows] for name in names if self.takes(name)}
+            lists = columns | lists | {name: columns[name] for name in ("messages",) if name in columns}
+            if self.takes("trainer_state"):
+                progress["trainer_state"] = SimpleNamespace(global_step=step, max_steps=self._steps)
         lists |= {key: list(map(read, completions)) for key, read in self._usual.items() if self.takes(key)}
         arguments = lists if self.takes_lists else {key: value for key, (value,) in lists.items()}
-        return arguments | {key: value for key, value in kwargs.items() if self.takes(key)}
+        return progress | arguments | {key: value for key, value in kwargs.items() if self.takes(key)}
 
     @contextmanager
     def _naming_failures(self, completions: Sequence[Completion]) -> Iterator[None]:
         rows = completions[0].problem.name + (f" and {len(completions) - 1} more" if completions[1:] else "")
         try:
             yield
-        except SystemExit as request:
-            raise RunError(exited(f"{self._setting}, on {rows},", request)) from None
         except ModuleNotFoundError as error:
             raise UserError(f"reward.function: {self._setting} {user_functions.lacking(error)}") from None
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
                 raise
-            report = traceback.TracebackException.from_exception(error)
-            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
-            raise RunError(f"{self._setting} failed on {rows}:\n{''.join(report.format()).rstrip()}") from None
+            raise user_code.failure(self._setting, rows, error) from None
 
     def _scores(self, completions: Sequence[Completion], result: Any) -> list[Score]:
         results = result.tolist() if self.takes_lists and hasattr(result, "tolist") else result
         results = results if self.takes_lists else [result]
         if not isinstance(results, list | tuple) or len(results) != len(completions):
-            raise UserError(f"{self._setting} returned {_brief(result)}, and not a list of {len(completions)} scores.")
+            raise UnreadableScore(
+                f"{self._setting} returned {_brief(result)}, and not a list of {len(completions)} scores."
+            )
         return [self._score(each.problem.name, own) for each, own in zip(completions, results, strict=True)]
 
     def _score(self, row: str, result: Any) -> Score:
         if result is None and self._is_trls:  # That is how TRL's say that they do not apply to a row.
-            return Score(0.0, {})
+            return Score(0.0, {}, applies=False)
         details = dict(result) if isinstance(result, dict) else {"score": result}
         try:
             value = details.pop("score", None).__float__()
         except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError):
-            raise UserError(
+            raise UnreadableScore(
                 f"{self._setting} returned {_brief(result)} for {row}, not one number or a score."
             ) from None
         return Score(value, {str(key): _plain(detail) for key, detail in details.items()})

@@ -1,6 +1,7 @@
-"""A completion's reward: a weighted sum of the grader's verdict and of users' functions, less any length penalty."""
+"""A completion's reward: a weighted sum of the grader, users' functions and a model, less any length penalty."""
 
 import asyncio
+import itertools
 import multiprocessing
 import os
 from collections.abc import Mapping, Sequence
@@ -9,13 +10,17 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import cache
 from typing import Any, NamedTuple
 
+from triga.rollout.link import RunLink
 from triga_envs import machine, output
-from triga_envs.errors import Fault, UserError
-from triga_reasoning.config.reward import GRADER, RewardConfig
+from triga_envs.errors import Fault, RunError, UserError
+from triga_reasoning.config.reward import GRADER, MODEL
+from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
-from triga_reasoning.env.reward_functions import Completion, RewardFunction, Score
+from triga_reasoning.env.reward_functions import Completion, RewardFunction, Score, UnreadableScore
+from triga_reasoning.env.user_code import FailureLog
 
 _CLOSE_TIMEOUT_S = 5.0
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 60.0
 
 
 class Reward(NamedTuple):
@@ -27,19 +32,29 @@ class Reward(NamedTuple):
     """By the names of their metrics: each of several parts, each number among the details, and any length penalty."""
     details: dict[str, Any]
     """Whatever the functions returned beside their scores."""
+    failed: bool
+    """Whether it could not be scored. Its other fields then mean nothing."""
 
 
 class Rewards:
-    """The weighted sum of the grader and the user's reward functions, less any length penalty.
+    """The weighted sum of the grader, the user's reward functions and any reward model, less any length penalty."""
 
-    `most_tokens` is the most that the model can write in an episode, where the length penalty is greatest.
-    """
+    def __init__(self, whole: TextConfig) -> None:
+        config = self._config = whole.reward
+        self._most_tokens, self._steps = whole.max_completion_tokens, whole.run.steps
+        self._parts = whole.reward_parts
+        self._weights = config.weights or [1.0] * len(self._parts)
+        own = [part for part in self._parts if part not in (GRADER, MODEL)]
+        self._functions = {part: RewardFunction(part, self._steps) for part in own}
+        self._failures = {part: FailureLog() for part in self._parts}
+        self._places = asyncio.Semaphore(config.concurrency)
+        self.link = RunLink()
+        if config.model:
+            from triga_reasoning.env.reward_model import RewardModel  # transformers is slow to import.
 
-    def __init__(self, config: RewardConfig, most_tokens: int) -> None:
-        self._config, self._most_tokens = config, most_tokens
-        self._parts, self._weights = config.parts, config.weights or [1.0] * len(config.parts)
-        self._functions = {part: RewardFunction(part) for part in self._parts if part != GRADER}
+            self._model = RewardModel(whole, self.link)
         self.reads_prompts = any(function.reads_prompt for function in self._functions.values())
+        self.reads_tool_state = any(function.reads_tool_state for function in self._functions.values())
         for key in config.kwargs:
             if not any(function.takes(key) for function in self._functions.values()):
                 raise UserError(f"reward.kwargs.{key} is taken by no reward function.")
@@ -48,7 +63,7 @@ class Rewards:
         self._names = list(names) if len(short) > 1 else []
         # Each has a main thread, which the signals behind many graders' time limits need. They start when first used.
         spawn, processes = multiprocessing.get_context("spawn"), config.processes
-        self._pool = ProcessPoolExecutor(processes, spawn, _prepare_process) if processes else None
+        self._pool = ProcessPoolExecutor(processes, spawn, _prepare_process) if processes and own else None
 
     @property
     def takes_lists(self) -> bool:
@@ -64,6 +79,10 @@ class Rewards:
         if not completions:
             return []
         by_part = await asyncio.gather(*(self._scores(part, completions, correct) for part in self._parts))
+        for part, scores in zip(self._parts, by_part, strict=True):
+            for score in scores:
+                self._failures[part].note(score.error)
+            self._failures[part].check()
         return [
             self._combine(scores, each, verdict)
             for each, verdict, *scores in zip(completions, correct, *by_part, strict=True)
@@ -91,29 +110,55 @@ class Rewards:
             excess = max(0, len(completion.ids) - (self._most_tokens - config.overlong_tokens))
             measures["reward/overlong"] = -config.overlong_penalty * excess / config.overlong_tokens
             total += measures["reward/overlong"]
-        if config.success_at is None:
+        if self._functions:
+            measures["reward/retries"] = float(sum(score.retries for score in scores))
+        if config.success_at is None or (self._parts == [MODEL] and completion.problem.gold):
             success = correct
         elif "acc" in numbers:
             success = numbers["acc"] >= 1
         else:
-            success = correct if GRADER in self._parts else scores[0].value >= config.success_at
-        return Reward(total, success, measures, details)
+            success = correct if GRADER in self._parts or not scores else scores[0].value >= config.success_at
+        is_unscored = bool(scores) and not any(score.applies for score in scores)
+        return Reward(total, success, measures, details, is_unscored or any(score.error for score in scores))
 
     async def _scores(self, part: str, completions: Sequence[Completion], correct: Sequence[bool]) -> list[Score]:
         if part == GRADER:
             return [Score(float(verdict), {}) for verdict in correct]
-        calls = [completions] if self._functions[part].takes_lists else [[each] for each in completions]
-        return [
-            score for scores in await asyncio.gather(*(self._call(part, each) for each in calls)) for score in scores
-        ]
+        with self._failures[part].attempt():
+            if part == MODEL:
+                return await self._model.scores(completions)
+            groups = [list(group) for _, group in itertools.groupby(completions, lambda each: each.group)]
+            calls = groups if self._functions[part].takes_lists else [[each] for each in completions]
+            by_call = await asyncio.gather(*(self._call_with_retries(part, each) for each in calls))
+        return [score for scores in by_call for score in scores]
+
+    async def _call_with_retries(self, part: str, completions: Sequence[Completion]) -> list[Score]:
+        retries = 0
+        while True:
+            try:
+                async with self._places:
+                    return [score._replace(retries=retries) for score in await self._call(part, completions)]
+            except Fault:
+                raise
+            except (RunError, UnreadableScore) as error:
+                if retries == self._config.retries:
+                    return [Score.failed(error)._replace(retries=retries)] * len(completions)
+            await asyncio.sleep(min(_FIRST_WAIT_S * 2**retries, _LONGEST_WAIT_S))
+            retries += 1
 
     async def _call(self, part: str, completions: Sequence[Completion]) -> list[Score]:
+        config, name = self._config, completions[0].problem.name
         if not self._pool or self._functions[part].is_async:
-            return await self._functions[part].call_in_loop(completions, self._config.kwargs)
+            try:
+                async with asyncio.timeout(config.timeout_s):
+                    return await self._functions[part].call_in_loop(completions, config.kwargs)
+            except TimeoutError:
+                raise RunError(f"{part} took over reward.timeout_s={config.timeout_s:g} on {name}.") from None
         try:
-            return await asyncio.wrap_future(self._pool.submit(_call_in_pool, part, completions, self._config.kwargs))
+            running = self._pool.submit(_call_in_pool, part, self._steps, completions, config.kwargs)
+            return await asyncio.wrap_future(running)
         except BrokenProcessPool:
-            raise Fault(f"a process that runs {part} died, on or near {completions[0].problem.name}.") from None
+            raise Fault(f"a process that runs {part} died, on or near {name}.") from None
 
 
 _loaded = cache(RewardFunction)
@@ -126,5 +171,7 @@ def _prepare_process() -> None:
     output.never_fail("stdout", "stderr")
 
 
-def _call_in_pool(setting: str, completions: Sequence[Completion], kwargs: Mapping[str, Any]) -> list[Score]:
-    return _loaded(setting).call(completions, kwargs)
+def _call_in_pool(
+    setting: str, steps: int, completions: Sequence[Completion], kwargs: Mapping[str, Any]
+) -> list[Score]:
+    return _loaded(setting, steps).call(completions, kwargs)

@@ -1,56 +1,95 @@
-"""Functions that the model may call between its turns, in the `<tool_call>` format of Qwen and Hermes."""
+"""Functions that the model may call between its turns."""
 
 import asyncio
+import copy
 import inspect
-import json
 import re
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, NamedTuple
 
 from transformers.utils import get_json_schema
 
 from triga import UserError
 from triga.config import user_functions
-from triga_reasoning.env.protocol import Reply, Response
+from triga_reasoning.config.text import TextRolloutConfig, is_verl_tool_config
+from triga_reasoning.env import user_code, verl_tools
+from triga_reasoning.env.tool_use import ToolUse
+from triga_reasoning.model.tool_calls import Schema, ToolCall
 
-_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
-_MOST_CALLS, _MOST_CHARACTERS = 8, 2000
+_MOST_CALLS = 8
+_GIVEN = ("state", "row")
+"""The parameters that a tool gets from its episode, unless its docstring describes them to the model."""
+
+
+class _Tool(NamedTuple):
+    function: Callable[..., Any]
+    schema: Schema
+    given: Sequence[str]
 
 
 class Tools:
-    """The functions that a model may call between its turns."""
+    """The functions that a model may call between its turns. Whatever goes wrong in a call is the model's to read."""
 
-    def __init__(self, settings: Sequence[str]) -> None:
-        self._functions, self.schemas = {}, list[dict[str, Any]]()
-        self._threads = ThreadPoolExecutor(thread_name_prefix="tool")  # At exit, asyncio would wait for a hung tool.
-        for setting in settings:
-            function = user_functions.load("tools", setting)
+    def __init__(self, settings: Sequence[str], limits: TextRolloutConfig) -> None:
+        tools = [tool for setting in settings for tool in _load(setting)]
+        self._tools = {tool.schema["function"]["name"]: tool for tool in tools}
+        if len(self._tools) < len(tools):
+            raise UserError("tools: two of them have the same name.")
+        self.schemas = [tool.schema for tool in tools]
+        self._limits, self._places = limits, asyncio.Semaphore(limits.tool_concurrency)
+
+    async def answer(self, calls: Sequence[ToolCall], use: ToolUse) -> list[str]:
+        """Return a reply to each of a turn's calls. They run together, unless one may change the episode's state."""
+        calls, refused = calls[:_MOST_CALLS], calls[_MOST_CALLS:]
+        if any("state" in self._tools[call.name].given for call in calls if call.name in self._tools):
+            replies = [await self._answer(call, use) for call in calls]
+        else:
+            replies = await asyncio.gather(*(self._answer(call, use) for call in calls))
+        use.counts.update({"tool/calls": len(refused), "tool/errors": len(refused)})
+        return [*replies, *[f"error: a turn may make {_MOST_CALLS} calls."] * len(refused)]
+
+    def measures(self, use: ToolUse) -> dict[str, float]:
+        prefixes = ["tool", *(f"tool/{name}" for name in self._tools)] if self._tools else []
+        return {key: float(use.counts[key]) for prefix in prefixes for key in (f"{prefix}/calls", f"{prefix}/errors")}
+
+    async def _answer(self, call: ToolCall, use: ToolUse) -> str:
+        reply, has_failed = await self._run(call, use)
+        for prefix in ("tool", f"tool/{call.name}"):
+            use.counts.update({f"{prefix}/calls": 1, f"{prefix}/errors": has_failed})
+        reply, most = reply.encode(errors="replace").decode(), self._limits.tool_reply_chars
+        reply = f"error: {reply}" if has_failed else reply
+        return reply if len(reply) <= most else f"{reply[:most]} [cut]"
+
+    async def _run(self, call: ToolCall, use: ToolUse) -> tuple[str, bool]:
+        """Return the tool's result, or else what went wrong, and whether anything did."""
+        if call.arguments is None:
+            return "the call cannot be read.", True
+        if not (tool := self._tools.get(call.name)):
+            return f"there is no such tool. There are: {', '.join(self._tools)}.", True
+        given = {name: use.state if name == "state" else copy.deepcopy(use.row) for name in tool.given}
+        async with self._places:
             try:
-                self.schemas.append(get_json_schema(function))
-            except Exception as error:  # transformers raises two classes of its own, with no common base
-                raise UserError(f"tools: {setting} needs type hints, and a docstring with `Args:`. {error}") from None
-            self._functions[function.__name__] = function
+                async with asyncio.timeout(seconds := self._limits.tool_timeout_s) as limit:
+                    return str(await user_code.call(tool.function, **copy.deepcopy(call.arguments) | given)), False
+            except (Exception, SystemExit) as error:
+                return f"no reply after {seconds:g} s." if limit.expired() else f"{type(error).__name__}: {error}", True
 
-    async def step(self, reply: Reply) -> Response:
-        """Respond as a `TextEnv` does. The episode is done at the first reply that calls no tool, or may call none."""
-        results = [] if reply.cut_off or reply.is_last else await self.answer(reply)
-        return Response([{"role": "tool", "content": result} for result in results], 0.0, done=not results)
 
-    async def answer(self, completion: str) -> list[str]:
-        """Return a reply to each call outside <think>. What goes wrong is the model's to read."""
-        spoken = completion.rpartition("</think>")[2].partition("<think>")[0]
-        return await asyncio.gather(*map(self._call, _CALL.findall(spoken)[:_MOST_CALLS]))
-
-    async def _call(self, text: str) -> str:
-        try:
-            call = json.loads(text)
-            if call["name"] not in self._functions:
-                return f"error: there is no such tool. There are: {', '.join(self._functions)}."
-            result = await asyncio.wrap_future(
-                self._threads.submit(self._functions[call["name"]], **call.get("arguments", {}))
-            )
-            reply = str(await result if inspect.isawaitable(result) else result)
-        except (Exception, SystemExit) as error:
-            reply = f"error: {type(error).__name__}: {error}"
-        return reply if len(reply) <= _MOST_CHARACTERS else f"{reply[:_MOST_CHARACTERS]} [cut]"
+def _load(setting: str) -> list[_Tool]:
+    if is_verl_tool_config(setting):
+        return [_Tool(function, schema, ["row"]) for function, schema in verl_tools.load(setting)]
+    function = user_functions.load("tools", setting)
+    try:
+        signature, described = inspect.signature(function), inspect.getdoc(function) or ""
+        given = [name for name in _GIVEN if name in signature.parameters]
+        given = [name for name in given if not re.search(rf"(?m)^\s+{name}( \(.*\))?:", described)]
+        # The model is told of a function that lacks those.
+        shown: Any = wraps(function)(lambda: None)
+        shown.__signature__ = signature.replace(
+            parameters=[p for p in signature.parameters.values() if p.name not in given]
+        )
+        shown.__annotations__ = {name: hint for name, hint in function.__annotations__.items() if name not in given}
+        return [_Tool(function, get_json_schema(shown), given)]
+    except Exception as error:  # transformers raises two classes of its own, with no common base
+        raise UserError(f"tools: {setting} needs type hints, and a docstring with `Args:`. {error}") from None

@@ -1,7 +1,9 @@
 """The tokenizer, and the ids that end a completion. Environment and policy must agree on both."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
@@ -50,6 +52,27 @@ class Vocabulary:
         placeholders = tuple(mark for mark in marks if mark is not None and mark < model.vocab_size)
         stop_ids, context = tuple(dict.fromkeys([*ids, *placeholders])), getattr(model, "max_position_embeddings", None)
         return cls(tokenizer, stop_ids, model.vocab_size, context, whole, placeholders)
+
+    @cached_property
+    def special_tokens(self) -> list[str]:
+        added = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        return sorted(filter(None, {*self.tokenizer.all_special_tokens, *added}))
+
+    @cached_property
+    def stop_pattern(self) -> re.Pattern[str]:
+        """What finds the text of any stop token."""
+        texts = filter(None, (self.tokenizer.decode([stop]) for stop in self.stop_ids))
+        return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+    def without_special_tokens(self, text: str) -> str:
+        """Clean a text that may echo a model, and must not end a turn. Removing one can join another's halves."""
+        while found := next((special for special in self.special_tokens if special in text), None):
+            text = text.replace(found, "")
+        return text
+
+    def opened_thoughts(self, prompt: Any) -> str:
+        """Return the tag that belongs before a reply to these ids, if the chat template has opened its thoughts."""
+        return "<think>" if self.tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>") else ""
 
     def difference_from(self, teacher: "Vocabulary") -> str | None:
         """Say why another model could not score this one's tokens, if it could not."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from triga.converting import Ours
 from triga_envs import UserError
+from triga_reasoning.verl import agents
 from triga_reasoning.verl.launch import VerlLaunch
 from triga_reasoning.verl.settings import ACTOR, MICRO_BATCHES, MODEL, ROLLOUT, Settings
 from triga_reasoning.verl.unknown import shown
@@ -29,6 +30,7 @@ _RL = {
     ACTOR + "entropy_coeff": ("algorithm.entropy_coef", 0.0),
     ROLLOUT + "n": ("rollout.group_size", 1),
     ROLLOUT + "temperature": ("rollout.temperature", 1.0),
+    "trainer.val_before_train": ("run.eval_at_start", None),
     "trainer.max_actor_ckpt_to_keep": ("run.keep_checkpoints", 1_000_000),
 }
 _SFT = {
@@ -66,12 +68,9 @@ _DIVERGENCES |= {f"{name}+": "k2" for name in _DIVERGENCES}  # Those have anothe
 _SPREAD = {"tensor_model": "tensor", "pipeline_model": "pipeline", "context": "context", "expert_model": "expert"}
 _ENDLESS_ROUNDS = 100
 _OTHER_JOBS = {
-    "*reward_model.enable": ("a reward model", "Call it from a reward.function"),
     "*sandbox_fusion.url": ("a sandbox", "Call it from a reward.function"),
-    "*.multi_turn.enable|*tool_config_path|*interaction_config_path|*agent_loop_config_path|*default_agent_loop": (
-        "several turns",
-        "Give the recipe `tools`, or use env=text",
-    ),
+    "*interaction_config_path": ("a simulated user", "Write it as a TextEnv, for env=text"),
+    "*agent_loop_config_path": ("an agent loop of its own", "Write it as a harness, for env=agent"),
     "data.custom_cls.path": ("a data set's own class", "Write its rows to a file"),
 }
 """For the keys that make a job of another kind: what they ask for, and how Triga does that."""
@@ -92,10 +91,11 @@ def _reinforcement(verl: Settings, launch: VerlLaunch, has_lora: bool) -> Ours:
     if verl.take("data.filter_overlong_prompts", False):
         ours["run.allow"] = ["partial_eval"]
     ours |= _advantages(verl, ours["rollout.group_size"]) | _penalty(verl) | _reward(verl)
+    ours |= agents.reward_model(verl, ours) | agents.turns(verl)
     _note_other_gradients(verl, ours)
     ours |= _loss(verl, ours["algorithm"]) | _optimizer(verl, ACTOR + "optim.", lr=1e-6) | _length(verl, epochs=30)
     prompts = verl.take(ACTOR + "ppo_mini_batch_size", 256)
-    ours["optim.minibatch_decisions"] = prompts * ours["rollout.group_size"]
+    ours["optim.minibatch_decisions"] = prompts * ours["rollout.group_size"] * ours.get("rollout.turns", 1)
     ours["trainer.microbatch_tokens"] = verl.take_if_known(ACTOR + "ppo_max_token_len_per_gpu")
     if launch.trainer == "fully_async":
         ours |= _asynchronous_length(verl, prompts)
@@ -117,7 +117,7 @@ def _refuse_other_jobs(verl: Settings) -> None:
     """Refuse what would otherwise become a job of one turn, marked by the maths grader."""
     for globs, (what, remedy) in _OTHER_JOBS.items():
         for key, value in verl.matching(globs).items():
-            if value and value != "single_turn_agent":
+            if value:
                 raise UserError(
                     f"{key}={value} asks for {what}, which no recipe gets by itself. {remedy}. To convert the rest, "
                     f"add {key}=null to the command."
@@ -222,9 +222,7 @@ def _loss(verl: Settings, algorithm: str) -> Ours:
         "algorithm.clip_high": verl.take(ACTOR + "clip_ratio_high", 0.2),
         "algorithm.aggregation": aggregation,
     }
-    if verl.left.get("algorithm.rollout_correction.rollout_is") == "token" and mode not in ("gspo", "geo_mean"):
-        verl.take("algorithm.rollout_correction.rollout_is")
-        ours["algorithm.importance_cap"] = verl.take("algorithm.rollout_correction.rollout_is_threshold", 2.0)
+    ours |= _correction(verl, has_token_ratios=mode not in ("gspo", "geo_mean"))
     preset = {"algorithm": mode} if algorithm == "grpo" else {}
     by_episode = {"algorithm.aggregation": "episode_mean"}  # Some of verl's losses take no other mean.
     geometric_mean = {"algorithm.ratio": "decision", "algorithm.ratio_per_token": True}
@@ -240,6 +238,26 @@ def _loss(verl: Settings, algorithm: str) -> Ours:
         case "sapo":
             return ours | by_episode | _sapo(verl)
     return ours | {"algorithm.dual_clip": dual_clip}
+
+
+def _correction(verl: Settings, *, has_token_ratios: bool) -> Ours:
+    """Take the importance weights, and the rejection of whole responses. Other kinds are left, and so are noted."""
+    prefix, ours = "algorithm.rollout_correction.", Ours()
+    if verl.left.get(prefix + "bypass_mode"):
+        return ours
+    if (level := verl.left.get(prefix + "rollout_is")) == "sequence" or (level == "token" and has_token_ratios):
+        ours["algorithm.importance_by_episode"] = verl.take(prefix + "rollout_is") == "sequence" or None
+        ours["algorithm.importance_cap"] = verl.take(prefix + "rollout_is_threshold", 2.0)
+    if verl.left.get(prefix + "rollout_rs") in ("seq_sum_k1", "seq_mean_k1"):
+        ours["algorithm.keep_ratios_per_token"] = verl.take(prefix + "rollout_rs") == "seq_mean_k1"
+        threshold = str(verl.take(prefix + "rollout_rs_threshold"))
+        try:
+            *lower, upper = map(float, threshold.split("_"))
+            # verl bounds the sampler's probability over the trainer's, which is the inverse of the ratio here.
+            ours["algorithm.keep_ratios"] = [1 / upper, 1 / lower[0] if lower else upper]
+        except (ValueError, ZeroDivisionError):
+            raise UserError(f"{prefix}rollout_rs_threshold={threshold} must be UPPER or LOWER_UPPER.") from None
+    return ours
 
 
 def _sapo(verl: Settings) -> Ours:

@@ -10,7 +10,7 @@ from triga_envs import UserError
 from triga_reasoning.verl import launch, mapping
 from triga_reasoning.verl.settings import Settings
 
-_FILE_KEYS = ("data.train", "data.eval", "policy.path", "policy.tokenizer", "reward.function")
+_FILE_KEYS = ("data.train", "data.eval", "policy.path", "policy.tokenizer", "reward.function", "reward.model", "tools")
 
 
 def convert(arguments: Sequence[str]) -> Converted:
@@ -19,7 +19,7 @@ def convert(arguments: Sequence[str]) -> Converted:
     ours = {"policy": "causal_lm", "env": "problems"} | mapping.convert(verl, job)
     notes = [*(f"{file}: {CHANGES}; its file was not read." for file in job.unread), *verl.notes()]
     comments = ["From verl, with its defaults."]
-    if not ours.get("reward.function") and ours["algorithm"] != "sft":
+    if not (ours.get("reward.function") or ours.get("reward.model")) and ours["algorithm"] != "sft":
         comments.append(
             "The reward is Triga's grader, which pays 1 or 0. verl's may mark or pay some answers otherwise."
         )

@@ -18,6 +18,8 @@ _RENAMED = {
     ACTOR + "optim.lr_decay_style": ACTOR + "optim.lr_scheduler_type",
     MODEL + "lora.rank": MODEL + "lora_rank",
     MODEL + "lora.alpha": MODEL + "lora_alpha",
+    "reward.reward_model.model_path": "reward_model.model.path",
+    "reward.reward_model.": "reward_model.",
     "reward.custom_reward_function.": "custom_reward_function.",
     "reward_model.overlong_buffer.": "reward.reward_kwargs.overlong_buffer_cfg.",
     "reward_model.reward_kwargs.": "reward.reward_kwargs.",
@@ -39,7 +41,8 @@ _HARMLESS = {
     "*use_torch_compile|*use_fused_kernels|*use_liger|*profiler*": "it is only about speed",
     "*filter_overlong_prompts_workers": "it is only about speed",
     "trainer.resume_mode": "a run resumes from the config.yaml in its folder",
-    "trainer.val_before_train": "step 0 is evaluated whenever others are",
+    "reward_model.rollout.*|reward_model.*resource_pool|reward_model.n*|*use_reward_loop": "see placement.teacher",
+    "*.multi_turn.format|*.multi_turn.tokenization_*": "the chat template tells the format",
     "data.val_batch_size|data.return_raw_chat|trainer.log_val_generations|*overlong_buffer_cfg.log": "it is not needed",
 }
 _AS_HERE: dict[str, Any] = {
@@ -100,7 +103,7 @@ class Settings(Account):
 
 def _usual(key: str) -> str:
     prefix = next((old for old in _RENAMED if old.endswith(".") and key.startswith(old)), None)
-    return _RENAMED[prefix] + key.removeprefix(prefix) if prefix else _RENAMED.get(key, key)
+    return _RENAMED.get(key, _RENAMED[prefix] + key.removeprefix(prefix) if prefix else key)
 
 
 def _parsed(word: str) -> tuple[str, Any]:

@@ -64,6 +64,16 @@ class OnPolicyConfig(AlgorithmConfig):
     importance_cap: Annotated[float | None, above(0)] = None
     """The cap on truncated importance sampling. If it is set, ratios are formed against the trainer's own log-probs,
     and weighted by how those differ from the sampler's."""
+    importance_by_episode: bool = False
+    """Whether the weight of `algorithm.importance_cap` is the product over a whole episode, and not one unit's."""
+    keep_ratios: list[float] | None = None
+    """An episode is left out of the loss unless the ratio of the trainer's probabilities to the sampler's lies between
+    these two numbers. Ratios are then formed against the trainer's own log-probs. Unset, none is rejected."""
+    keep_ratios_per_token: bool = True
+    """Whether `algorithm.keep_ratios` bounds the geometric mean of an episode's token ratios, and not their product."""
+    mask_cut_off: bool = False
+    """Whether an episode that ran out of tokens is left out of the loss, as in DAPO. Its reward still counts in its
+    group's baseline."""
     target_kl: Annotated[float | None, above(0)] = None
     """A step's updates end after the first whose `approx_kl` is above this. Unset, a step makes all its updates."""
     aggregation: Annotated[str, one_of("mean", "episode_mean", "constant")] = "mean"
@@ -123,6 +133,11 @@ class OnPolicyConfig(AlgorithmConfig):
         return -math.inf if low is None else low, math.inf if high is None else high
 
     @property
+    def corrects_for_sampler(self) -> bool:
+        """Whether it compares the sampler's log-probs with the trainer's own."""
+        return self.importance_cap is not None or self.keep_ratios is not None
+
+    @property
     def keeps_reference(self) -> bool:
         return self.kl_coef > 0
 
@@ -142,6 +157,8 @@ class OnPolicyConfig(AlgorithmConfig):
             )
         if self.group_returns[0] > self.group_returns[1]:
             yield "algorithm.min_group_return is more than algorithm.max_group_return, so no group would be left."
+        if (bounds := self.keep_ratios) is not None and not (len(bounds) == 2 and 0 <= bounds[0] < 1 < bounds[1]):
+            yield f"algorithm.keep_ratios={bounds} must be one number below 1 and one above it, such as [0.99, 1.01]."
         if self.loss and self.imitates:
             yield f"algorithm.loss needs ratios and advantages, which algorithm={self.name} lacks."
         elif self.loss:
@@ -160,7 +177,12 @@ class OnPolicyConfig(AlgorithmConfig):
             yield from ("resample_rounds", "min_group_return", "max_group_return")
         if not self.kl_coef:
             yield from ("kl_in", "kl_estimator")
+        if self.importance_cap is None:
+            yield "importance_by_episode"
+        if self.keep_ratios is None:
+            yield "keep_ratios_per_token"
         if self.imitates:
+            yield from ("keep_ratios", "mask_cut_off")
             yield from ("normalize", "ratio", "clip_low", "clip_high", "dual_clip", "importance_cap", "target_kl")
         elif self.loss or self.surrogate == "sapo":
             yield from ("clip_low", "clip_high", "dual_clip")

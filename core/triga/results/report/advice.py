@@ -3,6 +3,7 @@
 A rule judges the last quarter of the steps. Signs that a healthy run shows too count only while the run mostly fails.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from statistics import fmean
@@ -220,6 +221,23 @@ def _cut_off(run: RunSummary) -> str | None:
     return f"{cut:.0%} of recent answers are cut off. Raise rollout.max_new_tokens, which is {limit}."
 
 
+def _failing_tools(run: RunSummary) -> str | None:
+    """The sum over all tools is named only if no one tool is to blame, since it also counts unreadable calls."""
+    prefixes = sorted(
+        {key.removesuffix("/calls") for line in run.lines for key in line if re.fullmatch("tool/(.+/)?calls", key)}
+    )
+    counts = {name: (_late(run.values(f"{name}/errors")), _late(run.values(f"{name}/calls"))) for name in prefixes}
+    failing = {name: errors / calls for name, (errors, calls) in counts.items() if errors > calls / 2}
+    if not failing:
+        return None
+    name = max(failing, key=lambda prefix: (prefix != "tool", failing[prefix]))
+    calls = "tool calls" if name == "tool" else f"calls of the tool {name.removeprefix('tool/')}"
+    return (
+        f"{failing[name]:.0%} of recent {calls} fail, which teaches the model to avoid them. Read their errors in a "
+        "transcript under episodes/. A slow tool needs a higher rollout.tool_timeout_s."
+    )
+
+
 def _growing_gap(run: RunSummary) -> str | None:
     gaps = run.values("logprob_gap")
     if _late(gaps) <= max(2 * _early(gaps), 1e-3):
@@ -245,6 +263,7 @@ def _idle_roles(run: RunSummary) -> str | None:
 
 
 _RULES: dict[str, Callable[[RunSummary], str | None]] = {
+    "tools": _failing_tools,
     "no answer": _no_answer,
     "no reward": _no_reward,
     "large updates": _large_updates,

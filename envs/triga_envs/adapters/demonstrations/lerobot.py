@@ -112,7 +112,9 @@ class LeRobot(Recording):
             rewards = np.asarray(rows["next.reward"], np.float32).ravel()
         if not np.isfinite(rewards).all():
             raise UserError(f"{file}: episode {number} has a reward that is not a finite number.")
-        return rewards, np.asarray(rows[endings[0]], bool).ravel() if endings else np.zeros(len(rewards), bool)
+        if endings:
+            return rewards, np.asarray(rows[endings[0]], bool).ravel()
+        return rewards, (rewards > 0) & (not rewards[:-1].any())  # A reward that comes only at the end is a success's.
 
     def successes(self, episode: int) -> np.ndarray:
         """A reward will do for a label if it is only ever 0 or 1, as in LeRobot's own RL."""

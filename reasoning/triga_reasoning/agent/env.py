@@ -1,0 +1,212 @@
+"""The environment whose episodes are run by a harness."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triga import RunError, UserError
+from triga_reasoning.agent.endpoints import Call, Calls, Endpoint, Endpoints
+from triga_reasoning.agent.harness import Harness, Outcome
+from triga_reasoning.chat import answer
+from triga_reasoning.chat.request import ChatRequest, history
+from triga_reasoning.config.text import AgentConfig, TextConfig
+from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
+from triga_reasoning.env.prompts import TokenizedPrompt
+from triga_reasoning.env.protocol import Message
+from triga_reasoning.env.rewards import Rewards
+from triga_reasoning.env.tasks import Tasks, as_problem
+from triga_reasoning.env.user_code import FailureLog
+from triga_reasoning.model.tool_calls import ToolCall
+
+log = logging.getLogger("triga.text")
+
+
+class _Answered(NamedTuple):
+    """A call that the harness has had its whole reply to."""
+
+    request: ChatRequest
+    reply: Message
+    ids: np.ndarray
+
+
+@dataclass
+class _Episode:
+    endpoint: Endpoint
+    calls: Calls
+    running: asyncio.Task[Outcome]
+    waiting: Call | None = None
+    """The call that the next completion answers."""
+    last: _Answered | None = None
+    contexts: int = 0
+    """The number of its calls that did not extend the one before."""
+    has_run_out: bool = False
+    """Whether its latest call was refused for lack of turns or of tokens."""
+    outcome: Outcome | None = None
+
+
+class AgentEnv(Conversations[_Episode]):
+    """An `Env` whose `reset` starts a harness and waits for its call, and whose `step` answers it and waits again.
+
+    Each call is a decision. If it only adds messages to the last call and its reply, its prompt is that one's tokens,
+    the sampled tokens, and the new messages. Any other call is rendered afresh.
+    """
+
+    def __init__(self, settings: AgentConfig, config: TextConfig, slots: int, *, evaluation_only: bool) -> None:
+        self._settings, self._tasks = settings, Tasks(settings, config, evaluation_only=evaluation_only)
+        super().__init__(config, Rewards(config))
+        self.spec = replace(self._tasks.spec, **self._limits(slots))
+        self._endpoints = Endpoints()
+        self._harness = Harness(settings, needs_reward=not config.reward_parts)
+        self._running: set[asyncio.Task[Outcome]] = set()
+        self._failures, self._has_warned_of_sampling = FailureLog(), False
+
+    async def close(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await self._endpoints.stop()
+        self._harness.close()
+        await super().close()
+
+    async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[_Episode]:
+        name, row = self._tasks.draw(task, seed)
+        endpoint, calls = self._endpoints.open()
+        running = asyncio.create_task(self._run_harness(name, self._tasks.draw(task, seed)[1], endpoint))
+        self._running.add(running)
+        running.add_done_callback(self._running.discard)
+        running.add_done_callback(lambda _: calls.put_nowait(None))
+        # An episode has at least one decision. If no call comes, that is made on this prompt, and never trained on.
+        blank = np.array(self._prompts.vocabulary.stop_ids[:1])
+        episode = _Episode(endpoint, calls, running)
+        conversation = Conversation(name, as_problem(name, row, []), episode, TokenizedPrompt(blank, blank))
+        await self._await_call(conversation)
+        if episode.waiting:
+            conversation.problem = as_problem(name, row, episode.waiting.request.messages)
+            conversation.first_prompt = conversation.prompt.bare
+        return conversation
+
+    async def _run_harness(self, name: str, task: dict[str, Any], endpoint: Endpoint) -> Outcome:
+        with self._failures.attempt():
+            return await self._harness.run(name, task, endpoint)
+
+    async def _turn(self, conversation: Conversation[_Episode], ids: np.ndarray) -> float:
+        episode = conversation.state
+        if episode.waiting:
+            self._answer(conversation, episode.waiting, ids)
+            await self._await_call(conversation)
+        if not episode.outcome:
+            return 0.0
+        conversation.is_over, conversation.reward = True, episode.outcome.reward
+        conversation.cut_off |= episode.has_run_out
+        return conversation.reward
+
+    def _answer(self, conversation: Conversation[_Episode], call: Call, ids: np.ndarray) -> None:
+        """The engine knows only the run's own limits, so those of the request cut what the harness gets to see."""
+        request, vocabulary = call.request, self._prompts.vocabulary
+        reply, seen = self._read_reply(conversation, ids), ids[: request.max_tokens]
+        is_short = len(seen) < len(ids)
+        text = vocabulary.opened_thoughts(conversation.prompt.ids) + self._tokenizer.decode(seen) if is_short else reply
+        stop = min((text.index(string) for string in request.stop if string in text), default=None)
+        conversation.cut_off = (reply.cut_off or is_short) and stop is None
+        parsed = self._prompts.format_for(request.tools).parse(text[:stop], request.tools)
+        if parsed.calls and not request.tools:
+            parsed = parsed._replace(calls=[ToolCall("", None)])  # A harness that offers no tools reads them as text.
+        choice = answer.parsed_choice(0, parsed, text[:stop], "length" if conversation.cut_off else "stop", vocabulary)
+        (conversation.messages[-1],) = history([choice["message"]])
+        is_whole = not is_short and stop is None and int(ids[-1]) not in vocabulary.placeholders
+        conversation.state.last = _Answered(request, conversation.messages[-1], ids) if is_whole else None
+        call.answer(choice, answer.usage(len(conversation.prompt.ids), len(seen)))
+
+    async def _await_call(self, conversation: Conversation[_Episode]) -> None:
+        """Wait until the episode has a call that can be answered, or an outcome."""
+        episode, settings = conversation.state, self._settings
+        episode.waiting = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(settings.timeout_s):
+                while call := await episode.calls.get():
+                    if self._accept(conversation, call):
+                        return
+        self._endpoints.close(episode.endpoint)
+        if episode.running.cancel() or episode.running.cancelled():
+            silence = f"neither called nor returned for env.timeout_s={settings.timeout_s:g}"
+            hint = "If it is `async`, check that nothing in it blocks"
+            outcome = Outcome(error=RunError(f"{settings.id} {silence}, on {conversation.name}. {hint}."))
+        else:
+            outcome = episode.running.result()
+            if outcome.error and episode.has_run_out and conversation.turns:  # That is the policy's doing.
+                outcome = Outcome()
+        if not (conversation.turns or outcome.error):
+            outcome = Outcome(error=RunError(f"{settings.id} made no call that was answered, on {conversation.name}."))
+        episode.outcome = outcome
+        self._failures.note(outcome.error)
+
+    def _accept(self, conversation: Conversation[_Episode], call: Call) -> bool:
+        """Make a call the episode's next prompt, or else refuse it."""
+        episode, request, most = conversation.state, call.request, self._prompts.max_later_tokens
+        self._prompts.format_for(request.tools)  # A model that cannot call tools ends the run, and not the episode.
+        self._warn_of_sampling(request)
+        added, episode.has_run_out = _added_messages(episode.last, request), False
+        try:
+            if episode.last and added:
+                last_token = int(episode.last.ids[-1])
+                between = self._prompts.after_reply(episode.last.reply, added, last_token, **request.template_options)
+                prompt = conversation.prompt.followed_by(episode.last.ids, between)
+            else:
+                prompt = self._prompts.of_messages(request.messages, **request.template_options)
+        except UserError as error:
+            call.refuse(str(error))
+            return False
+        if conversation.turns >= self._turns or len(prompt.ids) > most:
+            episode.has_run_out = True
+            too_long = f"the maximum context length is {most} tokens, and the messages have {len(prompt.ids)}."
+            call.refuse(too_long if len(prompt.ids) > most else f"the episode has had its rollout.turns={self._turns}.")
+            return False
+        if added:
+            conversation.messages += added
+            self._add_text(conversation, between)
+        conversation.prompt, episode.waiting = prompt, call
+        episode.contexts += not added
+        return True
+
+    def _warn_of_sampling(self, request: ChatRequest) -> None:
+        plain = ChatRequest(request.messages, [], False, temperature=self._config.rollout.temperature)
+        keys = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed")
+        other = [key for key in keys if key in request.given and getattr(request, key) != getattr(plain, key)]
+        if other and not self._has_warned_of_sampling:
+            self._has_warned_of_sampling = True
+            log.warning(f"{self._settings.id} sets {other[0]}, but rollout.temperature and eval.* decide the sampling.")
+
+    async def _judge(self, ended: Sequence[Conversation[_Episode]]) -> list[Judgement]:
+        self._failures.check()
+        outcomes = [each.state.outcome or Outcome() for each in ended]
+        sound = [(each, outcome) for each, outcome in zip(ended, outcomes, strict=True) if not outcome.error]
+        reports = [(outcome.success, outcome.info) for _, outcome in sound]
+        judged = iter(await self._judge_by_reports([each for each, _ in sound], reports))
+        judgements = [
+            Judgement(0.0, False, {}, {"error": str(outcome.error)}, failed=True) if outcome.error else next(judged)
+            for outcome in outcomes
+        ]
+        for conversation, judgement in zip(ended, judgements, strict=True):
+            judgement.measures["contexts"] = float(conversation.state.contexts)
+        return judgements
+
+
+def _added_messages(last: _Answered | None, request: ChatRequest) -> Sequence[Message]:
+    """Return what a request adds to the last one and its reply. Return nothing unless that is all that it does."""
+    if not last or request.template_options != last.request.template_options:
+        return ()
+    known = [*last.request.messages, last.reply]
+    added = request.messages[len(known) :]
+    is_extension = [*map(_gist, request.messages[: len(known)])] == [*map(_gist, known)]
+    return added if is_extension and all(each["role"] in ("user", "tool") for each in added) else ()
+
+
+def _gist(message: Message) -> tuple[str, str, str]:
+    """Return what the model would read of a message. A harness may drop its thoughts, and renumber its calls."""
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    return message["role"], message["content"].strip(), json.dumps(functions, sort_keys=True)

@@ -1,0 +1,97 @@
+"""`reward.model`, from the environment's side: what the model is shown, and what its answer means."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jinja2 import TemplateError
+
+from triga import RunError, UserError
+from triga.ragged import Ragged
+from triga.rollout.link import RunLink
+from triga_reasoning.config.text import RewardModelConfig, TextConfig
+from triga_reasoning.data.problem import as_text
+from triga_reasoning.env.reward_functions import Completion, Score
+from triga_reasoning.model.tokens import Vocabulary
+
+_SCORE = re.compile(r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*\d+)?")
+"""The last such is a judge's score, so that of "7/10" is 7."""
+
+
+class RewardModel:
+    """The client of a sequence classifier, or of a judging model, which runs where a teacher would."""
+
+    def __init__(self, config: TextConfig, link: RunLink) -> None:
+        settings = config.reward_model
+        assert isinstance(settings, RewardModelConfig)
+        self._link, self._path, self._judge, self._data = link, settings.path, config.reward.judge, config.data
+        try:
+            self._vocabulary = Vocabulary.load(settings)
+        except UserError as error:
+            raise UserError(str(error).replace("policy.path", "reward.model")) from None
+        self._tokenizer = self._vocabulary.tokenizer
+        is_classifier = "SequenceClassification" in str(self._vocabulary.model.architectures)
+        if is_classifier == bool(self._judge):
+            remedy = "Unset reward.judge" if self._judge else "To have it write a score, set reward.judge"
+            raise UserError(
+                f"reward.model={self._path} is {'a' if is_classifier else 'no'} sequence classifier. {remedy}."
+            )
+        context = min(self._vocabulary.context or np.inf, self._tokenizer.model_max_length)
+        self._most_tokens = context - settings.judge_tokens
+
+    async def scores(self, completions: Sequence[Completion]) -> list[Score]:
+        """The model gives the same answer every time, so nothing is tried again."""
+        prompts = dict(enumerate(map(self._prompt, completions)))
+        fitting = {row: ids for row, ids in prompts.items() if len(ids) <= self._most_tokens}
+        answers = dict(zip(fitting, await self._ask([*fitting.values()]), strict=True)) if fitting else {}
+        return [
+            self._score(each, answers[row])
+            if row in fitting
+            else self._failed(each, f"that takes {len(prompts[row])} tokens, and it has room for {self._most_tokens}")
+            for row, each in enumerate(completions)
+        ]
+
+    async def _ask(self, prompts: list[list[int]]) -> list[Sequence[float]]:
+        assert self._link.teacher
+        column = Ragged.of(
+            torch.tensor([token for ids in prompts for token in ids]), torch.tensor([*map(len, prompts)])
+        )
+        answers = await self._link.teacher.label({"prompt": column}, torch.arange(len(prompts)))
+        return [*answers.tuples()] if isinstance(answers, Ragged) else answers.tolist()
+
+    def _prompt(self, completion: Completion) -> list[int]:
+        """Nothing that the policy or a tool wrote can end a turn of the reward model's."""
+        clean = self._vocabulary.without_special_tokens
+        asked = completion.problem.messages(self._data.instruction)
+        messages = [{**each, "content": clean(as_text(each["content"]))} for each in (*asked, *completion.messages)]
+        if self._judge:
+            parts = {
+                "question": "\n\n".join(completion.problem.asked),
+                "answer": completion.messages[-1]["content"].rpartition("</think>")[2],
+                "reference": str(completion.problem.ground_truth or ""),
+            }
+            text = re.sub(r"\{(question|answer|reference)\}", lambda found: clean(parts[found[1]]), self._judge)
+            messages = [{"role": "user", "content": text}]
+        if not self._tokenizer.chat_template:
+            return self._tokenizer.encode("\n\n".join(each["content"] for each in messages), verbose=False)
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=bool(self._judge)
+            )
+        except TemplateError as error:
+            raise UserError(f"the chat template of reward.model refuses {completion.problem.name}: {error}") from None
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _score(self, completion: Completion, answer: Sequence[float]) -> Score:
+        if not self._judge:
+            return Score(answer[0], {})
+        if answer[-1] not in self._vocabulary.stop_ids:
+            return self._failed(completion, "its reply ran into reward.judge_tokens")
+        reply = self._tokenizer.decode(answer[:-1]).rpartition("</think>")[2]
+        if not (numbers := _SCORE.findall(reply)):
+            return self._failed(completion, f"its reply has no number: {reply[-200:]!r}")
+        return Score(float(numbers[-1]), {"judge": reply})
+
+    def _failed(self, completion: Completion, reason: str) -> Score:
+        return Score.failed(RunError(f"reward.model={self._path} could not score {completion.problem.name}: {reason}."))
