@@ -48,6 +48,7 @@ nav:
       - Data: language/data.md
       - Rewards and the grader: language/rewards.md
       - Tools and text environments: language/tools.md
+      - Agents: language/agents.md
       - vLLM and SGLang: language/engines.md
   - Scale:
       - One GPU: scale/gpu.md

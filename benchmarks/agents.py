@@ -37,7 +37,7 @@ def train(folder: Path, *arguments: str) -> list[dict[str, float]]:
 
 
 def harness(folder: Path) -> None:
-    """Both sample the same tokens, and so train on the same batches. They take turns, since a machine's speed drifts."""
+    """Both sample the same tokens, and so train on the same batches. They take turns, as a machine's speed drifts."""
     ways = {"TextEnv": [], "Harness": ["env=agent", "env.id=examples/reasoning/word_game_agent.py:play"]}
     steps: dict[str, list[dict[str, float]]] = {name: [] for name in ways}
     for attempt in range(ROUNDS):

@@ -15,6 +15,7 @@ from triga.config import references
 from triga.runner import supervisor
 from triga.training import self_check
 from triga_envs import machine
+from triga_reasoning.env import rewards
 from vlas import tiny
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -131,6 +132,11 @@ def vla_recipes(folder, checkpoints):
 def no_earlier_verdicts(monkeypatch, tmp_path_factory):
     """A test neither reads the self-check's verdicts on this machine, nor leaves its own there."""
     monkeypatch.setattr(self_check, "cache_folder", cache(partial(tmp_path_factory.mktemp, "verdicts")))
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(rewards, "_FIRST_WAIT_S", 0.001)
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,8 @@ import asyncio, json, pathlib, time
 import openai
 
 SHARED = openai.OpenAI(api_key="none", max_retries=0)
-TOOLS = [{"type": "function", "function": {"name": "repeat", "parameters": {"properties": {"count": {"type": "integer"}}}}}]
+COUNT = {"properties": {"count": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "repeat", "parameters": COUNT}}]
 
 def user(text):
     return {"role": "user", "content": text}

@@ -1,11 +1,13 @@
 """The examples for verifiers, reasoning-gym and OpenEnv, and verl's own tools, against the real packages."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 import sysconfig
 import time
+from importlib.metadata import version
 
 import pytest
 
@@ -42,7 +44,7 @@ uvicorn.run(create_app(Echo, Say, Heard, max_concurrent_envs=16), host="127.0.0.
 """
 VERL_TOOLS = """
 tools:
-  - class_name: verl.tools.gsm8k_tool.Gsm8kTool
+  - class_name: marker.Marker
     config: {type: native}
     tool_schema:
       type: function
@@ -50,6 +52,21 @@ tools:
         name: mark
         description: Marks an answer.
         parameters: {type: object, properties: {answer: {type: string, description: It.}}, required: [answer]}
+"""
+MARKER = """
+from verl.tools.base_tool import BaseTool
+from verl.tools.schemas import ToolResponse
+
+class Marker(BaseTool):
+    truths = {}
+
+    async def create(self, instance_id=None, **kwargs):
+        instance, response = await super().create()
+        self.truths[instance] = kwargs["create_kwargs"]["ground_truth"]
+        return instance, response
+
+    async def execute(self, instance_id, parameters, **kwargs):
+        return ToolResponse(text=f"reward={float(parameters['answer'] == self.truths[instance_id])}"), 0.0, {}
 """
 CALLS_VERLS_TOOL = """
 import sys
@@ -67,8 +84,11 @@ def python(tmp_path_factory):
     uv, venv = machine.uv(), tmp_path_factory.mktemp("agents")
     subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, venv], check=True)
     install = [uv, "pip", "install", "--quiet", "--python", venv / "bin/python"]
-    subprocess.run([*install, "verifiers==0.4.*", "reasoning-gym", "openenv"], check=True)
-    subprocess.run([*install, "--no-deps", "verl", "tensordict", "pyvers", "orjson", "cloudpickle"], check=True)
+    kept = [f"{name}=={version(name)}" for name in ("hydra-core", "transformers")]
+    subprocess.run([*install, *kept, "verifiers==0.4.*", "reasoning-gym", "openenv"], check=True)
+    subprocess.run(
+        [*install, "--no-deps", "verl", "tensordict", "pyvers", "orjson", "cloudpickle", "codetiming"], check=True
+    )
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "triga.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     return venv / "bin/python"
@@ -120,8 +140,15 @@ def test_openenv(python, tiny_model, tmp_path):
     assert line["grad_norm"] > 0
 
 
+def test_masks_and_weights_for_whole_episodes_give_verls_gradient(python):
+    errors = json.loads(subprocess.check_output([python, ROOT / "tests/support/verl_corrections.py"]).splitlines()[-1])
+    assert len(errors) == 10
+    assert max(errors.values()) < 1e-5, errors
+
+
 def test_a_tool_of_verls_gets_its_rows_arguments(python, tmp_path):
     (tmp_path / "tools.yaml").write_text(VERL_TOOLS)
+    (tmp_path / "marker.py").write_text(MARKER)
     info = {"tools_kwargs": {"mark": {"create_kwargs": {"ground_truth": "42"}}}}
     row = {"prompt": [{"role": "user", "content": "q"}], "reward_model": {"ground_truth": "42"}, "extra_info": info}
     settings = [f"policy.path={tool_templates.write(tmp_path / 'model')}", f"tools=['{tmp_path / 'tools.yaml'}']"]
@@ -130,7 +157,7 @@ def test_a_tool_of_verls_gets_its_rows_arguments(python, tmp_path):
         "rollout.turns=2",
         "rollout.max_new_tokens=99",
     ]
-    paths = {"PYTHONPATH": str(ROOT / "tests/support")}
+    paths = {"PYTHONPATH": f"{ROOT / 'tests/support'}{os.pathsep}{tmp_path}"}
     assert "reward=1.0" in subprocess.check_output(
         [python, "-c", CALLS_VERLS_TOOL, *settings], env=os.environ | paths, text=True
     )

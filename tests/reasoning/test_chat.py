@@ -17,8 +17,8 @@ from common import TEMPLATE, train, write_model, write_tokenizer
 from exports import export, trained
 from serving import served
 from triga import cli
-from triga_reasoning.chat.model import ChatModel
 from triga_reasoning.chat.http import MOST_BYTES
+from triga_reasoning.chat.model import ChatModel
 from triga_reasoning.chat.server import _Api
 from triga_reasoning.config.text import CausalLMConfig
 
@@ -46,6 +46,19 @@ def test_an_export_reloads_in_transformers_as_the_trainers_model(architecture, r
     assert (AutoModelForCausalLM.from_pretrained(base)(IDS).logits - expected).abs().max() > 0.01
     generation = json.loads((merged / "generation_config.json").read_text())
     assert generation["eos_token_id"] == [1, 2] and "top_k" not in generation
+
+
+def test_a_served_model_calls_a_tool_and_reads_its_reply(parrot):
+    model, chunks = ChatModel(CausalLMConfig(path=str(parrot / "special")), "float32"), []
+    tools = [{"type": "function", "function": {"name": "calculate"}}]
+    request = {"messages": [{"role": "user", "content": "6*7? Use the tool."}], "tools": tools, "temperature": 0}
+    model.run(job := model.accept(request), chunks.append)
+    (choice,), ((streamed,),) = job.answer()["choices"], (chunk["choices"] for chunk in chunks)
+    (call,) = choice["message"]["tool_calls"]
+    assert call["function"] == {"name": "calculate", "arguments": '{"expression": "6*7"}'}
+    assert (streamed["finish_reason"], streamed["delta"]["tool_calls"]) == ("tool_calls", [{"index": 0, **call}])
+    request["messages"] += [choice["message"], {"role": "tool", "tool_call_id": call["id"], "content": "42"}]
+    assert model.infer(request)["choices"][0]["message"] == {"role": "assistant", "content": "\\boxed{42}"}
 
 
 def test_a_model_trained_on_bare_text_gets_a_template_that_adds_nothing(text, tmp_path):

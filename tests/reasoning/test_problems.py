@@ -10,8 +10,8 @@ import pytest
 
 from common import VARYING_REWARD, same, train, weights, write_rows
 from triga import RunError, UserError
+from triga.config import recipes
 from triga_reasoning import grader
-from triga_reasoning.config.reward import RewardConfig
 from triga_reasoning.data import DataConfig
 from triga_reasoning.env.rewards import Rewards
 
@@ -101,9 +101,8 @@ def test_several_rewards_are_weighed_and_slow_ones_run_in_processes(text, tmp_pa
         train(tmp_path / "crashed", text, f"reward.function={tmp_path}/mine.py:crash", "reward.processes=1")
 
 
-def test_no_thread_of_the_reward_processes_is_left_to_race_with_pythons_exit(tmp_path):
-    (tmp_path / "mine.py").write_text("def score(solution_str): return 0")
-    rewards = Rewards(RewardConfig(function=f"{tmp_path}/mine.py:score", processes=1), most_tokens=1)
+def test_no_thread_of_the_reward_processes_is_left_to_race_with_pythons_exit(text):
+    rewards = Rewards(recipes.load(str(text), ["reward.processes=1"]))
     earlier = set(threading.enumerate())
     hung = rewards._pool.submit(time.sleep, 600)
     started = set(threading.enumerate()) - earlier

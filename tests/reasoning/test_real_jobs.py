@@ -265,7 +265,7 @@ def test_each_form_of_reward_function_is_called_as_its_authors_expect(reward, jo
 def test_mistakes_in_reward_functions(job, caplog):
     row = verl_row(IN_TAGS, "13")
     with pytest.raises(UserError, match=r"returned \[1\], and not a list of 2 scores"):
-        job(row, "run.eval_every=0", reward="def few(completions): return [1]")
+        job(row, "run.eval_every=0", "reward.retries=0", reward="def few(completions): return [1]")
     with pytest.raises(UserError, match=r"reward.kwargs.bonus is taken by no"):
         job(row, "reward.kwargs.bonus=3", reward="def score(solution_str): return 1")
     job(row, reward="def early_verl(solution_str): return 'a:' in solution_str")
@@ -305,5 +305,8 @@ def test_a_reward_that_imports_verl_is_told_what_to_do(reward, job):
 def test_a_reward_that_is_cancelled_fails_as_any_other(kind, job):
     with pytest.raises(RunError, match=r"failed on(?s:.*)CancelledError"):
         job(
-            verl_row(ON_A_LINE, "42"), reward=f"import asyncio\n{kind} mine(solution_str): raise asyncio.CancelledError"
+            verl_row(ON_A_LINE, "42"),
+            "run.eval_every=0",
+            "reward.retries=0",
+            reward=f"import asyncio\n{kind} mine(solution_str): raise asyncio.CancelledError",
         )

@@ -17,7 +17,6 @@ from triga.config import recipes
 from triga.ragged import Ragged
 from triga.rollout.link import RunLink
 from triga_reasoning.data import Problem
-from triga_reasoning.env import rewards
 from triga_reasoning.env.reward_functions import Completion
 from triga_reasoning.env.reward_model import RewardModel
 
@@ -64,8 +63,7 @@ def turns(completions):
 
 
 @pytest.fixture
-def own(tmp_path, monkeypatch):
-    monkeypatch.setattr(rewards, "_FIRST_WAIT_S", 0.001)
+def own(tmp_path):
     (tmp_path / "own.py").write_text(FUNCTIONS)
     return tmp_path / "own.py"
 

@@ -140,7 +140,7 @@ def test_a_reward_that_is_not_finite_costs_only_its_episode(own, tmp_path):
 
 
 def test_settings_that_belong_to_problems_are_refused(own):
-    with pytest.raises(UserError, match=r"only env\.id responds"):
+    with pytest.raises(UserError, match="no row has an answer for the grader"):
         recipes.load("math_grpo", ["env=text", *own(), "reward.function=grader"])
 
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import train
+from common import ROOT, train
 from triga import UserError
 from triga.config import recipes
 from triga.rollout.schedule import training_episodes
@@ -177,9 +177,9 @@ def from_script(text, tmp_path):
             {"reward.model": "owner/judge", "run.eval_at_start": False},
         ),
         (
-            f"{MAIN}{GRPO}actor_rollout_ref.rollout.multi_turn.tool_config_path=tools.yaml "
+            f"{MAIN}{GRPO}actor_rollout_ref.rollout.multi_turn.tool_config_path={ROOT}/mkdocs.yml "
             "actor_rollout_ref.rollout.multi_turn.max_user_turns=2",
-            {"tools": ["tools.yaml"], "rollout.turns": 3, "rollout.tool_reply_chars": 256},
+            {"tools": [f"{ROOT}/mkdocs.yml"], "rollout.turns": 3, "rollout.tool_reply_chars": 256},
         ),
         (
             f"{MAIN}{GRPO}algorithm.rollout_correction.rollout_is=sequence algorithm.rollout_correction.rollout_rs="

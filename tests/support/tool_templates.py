@@ -23,7 +23,8 @@ class Format(NamedTuple):
 FORMATS = {
     "hermes": Format(
         "<tool_call>{{ f | tojson }}</tool_call>",
-        '<think>no <tool_call></think><tool_call>\n{"name": "repeat", "arguments": {"text": "007", "count": 2}}\n</tool_call>',
+        "<think>no <tool_call></think><tool_call>\n"
+        '{"name": "repeat", "arguments": {"text": "007", "count": 2}}\n</tool_call>',
     ),
     "qwen3.5": Format(
         "<tool_call><function={{ f.name }}>"

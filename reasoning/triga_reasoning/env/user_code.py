@@ -16,7 +16,7 @@ from triga_envs.errors import RunError, exited
 log = logging.getLogger("triga.text")
 
 _OURS = str(Path(__file__).parents[1])
-_FEWEST_TO_GIVE_UP = 4
+_FEWEST_TO_GIVE_UP = 2
 
 
 def in_thread(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> asyncio.Future[Any]:

@@ -69,6 +69,7 @@ _SPREAD = {"tensor_model": "tensor", "pipeline_model": "pipeline", "context": "c
 _ENDLESS_ROUNDS = 100
 _OTHER_JOBS = {
     "*sandbox_fusion.url": ("a sandbox", "Call it from a reward.function"),
+    "*function_tool_path": ("decorated functions as tools", "List the plain functions in the recipe's `tools`"),
     "*interaction_config_path": ("a simulated user", "Write it as a TextEnv, for env=text"),
     "*agent_loop_config_path": ("an agent loop of its own", "Write it as a harness, for env=agent"),
     "data.custom_cls.path": ("a data set's own class", "Write its rows to a file"),

@@ -29,6 +29,16 @@ def advised(folder, capsys):
     return said
 
 
+def test_a_tool_that_mostly_fails_is_named():
+    def said(errors):
+        counts = {"tool/calls": 5, "tool/errors": errors, "tool/search/calls": 2, "tool/search/errors": errors}
+        lines = [{"step": step, **counts, "tool/add/calls": 3, "tool/add/errors": 0} for step in (1, 2)]
+        return advice.by_kind(RunSummary("", None, {}, lines, [], [])).get("tools")
+
+    assert said(1.5).startswith("75% of recent calls of the tool search fail")
+    assert said(0.5) is None
+
+
 def test_zero_reward(tmp_path, capsys):
     (tmp_path / "broken.py").write_text(REACH)
     small = ["env.num_envs=4", "eval.record=0", "eval.episodes=4", "run.steps=21", "optim.epochs=1"]

@@ -1,12 +1,13 @@
 """Whole runs on Ray, with the real vLLM and SGLang."""
 
+import shutil
 import sys
 import time
 
 import psutil
 import pytest
 
-from common import metrics, same, trace, weights
+from common import ROOT, metrics, same, trace, weights
 from jobs import EAVESDROPPED, Job, learns_arithmetic
 from standalone import ENGINES, settings, write_wide_model
 
@@ -49,3 +50,22 @@ def test_ppo_trains_its_critic_and_its_policy(engine, rank, text, tmp_path):
 
 def test_the_arithmetic_recipe_learns(engine, tmp_path):
     learns_arithmetic(tmp_path, *settings(engine), "data.max_prompt_tokens=32")
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_harness_trains_through_it(engine, lag, tmp_path):
+    game = (ROOT / "examples/reasoning/word_game_agent.py").read_text()
+    paid_by_letters = game.replace("game.step(reply.content)", "'No.', sum(map(ord, reply.content)) % 5, False")
+    (tmp_path / "harness.py").write_text(paid_by_letters)
+    shutil.copy(ROOT / "examples/reasoning/word_game.py", tmp_path)
+    own = ["env=agent", f"env.id={tmp_path / 'harness.py'}:play", f"run.max_lag={lag}", "run.steps=3", "optim.lr=1e-3"]
+    own += ["rollout.groups=2", "rollout.group_size=4", "rollout.turns=2", "rollout.max_new_tokens=6"]
+    own += ["data.max_prompt_tokens=64", "run.eval_every=0", "run.save_every=1", "run.keep_checkpoints=3"]
+    with Job(
+        tmp_path / "run", "text_grpo", f"policy.path={write_wide_model(tmp_path / 'model')}", *settings(engine), *own
+    ) as job:
+        job.ends()
+    lines = metrics(tmp_path / "run")
+    assert [(line["turns"], line["contexts"]) for line in lines] == [(2, 1)] * 3
+    assert all(line["logprob_gap"] < 1e-3 for line in lines if not line["lag"])
+    assert not same(weights(tmp_path / "run", 1), weights(tmp_path / "run", 3))
