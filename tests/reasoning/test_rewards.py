@@ -85,7 +85,7 @@ def test_a_failure_is_tried_again_and_then_costs_its_group_and_is_never_a_zero(t
     episodes = scripted(text, [f"reward.function={own}:judge", *limits], replies, episodes=8).episodes
     assert episodes.flaw.tolist() == [Flaw.NONE] * 2 + [Flaw.FAILED] * 6
     assert episodes.total_reward[:2].tolist() == [1, 1]
-    assert episodes.measures["reward/retries"].tolist() == [2, 0, 0, 2, 2, 0, 2, 0]
+    assert episodes.measures["reward_retries"].tolist() == [2, 0, 0, 2, 2, 0, 2, 0]
     assert sys.modules["triga_function_own"].most == 3
 
 
@@ -135,6 +135,11 @@ def test_a_function_is_told_the_step(lag, text, own, tmp_path):
     seen = sys.modules["triga_function_own"].seen
     assert [len(messages) for messages, *_ in seen] == [4] * 6
     assert lag or [each[1:] for each in seen[::2]] == [(0, 3, 0), (1, 3, 1), (2, 3, 2)]
+
+
+def test_a_warm_up_need_not_fill_its_last_group(text, own, tmp_path):
+    settings = [f"reward.function={own}:rank", "warmup.episodes=3", "run.steps=1", "run.eval_every=0"]
+    assert train(tmp_path / "run", text, *settings)[-1]["episodes"] == 8
 
 
 def test_a_text_env_can_have_tools_and_a_reward_function(with_tools, own):
@@ -241,8 +246,8 @@ def test_fifty_steps_finish_while_tools_hang_and_the_judge_fails(retries, text, 
     settings += [f"reward.function={own}:judge", f"reward.retries={retries}", "rollout.tool_timeout_s=0.1"]
     settings += ["rollout.turns=2", "rollout.max_new_tokens=80", "rollout.groups=4", "rollout.temperature=0.3"]
     lines = train(tmp_path / "run", text, *settings, "run.steps=50", "run.eval_every=0", "run.save_every=0")
-    total = {key: sum(line.get(key, 0) for line in lines) for key in ("tool/calls", "tool/errors", "reward/retries")}
+    total = {key: sum(line.get(key, 0) for line in lines) for key in ("tool/calls", "tool/errors", "reward_retries")}
     assert len(lines) == 50
     assert total["tool/errors"] / total["tool/calls"] == pytest.approx(1 / 8, abs=0.03)
     assert sum(line.get("failed_groups", 0) for line in lines) == (0 if retries else 40)
-    assert total["reward/retries"] / 50 == pytest.approx(1 / 19 if retries else 0, abs=0.005)
+    assert total["reward_retries"] / 50 == pytest.approx(1 / 19 if retries else 0, abs=0.005)

@@ -98,9 +98,9 @@ def test_a_run_stored_in_any_format_opens_exports_and_resumes(version, name, tmp
         name, "mlp"
     )
     capsys.readouterr()
-    assert cli.main(["eval", "run"]) == 0 and json.loads(capsys.readouterr().out)["means"] == pytest.approx(
-        saved["means"]
-    )
+    assert cli.main(["eval", "run"]) == 0
+    means = json.loads(capsys.readouterr().out)["means"]
+    assert {key: means[key] for key in saved["means"]} == pytest.approx(saved["means"])
 
     lines = train(Path("run"), "run/config.yaml", "run.steps=4", "run.keep_checkpoints=2")
     continued = [json.loads(line) for line in Path("continued.jsonl").read_text().splitlines()]

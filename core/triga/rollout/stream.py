@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from triga.bad_values import Flaw
-from triga.batch import Batch
 from triga.ragged import Columns, move
 from triga.rollout.live_episodes import Acting, LiveEpisodes
 from triga.rollout.sources import WaitingEpisodes
-from triga.rollout.turn_log import TurnLog, assemble
+from triga.rollout.turn_log import TurnLog
 from triga_envs import Env
 
 
@@ -66,12 +65,12 @@ class EpisodeStream:
         news, self._news = self._news, []
         return news
 
-    def remove(self, numbers: Tensor) -> tuple[Batch, int]:
+    def remove(self, numbers: Tensor) -> tuple[TurnLog, int]:
         """Return these episodes, which have ended, and how many simulators were restarted since the last call."""
         before, self._restarts = self._restarts, self._env.restarts
         for number in numbers.tolist() if self._to_record else ():
             self._to_record.pop(number, None)
-        return assemble(self._log.remove(numbers.to(self._device))), self._restarts - before
+        return self._log.remove(numbers.to(self._device)), self._restarts - before
 
     def stop(self) -> None:
         for task in self._driving:

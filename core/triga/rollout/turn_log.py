@@ -1,5 +1,6 @@
 """What a collector has noted of its turns, and how that becomes a batch."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -88,13 +89,14 @@ class TurnLog:
         every_number = torch.cat([table["number"] for table in self.decisions])
         leaving = torch.isin(every_number, numbers)
         staying = ~leaving & (every_number != _FORGOTTEN)
-        sizes = [len(table["number"]) for table in self.decisions]
+        ends = list(itertools.accumulate(table["number"].shape[0] for table in self.decisions))
         self.decisions, self.inputs, self.tokens, self.count = [], [], [], 0
         for log, chosen in ((removed, leaving), (self, staying)):
-            counts = segment_sum(chosen.long(), offsets_of(chosen.new_tensor(sizes, dtype=torch.int64))).tolist()
-            for turn, rows, count in zip(turns, chosen.split(sizes), counts, strict=True):
-                if count:
-                    log._add_rows(*turn, None if count == len(rows) else rows)
+            flags = chosen.tolist()
+            for turn, (start, stop) in zip(turns, itertools.pairwise([0, *ends]), strict=True):
+                if count := sum(flags[start:stop]):
+                    log._add_rows(*turn, None if count == stop - start else chosen[start:stop])
+                    log.count += count
 
         ended = concat(with_same_columns(self.episodes))
         is_removed = torch.isin(ended["number"], numbers)
@@ -109,7 +111,6 @@ class TurnLog:
         self.decisions.append(decisions)
         self.inputs.append(inputs)
         self.tokens.append(tokens)
-        self.count += len(decisions["number"])
 
 
 def _with_known_measures(episodes: Columns) -> Columns:

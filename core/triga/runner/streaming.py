@@ -14,6 +14,7 @@ from triga.ragged import Columns
 from triga.results.folder import RunFolder
 from triga.rollout.collector import Collector
 from triga.rollout.stream import Ended
+from triga.rollout.turn_log import assemble
 from triga.runner import collection, resampling
 from triga.runner.collection import Rollout, Store
 from triga.runner.group_queue import ArrivalQueue, Cursor, GroupQueue, Selection
@@ -156,6 +157,7 @@ async def _news(collector: Collector) -> list[Ended]:
     return await collector.stream.news()
 
 
-def _remove(collector: Collector, store: Store, numbers: Tensor) -> Rollout:
-    batch, restarts = collector.stream.remove(numbers)
-    return collection.summarize(batch, collector.spec, store, restarts)
+async def _remove(collector: Collector, store: Store, numbers: Tensor) -> Rollout:
+    """The batch is put together in a thread, so that the episodes under way go on meanwhile."""
+    log, restarts = collector.stream.remove(numbers)
+    return await asyncio.to_thread(lambda: collection.summarize(assemble(log), collector.spec, store, restarts))

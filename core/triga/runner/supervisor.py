@@ -121,6 +121,9 @@ class _Supervisor:
                 progress.say(f"Training in run.dir={folder.path}{'' if latest is None else f', from step {latest}'}")
                 await asyncio.to_thread(resume.begin, self._settings, folder, self._recipe, changes, self._choices)
                 self.began = True
+                if config.env.calls_policy:  # A walk through all that has loaded since would keep its clients waiting.
+                    gc.collect()
+                    gc.freeze()
                 with Outputs(config, folder, runtime.monitor, display) as outputs:
                     meter = perf.Meter([*trainers, *engines])
                     await Runner(config, folder, runtime, outputs, meter, watchdog).run(resumed)

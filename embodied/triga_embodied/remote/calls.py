@@ -2,20 +2,21 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from triga import UserError
 from triga.ragged import Columns
+from triga.rollout.calls import ClientCall, Unanswered
 from triga_embodied.request_format import RequestFormat, as_array, finite_numbers
 from triga_embodied.success.classifier import SuccessClassifier, upright
 from triga_envs import End, Spec
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(ClientCall[np.ndarray]):
     """One request: an observation, and what has come of the actions before it."""
 
     obs: Columns
@@ -25,15 +26,6 @@ class Call:
     executed: np.ndarray | None = None
     """[steps, dimensions]: the commands that ran. It is None if the whole chunk ran as it was sent."""
     intervened: bool = False
-    reply: asyncio.Future[np.ndarray] = field(default_factory=asyncio.Future)
-
-    def answer(self, commands: np.ndarray) -> None:
-        if not self.reply.done():
-            self.reply.set_result(commands)
-
-    def refuse(self, error: Exception) -> None:
-        if not self.reply.done():
-            self.reply.set_exception(error)
 
 
 Episode = asyncio.Queue[Call | None]
@@ -45,7 +37,7 @@ class Lobby:
 
     def __init__(self) -> None:
         self.arrivals: asyncio.Queue[Episode] = asyncio.Queue()
-        self.unanswered: set[asyncio.Future[np.ndarray]] = set()
+        self.unanswered = Unanswered()
 
 
 class Robot:
@@ -69,9 +61,8 @@ class Robot:
         self._episode.put_nowait(call)
         if call.end != End.OPEN:
             self._episode = None
-        self._lobby.unanswered.add(call.reply)
-        call.reply.add_done_callback(self._lobby.unanswered.discard)
-        return {"actions": await call.reply, **({"success": is_success} if self._classifier else {})}
+        reply = {"actions": await self._lobby.unanswered.wait_for(call)}
+        return {**reply, "success": is_success} if self._classifier else reply
 
     def close(self) -> None:
         if self._episode:

@@ -85,7 +85,7 @@ class RemoteEnv:
         try:
             episode.waiting.answer(sent := self._requests.commands(chunk))
         except UserError as error:
-            episode.waiting.refuse(error)  # The episode ends with the policy's flaw, which the run then reports.
+            episode.waiting.refuse(str(error))  # The episode ends with the policy's flaw, which the run then reports.
             return self._outcome(episode, chunk, Call({}, end=End.TERMINATED))
         if (call := await episode.calls.get()) is None:
             return self._outcome(episode, chunk, Call({}, end=End.LOST))
@@ -101,7 +101,7 @@ class RemoteEnv:
         if call.end != End.OPEN and not episode.is_stored:
             await self._storage.write(episode.number, episode.turns)
             if is_overdue:
-                call.refuse(UserError(f"the episode has reached env.max_steps={self._options.max_steps}."))
+                call.refuse(f"the episode has reached env.max_steps={self._options.max_steps}.")
             call.answer(sent[:0])
         return self._outcome(episode, chunk, call)
 
@@ -114,8 +114,7 @@ class RemoteEnv:
         raise NotImplementedError("a robot's client has no expert to ask")
 
     async def close(self) -> None:
-        for reply in list(self._lobby.unanswered):
-            reply.set_exception(UserError("the run has stopped. If it starts again, begin a new episode."))
+        self._lobby.unanswered.refuse_all("the run has stopped. If it starts again, begin a new episode.")
         await self._stack.aclose()
         self._storage.close()
 

@@ -7,7 +7,7 @@ import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from triga import UserError
+from triga.rollout.calls import ClientCall, Unanswered
 from triga_reasoning.chat import answer, http
 from triga_reasoning.chat.request import ChatRequest, checked
 
@@ -36,19 +37,10 @@ class Endpoint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(ClientCall[tuple[answer.Json, answer.Json]]):
     """A request that waits for its choice and its usage."""
 
     request: ChatRequest
-    reply: asyncio.Future[tuple[answer.Json, answer.Json]] = field(default_factory=asyncio.Future)
-
-    def answer(self, choice: answer.Json, usage: answer.Json) -> None:
-        if not self.reply.done():
-            self.reply.set_result((choice, usage))
-
-    def refuse(self, reason: str) -> None:
-        if not self.reply.done():
-            self.reply.set_exception(UserError(reason))
 
 
 Calls = asyncio.Queue[Call | None]
@@ -69,7 +61,7 @@ class Endpoints:
         self._listener = socket.create_server((_HOST, 0), backlog=4096)
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._open: dict[str, Calls] = {}
-        self._unanswered: dict[int, Call] = {}
+        self._unanswered = Unanswered()
         routes = [
             Route("/{key}/v1/models", self._models),
             Route("/{key}/v1/chat/completions", self._chat, methods=["POST"]),
@@ -92,8 +84,7 @@ class Endpoints:
 
     async def stop(self) -> None:
         self._open.clear()
-        for call in self._unanswered.values():
-            call.refuse("the run has stopped.")
+        self._unanswered.refuse_all("the run has stopped.")
         self._server.should_exit = self._server.force_exit = True
         if self._serving:
             await self._serving
@@ -114,11 +105,7 @@ class Endpoints:
         if call.request.n > 1 or call.request.logprobs:
             raise UserError("n and logprobs are not supported in training. rollout.group_size repeats a whole episode.")
         self._calls(request).put_nowait(call)
-        self._unanswered[id(call)] = call
-        try:
-            choice, usage = await call.reply
-        finally:
-            del self._unanswered[id(call)]
+        choice, usage = await self._unanswered.wait_for(call)
         envelope = answer.Envelope(_MODEL)
         if not call.request.stream:
             return http.json_response(envelope.whole([choice], usage))

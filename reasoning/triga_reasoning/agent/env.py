@@ -120,7 +120,7 @@ class AgentEnv(Conversations[_Episode]):
         (conversation.messages[-1],) = history([choice["message"]])
         is_whole = not is_short and stop is None and int(ids[-1]) not in vocabulary.placeholders
         conversation.state.last = _Answered(request, conversation.messages[-1], ids) if is_whole else None
-        call.answer(choice, answer.usage(len(conversation.prompt.ids), len(seen)))
+        call.answer((choice, answer.usage(len(conversation.prompt.ids), len(seen))))
 
     async def _await_call(self, conversation: Conversation[_Episode]) -> None:
         """Wait until the episode has a call that can be answered, or an outcome."""

@@ -46,6 +46,7 @@ class Conversation(Generic[State]):
     record: str | None = None
     """The path of its transcript without the suffix, if one is to be kept."""
     evaluation: bool = False
+    is_demonstration: bool = False
     turns: int = 0
     written: list[int] = field(default_factory=list)
     """The tokens that the model wrote."""
@@ -165,7 +166,7 @@ class Conversations(ABC, Generic[State]):
 
     def _due(self, ended: list[Conversation[State]]) -> list[Conversation[State]]:
         """Return the episodes that are to be judged, now that these have ended."""
-        if not (ended and self._judges_groups) or ended[0].evaluation or self._config.algorithm.imitates:
+        if not (ended and self._judges_groups) or ended[0].evaluation or ended[0].is_demonstration:
             return ended
         size, due = self._config.rollout.group_size, list[Conversation[State]]()
         for conversation in ended:

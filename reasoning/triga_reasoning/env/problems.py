@@ -108,6 +108,8 @@ class Problems(Conversations[LaterTurns]):
 
     async def demonstrate(self, slots: np.ndarray) -> tuple[Packed, Step]:
         """Answer as an expert, and end with a stop token."""
+        for slot in slots:
+            self._conversations[slot].is_demonstration = True
         written = (self._prompts.as_written(self._demonstration(self._conversations[slot].problem)) for slot in slots)
         encoded = ([*self._tokenizer.encode(text, add_special_tokens=False), stop] for text, stop in written)
         chunks = Packed.of([np.array(ids, dtype=np.int64) for ids in encoded])

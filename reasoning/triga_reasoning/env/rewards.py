@@ -111,7 +111,7 @@ class Rewards:
             measures["reward/overlong"] = -config.overlong_penalty * excess / config.overlong_tokens
             total += measures["reward/overlong"]
         if self._functions:
-            measures["reward/retries"] = float(sum(score.retries for score in scores))
+            measures["reward_retries"] = float(sum(score.retries for score in scores))
         if config.success_at is None or (self._parts == [MODEL] and completion.problem.gold):
             success = correct
         elif "acc" in numbers:
