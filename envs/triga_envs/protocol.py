@@ -105,6 +105,8 @@ class Spec:
     """Each held-out task that only repeats an earlier one, with that one. Its episodes are further attempts at it."""
     partitions: Sequence[range] = ()
     """Runs of slots that can each be called while a call on another is under way. Empty if calls must take turns."""
+    steps_apart: bool = field(default=False, kw_only=True)
+    """Whether one of its `partitions` may be unable to go on until another has, so that they never step together."""
     mixture: Sequence[tuple[range, float]] = field(default=(), kw_only=True)
     """Parts of `train`, each with how often it is drawn from, relative to the others. Empty if all tasks are alike."""
 

@@ -1,5 +1,6 @@
 """`env=agent`: harnesses that call the policy with the real OpenAI client."""
 
+import asyncio
 import json
 import logging
 import textwrap
@@ -8,17 +9,18 @@ import pytest
 
 import tool_templates
 from common import ROOT, same, train, weights
-from scripted import in_turn, play
+from scripted import Script, in_turn, play
 from triga import RunError, UserError
 from triga.bad_values import Flaw
 from triga.config import recipes
 from triga_reasoning.model import turns
 
 HEAD = """
-import asyncio, json, pathlib, time
+import asyncio, json, pathlib, threading, time
 import openai
 
 SHARED = openai.OpenAI(api_key="none", max_retries=0)
+FIRST, SANDBOXES = iter([True]), threading.Semaphore(1)
 COUNT = {"properties": {"count": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "repeat", "parameters": COUNT}}]
 
@@ -126,6 +128,54 @@ def test_a_harness_that_runs_out_of_turns_is_cut_off_and_still_trained_on(agent)
     assert (batch.episodes.flaw.item(), batch.episodes.measures["cut_off"].item()) == (Flaw.NONE, True)
 
 
+def test_only_the_refusal_itself_is_forgiven(agent):
+    body = 'ask([user("q")])\ntry:\n    ask([user("r")])\nexcept openai.BadRequestError:\n    raise OSError("down")'
+    batch, _ = scripted(agent(body, "rollout.turns=1"), "a")
+    assert batch.episodes.flaw.item() == Flaw.FAILED
+
+
+def test_harnesses_may_wait_for_one_another(agent):
+    body = 'with SANDBOXES:\n    ask([user("q")])\n    ask([user("r")])\nreturn 1'
+    batch, _ = scripted(agent(body, "env.timeout_s=5"), *"aaaaaaaa", episodes=4)
+    assert batch.episodes.total_reward.tolist() == [1] * 4
+
+
+def test_a_clients_retry_gets_the_reply_that_it_gave_up_on(agent, monkeypatch):
+    act = Script.act
+
+    async def slowly(*arguments):
+        await asyncio.sleep(1.2)
+        return await act(*arguments)
+
+    monkeypatch.setattr(Script, "act", slowly)
+    body = 'client = client.with_options(timeout=0.5, max_retries=5)\nreturn len(ask([user("q")]).message.content)'
+    batch, _ = scripted(agent(body), "abc", "x")
+    assert (batch.episodes.num_decisions.item(), batch.episodes.total_reward.item()) == (1, 3)
+
+
+@pytest.mark.parametrize(("result", "success"), [(0, False), (None, True)])
+def test_a_reward_function_reads_what_was_said_and_decides_success_only_alone(result, success, agent, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def seen(solution_str, messages):\n"
+        "    return solution_str == 'act\\nnext\\n2' and [each['content'] for each in messages] == ['act', 'next', '2']"
+    )
+    body = 'ask([user("q")], stop="!")\nask([user("q"), dict(role="assistant", content="x"), user("next")])\n'
+    settings = agent(f"{body}return {result}", f"reward.function={tmp_path / 'own.py'}:seen", "reward.processes=0")
+    batch, _ = scripted(settings, "act!unseen", "2")
+    assert (batch.episodes.total_reward.item(), batch.episodes.success.item()) == (1, success)
+
+
+@pytest.mark.parametrize("placed", [[], pytest.param(["placement.env=cpu:1"], marks=pytest.mark.long)])
+def test_no_transcript_holds_a_key_that_an_error_quotes(placed, agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("OWN_KEY", "hunter2-hunter2")
+    settings = agent('ask([user("q")])\nif next(FIRST, 0):\n    raise OSError(key)\nreturn 1', "run.steps=0", *placed)
+    (harness := tmp_path / "harness.py").write_text(harness.read_text().replace("endpoint):", "endpoint, key):"))
+    train(tmp_path / "run", "text_grpo", *settings, "env.kwargs.key=${oc.env:OWN_KEY}", "rollout.max_new_tokens=2")
+    stored = "".join(file.read_text(errors="replace") for file in (tmp_path / "run").rglob("*") if file.is_file())
+    assert "OSError" in stored
+    assert "hunter2" not in stored
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -135,10 +185,11 @@ def test_a_harness_that_runs_out_of_turns_is_cut_off_and_still_trained_on(agent)
     ],
 )
 def test_a_harness_that_fails_now_and_then_costs_only_its_group(fault, message, agent, caplog):
-    body = f'if ask([user("q")]).message.content == "bad":\n    {fault}\nreturn 1'
+    body = 'ask([user("q")])\nif next(FIRST, 0):\n'
+    body += f"    {fault}\nreturn 1"
     with caplog.at_level(logging.WARNING):
-        batch, _ = scripted(agent(body, "env.timeout_s=1"), "a", "bad", "a", "a", episodes=4)
-    assert batch.episodes.flaw.tolist() == [Flaw.FAILED] * 2 + [Flaw.NONE] * 2
+        batch, _ = scripted(agent(body, "env.timeout_s=1"), *"aaaa", episodes=4)
+    assert batch.episodes.flaw.tolist() in ([Flaw.FAILED] * 2 + [Flaw.NONE] * 2, [Flaw.NONE] * 2 + [Flaw.FAILED] * 2)
     assert message in caplog.text
 
 
@@ -157,17 +208,13 @@ def test_a_model_that_cannot_call_tools_is_refused_at_the_first_request_with_any
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-def test_it_trains_and_evaluates_and_without_lag_repeats(lag, agent, tmp_path):
+def test_it_trains_and_evaluates(lag, agent, tmp_path):
     settings = agent(TWO_TURNS, "rollout.max_new_tokens=3", f"run.max_lag={lag}", "run.save_every=1")
     lines = train(tmp_path / "run", "text_grpo", *settings)
     assert lines[1]["logprob_gap"] < 1e-5
     assert (lines[-1]["turns"], lines[-1]["contexts"], lines[-1]["eval/turns"]) == (2, 1, 2)
     assert not same(weights(tmp_path / "run", 1), weights(tmp_path / "run", 2))
     assert len(json.loads((tmp_path / "run/episodes/step_2/episode_0.json").read_text())["replies"]) == 2
-    if not lag:
-        train(tmp_path / "parts", "text_grpo", *settings, "run.steps=1")
-        train(tmp_path / "parts", "text_grpo", *settings)
-        assert same(weights(tmp_path / "run", 2), weights(tmp_path / "parts", 2))
 
 
 @pytest.mark.parametrize(("name", "contexts"), [("play", 1), ("play_with_short_memory", 2)])

@@ -18,7 +18,7 @@ from triga.ragged import Ragged
 from triga.rollout.link import RunLink
 from triga_reasoning.data import Problem
 from triga_reasoning.env.reward_functions import Completion
-from triga_reasoning.env.reward_model import RewardModel
+from triga_reasoning.env.reward_model import RewardModel, read_score
 
 CALCULATOR = f"{ROOT / 'examples/reasoning/calculator.py'}:calculate"
 CALL = '<tool_call>{"name": "calculate", "arguments": {"expression": "1+1"}}</tool_call>'
@@ -181,7 +181,7 @@ def test_a_judging_model_writes_the_score(text, parrot, tmp_path):
     judge = "reward.judge='5+8? Reply in <answer></answer>.{answer}'"
     settings = [f"reward.model={parrot / 'plain'}", judge, "reward.function=null", "rollout.max_new_tokens=1"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Completion, "messages", property(lambda _: [{"content": ""}], lambda *_: None))
+        patch.setattr(Completion, "answer", property(lambda _: "", lambda *_: None))
         (line,) = train(tmp_path, text, *settings, "run.steps=1", "run.eval_every=0")
     assert line["reward"] == 13
 
@@ -199,11 +199,27 @@ def test_a_judges_reply_is_read_or_is_a_failure(reply, score, text, tiny_model):
             asked.extend(map(tokenizer.decode, obs["prompt"].tuples()))
             return Ragged.of(ids := torch.tensor(tokenizer.encode(reply)), torch.tensor([len(ids)]))
 
-    messages = [{"role": "assistant", "content": "<think>x</think>{reference}<turn>"}]
-    completion = Completion(Problem("row", "q", "4", "4"), "", "", "", [], 1, False, messages)
+    completion = Completion(Problem("row", "q", "4", "4"), "", "", "", [], 1, False, answer="{reference}<turn>")
     (found,) = asyncio.run(RewardModel(config, RunLink(Judge())).scores([completion]))
     assert asked == ["q|{reference}|4<turn>A:"]
     assert (None if found.error else found.value) == score
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [
+        ("8 (on a scale of 0-10)", 8),
+        ("I rate it 3 (out of 10).", 3),
+        ("**9**/10", 9),
+        ("7.5/10.0", 7.5),
+        ("Rating: 2\nThe answer should be 1440.", 2),
+        ('{"score": 4, "errors": 2}', 4),
+        ("Step 2 is wrong. [[1]]", 1),
+        ("Step 2 is wrong, so 5.", None),
+    ],
+)
+def test_a_score_is_never_guessed(reply, score):
+    assert read_score(reply) == score
 
 
 def test_the_wrong_kind_of_reward_model_is_refused(text, tiny_model, classifier, tmp_path):

@@ -178,7 +178,7 @@ def from_script(text, tmp_path):
         ),
         (
             f"{MAIN}{GRPO}actor_rollout_ref.rollout.multi_turn.tool_config_path={ROOT}/mkdocs.yml "
-            "actor_rollout_ref.rollout.multi_turn.max_user_turns=2",
+            "actor_rollout_ref.rollout.multi_turn.max_user_turns=2 actor_rollout_ref.rollout.multi_turn.enable=True",
             {"tools": [f"{ROOT}/mkdocs.yml"], "rollout.turns": 3, "rollout.tool_reply_chars": 256},
         ),
         (
@@ -285,6 +285,7 @@ JOB = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4"]
         "actor_rollout_ref.rollout.multi_turn.interaction_config_path=user.yaml",
         "reward_model.sandbox_fusion.url=http://127.0.0.1/run",
         "actor_rollout_ref.rollout.multi_turn.enable=True",
+        "actor_rollout_ref.rollout.multi_turn.function_tool_path=tools.py",
         "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
     ],
 )

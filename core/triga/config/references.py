@@ -36,9 +36,20 @@ def variables(written: Any) -> list[str]:
 def note_secrets(written: Mapping[str, Any]) -> None:
     """Have `redact` hide the variables that these settings read. One that names a file is no secret."""
     for name in variables(written):
-        value = os.environ.get(name, "")
-        if len(value) >= _SHORTEST_SECRET and not os.path.exists(value):  # noqa: PTH110  It takes any text.
-            _secrets[value] = name
+        _note(name, os.environ.get(name, ""))
+
+
+def note_in_worker(references: References) -> None:
+    """Do the same in a process that was sent its settings. Its machine may lack the variables themselves."""
+    for written, value in references.values():
+        note_secrets({"setting": written})
+        if len(names := variables(written)) == 1 and not os.environ.get(names[0]):
+            _note(names[0], str(value))
+
+
+def _note(name: str, value: str) -> None:
+    if len(value) >= _SHORTEST_SECRET and not os.path.exists(value):  # noqa: PTH110  It takes any text.
+        _secrets[value] = name
 
 
 def redact(message: str) -> str:

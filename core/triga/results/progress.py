@@ -151,6 +151,8 @@ def summarize(folder: RunFolder) -> None:
         if len(named) > _MOST_IN_A_SUMMARY:  # The report has each of the tasks.
             named = scores.sets(evaluated[-1])
         figures += [(_label(folder, f"success on {name}", name), f"eval/{name}/success", ".1%") for name in named]
+    if failed := evaluated and sum(count for key, count in evaluated[-1].items() if key.endswith("/failed_episodes")):
+        say(f"The last evaluation leaves out {failed} episodes, which could not be scored.")
     for label, key, form in figures:
         measured = [line for line in lines if line.get(key) is not None]
         if ends := measured[:1] + measured[1:][-1:]:

@@ -1,9 +1,10 @@
 """A collector drives one environment against an engine, and turns what happens into a batch."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Coroutine, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,7 +38,8 @@ class Sample(NamedTuple):
 class Collector:
     """The object that runs episodes in one environment, which holds the `slots` of a run's `total_slots`.
 
-    `run` and `advance` step all the slots together, so that nothing depends on timing. A `stream` lets them part.
+    `run` and `advance` step all the slots together, so that nothing depends on timing. A `stream` lets them part,
+    as does an environment that `steps_apart`.
     """
 
     def __init__(
@@ -73,7 +75,13 @@ class Collector:
         self._open = None
         waiting, log = WaitingEpisodes(), TurnLog()
         waiting.add(move(episodes, self._device))
-        await self._in_all_slots(acting).drive(waiting, log, record or {})
+        if self.spec.steps_apart:
+            acting = acting._replace(merges=not acting.truncation)
+            await _together(
+                [self._live_in(own, acting).drive(waiting, log, record or {}) for own in self.spec.partitions]
+            )
+        else:
+            await self._in_all_slots(acting).drive(waiting, log, record or {})
         return assemble(log)
 
     async def advance(
@@ -146,3 +154,13 @@ class Collector:
 
     def _in_all_slots(self, acting: Acting) -> LiveEpisodes:
         return self._live_in(range(len(self._slots)), acting)
+
+
+async def _together(works: list[Coroutine[Any, Any, None]]) -> None:
+    """Run these until all have ended, or one has failed."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for work in works:
+                group.create_task(work)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import uvicorn
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -62,6 +62,8 @@ class Endpoints:
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._open: dict[str, Calls] = {}
         self._unanswered = Unanswered()
+        self._abandoned: dict[str, dict[str, asyncio.Task[tuple[answer.Json, answer.Json]]]] = {}
+        """For each open episode, the answers whose client has hung up, by their requests. Its retry gets that one."""
         routes = [
             Route("/{key}/v1/models", self._models),
             Route("/{key}/v1/chat/completions", self._chat, methods=["POST"]),
@@ -73,11 +75,12 @@ class Endpoints:
     def open(self) -> tuple[Endpoint, Calls]:
         self._serving = self._serving or asyncio.create_task(self._server.serve([self._listener]))
         key = secrets.token_hex(16)
-        self._open[key] = Calls()
+        self._open[key], self._abandoned[key] = Calls(), {}
         return Endpoint(f"http://{_HOST}:{self._listener.getsockname()[1]}/{key}/v1", key, _MODEL), self._open[key]
 
     def close(self, endpoint: Endpoint) -> None:
         calls = self._open.pop(endpoint.api_key, Calls())
+        self._abandoned.pop(endpoint.api_key, None)
         while not calls.empty():
             if call := calls.get_nowait():
                 call.refuse("this episode is over.")
@@ -104,14 +107,26 @@ class Endpoints:
         call = Call(checked(await http.read_json(request)))
         if call.request.n > 1 or call.request.logprobs:
             raise UserError("n and logprobs are not supported in training. rollout.group_size repeats a whole episode.")
-        self._calls(request).put_nowait(call)
-        choice, usage = await self._unanswered.wait_for(call)
+        choice, usage = await self._answer(request, call)
         envelope = answer.Envelope(_MODEL)
         if not call.request.stream:
             return http.json_response(envelope.whole([choice], usage))
         chunks = [envelope.chunk([answer.as_delta(choice)])]
         chunks += [envelope.chunk([]) | {"usage": usage}] if call.request.include_usage else []
         return Response("".join(map(http.event, chunks)) + http.LAST_EVENT, media_type="text/event-stream")
+
+    async def _answer(self, request: Request, call: Call) -> tuple[answer.Json, answer.Json]:
+        calls, abandoned = self._calls(request), self._abandoned[request.path_params["key"]]
+        if not (reply := abandoned.pop(identity := repr(call.request), None)):
+            calls.put_nowait(call)
+            reply = asyncio.create_task(self._unanswered.wait_for(call))
+            reply.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody may come back for it.
+        hang_up = asyncio.ensure_future(request.receive())  # After the body, that is all that can come.
+        await asyncio.wait([reply, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if not hang_up.cancel():
+            abandoned[identity] = reply
+            raise ClientDisconnect
+        return reply.result()
 
 
 def _allow_connections() -> None:

@@ -45,8 +45,8 @@ class _Episode:
     last: _Answered | None = None
     contexts: int = 0
     """The number of its calls that did not extend the one before."""
-    has_run_out: bool = False
-    """Whether its latest call was refused for lack of turns or of tokens."""
+    refusal: str | None = None
+    """Why its latest call was refused, if that was for lack of turns or of tokens."""
     outcome: Outcome | None = None
 
 
@@ -55,16 +55,18 @@ class AgentEnv(Conversations[_Episode]):
 
     Each call is a decision. If it only adds messages to the last call and its reply, its prompt is that one's tokens,
     the sampled tokens, and the new messages. Any other call is rendered afresh.
+
+    Its slots step apart, since harnesses may wait for one another, as for a pool of sandboxes or of connections.
     """
 
     def __init__(self, settings: AgentConfig, config: TextConfig, slots: int, *, evaluation_only: bool) -> None:
         self._settings, self._tasks = settings, Tasks(settings, config, evaluation_only=evaluation_only)
         super().__init__(config, Rewards(config))
-        self.spec = replace(self._tasks.spec, **self._limits(slots))
+        self.spec = replace(self._tasks.spec, **self._limits(slots), steps_apart=True)
         self._endpoints = Endpoints()
         self._harness = Harness(settings, needs_reward=not config.reward_parts)
         self._running: set[asyncio.Task[Outcome]] = set()
-        self._failures, self._has_warned_of_sampling = FailureLog(), False
+        self._failures, self._warned = FailureLog(), set[str]()
 
     async def close(self) -> None:
         for task in self._running:
@@ -101,13 +103,15 @@ class AgentEnv(Conversations[_Episode]):
             await self._await_call(conversation)
         if not episode.outcome:
             return 0.0
-        conversation.is_over, conversation.reward = True, episode.outcome.reward
-        conversation.cut_off |= episode.has_run_out
+        conversation.is_over, conversation.reward = True, episode.outcome.reward or 0.0
+        conversation.is_paid = episode.outcome.reward is not None
+        conversation.cut_off |= bool(episode.refusal)
         return conversation.reward
 
     def _answer(self, conversation: Conversation[_Episode], call: Call, ids: np.ndarray) -> None:
         """The engine knows only the run's own limits, so those of the request cut what the harness gets to see."""
         request, vocabulary = call.request, self._prompts.vocabulary
+        text_before, raw_text_before = conversation.text, conversation.raw_text
         reply, seen = self._read_reply(conversation, ids), ids[: request.max_tokens]
         is_short = len(seen) < len(ids)
         text = vocabulary.opened_thoughts(conversation.prompt.ids) + self._tokenizer.decode(seen) if is_short else reply
@@ -119,6 +123,9 @@ class AgentEnv(Conversations[_Episode]):
         choice = answer.parsed_choice(0, parsed, text[:stop], "length" if conversation.cut_off else "stop", vocabulary)
         (conversation.messages[-1],) = history([choice["message"]])
         is_whole = not is_short and stop is None and int(ids[-1]) not in vocabulary.placeholders
+        if is_short or stop is not None:
+            conversation.replies[-1], conversation.raw_text = text[:stop], raw_text_before + text[:stop]
+            conversation.text = text_before + vocabulary.without_special_tokens(text[:stop])
         conversation.state.last = _Answered(request, conversation.messages[-1], ids) if is_whole else None
         call.answer((choice, answer.usage(len(conversation.prompt.ids), len(seen))))
 
@@ -134,12 +141,13 @@ class AgentEnv(Conversations[_Episode]):
         self._endpoints.close(episode.endpoint)
         if episode.running.cancel() or episode.running.cancelled():
             silence = f"neither called nor returned for env.timeout_s={settings.timeout_s:g}"
-            hint = "If it is `async`, check that nothing in it blocks"
+            hint = "Check that nothing blocks in it if it is `async`, and that it does not queue for so long"
             outcome = Outcome(error=RunError(f"{settings.id} {silence}, on {conversation.name}. {hint}."))
         else:
             outcome = episode.running.result()
-            if outcome.error and episode.has_run_out and conversation.turns:  # That is the policy's doing.
-                outcome = Outcome()
+            if episode.refusal and episode.refusal in outcome.raised and conversation.turns:  # The policy's doing.
+                self._warn_once(f"{settings.id} raised when a call was refused, and such episodes earn 0.")
+                outcome = Outcome(0.0)
         if not (conversation.turns or outcome.error):
             outcome = Outcome(error=RunError(f"{settings.id} made no call that was answered, on {conversation.name}."))
         episode.outcome = outcome
@@ -150,7 +158,7 @@ class AgentEnv(Conversations[_Episode]):
         episode, request, most = conversation.state, call.request, self._prompts.max_later_tokens
         self._prompts.format_for(request.tools)  # A model that cannot call tools ends the run, and not the episode.
         self._warn_of_sampling(request)
-        added, episode.has_run_out = _added_messages(episode.last, request), False
+        added, episode.refusal = _added_messages(episode.last, request), None
         try:
             if episode.last and added:
                 last_token = int(episode.last.ids[-1])
@@ -162,13 +170,17 @@ class AgentEnv(Conversations[_Episode]):
             call.refuse(str(error))
             return False
         if conversation.turns >= self._turns or len(prompt.ids) > most:
-            episode.has_run_out = True
             too_long = f"the maximum context length is {most} tokens, and the messages have {len(prompt.ids)}."
-            call.refuse(too_long if len(prompt.ids) > most else f"the episode has had its rollout.turns={self._turns}.")
+            episode.refusal = too_long if len(prompt.ids) > most else f"it has had its rollout.turns={self._turns}."
+            call.refuse(episode.refusal)
             return False
         if added:
             conversation.messages += added
             self._add_text(conversation, between)
+        elif conversation.turns:
+            conversation.messages += (news := _since_last_reply(request.messages))
+            text = "".join(f"\n{message['content']}" for message in news) + "\n"
+            conversation.text, conversation.raw_text = conversation.text + text, conversation.raw_text + text
         conversation.prompt, episode.waiting = prompt, call
         episode.contexts += not added
         return True
@@ -177,9 +189,15 @@ class AgentEnv(Conversations[_Episode]):
         plain = ChatRequest(request.messages, [], False, temperature=self._config.rollout.temperature)
         keys = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed")
         other = [key for key in keys if key in request.given and getattr(request, key) != getattr(plain, key)]
-        if other and not self._has_warned_of_sampling:
-            self._has_warned_of_sampling = True
-            log.warning(f"{self._settings.id} sets {other[0]}, but rollout.temperature and eval.* decide the sampling.")
+        if other:
+            self._warn_once(
+                f"{self._settings.id} sets {other[0]}, but rollout.temperature and eval.* decide the sampling."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
     async def _judge(self, ended: Sequence[Conversation[_Episode]]) -> list[Judgement]:
         self._failures.check()
@@ -204,6 +222,12 @@ def _added_messages(last: _Answered | None, request: ChatRequest) -> Sequence[Me
     added = request.messages[len(known) :]
     is_extension = [*map(_gist, request.messages[: len(known)])] == [*map(_gist, known)]
     return added if is_extension and all(each["role"] in ("user", "tool") for each in added) else ()
+
+
+def _since_last_reply(messages: Sequence[Message]) -> list[Message]:
+    """Return what is new in a context that was rewritten, as far as a reward function is concerned."""
+    start = max((at + 1 for at, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+    return [message for message in messages[start:] if message["role"] != "system"]
 
 
 def _gist(message: Message) -> tuple[str, str, str]:

@@ -21,10 +21,12 @@ from triga_reasoning.env import user_code
 class Outcome(NamedTuple):
     """What has come of one run of a harness."""
 
-    reward: float = 0.0
+    reward: float | None = None
     success: bool | None = None
     info: Mapping[str, Any] | None = None
     error: RunError | None = None
+    raised: str = ""
+    """What the harness has raised, with what it gave as the causes of that."""
 
 
 class Harness:
@@ -57,12 +59,16 @@ class Harness:
         try:
             result = await user_code.call(self._function, task, endpoint, **copy.deepcopy(self._kwargs))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            return Outcome(error=user_code.failure(self._id, episode, error))
+            return Outcome(error=user_code.failure(self._id, episode, error), raised=_with_causes(error))
         info = dict(result) if isinstance(result, Mapping) else {"reward": result}
         reward, success = info.pop("reward", None), info.pop("success", None)
         if reward is None and not self._needs_reward:
-            reward = 0.0
+            return Outcome(None, success, info)
         if not isinstance(reward, Real | np.bool_):
             expected = "and not a number, or a dict with a `reward`"
             return Outcome(error=RunError(f"{self._id} returned {reprlib.repr(result)} on {episode}, {expected}."))
         return Outcome(float(reward), success, info)
+
+
+def _with_causes(error: BaseException) -> str:
+    return f"{error!r} {_with_causes(error.__cause__) if error.__cause__ else ''}"

@@ -48,8 +48,8 @@ class RewardConfig:
     """A reward model, as a folder or a hub name: a sequence classifier, or with `reward.judge`, a language model. It
     runs where `placement.teacher` says."""
     judge: str | None = None
-    """What `reward.model` is asked, with `{question}`, `{answer}` and perhaps `{reference}` in it. The last number of
-    its reply is the score."""
+    """What `reward.model` is asked, with `{question}`, `{answer}` and perhaps `{reference}` in it. Its reply must be
+    one number, or mark one as its score."""
     judge_tokens: Count = 512
     """The most tokens in the reply to `reward.judge`."""
     answer: str = "auto"

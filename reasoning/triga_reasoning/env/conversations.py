@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from triga import UserError
+from triga.config.references import redact
 from triga.results import files
 from triga.rollout.link import RunLink
 from triga_envs import End, Packed, Spec, Starts, Step
@@ -59,6 +60,8 @@ class Conversation(Generic[State]):
     replies: list[str] = field(default_factory=list)
     reward: float = 0.0
     """The sum of its turns' rewards."""
+    is_paid: bool = True
+    """Whether its environment gives a reward at all."""
     is_over: bool = False
     cut_off: bool = False
     """Whether its last reply, or the whole of it, ran out of tokens."""
@@ -202,6 +205,7 @@ class Conversations(ABC, Generic[State]):
                 each.cut_off,
                 each.messages,
                 each.tool_use.state if self._rewards.reads_tool_state else {},
+                self._prompts.format_for(()).parse(each.replies[-1]).content if self._config.reward.judge else "",
                 group=each.number // self._config.rollout.group_size,
                 step=self.link.version,
             )
@@ -212,12 +216,17 @@ class Conversations(ABC, Generic[State]):
     async def _judge_by_reports(
         self, ended: Sequence[Conversation[State]], reports: Sequence[tuple[Any, Any]]
     ) -> list[Judgement]:
-        """Judge episodes of the user's own, which may each have reported a success, and a mapping of figures."""
+        """Judge episodes of the user's own, which may each have reported a success, and a mapping of figures.
+
+        A reward function may pay for mere form, so it decides success only by an `acc`, or if nothing else pays.
+        """
         judgements, success_at = [], self._config.reward.success_at
         rewards = await self._reward(ended, [False] * len(ended))
         for conversation, (success, info), reward in zip(ended, reports, rewards, strict=True):
-            if success is None:
-                success = reward.success or (success_at is not None and conversation.reward >= success_at)
+            if success is None and ("acc" in reward.details or not conversation.is_paid):
+                success = reward.success
+            elif success is None:
+                success = success_at is not None and conversation.reward >= success_at
             entries = info.items() if isinstance(info, Mapping) else ()
             measures = {f"info/{key}": float(value) for key, value in entries if isinstance(value, Real | np.bool_)}
             transcript = {"replies": conversation.replies} | ({"details": reward.details} if reward.details else {})
@@ -312,5 +321,14 @@ class Conversations(ABC, Generic[State]):
             "cut_off": conversation.cut_off,
         }
         with self._transcripts.attempt():
-            text = files.to_json(transcript, indent=1, ensure_ascii=False)
+            text = files.to_json(_redacted(transcript), indent=1, ensure_ascii=False)
             files.write_atomically(Path(f"{conversation.record}.json"), f"{text}\n")
+
+
+def _redacted(value: Any) -> Any:
+    """An error from a tool, a judge or a harness may quote a key that it was given."""
+    if isinstance(value, dict):
+        return {key: _redacted(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return redact(value) if isinstance(value, str) else value

@@ -32,6 +32,8 @@ class Completion:
     messages: Sequence[Mapping[str, Any]] = ()
     """Everything after the first prompt, with its roles."""
     tool_state: Mapping[str, Any] = field(default_factory=dict)
+    answer: str = ""
+    """The last reply without its thoughts, where a judge is to read it."""
     group: int = 0
     step: int = 0
     """The number of steps that had trained the weights which wrote it."""

@@ -15,8 +15,16 @@ from triga_reasoning.data.problem import as_text
 from triga_reasoning.env.reward_functions import Completion, Score
 from triga_reasoning.model.tokens import Vocabulary
 
-_SCORE = re.compile(r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*\d+)?")
-"""The last such is a judge's score, so that of "7/10" is 7."""
+_NUMBER = r"-?\d+(?:\.\d+)?"
+_SCALE = re.compile(rf"(?:/|out of)\s*{_NUMBER}|{_NUMBER}\s*(?:-|to)\s*\d+(?:\.\d+)?", re.IGNORECASE)
+_MARKED = re.compile(rf"(?:(?:score|rating)(?: is| of|\"?\s*[:=>])?|\[\[|\\boxed\{{)\s*({_NUMBER})", re.IGNORECASE)
+
+
+def read_score(reply: str) -> float | None:
+    """Return the last number that a judge marks as its score, or else its only number. A scale, as in 7/10, is none."""
+    text = _SCALE.sub(" ", reply.replace("*", ""))
+    numbers = set(map(float, _MARKED.findall(text)[-1:] or re.findall(_NUMBER, text)))
+    return numbers.pop() if len(numbers) == 1 else None
 
 
 class RewardModel:
@@ -68,7 +76,7 @@ class RewardModel:
         if self._judge:
             parts = {
                 "question": "\n\n".join(completion.problem.asked),
-                "answer": completion.messages[-1]["content"].rpartition("</think>")[2],
+                "answer": completion.answer,
                 "reference": str(completion.problem.ground_truth or ""),
             }
             text = re.sub(r"\{(question|answer|reference)\}", lambda found: clean(parts[found[1]]), self._judge)
@@ -89,9 +97,9 @@ class RewardModel:
         if answer[-1] not in self._vocabulary.stop_ids:
             return self._failed(completion, "its reply ran into reward.judge_tokens")
         reply = self._tokenizer.decode(answer[:-1]).rpartition("</think>")[2]
-        if not (numbers := _SCORE.findall(reply)):
-            return self._failed(completion, f"its reply has no number: {reply[-200:]!r}")
-        return Score(float(numbers[-1]), {"judge": reply})
+        if (score := read_score(reply)) is None:
+            return self._failed(completion, f"its reply has no one score: {reply[-200:]!r}")
+        return Score(score, {"judge": reply})
 
     def _failed(self, completion: Completion, reason: str) -> Score:
         return Score.failed(RunError(f"reward.model={self._path} could not score {completion.problem.name}: {reason}."))

@@ -112,12 +112,13 @@ class Rewards:
             total += measures["reward/overlong"]
         if self._functions:
             measures["reward_retries"] = float(sum(score.retries for score in scores))
-        if config.success_at is None or (self._parts == [MODEL] and completion.problem.gold):
+        own = [score for part, score in zip(self._parts, scores, strict=True) if part in self._functions]
+        if config.success_at is None:
             success = correct
         elif "acc" in numbers:
             success = numbers["acc"] >= 1
-        else:
-            success = correct if GRADER in self._parts or not scores else scores[0].value >= config.success_at
+        else:  # A model's scores have no scale that says what success is.
+            success = correct if GRADER in self._parts or not own else own[0].value >= config.success_at
         is_unscored = bool(scores) and not any(score.applies for score in scores)
         return Reward(total, success, measures, details, is_unscored or any(score.error for score in scores))
 

@@ -31,6 +31,11 @@ def turns(verl: Settings) -> Ours:
                 f"To convert the rest, add {key}=null to the command."
             )
         return {}
+    if not (is_enabled or loop == "tool_agent"):
+        raise UserError(
+            f"{_TURNS}tool_config_path has tools, which verl runs only for rows whose agent_name is tool_agent. Add "
+            f"{_LOOP}=tool_agent to the command if all do, or else {_TURNS}tool_config_path=null."
+        )
     own, answered = verl.take(_TURNS + "max_assistant_turns", 0), verl.take(_TURNS + "max_user_turns", 0)
     most = min(filter(None, [own, answered and answered + 1]), default=_USUAL_TURNS)
     reason = (

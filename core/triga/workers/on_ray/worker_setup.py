@@ -20,7 +20,7 @@ from torch import Tensor
 
 from triga import builders
 from triga.cluster.placement import EnvShard, Plan, Route, WorkerPlacement
-from triga.config import Config
+from triga.config import Config, references
 from triga.device import Compute, side_group
 from triga.policy import Decisions
 from triga.ragged import Column, Columns
@@ -116,6 +116,7 @@ async def host_env(
     context: WorkerContext, config: Config, plan: Plan, placed: WorkerPlacement, peers: CollectorPeers
 ) -> Spec:
     torch.set_num_threads(1)  # its cores are the simulators'
+    references.note_in_worker(config.references)
     mine = {number: shard for number, shard in enumerate(plan.env_shards) if shard.env == placed.rank}
     trains = bool(plan.by_role["trainer"])
     envs = await roles.start_envs(
