@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-STEPS, ROUNDS, EPISODES = 5, 2, 512
+STEPS, ROUNDS, EPISODES = 4, 2, 512
 SLOW_TOOL = '''
 import time
 

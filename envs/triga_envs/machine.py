@@ -40,7 +40,7 @@ def cores() -> set[int]:
 def give_way() -> None:
     """Let the other threads on this one's core go first. Threads that it starts do the same."""
     if sys.platform == "linux":  # Elsewhere, the whole process would.
-        os.nice(5)
+        os.nice(10)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 
 from triga import RunError, UserError
 from triga_reasoning.agent.endpoints import Call, Calls, Endpoint, Endpoints
+from triga_reasoning.agent.gathering import Gathering
 from triga_reasoning.agent.harness import Harness, Outcome
 from triga_reasoning.chat import answer
 from triga_reasoning.chat.request import ChatRequest, history
@@ -63,7 +64,7 @@ class AgentEnv(Conversations[_Episode]):
         self._settings, self._tasks = settings, Tasks(settings, config, evaluation_only=evaluation_only)
         super().__init__(config, Rewards(config))
         self.spec = replace(self._tasks.spec, **self._limits(slots), steps_apart=True)
-        self._endpoints = Endpoints()
+        self._endpoints, self._gathering = Endpoints(), Gathering()
         self._harness = Harness(settings, needs_reward=not config.reward_parts)
         self._running: set[asyncio.Task[Outcome]] = set()
         self._failures, self._warned = FailureLog(), set[str]()
@@ -86,7 +87,8 @@ class AgentEnv(Conversations[_Episode]):
         blank = np.array(self._prompts.vocabulary.stop_ids[:1])
         episode = _Episode(endpoint, calls, running)
         conversation = Conversation(name, as_problem(name, row, []), episode, TokenizedPrompt(blank, blank))
-        await self._await_call(conversation)
+        async with self._gathering.with_the_others():
+            await self._await_call(conversation)
         if episode.waiting:
             conversation.problem = as_problem(name, row, episode.waiting.request.messages)
             conversation.first_prompt = conversation.prompt.bare
@@ -100,7 +102,8 @@ class AgentEnv(Conversations[_Episode]):
         episode = conversation.state
         if episode.waiting:
             self._answer(conversation, episode.waiting, ids)
-            await self._await_call(conversation)
+            async with self._gathering.with_the_others():
+                await self._await_call(conversation)
         if not episode.outcome:
             return 0.0
         conversation.is_over, conversation.reward = True, episode.outcome.reward or 0.0
