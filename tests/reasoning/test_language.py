@@ -199,7 +199,8 @@ def test_any_stop_token_ends_a_completion_and_is_trained_on(text, tmp_path):
     asyncio.run(env.reset(np.arange(3), Starts(np.array([2, 2, 2]), np.zeros(3), {})))
     two = 3 + ord("2") - 32
     step = asyncio.run(env.step(np.arange(3), Packed.of([np.array(ids) for ids in ([two, 1], [two, 9], [two])])))
-    assert step.success.tolist() == [True] * 3 and step.measures["cut_off"].tolist() == [False, False, True]
+    assert step.late.success.tolist() == [True] * 3
+    assert step.measures["cut_off"].tolist() == [False, False, True]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -118,7 +118,9 @@ class Monitor:
             event = {"ph": "X", "name": span.name, "pid": self._ids[name], "tid": span.track, **times}
             self._events.append(event | {"args": {"rows": span.rows}} if span.rows else event)
         for text in heartbeat.announcements:
-            progress.say(text)
+            if text not in self._warned:
+                self._warned.add(text)
+                progress.say(text)
         for warning in heartbeat.warnings:
             if warning not in self._warned:  # the workers of a role all say the same
                 self._warned.add(warning)

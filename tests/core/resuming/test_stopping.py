@@ -85,19 +85,22 @@ def test_closed_streams_change_nothing(closed, robot, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "message"), [("raise", "the user's own fault"), ("exit", "called sys.exit(0)")])
 @pytest.mark.parametrize("processes", [0, 1])
-def test_a_reward_that_raises_or_exits_fails_the_run_and_the_finished_steps_are_saved(
+def test_a_reward_that_keeps_raising_or_exiting_fails_the_run_and_the_finished_steps_are_saved(
     fault, message, processes, text, tmp_path
 ):
-    settings = [faulty(text), *ENDLESS, f"reward.processes={processes}", f"run.dir={tmp_path}"]
-    status, output = forked.run("train", text, *settings, env=faults("reward", at_28=fault))
-    assert status == 1 and output.count("error: ") == 1 and message in output and "Saved step 3. To go on" in output
-    assert RunFolder(tmp_path).latest() == last_step(tmp_path) == 3
+    settings = [faulty(text), *ENDLESS, f"reward.processes={processes}", "reward.retries=0", f"run.dir={tmp_path}"]
+    status, output = forked.run("train", text, *settings, env=faults("reward", from_28=fault))
+    assert status == 1 and output.count("error: ") == 1 and message in output and "Saved step 6. To go on" in output
+    assert RunFolder(tmp_path).latest() == last_step(tmp_path) == 6
 
 
 def test_an_array_as_a_reward_gets_one_line_and_no_json_holds_a_nan(text, tmp_path):
-    status, output = forked.run("train", text, faulty(text), f"run.dir={tmp_path}", env=faults("reward", at_16="array"))
-    error = output.partition("error: ")[2].splitlines()
-    assert status == 2 and "not one number" in error[0] and len(error[0]) < 300 and "Saved step 1" in error[1]
+    settings = [faulty(text), "reward.retries=0", f"run.dir={tmp_path}"]
+    status, output = forked.run("train", text, *settings, env=faults("reward", at_16="array"))
+    (warning,) = (line for line in output.splitlines() if "not one number" in line)
+    assert status == 0
+    assert len(warning) < 300
+    assert metrics(tmp_path)[-1]["failed_groups"] == 1
     transcripts = list(tmp_path.glob("episodes/*/*.json"))
     for path in (*transcripts, *tmp_path.glob("eval/*")):
         json.loads(path.read_text(), parse_constant=pytest.fail)
