@@ -176,7 +176,7 @@ def test_every_shipped_recipe_composes_with_no_idle_key(name, capsys):
     assert re.search(rf"^{name} +\w.+ Needs \w", capsys.readouterr().out, re.MULTILINE)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_small_recipe_takes_any_policy_gradient():
     small = [name for name, recipe in recipes.shipped().items() if recipe.needs.startswith(("2 CPU", "a GPU"))]
     for name in small:

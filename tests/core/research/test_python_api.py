@@ -117,7 +117,7 @@ def test_an_interrupted_call_saves_its_run(tmp_path):
     assert RunFolder(tmp_path).latest() == metrics(tmp_path)[-1]["step"] >= 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_notebook_runs_under_a_real_kernel(tmp_path, monkeypatch):
     import nbformat
     from nbclient import NotebookClient

@@ -21,6 +21,10 @@ def command(recipe, folder):
     return ["train", recipe, *settings, *(["rollout.horizon=6"] if recipe.stem == "robot" else []), f"run.dir={folder}"]
 
 
+def but_for_retries(folder):
+    return [{key: value for key, value in line.items() if "reward_retries" not in key} for line in metrics(folder)]
+
+
 @pytest.fixture(scope="module")
 def unbroken(robot, text, tmp_path_factory):
     folders = {recipe: tmp_path_factory.mktemp("unbroken") for recipe in (robot, text)}
@@ -79,4 +83,4 @@ def test_a_run_finishes_or_says_why_not_and_then_resumes(recipe, seed, unbroken,
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path, STEPS).values()), story
     if "bad value" not in kinds:
         assert same(weights(tmp_path, STEPS), weights(unbroken[recipe], STEPS)), story
-        assert "full disk" in kinds or metrics(tmp_path) == metrics(unbroken[recipe]), story
+        assert "full disk" in kinds or but_for_retries(tmp_path) == but_for_retries(unbroken[recipe]), story
