@@ -56,7 +56,8 @@ class RequestFormat:
 
     def actions(self, commands: np.ndarray) -> np.ndarray:
         """Return the actions that a policy must give for these commands."""
-        return (self._scale.inverse(commands) if self._scale else commands).astype(np.float32)
+        assert self._scale
+        return self._scale.inverse(commands).astype(np.float32)
 
     def _column(self, name: str, key: str, value: Any) -> Column:
         """Turn a request's value into one row of an observation, as the simulator would have given it."""

@@ -201,3 +201,8 @@ class SupervisedEnv(Env, Protocol):
         In the slots where `takes_over` is true, those labels are run, and not the chunk.
         """
         ...
+
+
+def one_slot_each(slots: int) -> list[range]:
+    """Return the `Spec.partitions` with which every slot goes on at its own pace."""
+    return [range(slot, slot + 1) for slot in range(slots)]

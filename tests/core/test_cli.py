@@ -231,8 +231,11 @@ def test_smoke_shrinks_sizes_only_and_yields_to_the_command_line(tmp_path):
 
 
 def test_a_key_with_no_effect_is_reported(robot, tmp_path, capsys):
-    assert cli.main(["train", str(robot), f"run.dir={tmp_path}", "algorithm=grpo", "algorithm.gae_lambda=0.5"]) == 0
-    assert "warning: algorithm.gae_lambda=0.5 has no effect under algorithm=grpo" in capsys.readouterr().err
+    settings = ["algorithm=grpo", "algorithm.gae_lambda=0.5", "algorithm.mask_cut_off=true"]
+    assert cli.main(["train", str(robot), f"run.dir={tmp_path}", *settings]) == 0
+    said = capsys.readouterr().err
+    assert "warning: algorithm.gae_lambda=0.5 has no effect under algorithm=grpo" in said
+    assert "warning: algorithm.mask_cut_off=true has no effect under env=" in said.lower()
 
 
 @pytest.mark.slow

@@ -128,6 +128,25 @@ def test_a_harness_that_runs_out_of_turns_is_cut_off_and_still_trained_on(agent)
     assert (batch.episodes.flaw.item(), batch.episodes.measures["cut_off"].item()) == (Flaw.NONE, True)
 
 
+def test_running_out_of_turns_pays_no_better_than_a_harnesss_penalty(agent):
+    body = 'while ask([user("q")]).message.content == "on":\n    pass\nreturn -2'
+    batch, _ = scripted(agent(body, "rollout.turns=1"), "end", "on", episodes=2, slots=1)
+    assert batch.episodes.total_reward.tolist() == [-2, -2]
+
+
+@pytest.mark.parametrize(("parallel", "calls", "contexts"), [(True, 2, 1), (False, 1, 2)])
+def test_a_harness_that_takes_one_call_at_a_time_gets_the_first(parallel, calls, contexts, agent):
+    body = f"""
+    reply = ask([user("q")], tools=TOOLS, parallel_tool_calls={parallel}).message
+    results = [{{"role": "tool", "tool_call_id": call.id, "content": "r"}} for call in reply.tool_calls]
+    ask([user("q"), reply, *results], tools=TOOLS)
+    return len(results)
+    """
+    batch, _ = scripted(agent(body), REPEAT + REPEAT.removeprefix("So:"), "done")
+    assert batch.episodes.total_reward.item() == calls
+    assert batch.episodes.measures["contexts"].item() == contexts
+
+
 def test_only_the_refusal_itself_is_forgiven(agent):
     body = 'ask([user("q")])\ntry:\n    ask([user("r")])\nexcept openai.BadRequestError:\n    raise OSError("down")'
     batch, _ = scripted(agent(body, "rollout.turns=1"), "a")

@@ -216,6 +216,10 @@ def test_a_judges_reply_is_read_or_is_a_failure(reply, score, text, tiny_model):
         ('{"score": 4, "errors": 2}', 4),
         ("Step 2 is wrong. [[1]]", 1),
         ("Step 2 is wrong, so 5.", None),
+        ("Score: 8 - 2 errors, and 1 typo", 8),
+        ("Score: 7-8, for step 2 is wrong", None),
+        ("Score: 6 \N{EN DASH} 7", None),
+        ("On a score of 0 to 10, I give it 7.", 7),
     ],
 )
 def test_a_score_is_never_guessed(reply, score):

@@ -92,6 +92,8 @@ class EnvConfig(Component):
 
     rewarded: ClassVar[bool] = True
     """Whether it gives rewards. One that only replays demonstrations does not."""
+    cuts_off: ClassVar[bool] = False
+    """Whether its episodes can run out of tokens, and then report `cut_off`."""
     scales_actions: ClassVar[bool] = False
     """Whether it may have `Spec.action_ranges`."""
     calls_policy: ClassVar[bool] = False
@@ -530,6 +532,8 @@ class Config:
             idle += [("rollout.temperature", algorithm), ("trainer.max_logprob_gap", algorithm)]
         if self.rollout.horizon and self.env.num_envs and not self.smoke:
             idle += [("rollout.groups", "rollout.horizon")]
+        if not self.env.cuts_off:
+            idle += [("algorithm.mask_cut_off", f"env={self.env.name}")]
         if self.env.calls_policy:
             idle += [("run.max_lag", f"env={self.env.name}")]
         if not self.updates_per_epoch:

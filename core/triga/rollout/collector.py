@@ -1,10 +1,9 @@
 """A collector drives one environment against an engine, and turns what happens into a batch."""
 
-import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from triga.rollout.sources import Schedule, SlotSequences, WaitingEpisodes
 from triga.rollout.stream import EpisodeStream
 from triga.rollout.teacher import Teacher
 from triga.rollout.turn_log import TurnLog, assemble
+from triga.task_group import task_group
 from triga_envs import Env, Spec
 
 State = tuple[Columns, Columns]
@@ -77,9 +77,9 @@ class Collector:
         waiting.add(move(episodes, self._device))
         if self.spec.steps_apart:
             acting = acting._replace(merges=not acting.truncation)
-            await _together(
-                [self._live_in(own, acting).drive(waiting, log, record or {}) for own in self.spec.partitions]
-            )
+            async with task_group() as group:
+                for slots in self.spec.partitions:
+                    group.create_task(self._live_in(slots, acting).drive(waiting, log, record or {}))
         else:
             await self._in_all_slots(acting).drive(waiting, log, record or {})
         return assemble(log)
@@ -154,13 +154,3 @@ class Collector:
 
     def _in_all_slots(self, acting: Acting) -> LiveEpisodes:
         return self._live_in(range(len(self._slots)), acting)
-
-
-async def _together(works: list[Coroutine[Any, Any, None]]) -> None:
-    """Run these until all have ended, or one has failed."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for work in works:
-                group.create_task(work)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None

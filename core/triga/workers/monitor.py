@@ -14,6 +14,7 @@ from typing import Any
 from triga.cluster.placement import Cluster
 from triga.config import RunConfig
 from triga.results import progress
+from triga.task_group import task_group
 from triga.workers.trace import Heartbeat, Tracer
 from triga_envs.errors import Fault
 
@@ -55,14 +56,11 @@ class Monitor:
         names = [name for name in self._workers if name.startswith(role)]
         for name in self._silent.keys() & set(names):
             raise self._silent[name]
-        try:
-            async with asyncio.TaskGroup() as group:
-                watchers = [group.create_task(self._watch(name)) for name in names]
-                yield
-                for watcher in watchers:
-                    watcher.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        async with task_group() as group:
+            watchers = [group.create_task(self._watch(name)) for name in names]
+            yield
+            for watcher in watchers:
+                watcher.cancel()
 
     async def busy(self) -> dict[str, float]:
         """Return the share of the time since the last call that each role's workers spent inside a call."""

@@ -17,6 +17,7 @@ from triga_embodied.success import classifier
 from triga_embodied.vla.config import VLAConfig
 from triga_envs import Env, Spec, UserError
 from triga_envs.actions import ActionRange, ActionScale
+from triga_envs.protocol import one_slot_each
 
 
 class RemoteBuilder(EnvBuilder[RemoteConfig]):
@@ -24,7 +25,7 @@ class RemoteBuilder(EnvBuilder[RemoteConfig]):
 
     async def start(self, resources: EnvResources) -> Env:
         settings, config = self.settings, self.config
-        spec = replace(self.read_spec(), partitions=[range(slot, slot + 1) for slot in range(resources.slots)])
+        spec = replace(self.read_spec(), partitions=one_slot_each(resources.slots))
         requests = RequestFormat(
             config.policy.name, spec, spec.shapes, resizes=not isinstance(config.policy, VLAConfig)
         )

@@ -3,6 +3,7 @@
 import logging
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,7 @@ class RemoteEnv:
         self._lobby = Lobby()
         self._running: dict[int, _Running] = {}
         self._stack, self._is_listening = AsyncExitStack(), False
-        self._has_warned_of_bounds = False
+        self._warn_once = cache(log.warning)
 
     async def reset(self, slots: Array, starts: Starts) -> Obs:
         assert starts.number is not None
@@ -132,9 +133,8 @@ class RemoteEnv:
         """A policy can learn only actions within its bounds. The stored episode keeps the commands as they ran."""
         actions = self._requests.actions(commands)
         nearest = actions.clip(*np.array(self.spec.saturation_limits, np.float32).T)
-        if abs(nearest - actions).max() > 2 * _NOTICEABLE and not self._has_warned_of_bounds:
-            self._has_warned_of_bounds = True
-            log.warning("a robot has executed commands outside the policy's bounds. It learns the nearest ones inside.")
+        if abs(nearest - actions).max() > 2 * _NOTICEABLE:
+            self._warn_once("a robot has executed commands outside the policy's bounds. It learns the nearest inside.")
         return nearest
 
     def _outcome(self, episode: _Running, chunk: np.ndarray, call: Call) -> Step:

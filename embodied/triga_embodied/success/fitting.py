@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from triga import UserError, pretrained
+from triga.algorithms import critics
 from triga.ragged import Columns, concat, take
 from triga.results import claims, progress
-from triga_embodied.encoder import SIDE
 from triga_embodied.success.classifier import HeldOut, SuccessClassifier
 from triga_envs.adapters import demonstrations
 from triga_envs.adapters.demonstrations.recording import Recording
@@ -81,24 +80,18 @@ def _examples(classifier: SuccessClassifier, recording: Recording, episode: int)
 
 
 def _train(classifier: SuccessClassifier, examples: Columns, updates: int) -> None:
-    """A quarter of each mini-batch shows success, however rare that is."""
+    """A quarter of each mini-batch shows success, however rare that is. Frames move as if a camera were nudged."""
     labels = examples.pop("label")
     chances = torch.where(labels, 1 / labels.sum(), 3 / (~labels).sum())
     adam = torch.optim.AdamW(classifier.parameters(), _LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, updates)
     for rows in chances.multinomial(updates * _MINIBATCH, replacement=True).split(_MINIBATCH):
-        frames = {camera: _shifted(each) for camera, each in take(examples, rows).items()}
+        nudges = torch.randint(-_SHIFT, _SHIFT + 1, (2, len(rows))).T
+        frames = {camera: critics.shifted(each, nudges) for camera, each in take(examples, rows).items()}
         binary_cross_entropy_with_logits(classifier(frames), labels[rows].float()).backward()
         adam.step()
         adam.zero_grad()
         schedule.step()
-
-
-def _shifted(frames: Tensor) -> Tensor:
-    """Move each frame by a few pixels, as a camera that has been nudged would."""
-    offsets = torch.randint(-_SHIFT, _SHIFT + 1, (2, len(frames), 1))
-    rows, columns = (torch.arange(SIDE) + offsets).clamp(0, SIDE - 1)
-    return frames[torch.arange(len(frames))[:, None, None], rows[:, :, None], columns[:, None]]
 
 
 def _measure(classifier: SuccessClassifier, recording: Recording, episodes: Sequence[int]) -> HeldOut:

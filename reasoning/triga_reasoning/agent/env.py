@@ -1,25 +1,29 @@
 """The environment whose episodes are run by a harness."""
 
 import asyncio
+import copy
 import json
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from triga import RunError, UserError
+from triga_reasoning.agent.barrier import LooseBarrier
 from triga_reasoning.agent.endpoints import Call, Calls, Endpoint, Endpoints
-from triga_reasoning.agent.gathering import Gathering
 from triga_reasoning.agent.harness import Harness, Outcome
 from triga_reasoning.chat import answer
-from triga_reasoning.chat.request import ChatRequest, history
+from triga_reasoning.chat.request import ChatRequest, template_messages
 from triga_reasoning.config.text import AgentConfig, TextConfig
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
+from triga_reasoning.data.problem import Message
+from triga_reasoning.env.conversations import Conversations
+from triga_reasoning.env.episodes import Conversation, Judgement
 from triga_reasoning.env.prompts import TokenizedPrompt
-from triga_reasoning.env.protocol import Message
 from triga_reasoning.env.rewards import Rewards
 from triga_reasoning.env.tasks import Tasks, as_problem
 from triga_reasoning.env.user_code import FailureLog
@@ -64,10 +68,12 @@ class AgentEnv(Conversations[_Episode]):
         self._settings, self._tasks = settings, Tasks(settings, config, evaluation_only=evaluation_only)
         super().__init__(config, Rewards(config))
         self.spec = replace(self._tasks.spec, **self._limits(slots), steps_apart=True)
-        self._endpoints, self._gathering = Endpoints(), Gathering()
+        self._endpoints, self._barrier = Endpoints(), LooseBarrier()
         self._harness = Harness(settings, needs_reward=not config.reward_parts)
         self._running: set[asyncio.Task[Outcome]] = set()
-        self._failures, self._warned = FailureLog(), set[str]()
+        self._failures, self._warn_once = FailureLog(), cache(log.warning)
+        self._least_reward = 0.0
+        """The lowest that the harness has returned, or 0. Running out of turns or tokens must never pay better."""
 
     async def close(self) -> None:
         for task in self._running:
@@ -79,7 +85,7 @@ class AgentEnv(Conversations[_Episode]):
     async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[_Episode]:
         name, row = self._tasks.draw(task, seed)
         endpoint, calls = self._endpoints.open()
-        running = asyncio.create_task(self._run_harness(name, self._tasks.draw(task, seed)[1], endpoint))
+        running = asyncio.create_task(self._run_harness(name, copy.deepcopy(row), endpoint))
         self._running.add(running)
         running.add_done_callback(self._running.discard)
         running.add_done_callback(lambda _: calls.put_nowait(None))
@@ -87,7 +93,7 @@ class AgentEnv(Conversations[_Episode]):
         blank = np.array(self._prompts.vocabulary.stop_ids[:1])
         episode = _Episode(endpoint, calls, running)
         conversation = Conversation(name, as_problem(name, row, []), episode, TokenizedPrompt(blank, blank))
-        async with self._gathering.with_the_others():
+        async with self._barrier.with_the_others():
             await self._await_call(conversation)
         if episode.waiting:
             conversation.problem = as_problem(name, row, episode.waiting.request.messages)
@@ -102,7 +108,7 @@ class AgentEnv(Conversations[_Episode]):
         episode = conversation.state
         if episode.waiting:
             self._answer(conversation, episode.waiting, ids)
-            async with self._gathering.with_the_others():
+            async with self._barrier.with_the_others():
                 await self._await_call(conversation)
         if not episode.outcome:
             return 0.0
@@ -118,17 +124,19 @@ class AgentEnv(Conversations[_Episode]):
         reply, seen = self._read_reply(conversation, ids), ids[: request.max_tokens]
         is_short = len(seen) < len(ids)
         text = vocabulary.opened_thoughts(conversation.prompt.ids) + self._tokenizer.decode(seen) if is_short else reply
-        stop = min((text.index(string) for string in request.stop if string in text), default=None)
-        conversation.cut_off = (reply.cut_off or is_short) and stop is None
-        parsed = self._prompts.format_for(request.tools).parse(text[:stop], request.tools)
+        shown = request.before_stop(text)
+        is_stopped = shown != text
+        conversation.cut_off = (reply.cut_off or is_short) and not is_stopped
+        written = self._prompts.format_for(request.tools).parse(shown, request.tools)
+        parsed = request.allowed(written)
+        is_whole = parsed == written and not (is_short or is_stopped) and int(ids[-1]) not in vocabulary.placeholders
         if parsed.calls and not request.tools:
             parsed = parsed._replace(calls=[ToolCall("", None)])  # A harness that offers no tools reads them as text.
-        choice = answer.parsed_choice(0, parsed, text[:stop], "length" if conversation.cut_off else "stop", vocabulary)
-        (conversation.messages[-1],) = history([choice["message"]])
-        is_whole = not is_short and stop is None and int(ids[-1]) not in vocabulary.placeholders
-        if is_short or stop is not None:
-            conversation.replies[-1], conversation.raw_text = text[:stop], raw_text_before + text[:stop]
-            conversation.text = text_before + vocabulary.without_special_tokens(text[:stop])
+        choice = answer.parsed_choice(0, parsed, shown, "length" if conversation.cut_off else "stop", vocabulary)
+        (conversation.messages[-1],) = template_messages([choice["message"]])
+        if is_short or is_stopped:
+            conversation.replies[-1], conversation.raw_text = shown, raw_text_before + shown
+            conversation.text = text_before + vocabulary.without_special_tokens(shown)
         conversation.state.last = _Answered(request, conversation.messages[-1], ids) if is_whole else None
         call.answer((choice, answer.usage(len(conversation.prompt.ids), len(seen))))
 
@@ -149,8 +157,10 @@ class AgentEnv(Conversations[_Episode]):
         else:
             outcome = episode.running.result()
             if episode.refusal and episode.refusal in outcome.raised and conversation.turns:  # The policy's doing.
-                self._warn_once(f"{settings.id} raised when a call was refused, and such episodes earn 0.")
-                outcome = Outcome(0.0)
+                self._warn_once(f"{settings.id} raised when a call was refused. That earns 0, or its lowest reward.")
+                outcome = Outcome(self._least_reward)
+            elif outcome.reward and math.isfinite(outcome.reward):
+                self._least_reward = min(self._least_reward, outcome.reward)
         if not (conversation.turns or outcome.error):
             outcome = Outcome(error=RunError(f"{settings.id} made no call that was answered, on {conversation.name}."))
         episode.outcome = outcome
@@ -197,11 +207,6 @@ class AgentEnv(Conversations[_Episode]):
                 f"{self._settings.id} sets {other[0]}, but rollout.temperature and eval.* decide the sampling."
             )
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(message)
-
     async def _judge(self, ended: Sequence[Conversation[_Episode]]) -> list[Judgement]:
         self._failures.check()
         outcomes = [each.state.outcome or Outcome() for each in ended]
@@ -223,7 +228,7 @@ def _added_messages(last: _Answered | None, request: ChatRequest) -> Sequence[Me
         return ()
     known = [*last.request.messages, last.reply]
     added = request.messages[len(known) :]
-    is_extension = [*map(_gist, request.messages[: len(known)])] == [*map(_gist, known)]
+    is_extension = [*map(_as_read, request.messages[: len(known)])] == [*map(_as_read, known)]
     return added if is_extension and all(each["role"] in ("user", "tool") for each in added) else ()
 
 
@@ -233,7 +238,7 @@ def _since_last_reply(messages: Sequence[Message]) -> list[Message]:
     return [message for message in messages[start:] if message["role"] != "system"]
 
 
-def _gist(message: Message) -> tuple[str, str, str]:
+def _as_read(message: Message) -> tuple[str, str, str]:
     """Return what the model would read of a message. A harness may drop its thoughts, and renumber its calls."""
     functions = [call["function"] for call in message.get("tool_calls", ())]
     return message["role"], message["content"].strip(), json.dumps(functions, sort_keys=True)

@@ -75,7 +75,7 @@ class ChatModel:
         prompt = self._tokenize(request, context)
         room = context - len(prompt)
         replies = [
-            ChatReply(self._vocabulary, request.stop, min(room, request.max_tokens or room)) for _ in range(request.n)
+            ChatReply(self._vocabulary, request, min(room, request.max_tokens or room)) for _ in range(request.n)
         ]
         return ChatJob(request, prompt, replies, answer.Envelope(self.name))
 
@@ -117,7 +117,7 @@ class ChatModel:
         choice = {"index": index, "message": message, "finish_reason": reply.finish_reason}
         if request.tools:
             text = vocabulary.opened_thoughts(job.prompt) + reply.with_special_tokens()
-            parsed = self._tool_format.parse(text, request.tools)
+            parsed = request.allowed(self._tool_format.parse(text, request.tools))
             choice = answer.parsed_choice(index, parsed, text, reply.finish_reason, vocabulary)
         return choice | {"logprobs": {"content": reply.logprobs} if request.logprobs else None}
 

@@ -1,16 +1,16 @@
 """One of a request's `n` replies, as it grows by a token at a time."""
 
-from collections.abc import Sequence
 from typing import Any
 
+from triga_reasoning.chat.request import ChatRequest
 from triga_reasoning.model.tokens import Vocabulary
 
 
 class ChatReply:
     """One of a chat request's replies, as it grows by a token at a time."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], most_tokens: int) -> None:
-        self._vocabulary, self._stops, self._most_tokens = vocabulary, stops, most_tokens
+    def __init__(self, vocabulary: Vocabulary, request: ChatRequest, most_tokens: int) -> None:
+        self._vocabulary, self._request, self._most_tokens = vocabulary, request, most_tokens
         self.ids: list[int] = []
         self.text = ""
         """What has been given out so far. No later token can change it."""
@@ -22,7 +22,7 @@ class ChatReply:
         text = self._vocabulary.tokenizer.decode(
             [token for token in self.ids if token not in self._vocabulary.stop_ids]
         )
-        return text[: min((text.index(stop) for stop in self._stops if stop in text), default=None)]
+        return self._request.before_stop(text)
 
     def add(self, token: int) -> str:
         """Take the next token, and return the text that can now be given out.
@@ -32,14 +32,14 @@ class ChatReply:
         self.ids.append(token)
         ended = token in self._vocabulary.stop_ids
         text = self._vocabulary.tokenizer.decode(self.ids[:-1] if ended else self.ids, skip_special_tokens=True)
-        found = [text.index(stop) for stop in self._stops if stop in text]
-        if found or ended:
-            self.finish_reason, text = "stop", text[: min(found, default=len(text))]
+        stops, before_stop = self._request.stop, self._request.before_stop(text)
+        if ended or before_stop != text:
+            self.finish_reason, text = "stop", before_stop
         elif len(self.ids) == self._most_tokens:
             self.finish_reason = "length"
         else:
             text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # The rest of that character may be in the next token.
-            begun = [size for stop in self._stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
+            begun = [size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
             text = text[: len(text) - max(begun, default=0)]
         new = text[len(self.text) :]
         self.text += new

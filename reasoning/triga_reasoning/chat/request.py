@@ -2,9 +2,12 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triga import UserError
+
+if TYPE_CHECKING:
+    from triga_reasoning.model.tool_calls import Parsed
 
 _REAL_RANGES = {"temperature": (0, 100), "top_p": (1e-9, 1), "presence_penalty": (-2, 2), "frequency_penalty": (-2, 2)}
 _WHOLE_RANGES = {
@@ -15,9 +18,9 @@ _WHOLE_RANGES = {
     "n": (1, 16),
     "top_logprobs": (0, 20),
 }
-_FLAGS = ("stream", "logprobs", "enable_thinking")
+_FLAGS = ("stream", "logprobs", "enable_thinking", "parallel_tool_calls")
 _OTHERS = ("model", "messages", "user", "stop", "stream_options", "chat_template_kwargs")
-_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_TOOLS = ("tools", "tool_choice")
 OPTIONS = (*_REAL_RANGES, *_WHOLE_RANGES, *_FLAGS, *_OTHERS, *_TOOLS)
 _ONLY_FOR_RECORDS = ("metadata", "store", "prompt_cache_key", "safety_identifier")
 _MOST_STOPS, _LONGEST_STOP = 16, 256
@@ -43,6 +46,8 @@ class ChatRequest:
     logprobs: bool = False
     top_logprobs: int = 0
     enable_thinking: bool | None = None
+    parallel_tool_calls: bool = True
+    """Without it, a reply keeps only its first call."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     given: frozenset[str] = frozenset()
     """The options that the body has."""
@@ -51,6 +56,14 @@ class ChatRequest:
     def template_options(self) -> dict[str, Any]:
         options = {"enable_thinking": self.enable_thinking, "tools": self.tools or None}
         return {name: value for name, value in options.items() if value is not None}
+
+    def before_stop(self, text: str) -> str:
+        """Return a reply up to its first stop string."""
+        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
+
+    def allowed(self, parsed: "Parsed") -> "Parsed":
+        """Return a reply with no more calls than were asked for."""
+        return parsed if self.parallel_tool_calls else parsed._replace(calls=parsed.calls[:1])
 
 
 def checked(body: Any) -> ChatRequest:
@@ -69,7 +82,7 @@ def checked(body: Any) -> ChatRequest:
         fields[key] = options[key]
     include_usage = bool(_inner(options, "stream_options", "include_usage").get("include_usage"))
     fields |= {"tools": _tools(options), "given": frozenset(options)}
-    messages = history(options.get("messages"))
+    messages = template_messages(options.get("messages"))
     try:
         json.dumps([messages, fields["tools"]], ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
@@ -113,7 +126,7 @@ def _tools(options: dict[str, Any]) -> list[dict[str, Any]]:
     return tools if choice == "auto" else []
 
 
-def history(given: Any) -> list[dict[str, Any]]:
+def template_messages(given: Any) -> list[dict[str, Any]]:
     """Return the API's messages as a chat template takes them."""
     if not (given and isinstance(given, list) and all(isinstance(message, dict) for message in given)):
         raise UserError("messages must be a list in which each has a role, and text as its content.")

@@ -143,6 +143,7 @@ class ProblemsConfig(EnvConfig):
     name: str = "problems"
 
     builder = "triga_reasoning.builders:ProblemsBuilder"
+    cuts_off = True
     advice: ClassVar[Mapping[str, str]] = {
         "no answer": "By default it looks for \\boxed{} or a #### line. Ask for one in data.instruction, or say where "
         "the answer lies: reward.answer=whole, last_line, tags or a regular expression",
@@ -175,6 +176,7 @@ class OwnEnvConfig(EnvConfig):
 
     identity: ClassVar[tuple[str, ...]] = ("name", "id")
     optional_keys = ("data.train",)
+    cuts_off = True
     advice: ClassVar[Mapping[str, str]] = {"no reward": "Read a transcript under episodes/, and check rollout.turns"}
 
     def paths(self) -> dict[str, str | None]:

@@ -91,8 +91,9 @@ class DataConfig:
             return []
         bounds = [bisect.bisect_left(names, index, key=_source_of) for index in range(len(self.weights) + 1)]
         parts = list(zip(map(range, bounds, bounds[1:]), self.weights, strict=True))
-        for index in (index for index, (tasks, weight) in enumerate(parts) if weight and not tasks):
-            raise UserError(f"data.train[{index}] has no row left to train on. Give it a weight of 0.")
+        for index, (tasks, weight) in enumerate(parts):
+            if weight and not tasks:
+                raise UserError(f"data.train[{index}] has no row left to train on. Give it a weight of 0.")
         return parts
 
     def load(

@@ -1,8 +1,12 @@
 """A problem, whatever it was read from."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+Message = Mapping[str, Any]
+"""A `role` and a `content`, as a chat template takes them."""
 
 IMAGE = "<image>"
 """The marker for an image's place in a text."""

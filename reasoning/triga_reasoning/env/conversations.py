@@ -5,83 +5,25 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from numbers import Real
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 import numpy as np
 
 from triga import UserError
-from triga.config.references import redact
-from triga.results import files
 from triga.rollout.link import RunLink
 from triga_envs import End, Packed, Spec, Starts, Step
-from triga_envs.output import Nonessential
-from triga_envs.protocol import LateRewards, Obs
+from triga_envs.protocol import LateRewards, Obs, one_slot_each
 from triga_reasoning.config.text import TextConfig
-from triga_reasoning.data import Problem
-from triga_reasoning.env.protocol import Message, Reply, Response
+from triga_reasoning.env.episodes import Conversation, Judgement, State
+from triga_reasoning.env.protocol import Reply, Response
 from triga_reasoning.env.reward_functions import Completion
 from triga_reasoning.env.rewards import Reward, Rewards
-from triga_reasoning.env.tool_use import ToolUse
+from triga_reasoning.env.transcripts import Transcripts
 
 if TYPE_CHECKING:
-    from triga_reasoning.env.prompts import TokenizedPrompt
     from triga_reasoning.model.tool_calls import ToolCall
-
-State = TypeVar("State")
-
-
-@dataclass
-class Conversation(Generic[State]):
-    """One episode of a language model, as far as it has come."""
-
-    name: str
-    problem: Problem
-    state: State
-    """Whatever else answers and judges it, such as a user's environment."""
-    prompt: "TokenizedPrompt"
-    """The conversation so far, up to the model's newest turn."""
-    number: int = 0
-    record: str | None = None
-    """The path of its transcript without the suffix, if one is to be kept."""
-    evaluation: bool = False
-    is_demonstration: bool = False
-    turns: int = 0
-    written: list[int] = field(default_factory=list)
-    """The tokens that the model wrote."""
-    text: str = ""
-    """All the text that came after the first prompt."""
-    raw_text: str = ""
-    """The same, with its special tokens."""
-    messages: list[Message] = field(default_factory=list)
-    """The same, with its roles."""
-    replies: list[str] = field(default_factory=list)
-    reward: float = 0.0
-    """The sum of its turns' rewards."""
-    is_paid: bool = True
-    """Whether its environment gives a reward at all."""
-    is_over: bool = False
-    cut_off: bool = False
-    """Whether its last reply, or the whole of it, ran out of tokens."""
-
-    def __post_init__(self) -> None:
-        self.first_prompt, self.tool_use = self.prompt.bare, ToolUse(self.problem.extra_info)
-
-
-class Judgement(NamedTuple):
-    """How a conversation that has ended went."""
-
-    reward: float
-    """It is added to the reward of the last turn."""
-    success: bool
-    measures: dict[str, float]
-    """Figures to log, with one for each name in `Conversations.FLAGS`."""
-    transcript: dict[str, Any]
-    """Further entries for its transcript."""
-    failed: bool = False
-    """Whether it could not be scored."""
 
 
 class Conversations(ABC, Generic[State]):
@@ -109,7 +51,7 @@ class Conversations(ABC, Generic[State]):
         self._judges_groups = rewards.takes_lists and config.rollout.group_size > 1 and not config.rollout.horizon
         self._awaiting_group: dict[int, list[Conversation[State]]] = defaultdict(list)
         """Where a reward function may compare a group's episodes, those that have ended before the rest."""
-        self._transcripts = Nonessential("a transcript could not be kept")
+        self._transcripts = Transcripts(self._tokenizer.decode, self.FLAGS)
 
     @abstractmethod
     async def _begin(self, task: int, seed: int, evaluation: bool) -> Conversation[State]: ...
@@ -158,10 +100,9 @@ class Conversations(ABC, Generic[State]):
         self._rewards.close()
 
     def _limits(self, slots: int) -> dict[str, Any]:
-        """Return the fields of its `Spec` that hold for any conversation. Each slot goes on at its own pace."""
-        partitions = [range(slot, slot + 1) for slot in range(slots)]
+        """Return the fields of its `Spec` that hold for any conversation."""
         longest = {"prompt": self._prompts.max_later_tokens}
-        return {"longest": longest, "max_decisions": self._turns, "partitions": partitions}
+        return {"longest": longest, "max_decisions": self._turns, "partitions": one_slot_each(slots)}
 
     def _unjudged(self) -> list[Conversation[State]]:
         waiting = [each for group in self._awaiting_group.values() for each in group]
@@ -182,7 +123,7 @@ class Conversations(ABC, Generic[State]):
         judgements = await self._judge(due) if due else []
         for conversation, judgement in zip(due, judgements, strict=True):
             judgement.measures.update(self._tools.measures(conversation.tool_use))
-            self._keep_transcript(conversation, judgement)
+            self._transcripts.keep(conversation, judgement)
         names = dict.fromkeys(name for each in judgements for name in each.measures)
         return LateRewards(
             number=np.array([each.number for each in due], np.int64),
@@ -306,29 +247,3 @@ class Conversations(ABC, Generic[State]):
         conversation.text += self._tokenizer.decode(ids, skip_special_tokens=True)
         conversation.raw_text += raw_text
         return raw_text
-
-    def _keep_transcript(self, conversation: Conversation[State], judgement: Judgement) -> None:
-        if not conversation.record:
-            return
-        transcript = {
-            "task": conversation.name,
-            "prompt": self._tokenizer.decode(conversation.prompt.bare),
-            "completion": conversation.text,
-            **judgement.transcript,
-            "success": judgement.success,
-            "reward": None if judgement.failed else conversation.reward + judgement.reward,
-            **{name: value for name, value in judgement.measures.items() if name not in self.FLAGS},
-            "cut_off": conversation.cut_off,
-        }
-        with self._transcripts.attempt():
-            text = files.to_json(_redacted(transcript), indent=1, ensure_ascii=False)
-            files.write_atomically(Path(f"{conversation.record}.json"), f"{text}\n")
-
-
-def _redacted(value: Any) -> Any:
-    """An error from a tool, a judge or a harness may quote a key that it was given."""
-    if isinstance(value, dict):
-        return {key: _redacted(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_redacted, value))
-    return redact(value) if isinstance(value, str) else value

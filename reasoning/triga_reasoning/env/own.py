@@ -14,9 +14,11 @@ import numpy as np
 from triga.config import user_functions
 from triga_envs import UserError
 from triga_reasoning.config.text import TextConfig, TextEnvConfig
+from triga_reasoning.data.problem import Message
 from triga_reasoning.env import user_code
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
-from triga_reasoning.env.protocol import Message, Reply, Response, TextEnv
+from triga_reasoning.env.conversations import Conversations
+from triga_reasoning.env.episodes import Conversation, Judgement
+from triga_reasoning.env.protocol import Reply, Response, TextEnv
 from triga_reasoning.env.rewards import Rewards
 from triga_reasoning.env.tasks import Tasks, as_problem
 

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from triga_envs import Packed, Spec, Step, UserError
+from triga_envs.protocol import one_slot_each
 from triga_reasoning import grader
 from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.data.sequences import Joined
 from triga_reasoning.env import held_out as keeping_apart
-from triga_reasoning.env.conversations import Conversation, Conversations, Judgement
+from triga_reasoning.env.conversations import Conversations
+from triga_reasoning.env.episodes import Conversation, Judgement
 from triga_reasoning.env.problem_sets import LoadedSet, MappedSet
 from triga_reasoning.env.rewards import GRADER, Reward, Rewards
 from triga_reasoning.grader import places
@@ -98,7 +100,7 @@ class Problems(Conversations[LaterTurns]):
             },
             max_decisions=max(len(problem.each_reply()) for problem in checked) if self._imitates else self._turns,
             subsets=Joined(train.subsets, held_out.subsets),
-            partitions=self._limits(slots)["partitions"],
+            partitions=one_slot_each(slots),
             mixture=self._config.data.mixture(train.names),
             benchmark_differences=[f"{held_out.left_out} prompts left out for their length"]
             if held_out.left_out

@@ -12,9 +12,8 @@ from jinja2 import TemplateError
 from triga import UserError
 from triga_reasoning.config.text import CausalLMConfig, TextConfig
 from triga_reasoning.data import Problem
-from triga_reasoning.data.problem import as_text
+from triga_reasoning.data.problem import Message, as_text
 from triga_reasoning.env import replies
-from triga_reasoning.env.protocol import Message
 from triga_reasoning.model import images
 from triga_reasoning.model.sampling import StopStrings
 from triga_reasoning.model.tokens import Vocabulary

@@ -1,10 +1,9 @@
 """What a multi-turn text environment is. A user's class needs these two methods, and need not import anything."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-Message = Mapping[str, Any]
-"""A `role` and a `content`, as a chat template takes them."""
+from triga_reasoning.data.problem import Message
 
 
 class Reply(str):

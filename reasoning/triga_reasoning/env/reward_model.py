@@ -16,14 +16,24 @@ from triga_reasoning.env.reward_functions import Completion, Score
 from triga_reasoning.model.tokens import Vocabulary
 
 _NUMBER = r"-?\d+(?:\.\d+)?"
-_SCALE = re.compile(rf"(?:/|out of)\s*{_NUMBER}|{_NUMBER}\s*(?:-|to)\s*\d+(?:\.\d+)?", re.IGNORECASE)
-_MARKED = re.compile(rf"(?:(?:score|rating)(?: is| of|\"?\s*[:=>])?|\[\[|\\boxed\{{)\s*({_NUMBER})", re.IGNORECASE)
+_DENOMINATOR = re.compile(rf"(?:/|out of)\s*{_NUMBER}", re.IGNORECASE)
+_RANGE = re.compile(rf"({_NUMBER})\s*(?:-|\N{{EN DASH}}|to)\s*({_NUMBER})", re.IGNORECASE)
+_LABEL = r"(?:score|rating)\"?\s*[:=>]|\[\[|\\boxed\{"
+_PHRASE = r"(?:score|rating)(?: is| of)?"
+_MARKED = re.compile(rf"(?:{_LABEL})\s*({_NUMBER}|<range>)|{_PHRASE}\s*({_NUMBER})", re.IGNORECASE)
 
 
 def read_score(reply: str) -> float | None:
-    """Return the last number that a judge marks as its score, or else its only number. A scale, as in 7/10, is none."""
-    text = _SCALE.sub(" ", reply.replace("*", ""))
-    numbers = set(map(float, _MARKED.findall(text)[-1:] or re.findall(_NUMBER, text)))
+    """Return the last number that a judge marks as its score, or else its only number.
+
+    A scale is no score, as in "7/10" or "from 0 to 10", and neither is a hedge, as in "Score: 7-8".
+    """
+    text = _DENOMINATOR.sub(" ", reply.replace("*", ""))
+    text = _RANGE.sub(lambda found: "<range>" if float(found[1]) < float(found[2]) else found[0], text)
+    marked = [labelled or phrased for labelled, phrased in _MARKED.findall(text)]
+    if marked:
+        return None if marked[-1] == "<range>" else float(marked[-1])
+    numbers = set(map(float, re.findall(_NUMBER, text)))
     return numbers.pop() if len(numbers) == 1 else None
 
 

@@ -19,14 +19,14 @@ _OURS = str(Path(__file__).parents[1])
 _FEWEST_TO_GIVE_UP = 2
 
 
-def in_thread(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> asyncio.Future[Any]:
+def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
     """Call a function in a thread of its own. If it hangs, it takes no place in a pool, and no exit waits for it."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            future.set_result(function(*arguments, **keywords))
+            future.set_result(function())
         except StopIteration as error:  # A future cannot hold that one.
             future.set_exception(RuntimeError(repr(error)).with_traceback(error.__traceback__))
         except BaseException as error:
@@ -40,7 +40,7 @@ async def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any
     """Call a function that may be `async`, or else may block."""
     if inspect.iscoroutinefunction(function):
         return await function(*arguments, **keywords)
-    result = await in_thread(lambda: function(*arguments, **keywords))
+    result = await _in_thread(lambda: function(*arguments, **keywords))
     return await result if inspect.isawaitable(result) else result
 
 
@@ -70,11 +70,11 @@ class FailureLog:
         finally:
             self._under_way -= 1
 
-    def note(self, error: Exception | None, episodes: int = 1) -> None:
+    def note(self, error: Exception | None) -> None:
         if error is None:
             self._has_worked = True
         else:
-            self._first, self._episodes = self._first or error, self._episodes + episodes
+            self._first, self._episodes = self._first or error, self._episodes + 1
 
     def check(self) -> None:
         """Raise the first failure if there has been nothing else, and otherwise show it once."""

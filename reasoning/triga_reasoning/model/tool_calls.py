@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from triga import UserError
+from triga_reasoning.data.problem import Message
 from triga_reasoning.model.tokens import Vocabulary
 from triga_reasoning.model.tool_formats import FORMATS, WITHOUT_CALLS, Template
 
-Message = Mapping[str, Any]
 Schema = dict[str, Any]
 Render = Callable[..., str]
 """A chat template's text for some messages and `tools`. With `is_whole`, it has no opening for a further reply."""

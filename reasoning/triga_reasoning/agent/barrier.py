@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 _PATIENCE_S = 0.25
 
 
-class Gathering:
+class LooseBarrier:
     """A barrier that waits only briefly for the harnesses that are still at work."""
 
     def __init__(self) -> None:
