@@ -79,7 +79,7 @@ class SACConfig(OffPolicyConfig):
     entropy_in_targets: bool = True
     """Whether the critics learn the value of future entropy too. Where success ends an episode, that rewards the
     policy for putting success off."""
-    correction_coef: NonNegative = 0.3
+    correction_coef: NonNegative = 10.0
     """Under `env=remote`, the weight in the actor's loss of its squared distance from a person's corrections."""
     shift_pixels: Natural = 4
     """The most pixels by which each sampled frame is shifted at random, as in DrQ."""
