@@ -5,11 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
-from common import metrics, train
+from common import ROOT, metrics, train
 from remote_robots import Caller, training
 from triga import UserError, builders, cli
-from triga.config import recipes
+from triga.config import RunConfig, recipes
+from triga_embodied.success.classifier import FORMAT, load
 from triga_envs import Spec
 from triga_envs.adapters.demonstrations.lerobot_writer import GrowingDataSet
 from triga_envs.host.trajectory import Trajectory
@@ -48,6 +50,13 @@ def classifier(tmp_path_factory):
 def test_it_is_measured_on_held_out_episodes(classifier):
     card = json.loads((classifier / "classifier.json").read_text())
     assert card["held_out"] == {"episodes": 4, "successes": 2, "reported": 2, "right": 2}
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_one_stored_in_any_format_still_tells_success_from_failure(version):
+    stored = load(str(ROOT / f"tests/stored/classifier_{version}"), RunConfig())
+    frames = torch.tensor(np.stack([picture(row) for row in (0, 14, 26)]))
+    assert stored.shows_success({"image": frames}).tolist() == [True, False, False]
 
 
 def test_recap_gets_the_rewards_of_an_unlabelled_log_from_it(classifier, tmp_path):
