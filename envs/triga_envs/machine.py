@@ -37,7 +37,7 @@ def cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
-def give_way() -> None:
+def lower_priority() -> None:
     """Let the other threads on this one's core go first. Threads that it starts do the same."""
     if sys.platform == "linux":  # Elsewhere, the whole process would.
         os.nice(10)

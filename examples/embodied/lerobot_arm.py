@@ -126,12 +126,12 @@ class Arm:
         self.look()
 
 
-def wait_for_key(arm: Arm, person: Person, request: str, *, q_too: bool = True) -> None:
-    """Hold the arm, or let the person move it, until they press Enter, or perhaps q."""
+def wait_for_key(arm: Arm, person: Person, request: str, *, can_quit: bool = True) -> None:
+    """Hold the arm, or let the person move it, until they press Enter, or q if they `can_quit`."""
     person.read_keys()  # An Enter from before this moment does not count.
     print(f"{request} Space lets you move the arm.", flush=True)
     person.is_ready = person.has_control = False
-    while not (person.is_ready or (person.quits and q_too)):
+    while not (person.is_ready or (person.quits and can_quit)):
         if person.has_control:
             arm.move(person.target(arm.held))
         else:
@@ -234,7 +234,7 @@ def main(options: Options) -> None:
         arm = Arm(robot, options)
         person = Person(leader, arm.joints, options.max_step)
         run_episodes(policy, arm, person, options)
-        wait_for_key(arm, person, "The end. Rest the arm, and press Enter to turn its motors off.", q_too=False)
+        wait_for_key(arm, person, "The end. Rest the arm, and press Enter to turn its motors off.", can_quit=False)
 
 
 if __name__ == "__main__":

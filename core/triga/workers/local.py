@@ -69,7 +69,8 @@ async def launch(plan: Plan, config: Config) -> AsyncIterator[Runtime]:
             torch.set_num_threads(1)
         if shares_a_core:
             stack.enter_context(machine.on_one_core(psutil.Process().cpu_num()))
-        trainer_thread = ThreadPoolExecutor(1, "trainer", machine.give_way if serves else None) if overlap else None
+        set_priority = machine.lower_priority if serves else None
+        trainer_thread = ThreadPoolExecutor(1, "trainer", initializer=set_priority) if overlap else None
 
         async def transfer(version: int) -> None:
             await engine.load(trainer.weights() if trainer and sampler is not policy else (), version)

@@ -36,7 +36,7 @@ class Storage:
 
     def __init__(self, folder: Path, spec: Spec, fps: float, *, reads_back: bool) -> None:
         self._folder, self._spec, self._fps = folder, spec, fps
-        self._thread = ThreadPoolExecutor(1, "episodes", machine.give_way)
+        self._thread = ThreadPoolExecutor(1, "episodes", machine.lower_priority)
         self._data_set = GrowingDataSet(folder, spec)
         earlier = len(self._data_set) if reads_back else 0
         self._earlier = LeRobot(folder, {}, None, scene_state=False) if earlier else None

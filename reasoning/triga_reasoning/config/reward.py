@@ -28,7 +28,8 @@ class RewardConfig:
     """Further keyword arguments for each reward function that takes them."""
     success_at: float | None = 1.0
     """An episode is a success if the first reward function scores at least this. That holds only if no function
-    returns an `acc`, and `grader` is not among them. With `null`, the grader always decides."""
+    returns an `acc`, and `grader` is not among them. With `null`, the grader always decides. An environment or a
+    harness that pays a reward, and reports no success, is held to this on that reward."""
     overlong_tokens: Natural = 0
     """DAPO's length penalty grows from 0 over this many tokens before the most that the model may write. At 0 there is
     none."""
