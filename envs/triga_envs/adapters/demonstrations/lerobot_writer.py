@@ -286,8 +286,8 @@ def _write_video(path: Path, frames: np.ndarray, fps: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(f"file:{path}", "w") as video:
         stream = video.add_stream("libx264", fps, {"g": "2", "crf": "18"})
-        stream.height, stream.width = frames.shape[1:3]
-        stream.pix_fmt = _pixel_format(*frames.shape[1:3])
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
+        stream.codec_context.pix_fmt = _pixel_format(*frames.shape[1:3])
         for frame in frames:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
         video.mux(stream.encode())
