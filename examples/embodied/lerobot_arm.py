@@ -5,7 +5,8 @@ It runs in LeRobot's own venv, after `pip install --no-deps openpi-client && pip
     python lerobot_arm.py --robot.type=so101_follower --robot.port=/dev/ttyACM0 --robot.id=mine \
         --teleop.type=so101_leader --teleop.port=/dev/ttyACM1 --teleop.id=mine --relative=false
 
-Keys: Enter starts an episode. Space takes over, or hands back. s is success, f is failure, and q quits.
+Keys: Space takes over, or hands back. Enter starts an episode, with whoever has control: press Space first to
+demonstrate. s is success, f is failure, and q quits.
 Without a leader arm, 1 to 9 choose a joint while you have taken over, and + and - move it.
 """
 
@@ -49,7 +50,13 @@ class Options:
     episode_steps: int = 300
     max_step: float = 3
     """The furthest that a joint is sent from where it is, in the arm's units, such as degrees."""
+    max_aim: float = 25
+    """The furthest from where it is that the policy may aim a joint. Beyond that, the arm is held, and all ends."""
     prompt: str = ""
+
+
+class UnfitPolicyError(Exception):
+    """The policy aims where no policy for this arm would."""
 
 
 class Person:
@@ -70,7 +77,7 @@ class Person:
             if key == b"q":
                 self.quits = True
             elif key == b"\n" and not self.is_ready:
-                self.is_ready, self.has_control, self.verdict = True, False, None
+                self.is_ready, self.verdict = True, None
             elif key == b" ":
                 self.has_control, self._leader_offset = not self.has_control, None
             elif key in b"sf":
@@ -155,6 +162,8 @@ def run_episode(policy: WebsocketClientPolicy, arm: Arm, person: Person, options
         if is_paid and not person.verdict:
             person.verdict = "s"
         executed, intervened = [], person.has_control
+        if not (intervened or options.relative):
+            check_aim(reply["actions"][0], arm, options)
         for action in reply["actions"][: options.episode_steps - steps]:
             target = person.target(arm.held) if intervened else action + arm.position * options.relative
             executed.append(arm.move(arm.held if person.verdict or person.quits else target))
@@ -173,20 +182,36 @@ def run_episodes(policy: WebsocketClientPolicy, arm: Arm, person: Person, option
         while not person.quits:
             wait_for_key(arm, person, "Reset the scene, and press Enter.")
             if not person.quits:
-                check_bounds(policy.get_server_metadata(), arm, options)
                 run_episode(policy, arm, person, options)
     except (RuntimeError, ConnectionClosedOK) as error:
         if isinstance(error, RuntimeError) and "the run has stopped" not in str(error):
             raise
 
 
-def check_bounds(metadata: dict[str, Any], arm: Arm, options: Options) -> None:
-    """Refuse a policy whose bounds show that changes are being taken for positions, or positions for changes."""
+def check_aim(target: np.ndarray, arm: Arm, options: Options) -> None:
+    """A gripper is left out, since it grips by aiming past what it holds."""
+    distance = abs(target - arm.position) * [not joint.startswith("gripper") for joint in arm.joints]
+    if distance.max() > options.max_aim:
+        raise UnfitPolicyError(
+            f"The policy aims {arm.joints[distance.argmax()]} {distance.max():.0f} away, which is over --max_aim. "
+            "Check its exploration noise, its units, and that it has seen this pose."
+        )
+
+
+def check_fit(metadata: dict[str, Any], robot: Robot, options: Options) -> None:
+    """Refuse, while the motors are still off, a policy that is for another arm or another kind of action."""
+    joints, names = list(robot.action_features), metadata.get("action_names") or []
+    if metadata["actions"][1] != len(joints) or (sorted(names) == sorted(joints) and list(names) != joints):
+        raise SystemExit(f"The policy moves {names or metadata['actions'][1]}, and the arm's joints are {joints}.")
+    for key in metadata["reads"]:
+        if key.endswith("image") and (camera := key.removeprefix("observation/")) not in robot.observation_features:
+            raise SystemExit(f"The policy reads a camera named {camera}. Add it to --robot.cameras.")
     low, high = (np.array(metadata.get(name, np.nan), float) for name in ("action_low", "action_high"))
-    if options.relative and not (np.maximum(-low, high) <= options.max_step).all():
+    gives_changes = (np.maximum(-low, high) <= options.max_step).all()
+    if options.relative and not gives_changes:
         raise SystemExit(f"--relative=true needs bounds within --max_step, and the policy's are {low} to {high}.")
-    if not options.relative and (np.maximum(low - arm.position, arm.position - high) > options.max_step).any():
-        raise SystemExit(f"The arm is at {arm.position}, and the policy's positions are from {low} to {high}.")
+    if gives_changes and not options.relative:
+        raise SystemExit(f"The policy's actions are from {low} to {high}, so they are changes. Set --relative=true.")
 
 
 def connect(options: Options) -> WebsocketClientPolicy:
@@ -221,6 +246,7 @@ def main(options: Options) -> None:
     """An error turns the motors off at once, so the arm must be free to sink. Any other end waits for a key."""
     policy = connect(options)
     robot = make_robot_from_config(options.robot)
+    check_fit(policy.get_server_metadata(), robot, options)
     leader = make_teleoperator_from_config(options.teleop) if options.teleop else None
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
@@ -233,8 +259,14 @@ def main(options: Options) -> None:
         stack.enter_context(single_keys())
         arm = Arm(robot, options)
         person = Person(leader, arm.joints, options.max_step)
-        run_episodes(policy, arm, person, options)
+        code = 0
+        try:
+            run_episodes(policy, arm, person, options)
+        except UnfitPolicyError as error:
+            print(error, file=sys.stderr, flush=True)
+            code = 1
         wait_for_key(arm, person, "The end. Rest the arm, and press Enter to turn its motors off.", can_quit=False)
+    sys.exit(code)
 
 
 if __name__ == "__main__":

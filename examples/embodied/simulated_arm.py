@@ -135,11 +135,11 @@ class Scene:
         """Start lerobot_arm.py on these two arms, with their calibration in `folder`."""
         ranges = {"drive_mode": 0, "homing_offset": 0, "range_min": 0, "range_max": TICKS}
         (folder / "arm.json").write_text(json.dumps({name: {"id": n, **ranges} for n, name in enumerate(JOINTS, 1)}))
-        command = [sys.executable, str(Path(__file__).with_name("lerobot_arm.py")), *options]
+        command = [sys.executable, str(Path(__file__).with_name("lerobot_arm.py"))]
         for role, kind, bus in (("robot", "so101_follower", self.follower), ("teleop", "so101_leader", self._leader)):
             own = {"type": kind, "port": bus.port, "id": "arm", "calibration_dir": folder}
             command += [f"--{role}.{key}={value}" for key, value in own.items()]
-        command += ["--relative=true", f"--episode_steps={EPISODE_STEPS}"]
+        command += ["--relative=true", f"--episode_steps={EPISODE_STEPS}", *options]
         return subprocess.Popen(command, stdin=self._terminal, stdout=subprocess.PIPE, text=True)
 
     def outcomes(self, client: subprocess.Popen[str], reset_s: float) -> Iterator[bool]:
@@ -182,7 +182,7 @@ class Scene:
         self._start, self._is_judged, self._distances = None, False, [self.physics.distance]
         self.was_helped = self.episodes <= self._demonstrations
         self._helps_for, self._aim = (EPISODE_STEPS, GOAL) if self.was_helped else (0, None)
-        self.press("\n " if self.was_helped else "\n")
+        self.press("\n" if self.was_helped else " \n")
 
     def _judge(self) -> None:
         """The person takes over for a few steps whenever the gripper has stopped coming nearer."""

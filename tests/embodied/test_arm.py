@@ -37,6 +37,13 @@ def test_an_orderly_end_holds_the_arm_until_a_key_is_pressed(ending, tmp_path):
         assert len(stored.lengths) == 3 and not stored.outcomes(2)[1].any()
 
 
+def test_a_policy_that_aims_far_away_moves_nothing_and_the_arm_is_held(tmp_path):
+    with training(tmp_path, "remote_rlpd", ARM[0], f"env.action_low={[60] * 6}", f"env.action_high={[90] * 6}") as run:
+        after = after_a_fault(run, "aim far away")
+    assert (after["code"], after["held"], after["powered"], after["outcomes"]) == (1, True, False, [])
+    assert after["later_moves"] <= 1
+
+
 def test_bounds_that_do_not_fit_changes_are_refused_before_an_episode(tmp_path):
     with training(tmp_path, "remote_rlpd", *ARM, f"env.action_high={[90] * 6}") as run:
         command = [ROOT / ".venv-lerobot/bin/python", ROOT / "examples/embodied/simulated_arm.py", f"--port={run.port}"]
@@ -63,7 +70,7 @@ def test_a_fault_stops_the_arm_and_loses_only_the_open_episode(fault, stays_powe
     assert after["powered"] == stays_powered and after["later_moves"] <= 1
     assert 2.9 < after["largest_step"] < 3.2  # The leader arm is much further off than max_step.
     stored = LeRobot(tmp_path / "episodes/robots", {}, None, scene_state=False)
-    assert len(stored.lengths) == 2 and stored.column(1, "intervened")[-1] and stored.outcomes(1)[0][-1] == 1
+    assert len(stored.lengths) == 2 and stored.column(1, "intervened").all() and stored.outcomes(1)[0][-1] == 1
 
     with training(tmp_path, *settings[:-1], "run.steps=1") as run:  # It has no client, and needs none.
         assert run.process.wait(60) == 0

@@ -30,6 +30,8 @@ class Watched(Scene):
             super().press("q")
             time.sleep(0.3)
             self.held_at_the_end = all(own[TORQUE] for own in self.follower.registers.values())
+        if keys == " \n" and is_unfit:
+            self.moves_at_fault = self.moves
         super().press(keys)
 
     def _watch(self):
@@ -47,7 +49,8 @@ def all_but_the_first(reply, number, data):
         reply(number, data)
 
 
-scene = Watched(seed=0, demonstrations=3, corrects=False)
+is_unfit = fault == "aim far away"
+scene = Watched(seed=0, demonstrations=0 if is_unfit else 3, corrects=False)
 faults = {
     "kill the client": lambda: client.kill(),
     "stop the client": lambda: client.terminate(),
@@ -57,7 +60,8 @@ faults = {
     "lose a servo": lambda: setattr(scene.follower, "_reply", partial(all_but_the_first, scene.follower._reply)),
     "unplug the bus": lambda: setattr(scene.follower, "is_plugged_in", False),
 }
-with tempfile.TemporaryDirectory() as folder, scene.client(Path(folder), f"--port={port}") as client:
+options = [f"--port={port}", f"--relative={not is_unfit}".lower()]
+with tempfile.TemporaryDirectory() as folder, scene.client(Path(folder), *options) as client:
     outcomes = list(scene.outcomes(client, reset_s=0.1))
 scene.follower.is_plugged_in = True
 time.sleep(0.5)
