@@ -158,6 +158,24 @@ def test_on_ray_it_says_where_it_listens_and_learns(tmp_path):
     assert metrics(tmp_path)[-1]["grad_norm"] > 0
 
 
+@pytest.mark.slow
+def test_a_trained_gaussian_policy_gets_no_noise_or_tanh_unasked(tmp_path):
+    """Pendulum's bounds are -2 and 2."""
+    for name, squash in (("plain", []), ("squashed", ["policy.squash=true"])):
+        train(tmp_path / name, "gymnasium_ppo_mlp", "env.id=Pendulum-v1", "smoke=true", "run.eval_every=0", *squash)
+    with pytest.raises(UserError, match=r"noise of 1\.21 to the robot's commands.*-4\.6 gives 0\.02"):
+        train(tmp_path / "ppo", "remote_ppo", f"run.init_from={tmp_path / 'plain'}")
+    with pytest.raises(UserError, match=r"would drift there\. Fine-tune them with policy\.squash=true"):
+        train(tmp_path / "rlpd", "remote_rlpd", f"run.init_from={tmp_path / 'plain'}", "policy.log_std=-4.6")
+    with training(
+        tmp_path / "run", "remote_rlpd", f"run.init_from={tmp_path / 'squashed'}", "policy.log_std=-4.6"
+    ) as run:
+        robot, obs = Caller(run.port), {"observation/state": np.zeros(3)}
+        assert 0.01 < np.std([robot.infer(obs)["actions"] for _ in range(50)]) < 0.04
+        robot.infer(obs | {"success": True, "done": True})
+    assert "succeeded with no reward" in "".join(run.said)
+
+
 def test_a_policy_with_no_bounds_is_refused(robot, tmp_path):
     train(tmp_path / "source", robot, "run.steps=1", "run.eval_every=0")
     with pytest.raises(UserError, match=r"has no bounds.*Fine-tune it with env\.action_low"):

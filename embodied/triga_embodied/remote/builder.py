@@ -1,5 +1,6 @@
 """Starting `env=remote`."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,8 +8,10 @@ from pathlib import Path
 
 from triga.batch import Batch
 from triga.builders import KEY_VARIABLE, Address, EnvBuilder, EnvResources
+from triga.results import exports
 from triga.results.folder import RunFolder
 from triga.workers import transfer
+from triga_embodied.config import GaussianConfig
 from triga_embodied.remote.env import RemoteEnv, RemoteOptions
 from triga_embodied.request_format import RequestFormat
 from triga_embodied.simulators import recorded
@@ -26,6 +29,7 @@ class RemoteBuilder(EnvBuilder[RemoteConfig]):
     async def start(self, resources: EnvResources) -> Env:
         settings, config = self.settings, self.config
         spec = replace(self.read_spec(), partitions=one_slot_each(resources.slots))
+        self._check_exploration(spec)
         requests = RequestFormat(
             config.policy.name, spec, spec.shapes, resizes=not isinstance(config.policy, VLAConfig)
         )
@@ -34,6 +38,31 @@ class RemoteBuilder(EnvBuilder[RemoteConfig]):
         reads_back = config.collecting.corrections != "left out"
         options = RemoteOptions(address, folder, settings.fps, settings.max_steps, reads_back, self._classifier(spec))
         return RemoteEnv(spec, requests, options)
+
+    def _check_exploration(self, spec: Spec) -> None:
+        """Noise and tanh that suit changes of position throw an arm about if its actions are positions.
+
+        Nothing says which they are, so a trained Gaussian policy gets neither unasked.
+        """
+        config, policy = self.config, self.config.policy
+        if not (isinstance(policy, GaussianConfig) and policy.weights and spec.action_ranges):
+            return
+        if getattr(policy, "head", "gaussian") != "gaussian" or config.algorithm.family == "dagger":
+            return
+        card = exports.read_card(Path(policy.weights).expanduser())
+        if card and policy.is_squashed(config) and not card["policy"].get("squash"):
+            config.run.refuse_unless(
+                "squash",
+                "the weights to start from were not squashed, so tanh would pull each command towards the middle of "
+                "its bounds, and a joint's position would drift there. Fine-tune them with policy.squash=true.",
+            )
+        if not config.is_chosen("policy.log_std"):
+            half_range = max((high - low) / 2 for low, high in (each.span for each in spec.action_ranges))
+            raise UserError(
+                f"policy.log_std={policy.log_std:g} would add noise of {half_range * math.exp(policy.log_std):.3g} to "
+                "the robot's commands, in their own units. Set it to what the robot can bear: "
+                f"{math.log(0.01):.1f} gives {half_range * 0.01:.3g}, which suits joints' positions."
+            )
 
     def _classifier(self, spec: Spec) -> classifier.SuccessClassifier | None:
         if not self.settings.success_classifier:

@@ -101,6 +101,8 @@ class RemoteEnv:
         episode.waiting = call
         if call.end != End.OPEN and not episode.is_stored:
             await self._storage.write(episode.number, episode.turns)
+            if episode.success and not any(turn.outcome.reward for turn in episode.turns):
+                self._warn_once("a robot has succeeded with no reward. `success` pays nothing, so send `reward` too.")
             if is_overdue:
                 call.refuse(f"the episode has reached env.max_steps={self._options.max_steps}.")
             call.answer(sent[:0])
