@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from common import ROOT, metrics, train
 from remote_robots import Caller, training
 from triga import UserError, builders, cli
 from triga.config import RunConfig, recipes
+from triga_embodied.success import fitting
 from triga_embodied.success.classifier import FORMAT, load
 from triga_envs import Spec
 from triga_envs.adapters.demonstrations.lerobot_writer import GrowingDataSet
@@ -59,6 +61,16 @@ def test_one_stored_in_any_format_still_tells_success_from_failure(version):
     assert stored.shows_success({"image": frames}).tolist() == [True, False, False]
 
 
+@pytest.mark.parametrize(
+    ("successes", "labels"),
+    [("0100", [0, 0, 1]), ("0111", [0, 0, 1, 1]), ("1100", [0, 1, 1, 0]), ("0001", [0, 0, 0, 1])],
+)
+def test_the_pictures_after_a_single_mark_of_success_are_not_taken_for_failures(successes, labels):
+    marks = np.array([*successes]) == "1"
+    recording = SimpleNamespace(observed_steps=lambda _: np.arange(4), successes=lambda _: marks)
+    assert fitting._labels(recording, 0)[1].tolist() == labels
+
+
 def test_recap_gets_the_rewards_of_an_unlabelled_log_from_it(classifier, tmp_path):
     (tmp_path / "recap.yaml").write_text("defaults: [base, policy: mlp, env: demonstrations, algorithm: recap]")
     log = write_log(tmp_path / "log", 2, labelled=False)
@@ -70,18 +82,18 @@ def test_recap_gets_the_rewards_of_an_unlabelled_log_from_it(classifier, tmp_pat
 
 @pytest.mark.slow
 def test_a_robot_is_told_of_its_success_and_paid_for_it(classifier, tmp_path):
-    """Once in an episode, and not if it says itself that it has failed."""
+    """Once in an episode, on top of its own costs, and not if it says itself that it has failed."""
     settings = [*ROBOT, f"env.success_classifier={classifier}", "rollout.groups=3", "run.steps=1"]
     with training(tmp_path, "remote_ppo", *settings) as run:
         robot, verdicts = Caller(run.port), []
         for rows, ending in (([26, 0, 0], {}), ([26, 20, 14], {}), ([26, 20, 0], {"success": False})):
-            for row, report in zip(rows, ({}, {}, {"done": True, **ending}), strict=True):
+            for row, report in zip(rows, ({}, {"reward": -0.25}, {"done": True, **ending}), strict=True):
                 reply = robot.infer({"observation/state": [0], "observation/image": picture(row), **report})
                 verdicts.append(reply["success"])
         assert run.process.wait(60) == 0
     (line,) = metrics(tmp_path)
     assert verdicts == [False, True, True] + [False] * 6
-    assert line["success"] == line["reward"] == 1 / 3
+    assert line["success"] == 1 / 3 and line["reward"] == pytest.approx(1 / 3 - 0.25)
 
 
 def test_data_that_cannot_measure_a_classifier_is_refused(tmp_path, capsys):

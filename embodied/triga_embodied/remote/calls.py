@@ -56,7 +56,8 @@ class Robot:
             self._episode, self._has_succeeded = Episode(), False
             self._lobby.arrivals.put_nowait(self._episode)
         elif is_success := await self._shows_success(request, call):
-            call = replace(call, success=True, reward=call.reward or float(not self._has_succeeded))
+            is_paid = self._has_succeeded or (call.success and call.reward > 0)
+            call = replace(call, success=True, reward=call.reward + (not is_paid))
         self._has_succeeded |= call.success
         self._episode.put_nowait(call)
         if call.end != End.OPEN:

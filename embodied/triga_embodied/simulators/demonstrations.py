@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import numpy as np
 from omegaconf import MISSING
 
-from triga import pretrained
+from triga import UserError, pretrained
 from triga.config import Config
 from triga.config.schema import within
 from triga_embodied.simulators.base import SimulatorBuilder, SimulatorConfig, validate_bounds
@@ -108,6 +108,8 @@ class DemonstrationsBuilder(SimulatorBuilder[DemonstrationsConfig]):
         read = partial(demonstrations.read, self._place(), demonstrations.hashable(settings.columns))
         recording, outcomes = read(has_frames, self._bounds(), settings.scene_state), None
         if settings.success_classifier:
+            if not read(None).has_frames:
+                raise UserError(f"env.success_classifier judges pictures, and {settings.id} has none.")
             outcomes = partial(classifier.load(settings.success_classifier, self.config.run).outcomes, read(True))
         numbers = np.flatnonzero(~held_out_episodes(len(recording.lengths), settings.held_out))
         return recorded.batches(recording, numbers.tolist(), spec, "terminate", outcomes)

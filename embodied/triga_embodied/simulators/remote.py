@@ -44,7 +44,7 @@ class RemoteConfig(EnvConfig):
     """The most actions in an episode. One that reaches it is kept, and its client gets an error."""
     success_classifier: str | None = None
     """A folder from `triga fit-success`. A request whose pictures show success then counts as one. An episode's first
-    earns 1, unless it brings another reward."""
+    earns 1 more, unless it brings a `success` and a positive `reward` of its own."""
 
     builder = "triga_embodied.remote.builder:RemoteBuilder"
     calls_policy: ClassVar[bool] = True

@@ -64,11 +64,13 @@ def _labels(recording: Recording, episode: int) -> tuple[np.ndarray, np.ndarray]
     """Return the steps that have a picture of their own, and whether each shows success.
 
     A step's picture is from before its action. If an episode ends at its success, its last picture stands in.
+    A label that marks one step alone says nothing of the pictures after that step's, so they are left out.
     """
     steps, after = recording.observed_steps(episode), recording.successes(episode)
     labels = np.append(False, after)[steps]
     labels[-1] |= after[-1]
-    return steps, labels
+    stop = labels.argmax() + 1 if after.sum() == labels.sum() == 1 else len(steps)
+    return steps[:stop], labels[:stop]
 
 
 def _examples(classifier: SuccessClassifier, recording: Recording, episode: int) -> Columns:

@@ -66,4 +66,4 @@ def _open(path: str, chosen: ColumnNames, pixels: bool | None, scene_state: bool
             return (ManiSkillTrajectories if is_maniskills else Hdf5)(files, columns, pixels)
     except ModuleNotFoundError as error:
         raise not_installed(f"{error.name}, which reads {path},", str(error.name)) from None
-    raise UserError(f"env.id={path} has neither a LeRobot data set's meta/info.json nor any .hdf5 or .h5 file.")
+    raise UserError(f"{path} has neither a LeRobot data set's meta/info.json nor any .hdf5 or .h5 file.")

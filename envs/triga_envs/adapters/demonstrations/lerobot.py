@@ -102,7 +102,10 @@ class LeRobot(Recording):
         """Without a reward of its own, a success pays 1, and ends the task."""
         if "next.reward" not in self._kinds:
             if "next.success" not in self._kinds:
-                raise UserError(f"{self._folder} has no next.reward or next.success, as `triga record` writes them.")
+                raise UserError(
+                    f"{self._folder} has no next.reward or next.success, as `triga record` writes them. For RECAP, "
+                    "env.success_classifier can judge its pictures instead."
+                )
             successes = self.column(episode, "next.success").astype(bool)
             return successes.astype(np.float32), successes
         number, file, first = self._episodes[episode]
