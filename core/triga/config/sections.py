@@ -62,7 +62,7 @@ class RunConfig:
     """Whether step 0 is evaluated, unless it is also the last."""
     max_lag: Natural = 0
     """How many weight versions older than the trainer's a token may be. At 0 a run is reproducible, unless a
-    harness or a robot calls the policy. From 1, no step waits for a slow episode until it is due, and collection
+    client calls the policy. From 1, no step waits for a slow episode until it is due, and collection
     overlaps training where the two share no GPU."""
     max_restarts: Natural = 3
     """How many times in a row the run may start again from its last checkpoint, after a worker dies, hangs or runs out
