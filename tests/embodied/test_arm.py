@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from common import ROOT, metrics
+from common import ROOT, metrics, train
 from pages import run_page
+from recorded import demonstrations, write_lerobot
 from remote_robots import ARM, training
 from triga_envs.adapters.demonstrations.lerobot import LeRobot
 
@@ -44,11 +45,40 @@ def test_a_policy_that_aims_far_away_moves_nothing_and_the_arm_is_held(tmp_path)
     assert after["later_moves"] <= 1
 
 
-def test_bounds_that_do_not_fit_changes_are_refused_before_an_episode(tmp_path):
-    with training(tmp_path, "remote_rlpd", *ARM, f"env.action_high={[90] * 6}") as run:
-        command = [ROOT / ".venv-lerobot/bin/python", ROOT / "examples/embodied/simulated_arm.py", f"--port={run.port}"]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 1 and "needs bounds within --max_step" in result.stderr and not result.stdout
+def refusal(run, relative):
+    """What the client says. No arm is at its port, so it can refuse only before it turns to the motors."""
+    command = [ROOT / ".venv-lerobot/bin/python", ROOT / "examples/embodied/lerobot_arm.py", f"--port={run.port}"]
+    command += ["--robot.type=so101_follower", "--robot.port=absent", f"--relative={relative}"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "relative", "message"),
+    [
+        ([f"env.action_high={[90] * 6}"], "true", "needs bounds within --max_step"),
+        ([], "false", "so they are changes. Set --relative=true"),
+        (["env.action_low=[-3,-3]", "env.action_high=[3,3]"], "true", "and the arm's joints are"),
+        (["env.observations={state:[6],wrist_image:[64,64,3]}", "policy=cnn"], "true", "a camera named wrist_image"),
+    ],
+)
+def test_a_policy_that_does_not_fit_the_arm_is_refused(settings, relative, message, tmp_path):
+    with training(tmp_path, "remote_rlpd", *ARM, *settings) as run:
+        assert message in refusal(run, relative)
+
+
+def test_a_policy_that_learned_the_joints_in_another_order_is_refused(tmp_path):
+    joints = ["shoulder_lift", "shoulder_pan", "elbow_flex", "wrist_flex", "wrist_roll", "gripper"]
+    episodes = [each | {"action": each["action"][:, :6]} for each in demonstrations()]
+    data = write_lerobot(tmp_path / "data", episodes, version=3, video=False)
+    info = json.loads((data / "meta/info.json").read_text())
+    info["features"]["action"] |= {"shape": [6], "names": [f"{joint}.pos" for joint in joints]}
+    (data / "meta/info.json").write_text(json.dumps(info))
+    imitated = tmp_path / "imitated"
+    train(imitated, "metaworld_sft_mlp", f"env.id={data}", *ARM[1:], "run.steps=1", "run.eval_every=0", "eval.sets={}")
+    with training(tmp_path / "run", "remote_ppo", f"run.init_from={imitated}", "policy.log_std=-4.6") as run:
+        assert "The policy moves ['shoulder_lift.pos', 'shoulder_pan.pos'" in refusal(run, "true")
 
 
 @pytest.mark.parametrize(

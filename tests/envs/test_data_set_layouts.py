@@ -92,7 +92,8 @@ def test_every_frame_of_an_h265_video_is_found(every, tmp_path):
     folder = write_lerobot(tmp_path, {"action": 1}, 60, video=True)
     with av.open(str(tmp_path / "top.mp4"), "w") as video:
         stream = video.add_stream("hevc", 10, options={"g": str(every), "x265-params": "log-level=none:pools=1"})
-        stream.width, stream.height, stream.pix_fmt = 64, 64, "yuv420p"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = 64, 64, "yuv420p"
         for step in range(60):
             stripes = np.repeat(255 * (step >> np.arange(8) & 1), 8).astype(np.uint8)
             video.mux(stream.encode(av.VideoFrame.from_ndarray(np.tile(stripes[:, None], (64, 1, 3)), "rgb24")))

@@ -108,7 +108,8 @@ def _video(path, frames):
     """AV1, as LeRobot encodes."""
     with av.open(str(_file(path)), "w") as file:
         stream = file.add_stream("libsvtav1", FPS, options={"g": "2", "crf": "10"})
-        stream.width, stream.height, stream.pix_fmt = 32, 32, "yuv420p"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = 32, 32, "yuv420p"
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         file.mux(stream.encode())
