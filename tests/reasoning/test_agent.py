@@ -186,10 +186,10 @@ def test_a_reward_function_reads_what_was_said_and_decides_success_only_alone(re
 
 @pytest.mark.parametrize("placed", [[], pytest.param(["placement.env=cpu:1"], marks=pytest.mark.long)])
 def test_no_transcript_holds_a_key_that_an_error_quotes(placed, agent, tmp_path, monkeypatch):
-    monkeypatch.setenv("OWN_KEY", "hunter2-hunter2")
+    monkeypatch.setenv("OWN", "hunter2-hunter2")
     settings = agent('ask([user("q")])\nif next(FIRST, 0):\n    raise OSError(key)\nreturn 1', "run.steps=0", *placed)
     (harness := tmp_path / "harness.py").write_text(harness.read_text().replace("endpoint):", "endpoint, key):"))
-    train(tmp_path / "run", "text_grpo", *settings, "env.kwargs.key=${oc.env:OWN_KEY}", "rollout.max_new_tokens=2")
+    train(tmp_path / "run", "text_grpo", *settings, "env.kwargs.key=${oc.env:OWN}", "rollout.max_new_tokens=2")
     stored = "".join(file.read_text(errors="replace") for file in (tmp_path / "run").rglob("*") if file.is_file())
     assert "OSError" in stored
     assert "hunter2" not in stored

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 _VARIABLE = re.compile(r"""(?<!\\)\$\{\s*oc\.env\s*:\s*['"]?(\w+)""")
+_CREDENTIALS = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
+"""How the names of variables end that a user's own code may read and then quote, such as OPENAI_API_KEY."""
 _SHORTEST_SECRET = 8
 """A shorter value, such as a seed, would match unrelated text in a message."""
 
@@ -54,6 +56,9 @@ def _note(name: str, value: str) -> None:
 
 def redact(message: str) -> str:
     """Put references in place of their values, in a message that may quote a setting or a user's exception."""
+    for name in os.environ:
+        if name.endswith(_CREDENTIALS):
+            _note(name, os.environ[name])
     for value in sorted(_secrets, key=len, reverse=True):
         message = message.replace(value, f"${{oc.env:{_secrets[value]}}}")
     return message

@@ -15,6 +15,7 @@ import psutil
 import ray
 
 from triga.cluster.ray_node import last_lines, restore_surroundings
+from triga.config.references import redact
 from triga.results import progress
 from triga.workers.handle import Local, P
 from triga.workers.trace import Heartbeat, Tracer
@@ -59,7 +60,7 @@ class _Warnings(logging.Handler):
         self._tracer = tracer
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
+        print(redact(f"warning: {record.getMessage()}"), file=sys.stderr)
         self._tracer.warnings.append(record.getMessage())
 
 
@@ -86,7 +87,7 @@ class Host:
             return await self._context.objects[name].call(method, *args, **kwargs)
         except Exception as error:
             text = traceback.format_exc().rstrip()
-            print(text)
+            print(redact(text))
             return _Failure(self._explain(error, text))
 
     @ray.method(concurrency_group="heartbeat")

@@ -87,7 +87,7 @@ async def _start(plan: Plan, config: Config, workers: dict[WorkerPlacement, Remo
     trainers, engines, envs = ([workers[placed] for placed in plan.by_role[role]] for role in ROLES)
     teachers = {placed: workers[placed] for placed in plan.by_role.get("teacher", ())}
     peers = worker_setup.CollectorPeers(engines, list(teachers.values()))
-    await asyncio.gather(*(worker.call(worker_setup.prepare) for worker in workers.values()))
+    await asyncio.gather(*(worker.call(worker_setup.prepare, config.references) for worker in workers.values()))
     spec, *_ = await asyncio.gather(
         *(workers[placed].call(worker_setup.host_env, config, plan, placed, peers) for placed in plan.by_role["env"])
     )

@@ -107,7 +107,8 @@ class CollectorPeers:
         return Local(Collector(env, engine, slots, total_slots, config.collecting, teacher))
 
 
-def prepare(context: WorkerContext) -> None:
+def prepare(context: WorkerContext, secrets: references.References) -> None:
+    references.note_in_worker(secrets)
     torch.set_num_threads(context.cores)
     send_tensors_as_arrays()
 
@@ -116,7 +117,6 @@ async def host_env(
     context: WorkerContext, config: Config, plan: Plan, placed: WorkerPlacement, peers: CollectorPeers
 ) -> Spec:
     torch.set_num_threads(1)  # its cores are the simulators'
-    references.note_in_worker(config.references)
     mine = {number: shard for number, shard in enumerate(plan.env_shards) if shard.env == placed.rank}
     trains = bool(plan.by_role["trainer"])
     envs = await roles.start_envs(
