@@ -93,6 +93,19 @@ def test_a_mixture_may_change_on_resume(most_loaded, text, tmp_path):
         recipes.load(str(text), [f"data.train={files}", "data.weights=[1,1]"])
 
 
+def test_a_mixture_cannot_change_what_it_is_evaluated_on(text, tmp_path):
+    for name, split in itertools.product("ab", ("train", "test")):
+        (tmp_path / name).mkdir(exist_ok=True)
+        write_rows(tmp_path / name / f"{split}.jsonl", [{"question": f"{name} {split}", "answer": 1}])
+    first = [text, "data.eval=null", f"data.train=['{tmp_path / 'a'}']", "data.weights=[1]", "run.steps=1"]
+    later = [text, f"data.train={[str(tmp_path / name) for name in 'ab']}", "data.weights=[1,1]", "run.steps=2"]
+    train(tmp_path / "run", *first)
+    with pytest.raises(UserError, match=r"other held-out problems.*Set data\.eval"):
+        train(tmp_path / "run", *later)
+    train(tmp_path / "run", *later, f"data.eval={tmp_path / 'a'}")
+    assert json.loads((tmp_path / "run/eval/step_2.json").read_text())["count"] == 1
+
+
 @given(st.lists(st.booleans(), min_size=1, max_size=7), st.integers(1, 7))
 def test_pass_at_k_is_the_share_of_all_k_attempts_that_hold_a_success(attempts, k):
     chosen = [any(some) for some in itertools.combinations(attempts, k)]

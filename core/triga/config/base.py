@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Annotated, Any, ClassVar
 
@@ -412,6 +412,9 @@ class Config:
         keys = {"algorithm.name", "algorithm.id", "run.init_from", *(f"env.{key}" for key in self.env.identity)}
         keys |= {f"policy.{key}" for key in self.policy.identity}
         return keys | {"run.seed"} if self.policy.frozen_from_seed else keys
+
+    def check_changes(self, keys: Collection[str]) -> None:
+        """Raise if a resume may not change these keys, although none of them makes it another run."""
 
     def task_keys(self) -> set[str]:
         """Return the keys that say where the tasks for training and evaluation come from."""

@@ -131,6 +131,7 @@ def check(config: Config, folder: RunFolder) -> list[Change]:
     substantial = [change for change in changes if not moves.only_moved(change, before, now, folder)]
     if refused := [change for change in substantial if change.key in config.identity_keys()]:
         _refuse_different_run(folder, refused)
+    config.check_changes([change.key for change in substantial])
     _refuse_other_weights(folder, before, now)
     _refuse_lost_checkpoints(config, folder)
     if (folder.latest() or 0) > config.run.steps:

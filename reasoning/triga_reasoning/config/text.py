@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from omegaconf import MISSING
 
-from triga import pretrained
+from triga import UserError, pretrained
 from triga.config import Config, EnvConfig, PolicyConfig, RolloutConfig, user_functions
 from triga.config.algorithm import Family
 from triga.config.schema import Count, Natural, OptionalCount, Positive, above, within
@@ -124,6 +124,13 @@ class TextConfig(Config):
     def identity_keys(self) -> set[str]:
         """A weighted mixture may gain and lose data sets."""
         return super().identity_keys() | (set() if self.data.weights else {"data.train"})
+
+    def check_changes(self, keys: Collection[str]) -> None:
+        if "data.train" in keys and self.data.eval is None and self.run.eval_every:
+            raise UserError(
+                "another data.train would bring other held-out problems, whose scores would be compared with the "
+                "earlier ones. Set data.eval to the sets that have been evaluated on, or to [] if there were none."
+            )
 
     def task_keys(self) -> set[str]:
         return super().task_keys() | {"data.train", "data.eval"}
