@@ -14,10 +14,14 @@ class Session:
         self.client, self.reads, self.writes = GenericEnvClient(base_url=url), reads, writes
 
     async def reset(self, task):
-        return (await self.client.reset(seed=task["seed"])).observation[self.reads]
+        result = await self.client.reset(seed=task["seed"])
+        self.connection = self.client._ws
+        return result.observation[self.reads]
 
     async def step(self, reply):
         result = await self.client.step({self.writes: reply})
+        if self.client._ws is not self.connection:  # The client reconnects in silence, to a session that was not reset.
+            raise ConnectionError("the server has lost this episode's session.")
         return result.observation[self.reads], result.reward or 0.0, result.done
 
     async def close(self):

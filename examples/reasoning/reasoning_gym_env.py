@@ -2,6 +2,9 @@
 
     triga train text_grpo policy.path=Qwen/Qwen3-0.6B env.id=examples/reasoning/reasoning_gym_env.py:Puzzle \
         env.kwargs.name=leg_counting
+
+Some of them, such as countdown, n_queens and spiral_matrix, run the model's answer as Python to score it. Triga has no
+sandbox, so train on those only in a container that has nothing to lose.
 """
 
 import reasoning_gym

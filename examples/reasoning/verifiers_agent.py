@@ -1,4 +1,4 @@
-"""A task of verifiers 0.4 as a harness. It needs `pip install verifiers`.
+"""A task of verifiers 0.4 as a harness. It needs `pip install verifiers 'renderers<0.5'`.
 
     triga train text_grpo policy.path=Qwen/Qwen3-0.6B env=agent env.id=examples/reasoning/verifiers_agent.py:run
 

@@ -30,7 +30,7 @@ class Heard(Observation):
 
 class Echo(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
-    state = State()
+    state, turns = State(), 0
 
     def reset(self, seed=None, **options):
         self.turns = 0
@@ -42,6 +42,17 @@ class Echo(Environment):
 
 uvicorn.run(create_app(Echo, Say, Heard, max_concurrent_envs=16), host="127.0.0.1", port=int(sys.argv[1]))
 """
+LOSES_ITS_SESSION = """
+import asyncio, sys
+from openenv_env import Session
+
+async def main():
+    await (session := Session(sys.argv[1])).reset({"seed": 0})
+    await session.connection.close()
+    await session.step("a")
+
+asyncio.run(main())
+"""
 VERL_TOOLS = """
 tools:
   - class_name: marker.Marker
@@ -51,7 +62,7 @@ tools:
       function:
         name: mark
         description: Marks an answer.
-        parameters: {type: object, properties: {answer: {type: string, description: It.}}, required: [answer]}
+        parameters: {type: object, properties: {row: {type: string, description: It.}}, required: [row]}
 """
 MARKER = """
 from verl.tools.base_tool import BaseTool
@@ -66,32 +77,37 @@ class Marker(BaseTool):
         return instance, response
 
     async def execute(self, instance_id, parameters, **kwargs):
-        return ToolResponse(text=f"reward={float(parameters['answer'] == self.truths[instance_id])}"), 0.0, {}
+        return ToolResponse(text=f"reward={float(parameters['row'] == self.truths[instance_id])}"), 0.0, {}
 """
 CALLS_VERLS_TOOL = """
 import sys
 from scripted import in_turn, play
 from triga.config import recipes
 
-call = '<tool_call>{"name": "mark", "arguments": {"answer": "42"}}</tool_call><end>'
+call = '<tool_call>{"name": "mark", "arguments": {"row": "42"}}</tool_call><end>'
 print(play(recipes.load("math_grpo", sys.argv[1:]), in_turn(call, "<end>"))[1][1])
 """
 
 
-@pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    """The interpreter of a venv that has those packages, and behind them all that this one has."""
-    uv, venv = machine.uv(), tmp_path_factory.mktemp("agents")
-    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, venv], check=True)
-    install = [uv, "pip", "install", "--quiet", "--python", venv / "bin/python"]
+def python_with(venv, *requirements):
+    """The interpreter of a new venv that has these packages, and behind them all that this one has."""
+    subprocess.run([machine.uv(), "venv", "--quiet", "--python", sys.executable, venv], check=True)
     kept = [f"{name}=={version(name)}" for name in ("hydra-core", "transformers")]
-    subprocess.run([*install, *kept, "verifiers==0.4.*", "reasoning-gym", "openenv"], check=True)
-    subprocess.run(
-        [*install, "--no-deps", "verl", "tensordict", "pyvers", "orjson", "cloudpickle", "codetiming"], check=True
-    )
+    install(venv / "bin/python", *kept, *requirements)
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "triga.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     return venv / "bin/python"
+
+
+def install(python, *arguments):
+    subprocess.run([machine.uv(), "pip", "install", "--quiet", "--python", python, *arguments], check=True)
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    python = python_with(tmp_path_factory.mktemp("agents"), "reasoning-gym", "openenv>=0.10")
+    install(python, "--no-deps", "verl", "tensordict", "pyvers", "orjson", "cloudpickle", "codetiming")
+    return python
 
 
 def trained(python, folder, model, *settings):
@@ -104,8 +120,9 @@ def trained(python, folder, model, *settings):
     return line
 
 
-def test_verifiers(python, tiny_model, tmp_path):
+def test_verifiers(tiny_model, tmp_path):
     """A random model would seldom get a letter right, so here it is paid for each that sorts earlier."""
+    python = python_with(tmp_path / "venv", "verifiers==0.4.*", "renderers<0.5")  # It would hold openenv back.
     (tmp_path / "own.py").write_text((EXAMPLES / "verifiers_agent.py").read_text().replace("str.__eq__", "str.__lt__"))
     line = trained(
         python,
@@ -134,8 +151,11 @@ def test_openenv(python, tiny_model, tmp_path):
                 time.sleep(0.2)
             own = [f"env.id={EXAMPLES / 'openenv_env.py'}:Session", f"env.kwargs.url=http://127.0.0.1:{port}"]
             line = trained(python, tmp_path, tiny_model, *own, "rollout.max_new_tokens=4")
+            command = [python, "-B", "-c", LOSES_ITS_SESSION, f"http://127.0.0.1:{port}"]
+            lost = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True, timeout=120)
         finally:
             server.terminate()
+    assert "has lost this episode's session" in lost.stderr
     assert line["turns"] == 2
     assert line["grad_norm"] > 0
 

@@ -132,7 +132,9 @@ def test_stop_n_and_text_parts(ask):
 
 
 def test_a_stream_comes_by_token_and_holds_back_what_may_be_a_stop(ask):
-    *chunks, last = ask(stream=True, stop=["ask", "box"], stream_options={"include_usage": True})
+    options = {"stream_options": {"include_usage": True, "include_obfuscation": False}}
+    options |= {"response_format": {"type": "text"}, "service_tier": "auto"}
+    *chunks, last = ask(stream=True, stop=["ask", "box"], **options)
     texts = [chunk.choices[0].delta.content for chunk in chunks]
     assert texts == ["<think>", "e", "", "", "asy", "</think>", "\\", "", "", ""]
     assert chunks[-1].choices[0].finish_reason == "stop" and last.usage.completion_tokens == len(chunks)

@@ -18,7 +18,7 @@ from triga_reasoning.model.tool_formats import FORMATS
 
 CALCULATOR = f"{ROOT / 'examples/reasoning/calculator.py'}:calculate"
 TOOLS = '''
-import asyncio, threading
+import asyncio, os, threading
 
 def repeat(text: str, count: int) -> str:
     """Repeats.
@@ -49,6 +49,10 @@ def weather(state: str) -> str:
         state: Such as Ohio.
     """
     return f"rain in {state}"
+
+async def cancelled() -> str:
+    """Awaits something that was cancelled."""
+    raise asyncio.CancelledError(f"with {os.environ['SEARCH_API_KEY']}")
 
 running = 0
 
@@ -126,6 +130,24 @@ def test_any_reply_can_be_parsed(name, data):
     assert all(isinstance(name, str) and isinstance(arguments, dict | None) for name, arguments in parsed.calls)
 
 
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("Qwen3.5", "<function=f><parameter=a>1</parameter><parameter=b>2</function>"),
+        ("Qwen3.5", "<function=f><parameter=a>1<parameter=b>2</parameter></function>"),
+        ("Qwen3.5", "<function=f><parameter=a>1</parameter></function><function=g></function>"),
+        ("Qwen3.5", '{"name": "f", "arguments": {"a": 1}}'),
+        ("GLM", "f<arg_key>a</arg_key><arg_value>1<arg_key>b</arg_key><arg_value>2</arg_value>"),
+        ("GLM", 'f {"a": 1}'),
+        ("Hermes and Qwen3", '{"name": "f", "parameters": {"a": 1}}'),
+    ],
+)
+def test_a_malformed_call_never_runs_with_other_arguments_and_costs_no_other_call(name, body):
+    sound = tool_templates.FORMATS[name.split()[0].lower()].reply
+    malformed, other = ToolFormat(FORMATS[name]).parse(f"<tool_call>{body}</tool_call>{sound}").calls
+    assert malformed.arguments is None and (other.name, other.arguments["text"]) == ("repeat", "007")
+
+
 def test_thoughts_and_an_answer_are_told_apart():
     harmony = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
     assert ToolFormat(FORMATS["gpt-oss"]).parse(harmony) == Parsed("Yes.", "Hm.", [])
@@ -167,6 +189,12 @@ def test_whatever_goes_wrong_in_a_call_is_a_reply_and_is_counted(scripted, own):
     assert [reply[: len(start)] for reply, start in replies] == [*cases.values()]
     counts = {"calls": 9, "errors": 7, "calculate/calls": 4, "calculate/errors": 3, "hang/errors": 1}
     assert {name: batch.episodes.measures[f"tool/{name}"].item() for name in counts} == counts
+
+
+def test_the_model_reads_a_tools_own_cancellation_but_no_key(scripted, own, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "sk-of-a-tool")
+    _, prompts = scripted([call("cancelled"), "."], f"tools=['{own}:cancelled']")
+    assert replies_in(prompts[1]) == ["error: CancelledError: with ${oc.env:SEARCH_API_KEY}"]
 
 
 def test_a_tool_has_its_episodes_own_state_and_row(scripted, own):

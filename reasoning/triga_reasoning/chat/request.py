@@ -22,7 +22,7 @@ _FLAGS = ("stream", "logprobs", "enable_thinking", "parallel_tool_calls")
 _OTHERS = ("model", "messages", "user", "stop", "stream_options", "chat_template_kwargs")
 _TOOLS = ("tools", "tool_choice")
 OPTIONS = (*_REAL_RANGES, *_WHOLE_RANGES, *_FLAGS, *_OTHERS, *_TOOLS)
-_ONLY_FOR_RECORDS = ("metadata", "store", "prompt_cache_key", "safety_identifier")
+_ONLY_FOR_RECORDS = ("metadata", "store", "prompt_cache_key", "safety_identifier", "service_tier")
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 
 
@@ -70,6 +70,8 @@ def checked(body: Any) -> ChatRequest:
     if not isinstance(body, dict):
         raise UserError("the body must be a JSON object.")
     options = {key: value for key, value in body.items() if value is not None}
+    if options.get("response_format") == {"type": "text"}:
+        del options["response_format"]
     if unknown := [key for key, value in options.items() if value and key not in (*OPTIONS, *_ONLY_FOR_RECORDS)]:
         raise UserError(f"{unknown[0]!s:.60} is not supported.")
     options |= _inner(options, "chat_template_kwargs", "enable_thinking")
@@ -80,7 +82,7 @@ def checked(body: Any) -> ChatRequest:
         if not isinstance(options[key], bool):
             raise UserError(f"{key} must be true or false.")
         fields[key] = options[key]
-    include_usage = bool(_inner(options, "stream_options", "include_usage").get("include_usage"))
+    include_usage = bool(_inner(options, "stream_options", "include_usage", "include_obfuscation").get("include_usage"))
     fields |= {"tools": _tools(options), "given": frozenset(options)}
     messages = template_messages(options.get("messages"))
     try:
@@ -90,11 +92,11 @@ def checked(body: Any) -> ChatRequest:
     return ChatRequest(messages, _stops(options.get("stop", [])), include_usage, **fields)
 
 
-def _inner(options: dict[str, Any], key: str, only: str) -> dict[str, Any]:
+def _inner(options: dict[str, Any], key: str, only: str, *ignored: str) -> dict[str, Any]:
     inner = options.get(key, {})
-    if not isinstance(inner, dict) or inner.keys() - {only}:
+    if not isinstance(inner, dict) or inner.keys() - {only, *ignored}:
         raise UserError(f"{key} takes only {only}.")
-    return {name: value for name, value in inner.items() if value is not None}
+    return {only: inner[only]} if inner.get(only) is not None else {}
 
 
 def _number(key: str, value: Any) -> Any:

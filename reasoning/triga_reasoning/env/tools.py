@@ -4,14 +4,15 @@ import asyncio
 import copy
 import inspect
 import re
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 from transformers.utils import get_json_schema
 
 from triga import UserError
 from triga.config import user_functions
+from triga.config.references import redact
 from triga_reasoning.config.text import TextRolloutConfig, is_verl_tool_config
 from triga_reasoning.env import user_code, verl_tools
 from triga_reasoning.env.tool_use import ToolUse
@@ -23,9 +24,10 @@ _GIVEN = ("state", "row")
 
 
 class _Tool(NamedTuple):
-    function: Callable[..., Any]
+    run: Callable[[dict[str, Any], ToolUse], Awaitable[Any]]
+    """It takes the model's arguments, and the episode."""
     schema: Schema
-    given: Sequence[str]
+    has_state: bool = False
 
 
 class Tools:
@@ -42,7 +44,7 @@ class Tools:
     async def answer(self, calls: Sequence[ToolCall], use: ToolUse) -> list[str]:
         """Return a reply to each of a turn's calls. They run together, unless one may change the episode's state."""
         calls, refused = calls[:_MOST_CALLS], calls[_MOST_CALLS:]
-        if any("state" in self._tools[call.name].given for call in calls if call.name in self._tools):
+        if any(self._tools[call.name].has_state for call in calls if call.name in self._tools):
             replies = [await self._answer(call, use) for call in calls]
         else:
             replies = await asyncio.gather(*(self._answer(call, use) for call in calls))
@@ -67,18 +69,26 @@ class Tools:
             return "the call cannot be read.", True
         if not (tool := self._tools.get(call.name)):
             return f"there is no such tool. There are: {', '.join(self._tools)}.", True
-        given = {name: use.state if name == "state" else copy.deepcopy(use.row) for name in tool.given}
         async with self._places:
             try:
                 async with asyncio.timeout(seconds := self._limits.tool_timeout_s) as limit:
-                    return str(await user_code.call(tool.function, **copy.deepcopy(call.arguments) | given)), False
-            except (Exception, SystemExit) as error:
-                return f"no reply after {seconds:g} s." if limit.expired() else f"{type(error).__name__}: {error}", True
+                    return str(await tool.run(copy.deepcopy(call.arguments), use)), False
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if user_code.is_our_cancellation(error):
+                    raise
+                if limit.expired():
+                    return f"no reply after {seconds:g} s.", True
+                return redact(f"{type(error).__name__}: {error}"), True
+
+
+async def _call(function: Callable[..., Any], given: Sequence[str], arguments: dict[str, Any], use: ToolUse) -> Any:
+    own = {name: use.state if name == "state" else copy.deepcopy(use.row) for name in given}
+    return await user_code.call(function, **arguments | own)
 
 
 def _load(setting: str) -> list[_Tool]:
     if is_verl_tool_config(setting):
-        return [_Tool(function, schema, ["row"]) for function, schema in verl_tools.load(setting)]
+        return [_Tool(run, schema) for run, schema in verl_tools.load(setting)]
     function = user_functions.load("tools", setting)
     try:
         signature, described = inspect.signature(function), inspect.getdoc(function) or ""
@@ -90,6 +100,6 @@ def _load(setting: str) -> list[_Tool]:
             parameters=[p for p in signature.parameters.values() if p.name not in given]
         )
         shown.__annotations__ = {name: hint for name, hint in function.__annotations__.items() if name not in given}
-        return [_Tool(function, get_json_schema(shown), given)]
+        return [_Tool(partial(_call, function, given), get_json_schema(shown), "state" in given)]
     except Exception as error:  # transformers raises two classes of its own, with no common base
         raise UserError(f"tools: {setting} needs type hints, and a docstring with `Args:`. {error}") from None

@@ -3,11 +3,12 @@
 import asyncio
 import inspect
 import logging
+import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,35 @@ async def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any
         return await function(*arguments, **keywords)
     result = await _in_thread(lambda: function(*arguments, **keywords))
     return await result if inspect.isawaitable(result) else result
+
+
+def is_our_cancellation(error: BaseException) -> bool:
+    """Whether the error says that the run is cancelling this task. The user's code may raise the same class."""
+    with suppress(RuntimeError):  # A reward's own process has no event loop.
+        task = asyncio.current_task()
+        return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
+    return False
+
+
+class Overdue(BaseException):
+    """What interrupts code that has run out of time. An `except Exception` in that code cannot turn it into a score."""
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Interrupt the main thread once the time is up. SIGALRM is left to the many graders that use it themselves."""
+
+    def interrupt(*_: object) -> None:
+        raise Overdue
+
+    signal.signal(signal.SIGVTALRM, interrupt)
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
+    timer.start()
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
+        timer.cancel()
 
 
 def failure(setting: str, episode: str, error: BaseException) -> RunError:

@@ -114,7 +114,8 @@ class ToolFormat:
 
 
 def _call(function: Any) -> ToolCall:
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+    if not (isinstance(function, dict) and isinstance(name := function.get("name"), str) and name):
         return ToolCall("", None)
-    arguments = function.get("arguments", {})
-    return ToolCall(function["name"], arguments if isinstance(arguments, dict) else None)
+    has_misplaced_arguments = "arguments" not in function and function.keys() - {"name", "id", "type"}
+    arguments = None if has_misplaced_arguments else function.get("arguments", {})
+    return ToolCall(name, arguments if isinstance(arguments, dict) else None)

@@ -11,6 +11,10 @@ _JSON = {"content": "json", "content_args": {"allow_non_json": True}}
 _TEXT = {"content_args": {"strip": False}, "repeats": True, "join": ""}
 _THOUGHTS = {"open": "<think>", "close": "</think>", **_TEXT}
 _HARMONY_END = r"<\|end\|>(?:<\|start\|>assistant)?"
+_PARAMETERS = r"(?:\s*<parameter=[^>\n]+>(?:(?!</?parameter[=>]).)*+</parameter>)*+\s*</function>"
+_PAIRS = r"(?:\s*<arg_key>[^<]*</arg_key>\s*<arg_value>(?:(?!</arg_value>|<arg_key>).)*+</arg_value>)*+"
+_CALL_END = r"\s*(?:</tool_call>|\Z)"
+"""A call in tags has a name only if all its tags are in order. The parser would skip the rest, and run it anyway."""
 
 
 def _template(calls: Template | None, thoughts: Template = _THOUGHTS, content: Template = _TEXT) -> Template:
@@ -27,16 +31,16 @@ FORMATS = {
     "Hermes and Qwen3": _template({"open": "<tool_call>", "close": "</tool_call>", **_JSON, "transform": _WHOLE}),
     "Qwen3.5": _template(
         {
-            "open_pattern": r"<tool_call>\s*(?:<function=)?(?P<name>[^<>\n]*)>?",
+            "open_pattern": rf"<tool_call>(?|\s*<function=(?P<name>[^<>\n]*)>(?={_PARAMETERS}{_CALL_END})|(?P<name>))",
             "close": "</tool_call>",
-            **_tags(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"),
+            **_tags(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"),
         }
     ),
     "GLM": _template(
         {
-            "open_pattern": r"<tool_call>\s*(?P<name>[^\s<]*)",
+            "open_pattern": rf"<tool_call>(?|\s*(?P<name>[\w.:/-]+)(?={_PAIRS}{_CALL_END})|(?P<name>))",
             "close": "</tool_call>",
-            **_tags(r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
+            **_tags(r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>"),
         }
     ),
     "Llama 3": _template(

@@ -40,7 +40,8 @@ def turns(verl: Settings) -> Ours:
     most = min(filter(None, [own, answered and answered + 1]), default=_USUAL_TURNS)
     reason = (
         f"here each of up to {most} turns has data.max_response_length to itself, every row gets the tools, a turn "
-        "may make 8 calls, and a long reply of a tool loses its end"
+        "may make 8 calls, a long reply of a tool loses its end, a tool replies only with text and gets no agent_data, "
+        "and extra_info has no tool_rewards"
     )
     verl.note(_TURNS + "tool_config_path", tools, reason)
     limits = {"rollout.turns": most, "rollout.tool_reply_chars": verl.take(_TURNS + "max_tool_response_length", 256)}
