@@ -119,11 +119,13 @@ class BadValueLog:
         self.spoiled_steps = 0
 
     def note_episodes(self, when: str, episodes: EpisodeTable, spec: Spec | None = None) -> None:
-        """Name the first episode of each flaw. `spec` is that of their environment, if it is not the run's own."""
+        """Name the first episode of each flaw. `spec` is that of their environment, in an evaluation."""
         for flaw in map(Flaw, episodes.flaw[episodes.flaw != Flaw.NONE].unique().tolist()):
             first = int((episodes.flaw == flaw).nonzero()[0])
-            self._cause = f"{_describe(spec or self._spec, episodes, first)} {_DESCRIPTIONS[flaw]}."
-            self._name_once(flaw, f"{when}: {self._cause} Such episodes are counted, and never trained on.")
+            cause = f"{_describe(spec or self._spec, episodes, first)} {_DESCRIPTIONS[flaw]}."
+            self._name_once(flaw, f"{when}: {cause} Such episodes are counted, and never trained on.")
+            if spec is None:
+                self._cause = cause
 
     def note_far_readings(self, when: str, episodes: EpisodeTable, numbers: Sequence[int]) -> None:
         if numbers:

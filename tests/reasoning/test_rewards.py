@@ -23,7 +23,7 @@ from triga_reasoning.env.reward_model import RewardModel, read_score
 CALCULATOR = f"{ROOT / 'examples/reasoning/calculator.py'}:calculate"
 CALL = '<tool_call>{"name": "calculate", "arguments": {"expression": "1+1"}}</tool_call>'
 FUNCTIONS = """
-import asyncio, collections
+import asyncio, collections, time
 
 seen, tries, running, most = [], collections.Counter(), 0, 0
 
@@ -47,6 +47,16 @@ def rank(completions, messages, trainer_state, step):
 def by_row(solution_str, ground_truth):
     assert ground_truth != "1"
     return sum(map(ord, solution_str)) % 5
+
+def slow(solution_str):
+    try:
+        time.sleep(60 * (solution_str == "hangs"))
+    except Exception:
+        return 0.0
+    return 1.0
+
+def reads_row(ground_truth, extra_info):
+    return float(ground_truth) + extra_info.get("bonus", 0)
 
 def sometimes(completions):
     return [None if "?" in each else 1.0 for each in completions]
@@ -89,6 +99,13 @@ def test_a_failure_is_tried_again_and_then_costs_its_group_and_is_never_a_zero(t
     assert sys.modules["triga_function_own"].most == 3
 
 
+def test_a_plain_function_that_hangs_is_interrupted_and_frees_its_process(text, own):
+    limits = ["reward.retries=0", "reward.processes=1", "reward.timeout_s=0.2"]
+    episodes = scripted(text, [f"reward.function={own}:slow", *limits], ["hangs", "a", "b", "c"], episodes=4).episodes
+    assert episodes.flaw.tolist() == [Flaw.FAILED] * 2 + [Flaw.NONE] * 2
+    assert episodes.total_reward[2:].tolist() == [1, 1]
+
+
 def test_an_episode_to_which_no_function_applies_is_not_scored(text, own):
     episodes = scripted(text, [f"reward.function={own}:sometimes"], "a?bc", episodes=4).episodes
     assert episodes.flaw.tolist() == [Flaw.FAILED] * 2 + [Flaw.NONE] * 2
@@ -104,6 +121,26 @@ def test_a_run_counts_its_failures_and_leaves_them_out_of_its_scores(lag, text, 
     report = json.loads((tmp_path / "run/eval/step_2.json").read_text())
     assert (report["count"], lines[-1]["eval/failed_episodes"]) == (4, 1)
     assert "1 episodes left out, which could not be scored" in report["protocol"]["departures"]
+
+
+def test_an_evaluation_that_loses_many_episodes_gives_no_score(text, own, tmp_path, capsys):
+    own.write_text("def judge(ground_truth):\n    assert ground_truth not in '12'\n    return 1.0")
+    lines = train(tmp_path / "run", text, f"reward.function={own}:judge", "rollout.groups=5", "run.keep_best=true")
+    assert {key: value for key, value in lines[-1].items() if key.startswith("eval/")} == {"eval/failed_episodes": 2}
+    assert "eval/failed_episodes 2" in capsys.readouterr().err and (tmp_path / "run/report.html").exists()
+    assert cli.main(["eval", str(tmp_path / "run")]) != 0
+    assert "no score, since 2 of its 5 episodes" in capsys.readouterr().err
+
+
+def test_every_pass_at_k_is_of_the_same_problems(text, own, tmp_path):
+    """Only the problem that loses an attempt is ever solved."""
+    own.write_text(
+        "import itertools\nsolved = itertools.count()\n"
+        "def judge(ground_truth):\n    return ground_truth == '1' and 1 / bool(next(solved))"
+    )
+    settings = [f"reward.function={own}:judge", "reward.retries=0", "eval.samples=3", "eval.temperature=1"]
+    line = train(tmp_path / "run", text, *settings, "run.steps=1")[0]
+    assert [line[f"eval/pass@{k}"] for k in (1, 2, 3)] == [0, 0, 0] and line["eval/success"] == 2 / 14
 
 
 def test_a_run_stops_if_its_judge_stays_down(text, own, tmp_path):
@@ -147,6 +184,20 @@ def test_a_text_env_can_have_tools_and_a_reward_function(with_tools, own):
     batch = scripted("text_grpo", settings, [CALL, "no", "done"], episodes=2)
     assert batch.episodes.total_reward.tolist() == [13, 11]
     assert batch.episodes.measures["tool/calls"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "reward"),
+    [
+        ({"Question": "q", "Final Answer": "4"}, [], 4),
+        ({"answer": 1, "right": 4}, ["data.answer_key=right"], 4),
+        ({"prompt": [{"role": "user"}], "reward_model": {"ground_truth": 4}, "extra_info": {"bonus": 1}}, [], 5),
+    ],
+)
+def test_under_a_text_env_a_function_gets_the_rows_answer(row, settings, reward, tiny_model, own, tmp_path):
+    settings = [*settings, f"policy.path={tiny_model}", f"data.train={write_rows(tmp_path / 'rows.jsonl', [row])}"]
+    settings += [f"env.id={own}:Game", f"reward.function={own}:reads_row", "reward.processes=0"]
+    assert scripted("text_grpo", settings, "ab", episodes=2).episodes.total_reward.tolist() == [10 + reward] * 2
 
 
 @pytest.fixture(scope="module")
@@ -199,17 +250,28 @@ def test_a_judges_reply_is_read_or_is_a_failure(reply, score, text, tiny_model):
             asked.extend(map(tokenizer.decode, obs["prompt"].tuples()))
             return Ragged.of(ids := torch.tensor(tokenizer.encode(reply)), torch.tensor([len(ids)]))
 
-    completion = Completion(Problem("row", "q", "4", "4"), "", "", "", [], 1, False, answer="{reference}<turn>")
-    (found,) = asyncio.run(RewardModel(config, RunLink(Judge())).scores([completion]))
-    assert asked == ["q|{reference}|4<turn>A:"]
+    completions = [
+        Completion(Problem("row", "q", "", reference), "", "", "", [], 1, False, answer="{reference}<turn>")
+        for reference in (None, 0)
+    ]
+    unanswered, found = asyncio.run(RewardModel(config, RunLink(Judge())).scores(completions))
+    assert asked == ["q|{reference}|0<turn>A:"] and "that row has no answer" in str(unanswered.error)
     assert (None if found.error else found.value) == score
 
 
 @pytest.mark.parametrize(
     ("reply", "score"),
     [
-        ("8 (on a scale of 0-10)", 8),
-        ("I rate it 3 (out of 10).", 3),
+        ("3 out of 10.", 3),
+        ("<score>3</score>", 3),
+        ("Score: .5", 0.5),
+        ("Score: \N{MINUS SIGN}1", -1),
+        ("Score: 7,5", None),
+        ("Score: $\\boxed{6}$", 6),
+        ("Score: 2\nThe correct answer is \\boxed{72}.", 2),
+        ("The answer \\boxed{72} is wrong. I give it 0 out of 10.", None),
+        ("Score: 3/10. To get a score of 10 it would need a proof.", 3),
+        ("I cannot rate this: the answer 42 has no working.", None),
         ("**9**/10", 9),
         ("7.5/10.0", 7.5),
         ("Rating: 2\nThe answer should be 1440.", 2),
@@ -219,7 +281,7 @@ def test_a_judges_reply_is_read_or_is_a_failure(reply, score, text, tiny_model):
         ("Score: 8 - 2 errors, and 1 typo", 8),
         ("Score: 7-8, for step 2 is wrong", None),
         ("Score: 6 \N{EN DASH} 7", None),
-        ("On a score of 0 to 10, I give it 7.", 7),
+        ("On a scale of 0 to 10, my rating: 7.", 7),
     ],
 )
 def test_a_score_is_never_guessed(reply, score):

@@ -70,6 +70,7 @@ class Display:
             "cut_off": ".0%",
             "warmup/expert_success": ".0%",
             "eval/success": ".1%",
+            "eval/failed_episodes": "d",
             "eval/return": ".3g",
             "eval/loss": ".3g",
             "teacher_kl": ".3g",

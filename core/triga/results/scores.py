@@ -24,7 +24,7 @@ def sets(line: Mapping[str, Any]) -> list[str]:
 
 def headline(line: Mapping[str, Any]) -> str | None:
     """Return how the keys of a step's main evaluation begin: `eval/`, or without that, as its first set's do."""
-    if "eval/success" in line:
+    if "eval/success" in line or "eval/failed_episodes" in line:
         return "eval/"
     return next((f"eval/{name}/" for name in sets(line)), None)
 

@@ -21,6 +21,18 @@ from triga_envs import RunError, Spec
 
 _HELD_OUT_DECISIONS = 1024
 """The decisions that a held-out loss may hold in memory, unless a training step has more."""
+_MOST_UNSCORED = 0.1
+
+
+class Unscored(RunError):
+    """The error for an evaluation that has lost too many episodes. Those may be just the ones that the policy broke."""
+
+    def __init__(self, failed: int, count: int) -> None:
+        super().__init__(
+            f"the evaluation has no score, since {failed} of its {count} episodes could not be scored. Where a reply "
+            "of the policy's makes your code raise, return a low reward instead."
+        )
+        self.failed = failed
 
 
 def own_and_named(config: Config, runtime: Runtime) -> list[EvalSet]:
@@ -35,7 +47,7 @@ async def evaluate(
     """Return the contents of an evaluation file, and the episodes. Videos or transcripts go into `recordings`.
 
     An episode that meets a bad value cannot be replaced, so it ends there, and counts with what it had earned. One
-    that could not be scored does not count.
+    that could not be scored does not count, and many such raise `Unscored`.
     """
     config, spec = eval_set.config, eval_set.spec
     count = config.eval.episodes or spec.eval_episodes
@@ -51,11 +63,14 @@ async def evaluate(
     return {"format": EVALUATION_FORMAT, "step": step, **_report(config, spec, count, rollout)}, rollout.episodes
 
 
+def metric_name(eval_set: str, key: str) -> str:
+    return f"eval/{eval_set}/{key}" if eval_set else f"eval/{key}"
+
+
 def metrics(name: str, report: dict[str, Any]) -> dict[str, Any]:
     """Return what `metrics.jsonl` keeps of an evaluation, whose name is empty if it is the run's own."""
-    prefix = f"eval/{name}/" if name else "eval/"
     by_subset = {f"{row['name']}/{key}": row[key] for row in report["subsets"] for key in ("success", "return")}
-    return {f"{prefix}{key}": mean for key, mean in (by_subset | report["means"]).items()}
+    return {metric_name(name, key): mean for key, mean in (by_subset | report["means"]).items()}
 
 
 async def held_out_loss(config: Config, runtime: Runtime) -> float | None:
@@ -71,8 +86,9 @@ async def held_out_loss(config: Config, runtime: Runtime) -> float | None:
 
 def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[str, Any]:
     episodes = rollout.episodes[rollout.episodes.flaw != Flaw.FAILED]
-    if not len(episodes):
-        raise RunError(f"none of the evaluation's {len(rollout.episodes)} episodes could be scored.")
+    failed = len(rollout.episodes) - len(episodes)
+    if not len(episodes) or failed > max(1, _MOST_UNSCORED * len(rollout.episodes)):
+        raise Unscored(failed, len(rollout.episodes))
     results, tasks = outcomes.columns(episodes), episodes.task.tolist()
     if episodes.flaw.any():
         results["bad"] = episodes.flaw != Flaw.NONE
@@ -90,9 +106,10 @@ def _report(config: Config, spec: Spec, count: int, rollout: Rollout) -> dict[st
     samples = counts.pop() if len(counts) == 1 else config.eval.samples
     if samples > 1:
         means[f"avg@{samples}"] = means["success"]
-        means |= {f"pass@{k}": pass_at(k, attempts.values()) for k in range(1, samples + 1)}
+        whole = [own for own in attempts.values() if len(own) >= samples]  # Each k is of the same episodes.
+        means |= {f"pass@{k}": pass_at(k, whole) for k in range(1, samples + 1)}
     protocol = _protocol(config, spec, count)
-    if failed := len(rollout.episodes) - len(episodes):
+    if failed:
         means["failed_episodes"] = failed
         protocol["departures"].append(f"{failed} episodes left out, which could not be scored")
     return {

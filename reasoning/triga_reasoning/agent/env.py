@@ -25,7 +25,7 @@ from triga_reasoning.env.conversations import Conversations
 from triga_reasoning.env.episodes import Conversation, Judgement
 from triga_reasoning.env.prompts import TokenizedPrompt
 from triga_reasoning.env.rewards import Rewards
-from triga_reasoning.env.tasks import Tasks, as_problem
+from triga_reasoning.env.tasks import Tasks
 from triga_reasoning.env.user_code import FailureLog
 from triga_reasoning.model.tool_calls import ToolCall
 
@@ -92,11 +92,11 @@ class AgentEnv(Conversations[_Episode]):
         # An episode has at least one decision. If no call comes, that is made on this prompt, and never trained on.
         blank = np.array(self._prompts.vocabulary.stop_ids[:1])
         episode = _Episode(endpoint, calls, running)
-        conversation = Conversation(name, as_problem(name, row, []), episode, TokenizedPrompt(blank, blank))
+        conversation = Conversation(name, self._tasks.as_problem(name, row, []), episode, TokenizedPrompt(blank, blank))
         async with self._barrier.with_the_others():
             await self._await_call(conversation)
         if episode.waiting:
-            conversation.problem = as_problem(name, row, episode.waiting.request.messages)
+            conversation.problem = self._tasks.as_problem(name, row, episode.waiting.request.messages)
             conversation.first_prompt = conversation.prompt.bare
         return conversation
 

@@ -44,13 +44,14 @@ class RewardConfig:
     """How often a reward function is called again after it has failed, with waits that double from half a second. After
     that, the episode's group is left out."""
     timeout_s: Positive = 600.0
-    """The seconds after which a call of an `async` reward function has failed."""
+    """The seconds after which a call of a reward function has failed. With `reward.processes=0`, only one that is
+    `async` has this limit."""
     model: str | None = None
     """A reward model, as a folder or a hub name: a sequence classifier, or with `reward.judge`, a language model. It
     runs where `placement.teacher` says."""
     judge: str | None = None
     """What `reward.model` is asked, with `{question}`, `{answer}` and perhaps `{reference}` in it. Its reply must be
-    one number, or mark one as its score."""
+    only a number, or label one as in `Score: 7`."""
     judge_tokens: Count = 512
     """The most tokens in the reply to `reward.judge`."""
     answer: str = "auto"

@@ -20,7 +20,7 @@ from triga_reasoning.env.conversations import Conversations
 from triga_reasoning.env.episodes import Conversation, Judgement
 from triga_reasoning.env.protocol import Reply, Response, TextEnv
 from triga_reasoning.env.rewards import Rewards
-from triga_reasoning.env.tasks import Tasks, as_problem
+from triga_reasoning.env.tasks import Tasks
 
 
 class OwnEnv(Conversations[TextEnv]):
@@ -51,7 +51,7 @@ class OwnEnv(Conversations[TextEnv]):
         if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
             raise UserError(f"env.id={self._id} must make an object with reset(task) and step(reply).")
         first = self._messages("reset", await self._call(name, env.reset, copy.deepcopy(row)))
-        problem = as_problem(name, row, list(map(dict, first)))
+        problem = self._tasks.as_problem(name, row, list(map(dict, first)))
         return Conversation(name, problem, env, self._prompts.first(problem))
 
     async def _respond(self, conversation: Conversation[TextEnv], reply: Reply) -> Response:
@@ -84,7 +84,9 @@ class OwnEnv(Conversations[TextEnv]):
     async def _call(self, episode: str, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return await user_code.call(function, *arguments)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if user_code.is_our_cancellation(error):
+                raise
             raise user_code.failure(self._id, episode, error) from None
 
     def _messages(self, method: str, given: Any) -> list[Message]:

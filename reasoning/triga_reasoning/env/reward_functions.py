@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -166,7 +166,7 @@ class RewardFunction:
         except ModuleNotFoundError as error:
             raise UserError(f"reward.function: {self._setting} {user_functions.lacking(error)}") from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+            if user_code.is_our_cancellation(error):
                 raise
             raise user_code.failure(self._setting, rows, error) from None
 
@@ -190,13 +190,6 @@ class RewardFunction:
                 f"{self._setting} returned {_brief(result)} for {row}, not one number or a score."
             ) from None
         return Score(value, {str(key): _plain(detail) for key, detail in details.items()})
-
-
-def _is_being_cancelled() -> bool:
-    """Whether the run itself is cancelling the task that this is called from."""
-    with suppress(RuntimeError):  # A reward's own process has no event loop.
-        return bool((task := asyncio.current_task()) and task.cancelling())
-    return False
 
 
 def _columns(problem: Problem) -> dict[str, Any]:

@@ -15,26 +15,26 @@ from triga_reasoning.data.problem import as_text
 from triga_reasoning.env.reward_functions import Completion, Score
 from triga_reasoning.model.tokens import Vocabulary
 
-_NUMBER = r"-?\d+(?:\.\d+)?"
-_DENOMINATOR = re.compile(rf"(?:/|out of)\s*{_NUMBER}", re.IGNORECASE)
+_NUMBER = r"-?(?:\d+(?:\.\d+)?|\.\d+)"
 _RANGE = re.compile(rf"({_NUMBER})\s*(?:-|\N{{EN DASH}}|to)\s*({_NUMBER})", re.IGNORECASE)
-_LABEL = r"(?:score|rating)\"?\s*[:=>]|\[\[|\\boxed\{"
-_PHRASE = r"(?:score|rating)(?: is| of)?"
-_MARKED = re.compile(rf"(?:{_LABEL})\s*({_NUMBER}|<range>)|{_PHRASE}\s*({_NUMBER})", re.IGNORECASE)
+_LABEL = r"(?:score|rating)\"?\s*[:=>]|\[\["
+_LABELLED = re.compile(rf"(?:{_LABEL})\s*(?:\$?\\boxed\{{|\")?([-+.,\d]*\d|<range>)", re.IGNORECASE)
+_ALONE = re.compile(rf"(?:<\w+>)?\s*({_NUMBER})\s*(?:(?:/|out of)\s*{_NUMBER})?\.?\s*(?:</\w+>)?", re.IGNORECASE)
 
 
 def read_score(reply: str) -> float | None:
-    """Return the last number that a judge marks as its score, or else its only number.
+    """Return the last number that a judge labels as its score, or a number that is its whole reply.
 
-    A scale is no score, as in "7/10" or "from 0 to 10", and neither is a hedge, as in "Score: 7-8".
+    Any other number may be one that it quotes from the policy. A hedge, as in "Score: 7-8", is no score.
     """
-    text = _DENOMINATOR.sub(" ", reply.replace("*", ""))
+    text = reply.replace("*", "").replace("\N{MINUS SIGN}", "-").strip()
+    if alone := _ALONE.fullmatch(text):
+        return float(alone[1])
     text = _RANGE.sub(lambda found: "<range>" if float(found[1]) < float(found[2]) else found[0], text)
-    marked = [labelled or phrased for labelled, phrased in _MARKED.findall(text)]
-    if marked:
-        return None if marked[-1] == "<range>" else float(marked[-1])
-    numbers = set(map(float, re.findall(_NUMBER, text)))
-    return numbers.pop() if len(numbers) == 1 else None
+    try:
+        return float(_LABELLED.findall(text)[-1])
+    except (IndexError, ValueError):
+        return None
 
 
 class RewardModel:
@@ -60,15 +60,22 @@ class RewardModel:
 
     async def scores(self, completions: Sequence[Completion]) -> list[Score]:
         """The model gives the same answer every time, so nothing is tried again."""
-        prompts = dict(enumerate(map(self._prompt, completions)))
-        fitting = {row: ids for row, ids in prompts.items() if len(ids) <= self._most_tokens}
-        answers = dict(zip(fitting, await self._ask([*fitting.values()]), strict=True)) if fitting else {}
+        prompts = list(map(self._prompt, completions))
+        refusals = list(map(self._refusal, completions, prompts))
+        asked = [ids for ids, refusal in zip(prompts, refusals, strict=True) if not refusal]
+        answers = iter(await self._ask(asked) if asked else ())
         return [
-            self._score(each, answers[row])
-            if row in fitting
-            else self._failed(each, f"that takes {len(prompts[row])} tokens, and it has room for {self._most_tokens}")
-            for row, each in enumerate(completions)
+            self._failed(each, refusal) if refusal else self._score(each, next(answers))
+            for each, refusal in zip(completions, refusals, strict=True)
         ]
+
+    def _refusal(self, completion: Completion, prompt: list[int]) -> str | None:
+        """Say why the model is not to be asked, if so."""
+        if "{reference}" in (self._judge or "") and completion.problem.ground_truth in (None, ""):
+            return "reward.judge has {reference}, and that row has no answer. Name its column with data.answer_key"
+        if len(prompt) > self._most_tokens:
+            return f"that takes {len(prompt)} tokens, and it has room for {self._most_tokens}"
+        return None
 
     async def _ask(self, prompts: list[list[int]]) -> list[Sequence[float]]:
         assert self._link.teacher
@@ -87,7 +94,7 @@ class RewardModel:
             parts = {
                 "question": "\n\n".join(completion.problem.asked),
                 "answer": completion.answer,
-                "reference": str(completion.problem.ground_truth or ""),
+                "reference": str(completion.problem.ground_truth),
             }
             text = re.sub(r"\{(question|answer|reference)\}", lambda found: clean(parts[found[1]]), self._judge)
             messages = [{"role": "user", "content": text}]
@@ -95,7 +102,7 @@ class RewardModel:
             return self._tokenizer.encode("\n\n".join(each["content"] for each in messages), verbose=False)
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=bool(self._judge)
+                messages, tokenize=False, add_generation_prompt=bool(self._judge), enable_thinking=False
             )
         except TemplateError as error:
             raise UserError(f"the chat template of reward.model refuses {completion.problem.name}: {error}") from None
@@ -108,7 +115,7 @@ class RewardModel:
             return self._failed(completion, "its reply ran into reward.judge_tokens")
         reply = self._tokenizer.decode(answer[:-1]).rpartition("</think>")[2]
         if (score := read_score(reply)) is None:
-            return self._failed(completion, f"its reply has no one score: {reply[-200:]!r}")
+            return self._failed(completion, f"its reply has no one score: {reply[-200:]!r}. Ask for `Score: N`")
         return Score(score, {"judge": reply})
 
     def _failed(self, completion: Completion, reason: str) -> Score:

@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import logging
 import multiprocessing
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import cache
@@ -13,11 +14,13 @@ from typing import Any, NamedTuple
 from triga.rollout.link import RunLink
 from triga_envs import machine, output
 from triga_envs.errors import Fault, RunError, UserError
-from triga_reasoning.config.reward import GRADER, MODEL
+from triga_reasoning.config.reward import GRADER, MODEL, RewardConfig
 from triga_reasoning.config.text import TextConfig
 from triga_reasoning.data import Problem
 from triga_reasoning.env.reward_functions import Completion, RewardFunction, Score, UnreadableScore
-from triga_reasoning.env.user_code import FailureLog
+from triga_reasoning.env.user_code import FailureLog, Overdue, time_limit
+
+log = logging.getLogger("triga.text")
 
 _CLOSE_TIMEOUT_S = 5.0
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 60.0
@@ -48,7 +51,7 @@ class Rewards:
         self._functions = {part: RewardFunction(part, self._steps) for part in own}
         self._failures = {part: FailureLog() for part in self._parts}
         self._places = asyncio.Semaphore(config.concurrency)
-        self.link = RunLink()
+        self.link, self._warn_once = RunLink(), cache(log.warning)
         if config.model:
             from triga_reasoning.env.reward_model import RewardModel  # transformers is slow to import.
 
@@ -119,7 +122,8 @@ class Rewards:
             success = numbers["acc"] >= 1
         else:  # A model's scores have no scale that says what success is.
             success = correct if GRADER in self._parts or not own else own[0].value >= config.success_at
-        is_unscored = bool(scores) and not any(score.applies for score in scores)
+        if is_unscored := bool(scores) and not any(score.applies for score in scores):
+            self._warn_once("every reward function returned None for an episode, so its group is left out.")
         return Reward(total, success, measures, details, is_unscored or any(score.error for score in scores))
 
     async def _scores(self, part: str, completions: Sequence[Completion], correct: Sequence[bool]) -> list[Score]:
@@ -149,15 +153,14 @@ class Rewards:
 
     async def _call(self, part: str, completions: Sequence[Completion]) -> list[Score]:
         config, name = self._config, completions[0].problem.name
-        if not self._pool or self._functions[part].is_async:
-            try:
-                async with asyncio.timeout(config.timeout_s):
-                    return await self._functions[part].call_in_loop(completions, config.kwargs)
-            except TimeoutError:
-                raise RunError(f"{part} took over reward.timeout_s={config.timeout_s:g} on {name}.") from None
         try:
-            running = self._pool.submit(_call_in_pool, part, self._steps, completions, config.kwargs)
-            return await asyncio.wrap_future(running)
+            if self._pool and not self._functions[part].is_async:
+                running = self._pool.submit(_call_in_pool, part, self._steps, completions, config)
+                return await asyncio.wrap_future(running)
+            async with asyncio.timeout(config.timeout_s):
+                return await self._functions[part].call_in_loop(completions, config.kwargs)
+        except (TimeoutError, Overdue):
+            raise RunError(f"{part} took over reward.timeout_s={config.timeout_s:g} on {name}.") from None
         except BrokenProcessPool:
             raise Fault(f"a process that runs {part} died, on or near {name}.") from None
 
@@ -172,7 +175,7 @@ def _prepare_process() -> None:
     output.never_fail("stdout", "stderr")
 
 
-def _call_in_pool(
-    setting: str, steps: int, completions: Sequence[Completion], kwargs: Mapping[str, Any]
-) -> list[Score]:
-    return _loaded(setting, steps).call(completions, kwargs)
+def _call_in_pool(setting: str, steps: int, completions: Sequence[Completion], config: RewardConfig) -> list[Score]:
+    function = _loaded(setting, steps)
+    with time_limit(config.timeout_s):
+        return function.call(completions, config.kwargs)

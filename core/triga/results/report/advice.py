@@ -48,7 +48,8 @@ def _own_advice(run: RunSummary, group: str, kind: str, otherwise: str) -> str:
 
 def _no_answer(run: RunSummary) -> str | None:
     unanswered = _late(run.values("no_answer"))
-    uses_grader = "grader" in str(run.settings.get("reward.function") or "grader")
+    by_default = "model" if run.settings.get("reward.model") else "grader"
+    uses_grader = "grader" in str(run.settings.get("reward.function") or by_default)
     if unanswered < 0.5 or not uses_grader or _ignores_rewards(run):
         return None
     remedy = _own_advice(run, "env", "no answer", "Check reward.answer")

@@ -59,7 +59,7 @@ def _unwrapped(whole: dict[str, Any], options: ReadOptions) -> list[dict[str, An
     """
     lists = [value for value in whole.values() if _all(value, dict)]
     questions = [value for name, value in whole.items() if options.is_question(name)]
-    if len(lists) == 1 and all(value is lists[0] and "role" not in value[0] for value in questions):
+    if len(lists) == 1 and "role" not in lists[0][0] and all(value is lists[0] for value in questions):
         return lists[0]
     columns = {name: dict(enumerate(value)) if isinstance(value, list) else value for name, value in whole.items()}
     if questions and _all(list(columns.values()), dict):
