@@ -3,16 +3,24 @@
     triga train text_grpo policy.path=Qwen/Qwen3-0.6B env.id=examples/reasoning/reasoning_gym_env.py:Puzzle \
         env.kwargs.name=leg_counting
 
-Some of them, such as countdown, n_queens and spiral_matrix, run the model's answer as Python to score it. Triga has no
-sandbox, so train on those only in a container that has nothing to lose.
+Triga has no sandbox, so those that run the model's answer as Python need env.kwargs.run_answers=true.
 """
 
 import reasoning_gym
 from reasoning_gym.utils import extract_answer
 
+# As of reasoning-gym 0.1.25. A composite may hold any of the others.
+RUN_ANSWERS = {
+    *("binary_matrix", "n_queens", "spiral_matrix", "string_insertion"),  # with eval
+    *("countdown", "puzzle24", "polynomial_multiplication", "simple_integration", "intermediate_integration"),  # SymPy
+    "composite",
+}
+
 
 class Puzzle:
-    def __init__(self, name, **options):
+    def __init__(self, name, run_answers=False, **options):
+        if name in RUN_ANSWERS and not run_answers:
+            raise ValueError(f"{name} may run the model's answer. In a sandbox, set env.kwargs.run_answers=true.")
         self.name, self.options = name, options
 
     def reset(self, task):

@@ -141,6 +141,17 @@ def test_reasoning_gym(python):
     assert subprocess.check_output([python, "-B", "-c", script], cwd=EXAMPLES, text=True).split() == ["1.0", "0.0"]
 
 
+def test_a_generator_that_runs_the_models_answer_does_so_only_if_asked(python, tmp_path):
+    answer = f"<answer>open('{tmp_path / 'ran'}', 'w').write('x')</answer>"
+    script = "import sys; from reasoning_gym_env import Puzzle; p = Puzzle('countdown', *sys.argv[2:]); "
+    command = [python, "-B", "-c", script + "p.reset({'seed': 3}); p.step(sys.argv[1])", answer]
+    refused = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True)
+    assert "env.kwargs.run_answers=true" in refused.stderr
+    assert not (tmp_path / "ran").exists()
+    subprocess.run([*command, "true"], cwd=EXAMPLES, check=True)
+    assert (tmp_path / "ran").exists()
+
+
 def test_openenv(python, tiny_model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
