@@ -60,8 +60,9 @@ class _Warnings(logging.Handler):
         self._tracer = tracer
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(redact(f"warning: {record.getMessage()}"), file=sys.stderr)
-        self._tracer.warnings.append(record.getMessage())
+        message = redact(record.getMessage())  # The runner does not know the keys that only this worker has read.
+        print(f"warning: {message}", file=sys.stderr)
+        self._tracer.warnings.append(message)
 
 
 class Host:
@@ -86,8 +87,8 @@ class Host:
         try:
             return await self._context.objects[name].call(method, *args, **kwargs)
         except Exception as error:
-            text = traceback.format_exc().rstrip()
-            print(redact(text))
+            text = redact(traceback.format_exc().rstrip())
+            print(text)
             return _Failure(self._explain(error, text))
 
     @ray.method(concurrency_group="heartbeat")
