@@ -92,11 +92,12 @@ class AgentEnv(Conversations[_Episode]):
         # An episode has at least one decision. If no call comes, that is made on this prompt, and never trained on.
         blank = np.array(self._prompts.vocabulary.stop_ids[:1])
         episode = _Episode(endpoint, calls, running)
-        conversation = Conversation(name, self._tasks.as_problem(name, row, []), episode, TokenizedPrompt(blank, blank))
+        problem = self._config.data.raw_problem(name, row)
+        conversation = Conversation(name, problem, episode, TokenizedPrompt(blank, blank))
         async with self._barrier.with_the_others():
             await self._await_call(conversation)
         if episode.waiting:
-            conversation.problem = self._tasks.as_problem(name, row, episode.waiting.request.messages)
+            conversation.problem = replace(problem, prompt=episode.waiting.request.messages)
             conversation.first_prompt = conversation.prompt.bare
         return conversation
 

@@ -128,7 +128,7 @@ class DataConfig:
     def raw_rows(self, *, held_out_only: bool, allow: Sequence[str] = ()) -> tuple[NamedRows, NamedRows]:
         """Return the training rows and the held-out ones as they are, for an environment that reads them itself."""
         train, named = self._sources("train", allow), self._sources("eval", allow)
-        options = replace(self._options(graded=False, imitated=False, allow=allow), is_raw=True)
+        options = self._raw_options(allow)
 
         def read(files: list[DataFile]) -> NamedRows:
             found = [
@@ -144,6 +144,13 @@ class DataConfig:
         if self.eval is None:
             return training, read(_files(train, [source.held_out_files() for source in train]))
         return training, read(_files(named, [source.files(HELD_OUT) for source in named]))
+
+    def raw_problem(self, name: str, row: dict[str, Any]) -> Problem:
+        """Return one of `raw_rows` as a problem that has no prompt yet."""
+        return rows.raw_problem(name, row, self._raw_options(allow=()))
+
+    def _raw_options(self, allow: Sequence[str]) -> ReadOptions:
+        return replace(self._options(graded=False, imitated=False, allow=allow), is_raw=True)
 
     def _options(self, graded: bool, imitated: bool, allow: Sequence[str]) -> ReadOptions:
         return ReadOptions(

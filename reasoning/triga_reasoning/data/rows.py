@@ -10,7 +10,7 @@ from typing import Any
 from triga import UserError
 from triga_reasoning.data import answers, prompts
 from triga_reasoning.data.cells import structure
-from triga_reasoning.data.columns import STRUCTURED, BadRow, ReadOptions, Row, among
+from triga_reasoning.data.columns import ANSWERS, STRUCTURED, VERL_ANSWER, BadRow, ReadOptions, Row, among
 from triga_reasoning.data.formats import files
 from triga_reasoning.data.problem import Problem, as_text
 from triga_reasoning.grader import final_answer
@@ -52,7 +52,7 @@ def problem(
     file: Path, name: str, place: str, columns: dict[str, Any], options: ReadOptions, *, is_first: bool
 ) -> Problem | None:
     """Return one row's problem, or None if it has no single answer. `name` is the file's, as problems carry it."""
-    row = Row({column: _decoded(column, value, options) for column, value in columns.items()})
+    row = _decoded_row(columns, options)
     try:
         read = _problem(f"{name}:{place}", row, columns, options, file.parent)
     except answers.Undecided:
@@ -62,6 +62,17 @@ def problem(
     if is_first:
         _doubt_unused_text(f"{file}:{place}", row, read, options)
     return read
+
+
+def raw_problem(name: str, columns: dict[str, Any], options: ReadOptions) -> Problem:
+    """Return what tools and reward functions get of a row whose prompt the user's own environment writes."""
+    row = _decoded_row(columns, options)
+    try:
+        chosen = row.chosen("answer_key", options.answer_key) if options.answer_key else {}
+    except BadRow as fault:
+        raise UserError(f"{name} {fault}") from None
+    ground_truth = next(iter(chosen.values())) if chosen else row.get(VERL_ANSWER, "ground_truth", *ANSWERS)
+    return Problem(name, [], "", ground_truth, data_source=_data_source(row), extra_info=_extra_info(row, columns))
 
 
 def filled(file: Path, options: ReadOptions) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -75,6 +86,10 @@ def filled(file: Path, options: ReadOptions) -> Iterator[tuple[str, dict[str, An
 
 def is_empty(columns: dict[str, Any]) -> bool:
     return not any(value.strip() if isinstance(value, str) else value is not None for value in columns.values())
+
+
+def _decoded_row(columns: dict[str, Any], options: ReadOptions) -> Row:
+    return Row({column: _decoded(column, value, options) for column, value in columns.items()})
 
 
 def _decoded(column: str, value: Any, options: ReadOptions) -> Any:
@@ -98,21 +113,28 @@ def _problem(name: str, row: Row, stored: dict[str, Any], options: ReadOptions, 
     )
     written = answers.written_reply(row, options, said)
     reply = prompt.reply or ({"role": "assistant", "content": written} if written else None)
-    if not isinstance(extra_info := row.get("extra_info"), dict):
-        images = prompts.image_columns(row, options)
-        extra_info = {key: value for key, value in stored.items() if key not in images}
-    data_source = str(row.get("data_source") or "")
+    images = prompts.image_columns(row, options)
     return Problem(
         name,
         prompt.value,
         *answer,
-        data_source,
-        extra_info,
+        _data_source(row),
+        _extra_info(row, {key: value for key, value in stored.items() if key not in images}),
         prompt.images,
         system=prompt.system,
         reply=reply,
         template_options=prompts.template_options(row),
     )
+
+
+def _data_source(row: Row) -> str:
+    return str(row.get("data_source") or "")
+
+
+def _extra_info(row: Row, otherwise: dict[str, Any]) -> dict[str, Any]:
+    """Return the column of that name, if the row has it as verl's do."""
+    extra_info = row.get("extra_info")
+    return extra_info if isinstance(extra_info, dict) else otherwise
 
 
 def _doubt_unused_text(place: str, row: Row, problem: Problem, options: ReadOptions) -> None:

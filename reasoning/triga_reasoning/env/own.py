@@ -51,7 +51,7 @@ class OwnEnv(Conversations[TextEnv]):
         if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
             raise UserError(f"env.id={self._id} must make an object with reset(task) and step(reply).")
         first = self._messages("reset", await self._call(name, env.reset, copy.deepcopy(row)))
-        problem = self._tasks.as_problem(name, row, list(map(dict, first)))
+        problem = replace(self._config.data.raw_problem(name, row), prompt=list(map(dict, first)))
         return Conversation(name, problem, env, self._prompts.first(problem))
 
     async def _respond(self, conversation: Conversation[TextEnv], reply: Reply) -> Response:

@@ -5,11 +5,8 @@ import json
 import logging
 from typing import Any
 
-from triga_envs import Spec, UserError
+from triga_envs import Spec
 from triga_reasoning.config.text import OwnEnvConfig, TextConfig
-from triga_reasoning.data import Problem
-from triga_reasoning.data.cells import structure
-from triga_reasoning.data.columns import ANSWERS, STRUCTURED, VERL_ANSWER, BadRow, Row, among
 from triga_reasoning.env import held_out as keeping_apart
 
 log = logging.getLogger("triga.text")
@@ -36,7 +33,6 @@ class Tasks:
         if train and not held_out and config.run.eval_every:
             log.warning("data.eval is unset, so nothing will be evaluated.")
         self._rows = [*train, *held_out] or [(settings.id.rpartition(":")[2], {})]
-        self._answer_key = config.data.answer_key
         has_rows = bool(train or held_out)
         self.spec = Spec(
             tasks=[name for name, _ in self._rows],
@@ -53,14 +49,3 @@ class Tasks:
         name, columns = self._rows[task]
         seed = int(columns["seed"]) if str(columns.get("seed")).isdecimal() else seed
         return f"{name}, seed {seed}", copy.deepcopy(columns) | {"seed": seed}
-
-    def as_problem(self, name: str, columns: dict[str, Any], messages: list[dict[str, Any]]) -> Problem:
-        """Return what tools and reward functions are to know of an episode that begins with these messages."""
-        row = Row({key: structure(value) if among(key, STRUCTURED) else value for key, value in columns.items()})
-        try:
-            chosen = row.chosen("answer_key", self._answer_key) if self._answer_key else {}
-        except BadRow as fault:
-            raise UserError(f"{name} {fault}") from None
-        answer = next(iter(chosen.values())) if chosen else row.get(VERL_ANSWER, "ground_truth", *ANSWERS)
-        extra_info = own if isinstance(own := row.get("extra_info"), dict) else columns
-        return Problem(name, messages, "", answer, data_source=str(row.get("data_source") or ""), extra_info=extra_info)
