@@ -118,14 +118,17 @@ class BadValueLog:
         self._cause, self._steps = "", 0
         self.spoiled_steps = 0
 
-    def note_episodes(self, when: str, episodes: EpisodeTable, spec: Spec | None = None) -> None:
-        """Name the first episode of each flaw. `spec` is that of their environment, in an evaluation."""
+    def note_episodes(self, when: str, episodes: EpisodeTable, spec: Spec | None = None) -> str:
+        """Name the first episode of each flaw, and return what was said of the last, if there is any.
+
+        `spec` is that of their environment, if it is not the run's own.
+        """
+        cause = ""
         for flaw in map(Flaw, episodes.flaw[episodes.flaw != Flaw.NONE].unique().tolist()):
             first = int((episodes.flaw == flaw).nonzero()[0])
             cause = f"{_describe(spec or self._spec, episodes, first)} {_DESCRIPTIONS[flaw]}."
             self._name_once(flaw, f"{when}: {cause} Such episodes are counted, and never trained on.")
-            if spec is None:
-                self._cause = cause
+        return cause
 
     def note_far_readings(self, when: str, episodes: EpisodeTable, numbers: Sequence[int]) -> None:
         if numbers:
@@ -141,7 +144,7 @@ class BadValueLog:
 
         A step is spoiled if over half of its episodes were left out, or over half of its updates skipped.
         """
-        self.note_episodes(f"step {step}", episodes)
+        self._cause = self.note_episodes(f"step {step}", episodes)
         if skipped_share:
             self._cause = "the gradient is not finite. Try a lower optim.lr, or trainer.precision=float32."
             skipped = "an update's gradient was not finite. Such updates are skipped, and counted as skipped_updates."

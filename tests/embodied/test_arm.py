@@ -50,7 +50,8 @@ def refusal(run, relative):
     command = [ROOT / ".venv-lerobot/bin/python", ROOT / "examples/embodied/lerobot_arm.py", f"--port={run.port}"]
     command += ["--robot.type=so101_follower", "--robot.port=absent", f"--relative={relative}"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
     return result.stderr
 
 

@@ -127,7 +127,8 @@ def test_an_evaluation_that_loses_many_episodes_gives_no_score(text, own, tmp_pa
     own.write_text("def judge(ground_truth):\n    assert ground_truth not in '12'\n    return 1.0")
     lines = train(tmp_path / "run", text, f"reward.function={own}:judge", "rollout.groups=5", "run.keep_best=true")
     assert {key: value for key, value in lines[-1].items() if key.startswith("eval/")} == {"eval/failed_episodes": 2}
-    assert "eval/failed_episodes 2" in capsys.readouterr().err and (tmp_path / "run/report.html").exists()
+    assert "eval/failed_episodes 2" in capsys.readouterr().err
+    assert (tmp_path / "run/report.html").exists()
     assert cli.main(["eval", str(tmp_path / "run")]) != 0
     assert "no score, since 2 of its 5 episodes" in capsys.readouterr().err
 
@@ -140,7 +141,8 @@ def test_every_pass_at_k_is_of_the_same_problems(text, own, tmp_path):
     )
     settings = [f"reward.function={own}:judge", "reward.retries=0", "eval.samples=3", "eval.temperature=1"]
     line = train(tmp_path / "run", text, *settings, "run.steps=1")[0]
-    assert [line[f"eval/pass@{k}"] for k in (1, 2, 3)] == [0, 0, 0] and line["eval/success"] == 2 / 14
+    assert [line[f"eval/pass@{k}"] for k in (1, 2, 3)] == [0, 0, 0]
+    assert line["eval/success"] == 2 / 14
 
 
 def test_a_run_stops_if_its_judge_stays_down(text, own, tmp_path):
@@ -255,13 +257,17 @@ def test_a_judges_reply_is_read_or_is_a_failure(reply, score, text, tiny_model):
         for reference in (None, 0)
     ]
     unanswered, found = asyncio.run(RewardModel(config, RunLink(Judge())).scores(completions))
-    assert asked == ["q|{reference}|0<turn>A:"] and "that row has no answer" in str(unanswered.error)
+    assert asked == ["q|{reference}|0<turn>A:"]
+    assert "that row has no answer" in str(unanswered.error)
     assert (None if found.error else found.value) == score
 
 
 @pytest.mark.parametrize(
     ("reply", "score"),
     [
+        ("8 (on a scale of 0-10)", None),
+        ("I rate it 3 (out of 10).", None),
+        ("On a score of 0 to 10, I give it 7.", None),
         ("3 out of 10.", 3),
         ("<score>3</score>", 3),
         ("Score: .5", 0.5),

@@ -145,7 +145,8 @@ def test_any_reply_can_be_parsed(name, data):
 def test_a_malformed_call_never_runs_with_other_arguments_and_costs_no_other_call(name, body):
     sound = tool_templates.FORMATS[name.split()[0].lower()].reply
     malformed, other = ToolFormat(FORMATS[name]).parse(f"<tool_call>{body}</tool_call>{sound}").calls
-    assert malformed.arguments is None and (other.name, other.arguments["text"]) == ("repeat", "007")
+    assert malformed.arguments is None
+    assert (other.name, other.arguments["text"]) == ("repeat", "007")
 
 
 def test_thoughts_and_an_answer_are_told_apart():

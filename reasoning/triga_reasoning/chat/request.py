@@ -82,7 +82,8 @@ def checked(body: Any) -> ChatRequest:
         if not isinstance(options[key], bool):
             raise UserError(f"{key} must be true or false.")
         fields[key] = options[key]
-    include_usage = bool(_inner(options, "stream_options", "include_usage", "include_obfuscation").get("include_usage"))
+    stream_options = _inner(options, "stream_options", "include_usage", ignored=("include_obfuscation",))
+    include_usage = bool(stream_options.get("include_usage"))
     fields |= {"tools": _tools(options), "given": frozenset(options)}
     messages = template_messages(options.get("messages"))
     try:
@@ -92,7 +93,7 @@ def checked(body: Any) -> ChatRequest:
     return ChatRequest(messages, _stops(options.get("stop", [])), include_usage, **fields)
 
 
-def _inner(options: dict[str, Any], key: str, only: str, *ignored: str) -> dict[str, Any]:
+def _inner(options: dict[str, Any], key: str, only: str, ignored: tuple[str, ...] = ()) -> dict[str, Any]:
     inner = options.get(key, {})
     if not isinstance(inner, dict) or inner.keys() - {only, *ignored}:
         raise UserError(f"{key} takes only {only}.")

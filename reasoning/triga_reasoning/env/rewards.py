@@ -51,7 +51,8 @@ class Rewards:
         self._functions = {part: RewardFunction(part, self._steps) for part in own}
         self._failures = {part: FailureLog() for part in self._parts}
         self._places = asyncio.Semaphore(config.concurrency)
-        self.link, self._warn_once = RunLink(), cache(log.warning)
+        self._warn_once = cache(log.warning)
+        self.link = RunLink()
         if config.model:
             from triga_reasoning.env.reward_model import RewardModel  # transformers is slow to import.
 
@@ -122,7 +123,8 @@ class Rewards:
             success = numbers["acc"] >= 1
         else:  # A model's scores have no scale that says what success is.
             success = correct if GRADER in self._parts or not own else own[0].value >= config.success_at
-        if is_unscored := bool(scores) and not any(score.applies for score in scores):
+        is_unscored = bool(scores) and not any(score.applies for score in scores)
+        if is_unscored:
             self._warn_once("every reward function returned None for an episode, so its group is left out.")
         return Reward(total, success, measures, details, is_unscored or any(score.error for score in scores))
 

@@ -11,15 +11,22 @@ _JSON = {"content": "json", "content_args": {"allow_non_json": True}}
 _TEXT = {"content_args": {"strip": False}, "repeats": True, "join": ""}
 _THOUGHTS = {"open": "<think>", "close": "</think>", **_TEXT}
 _HARMONY_END = r"<\|end\|>(?:<\|start\|>assistant)?"
-_PARAMETERS = r"(?:\s*<parameter=[^>\n]+>(?:(?!</?parameter[=>]).)*+</parameter>)*+\s*</function>"
-_PAIRS = r"(?:\s*<arg_key>[^<]*</arg_key>\s*<arg_value>(?:(?!</arg_value>|<arg_key>).)*+</arg_value>)*+"
-_CALL_END = r"\s*(?:</tool_call>|\Z)"
-"""A call in tags has a name only if all its tags are in order. The parser would skip the rest, and run it anyway."""
+_QWEN_ARGUMENTS = r"(?:\s*<parameter=[^>\n]+>(?:(?!</?parameter[=>]).)*+</parameter>)*+\s*</function>"
+_GLM_ARGUMENTS = r"(?:\s*<arg_key>[^<]*</arg_key>\s*<arg_value>(?:(?!</arg_value>|<arg_key>).)*+</arg_value>)*+"
 
 
 def _template(calls: Template | None, thoughts: Template = _THOUGHTS, content: Template = _TEXT) -> Template:
     fields = {"thinking": thoughts, "content": content} | ({"tool_calls": calls | {"repeats": True}} if calls else {})
     return {"start_anchor_pattern": "^", "fields": fields}
+
+
+def _opening(name: str, arguments: str) -> str:
+    """Return the pattern that opens a call, and captures its `name` only if well-formed `arguments` follow.
+
+    transformers' parser skips a tag that it cannot match, so the tool would run without that argument. Here the name is
+    then empty, which makes the call unreadable. `(?|` lets both branches capture under one name.
+    """
+    return rf"<tool_call>(?|\s*{name}(?={arguments}\s*(?:</tool_call>|\Z))|(?P<name>))"
 
 
 def _tags(pattern: str) -> Template:
@@ -31,14 +38,14 @@ FORMATS = {
     "Hermes and Qwen3": _template({"open": "<tool_call>", "close": "</tool_call>", **_JSON, "transform": _WHOLE}),
     "Qwen3.5": _template(
         {
-            "open_pattern": rf"<tool_call>(?|\s*<function=(?P<name>[^<>\n]*)>(?={_PARAMETERS}{_CALL_END})|(?P<name>))",
+            "open_pattern": _opening(r"<function=(?P<name>[^<>\n]*)>", _QWEN_ARGUMENTS),
             "close": "</tool_call>",
             **_tags(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>(?:(?!<parameter=).)*?)\n?</parameter>"),
         }
     ),
     "GLM": _template(
         {
-            "open_pattern": rf"<tool_call>(?|\s*(?P<name>[\w.:/-]+)(?={_PAIRS}{_CALL_END})|(?P<name>))",
+            "open_pattern": _opening(r"(?P<name>[\w.:/-]+)", _GLM_ARGUMENTS),
             "close": "</tool_call>",
             **_tags(r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>(?:(?!<arg_key>).)*?)</arg_value>"),
         }
